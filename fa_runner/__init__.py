@@ -1,0 +1,43 @@
+"""Train a plain PyTorch model with an alternative to backpropagation."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fa_runner.angles import alignment
+    from fa_runner.errors import SetupError
+    from fa_runner.kfac.preconditioner import KFAC
+    from fa_runner.layers.custom import register_layer
+    from fa_runner.rules.attach import attach
+    from fa_runner.rules.base import DirectRule, LayerwiseRule
+    from fa_runner.training.restore import load_model
+
+__version__ = "0.1.0"
+__all__ = [
+    "KFAC",
+    "DirectRule",
+    "LayerwiseRule",
+    "SetupError",
+    "alignment",
+    "attach",
+    "load_model",
+    "register_layer",
+]
+
+# Resolved on first use, so that `fa-run --help` and `fa-report` never import torch.
+_HOMES = {
+    "KFAC": "kfac.preconditioner",
+    "DirectRule": "rules.base",
+    "LayerwiseRule": "rules.base",
+    "SetupError": "errors",
+    "alignment": "angles",
+    "attach": "rules.attach",
+    "load_model": "training.restore",
+    "register_layer": "layers.custom",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fa_runner' has no attribute {name!r}")
+    return getattr(import_module(f"fa_runner.{_HOMES[name]}"), name)

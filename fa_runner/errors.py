@@ -1,0 +1,34 @@
+"""Errors that a user can mend, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SetupError(ValueError):
+    """A model, option or data set that cannot be used. The message names the cause and the fix."""
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    by_lower = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    if nearest:
+        return f"Did you mean '{by_lower[nearest[0]]}'?"
+    return f"Choose from: {listing(by_lower.values(), most=16)}."
+
+
+def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise SetupError(f"Unknown {option} {value!r}. {suggestion(value, choices)}")
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,85 @@
+"""What the rules and K-FAC need to know about a layer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+
+class Layer(ABC):
+    """One weight, applied as a linear map z = W a + b. Hooks go on `module`."""
+
+    kind: str
+    channel_axis = -1
+
+    def __init__(
+        self, name: str, module: nn.Module, weight: str = "weight", bias: str | None = "bias"
+    ) -> None:
+        self.name, self.module = name, module
+        self._weight_name, self._bias_name = weight, bias
+        self.input_shape: tuple[int, ...] | None = None  # as the dry run saw it
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.module, self._weight_name)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.module, self._bias_name, None) if self._bias_name else None
+
+    def parameters(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    @abstractmethod
+    def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
+        """The linear map, without the bias, with `matrix` in the weight's place."""
+
+    def input_gradient(self, delta: Tensor, shape: torch.Size, matrix: Tensor) -> Tensor:
+        """δ sent to an input of this shape through `matrix`."""
+        # The map is linear, so its adjoint is the same at any input.
+        pullback = torch.func.vjp(lambda a: self.apply(a, matrix), delta.new_zeros(shape))[1]
+        return pullback(delta)[0]
+
+    def weight_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
+        pullback = torch.func.vjp(lambda w: self.apply(inputs, w), self.weight.detach())[1]
+        return pullback(delta)[0]
+
+    def noise_shape(self, rows: int) -> tuple[int, ...] | None:
+        """The shape of an input that gives about this many rows, where that is known."""
+        if self.input_shape is None:
+            return None
+        positions = math.prod(self.input_shape[1:]) // self.input_shape[self.channel_axis]
+        return (math.ceil(rows / positions), *self.input_shape[1:])
+
+    def check(self, inputs: Tensor, output: Tensor) -> None:  # noqa: B027
+        """Raise if the module's real output shows that this description of it is wrong."""
+
+
+class MatrixLayer(Layer):
+    """A layer that multiplies rows of inputs by one matrix per group, so K-FAC can factor it."""
+
+    groups = 1
+
+    @property
+    def geometry(self) -> Hashable:
+        """Equal for two layers that cut the same rows out of the same tensor."""
+        return ()
+
+    @abstractmethod
+    def input_rows(self, inputs: Tensor) -> Tensor:
+        """Shape (groups, batch × positions, inputs of a group)."""
+
+    def output_rows(self, delta: Tensor) -> Tensor:
+        """Shape (groups, batch × positions, outputs of a group)."""
+        channels = delta.shape[self.channel_axis]
+        rows = delta.movedim(self.channel_axis, -1)
+        return rows.reshape(-1, self.groups, channels // self.groups).transpose(0, 1)
+
+    def as_matrix(self, weight: Tensor) -> Tensor:
+        """Shape (groups, outputs of a group, inputs of a group)."""
+        return weight.reshape(self.groups, weight.shape[0] // self.groups, -1)
+
+    def as_weight(self, matrix: Tensor) -> Tensor:
+        return matrix.reshape(self.weight.shape)

@@ -1,0 +1,79 @@
+"""Calling a model, and editing what passes through a module's hooks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.streams import global_streams_restored
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def as_arguments(inputs: Any) -> Arguments:
+    """A tensor, a tuple of arguments or a dict of keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    # A named tuple, such as a PackedSequence, is one argument.
+    return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}
+
+
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
+
+
+def with_first_input(args: tuple[Any, ...], kwargs: dict[str, Any], new: Tensor) -> Arguments:
+    """Replaces it wherever it is passed, as self-attention passes one tensor three times."""
+    old = first_input(args, kwargs)
+    return (
+        tuple(new if value is old else value for value in args),
+        {key: new if value is old else value for key, value in kwargs.items()},
+    )
+
+
+def map_first_output(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(output, Tensor):
+        return change(output)
+    if type(output) is tuple and output and isinstance(output[0], Tensor):
+        return change(output[0]), *output[1:]
+    return output
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in(vars(value))
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """What an `autograd.Function` returns in place of its input, so that in-place ops may follow.
+
+    The compiler refuses aliases, and optimises the copy away.
+    """
+    return tensor.clone() if torch.compiler.is_compiling() else tensor.detach()
+
+
+def in_backward() -> bool:
+    """True while activation checkpointing runs a forward pass again."""
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Whatever runs inside leaves the model's buffers and the global random streams as they were."""
+    # Swapped, not copied back: a graph that is waiting for its backward pass may hold them.
+    originals = [(module, dict(module._buffers)) for module in model.modules() if module._buffers]
+    for module, buffers in originals:
+        module._buffers.update({k: b.clone() for k, b in buffers.items() if b is not None})
+    try:
+        with global_streams_restored(next(model.parameters()).device):
+            yield
+    finally:
+        for module, buffers in originals:
+            module._buffers.update(buffers)

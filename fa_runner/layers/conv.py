@@ -1,0 +1,74 @@
+"""Convolutions in one, two and three dimensions."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fa_runner.layers.base import Layer, MatrixLayer
+
+_INPUT_GRADIENTS = (
+    torch.nn.grad.conv1d_input,
+    torch.nn.grad.conv2d_input,
+    torch.nn.grad.conv3d_input,
+)
+_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+
+
+class Conv(MatrixLayer):
+    module: Any
+
+    def __init__(self, name: str, module: Any) -> None:
+        super().__init__(name, module)
+        self.rank = len(module.kernel_size)
+        self.kind = f"conv{self.rank}d"
+        self.channel_axis = -1 - self.rank
+        self.groups = module.groups
+
+    @property
+    def geometry(self) -> Hashable:
+        conv = self.module
+        window = (conv.kernel_size, conv.stride, conv.dilation, conv.groups)
+        return (*window, conv.padding, conv.padding_mode)
+
+    def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
+        return self.module._conv_forward(inputs, matrix, None)
+
+    def input_gradient(self, delta: Tensor, shape: torch.Size, matrix: Tensor) -> Tensor:
+        conv = self.module
+        plain_padding = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+        if not plain_padding or len(shape) != self.rank + 2:
+            return super().input_gradient(delta, shape, matrix)
+        return _INPUT_GRADIENTS[self.rank - 1](
+            shape, matrix, delta, conv.stride, conv.padding, conv.dilation, conv.groups
+        )
+
+    def input_rows(self, inputs: Tensor) -> Tensor:
+        conv = self.module
+        mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+        patches = F.pad(inputs, conv._reversed_padding_repeated_twice, mode=mode)
+        if patches.ndim == self.rank + 1:
+            patches = patches[None]
+        windows = zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)
+        for axis, (size, stride, dilation) in enumerate(windows, start=2):
+            patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        # From (batch, channels, *positions, *kernel) to (batch, *positions, channels, *kernel).
+        patches = patches.movedim(1, self.rank + 1)
+        return patches.reshape(-1, self.groups, self.weight[0].numel()).transpose(0, 1)
+
+
+class ConvTranspose(Layer):
+    module: Any
+
+    def __init__(self, name: str, module: Any) -> None:
+        super().__init__(name, module)
+        self.rank = len(module.kernel_size)
+        self.kind = f"conv{self.rank}d, transposed"
+        self.channel_axis = -1 - self.rank
+
+    def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
+        conv = self.module
+        geometry = (conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation)
+        return _TRANSPOSED[self.rank - 1](inputs, matrix, None, *geometry)

@@ -1,0 +1,146 @@
+"""The graph of one forward pass, as a dry run saw it."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from fa_runner.layers.base import Layer
+
+# Autograd's names for operations that sum over a weight's entries, so that their backward pass
+# sends a signal through the weight's transpose.
+_MIXING = re.compile(r"Mm|[a-z]mm|Mv|[a-z]mv|Dot|Conv|Rnn|Lstm|Gru|[Ll]inear|Matmul|Attention|dist")
+# Operations in which even a parameter of several axes acts on each element alone.
+_ELEMENTWISE = re.compile(r"^(Add|Sub|Cat|Stack|Where|IndexPut|CopySlices)(Backward|$)|Norm")
+
+
+@dataclass(frozen=True)
+class Port:
+    """A module's first input or output: a place where a hook can stand."""
+
+    module: str
+    at_input: bool
+    shape: tuple[int, ...]
+    channels_last: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}:input" if self.at_input else self.module
+
+
+@dataclass(eq=False)
+class Node:
+    operation: str
+    inputs: list["Node"] = field(default_factory=list, repr=False)
+    slots: list[int] = field(default_factory=list)  # which output of each input node is read
+    users: list["Node"] = field(default_factory=list, repr=False)
+    layer: Layer | None = None
+    width: int = 0  # a layer's output channels
+    port: Port | None = None
+    parameter: str | None = None
+    is_model_input: bool = False
+    reads: list[str] = field(default_factory=list)  # parameters that it applies outside any layer
+    hidden_weights: list[str] = field(default_factory=list)  # those of them that mix features
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.operation.startswith("Embedding")
+
+    @property
+    def weighted(self) -> bool:
+        return bool(self.layer or self.hidden_weights or self.is_embedding)
+
+    @property
+    def name(self) -> str:
+        return self.layer.name if self.layer else (self.hidden_weights or self.reads)[0]
+
+
+@dataclass
+class Dataflow:
+    nodes: list[Node]  # every node stands after its inputs
+    outputs: list[Node]
+    output_shape: tuple[int, ...] | None  # None unless the model returns one tensor
+    called: list[Layer]  # in the order of their first calls
+    vectors: set[str]  # parameters with at most one axis longer than 1
+
+    def __post_init__(self) -> None:
+        self._attribute_parameters()
+
+    def visits(self, port: str) -> list[Node]:
+        return [node for node in self.nodes if node.port and node.port.name == port]
+
+    def final_nodes(self) -> set[Node]:
+        """The nodes with no weight between them and the output, on any path."""
+        return set(self.nodes) - upstream(node for node in self.nodes if node.weighted)
+
+    def bottlenecks(self, end: Node) -> list[Node]:
+        """The nodes that every path from the data to `end` passes through, in order."""
+        inside = upstream([end]) | {end}
+        first_layers = [n for n in inside if n.layer and not _weights_before(n)]
+        # An input that only joins in later, such as an attention mask, is no part of the trunk.
+        sources = {n for n in upstream(first_layers) if n.is_model_input}
+        sources |= {n for n in inside if n.is_embedding}
+        sources = sources or set(first_layers)
+        on_trunk = (sources | downstream(sources)) & inside
+        trunk = [node for node in self.nodes if node in on_trunk]
+        position = {node: index for index, node in enumerate(trunk)}
+        furthest = max((position[node] for node in sources), default=0)
+        found = []
+        for index, node in enumerate(trunk):
+            if furthest <= index:
+                found.append(node)
+            furthest = max([furthest, *(position.get(user, 0) for user in node.users)])
+        return found
+
+    def _attribute_parameters(self) -> None:
+        """Follow each parameter that is used outside a layer up to where it meets the data."""
+        carried: dict[Node, list[str]] = {}  # for each node that depends on parameters alone
+        for node in self.nodes:
+            if node.parameter:
+                carried[node] = [node.parameter]
+                continue
+            names = list(
+                dict.fromkeys(n for source in node.inputs for n in carried.get(source, []))
+            )
+            mixing = not node.layer and bool(_MIXING.search(node.operation))
+            meets_data = not node.inputs or any(source not in carried for source in node.inputs)
+            if not (meets_data or mixing or node.weighted):
+                carried[node] = names
+                continue
+            node.reads = names
+            if node.weighted or (_ELEMENTWISE.search(node.operation) and not mixing):
+                continue
+            matrices = [name for name in names if name not in self.vectors]
+            node.hidden_weights = matrices or (names if mixing else [])
+
+
+def upstream(starts: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> set[Node]:
+    """All that `starts` depend on. A node that meets `stop` is included, and not passed."""
+    return _reach(starts, lambda node: node.inputs, stop)
+
+
+def downstream(starts: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> set[Node]:
+    return _reach(starts, lambda node: node.users, stop)
+
+
+def nearest_weights(node: Node) -> set[Node]:
+    return {found for found in upstream([node], lambda n: n.weighted) if found.weighted}
+
+
+def _weights_before(node: Node) -> bool:
+    return any(not found.is_embedding for found in nearest_weights(node))
+
+
+def _reach(
+    starts: Iterable[Node],
+    neighbours: Callable[[Node], list[Node]],
+    stop: Callable[[Node], bool] | None,
+) -> set[Node]:
+    reached: set[Node] = set()
+    pending = [neighbour for start in starts for neighbour in neighbours(start)]
+    while pending:
+        node = pending.pop()
+        if node not in reached:
+            reached.add(node)
+            if stop is None or not stop(node):
+                pending += neighbours(node)
+    return reached

@@ -1,0 +1,32 @@
+"""This process's place in a distributed run."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Value = TypeVar("Value")
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    running = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if running else 1
+
+
+def average_over_ranks(tensor: torch.Tensor) -> None:
+    if world_size() > 1:
+        torch.distributed.all_reduce(tensor)
+        tensor /= world_size()
+
+
+def from_first_rank(compute: Callable[[], Value]) -> Value:
+    """Only rank 0 calls `compute`; every rank gets what it returned."""
+    if world_size() == 1:
+        return compute()
+    shared: list[Any] = [compute() if rank() == 0 else None]
+    torch.distributed.broadcast_object_list(shared)
+    return shared[0]

@@ -1,0 +1,47 @@
+"""Independent random streams from one seed.
+
+A stream is named by its purpose and position, such as ("order", epoch). Nothing has to be saved
+to resume one, and drawing from one never moves another.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive_seed(seed: int, *name: object) -> int:
+    digest = hashlib.blake2b(repr((int(seed), *name)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def stream(seed: int, *name: object, device: torch.device | None = None) -> torch.Generator:
+    # The meta device has no generator of its own, and accepts the CPU's.
+    where = "cpu" if device is None or device.type == "meta" else device
+    return torch.Generator(where).manual_seed(derive_seed(seed, *name))
+
+
+def seed_global_streams(seed: int, *name: object) -> None:
+    """For code that takes no generator: weight initialisers, dropout, a user's data set."""
+    derived = derive_seed(seed, *name)
+    torch.manual_seed(derived)
+    random.seed(derived)
+    np.random.seed(derived % 2**32)
+
+
+@contextmanager
+def global_streams_restored(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerated = device.type not in ("cpu", "meta")
+    try:
+        with torch.random.fork_rng(
+            devices=[device] if accelerated else [],
+            device_type=device.type if accelerated else "cuda",
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
