@@ -1,0 +1,31 @@
+"""The learning rules, and the machinery that attaches them to a model."""
+
+from fa_runner.rules.backprop import BP
+from fa_runner.rules.dfa import DFA
+from fa_runner.rules.dkp import DKP
+from fa_runner.rules.drtp import DRTP
+from fa_runner.rules.f3 import F3
+from fa_runner.rules.fa import FA
+from fa_runner.rules.kolen_pollack import KP
+from fa_runner.rules.noisy_dfa import NoisyDFA
+from fa_runner.rules.shallow import Shallow
+from fa_runner.rules.sign_dfa import SDFA
+from fa_runner.rules.sign_symmetry import BRSF, FRSF, USF
+from fa_runner.rules.weight_mirror import WM
+
+__all__ = [
+    "BP",
+    "BRSF",
+    "DFA",
+    "DKP",
+    "DRTP",
+    "F3",
+    "FA",
+    "FRSF",
+    "KP",
+    "SDFA",
+    "USF",
+    "WM",
+    "NoisyDFA",
+    "Shallow",
+]

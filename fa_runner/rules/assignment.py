@@ -1,0 +1,86 @@
+"""Which rule serves which part of the model."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from fa_runner import rules
+from fa_runner.errors import SetupError, suggestion
+from fa_runner.rules.base import DirectRule, Rule
+
+Mode = str | Rule | type[Rule]
+BUILT_IN: dict[str, type[Rule]] = {
+    rule.name.lower(): rule for rule in (getattr(rules, name) for name in rules.__all__)
+}
+
+
+def make_rule(mode: Mode, options: Mapping[str, Any]) -> Rule:
+    if isinstance(mode, Rule):
+        if options:
+            raise SetupError(f"Give {', '.join(options)} to {type(mode).__name__}(...) itself.")
+        return copy.deepcopy(mode)
+    if isinstance(mode, str) and mode.lower() in BUILT_IN:
+        mode = BUILT_IN[mode.lower()]
+    if not (isinstance(mode, type) and issubclass(mode, Rule)):
+        names = [rule.name for rule in BUILT_IN.values()]
+        raise SetupError(f"Unknown mode {mode!r}. {suggestion(mode, names)}")
+    known = [
+        name
+        for ancestor in mode.__mro__[:-1]
+        for name, parameter in inspect.signature(ancestor).parameters.items()
+        if parameter.kind is not parameter.VAR_KEYWORD
+    ]
+    for option in options:
+        if option not in known:
+            raise SetupError(f"{mode.name} has no option '{option}'. {suggestion(option, known)}")
+    return mode(**options)
+
+
+class Assignment:
+    def __init__(
+        self,
+        default: Rule,
+        patterns: Mapping[str, Mode],
+        inner: Mode,
+        names: Iterable[str],
+    ) -> None:
+        self.default = default
+        self._named = {default.name.lower(): default}
+        self._patterns = {pattern: self._rule(mode) for pattern, mode in patterns.items()}
+        self.inner = self._rule(inner)
+        if isinstance(self.inner, DirectRule) or self.inner.freezes:
+            raise SetupError(f"inner must be BP or a layerwise rule, not {self.inner.name}.")
+        names = list(names)
+        for pattern in patterns:
+            if not any(_matches(name, pattern) for name in names):
+                raise SetupError(
+                    f"'{pattern}' names no part of the model. {suggestion(pattern, names)}"
+                )
+
+    def __getitem__(self, name: str) -> Rule:
+        """The rule of a layer or parameter. Of the patterns that match, the longest wins."""
+        matching = [pattern for pattern in self._patterns if _matches(name, pattern)]
+        return self._patterns[max(matching, key=len)] if matching else self.default
+
+    def passing(self, name: str) -> Rule:
+        """The rule by which a signal that reaches this layer goes on to its input."""
+        rule = self[name]
+        return self.inner if isinstance(rule, DirectRule) or rule.freezes else rule
+
+    def rules(self) -> list[Rule]:
+        return list(dict.fromkeys([self.default, *self._patterns.values()]))
+
+    def _rule(self, mode: Mode) -> Rule:
+        """A rule that is only named runs on the same hardware as the main one."""
+        rule = make_rule(mode, {})
+        if isinstance(mode, Rule):
+            return rule
+        if rule.limits == Rule().limits:
+            rule.limits = self.default.limits
+        return self._named.setdefault(rule.name.lower(), rule)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -1,0 +1,7 @@
+from fa_runner.rules.base import Rule
+
+
+class BP(Rule):
+    """Backpropagation: h receives δ′W from the layer above."""
+
+    transports = True

@@ -1,0 +1,123 @@
+"""One feedback matrix: how it is drawn, and how a signal crosses it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError, require_choice
+from fa_runner.layers.base import Layer
+from fa_runner.ranks import rank
+from fa_runner.rules.limits import Limits, quantise
+from fa_runner.streams import global_streams_restored, stream
+
+DISTRIBUTIONS = ("he_uniform", "he_normal", "xavier", "uniform")
+
+
+@dataclass(frozen=True)
+class Distribution:
+    kind: str | Callable[[Tensor], Any]
+    fan: str
+    gain: float
+
+    def __post_init__(self) -> None:
+        if not callable(self.kind):
+            require_choice("distribution", self.kind, DISTRIBUTIONS)
+        require_choice("fan", self.fan, ("in", "out"))
+        if not math.isfinite(self.gain):
+            raise SetupError(f"gain must be a finite number, not {self.gain}.")
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        matrix = torch.empty(shape, dtype=torch.float32, device=generator.device)
+        fan_in = math.prod(shape[1:])
+        fan_out = shape[0] * math.prod(shape[2:])
+        fan = fan_in if self.fan == "in" else fan_out
+        if callable(self.kind):
+            with global_streams_restored(matrix.device):
+                torch.manual_seed(generator.initial_seed())
+                returned = self.kind(matrix)
+            if returned is not None:
+                matrix.copy_(returned)
+        elif self.kind == "he_normal":
+            matrix.normal_(0, math.sqrt(2 / fan), generator=generator)
+        else:
+            squares = {"he_uniform": 6 / fan, "xavier": 6 / (fan_in + fan_out), "uniform": 1}
+            bound = math.sqrt(squares[self.kind])
+            matrix.uniform_(-bound, bound, generator=generator)
+        return matrix * self.gain
+
+
+class Feedback:
+    """`matrix` is B. A rule may keep tensors in `state`, which are saved and moved with it."""
+
+    def __init__(
+        self,
+        name: str,
+        like: Tensor,
+        distribution: Distribution,
+        limits: Limits,
+        *,
+        seed: int,
+        layer: Layer | None,
+        learned: bool,
+    ) -> None:
+        self.name, self.limits, self.seed = name, limits, seed
+        self.layer = layer  # None at a tap
+        self.state: dict[str, Tensor] = {}
+        self._draws = 0
+        # Drawn on the CPU, so that a seed gives the same B on every device.
+        shape = tuple(like.shape) if layer else (len(like), like[0].numel())
+        drawn = distribution.draw(shape, stream(seed, "feedback", name))
+        self.matrix = torch.empty_like(like).copy_(drawn.view(like.shape))
+        if limits.sparsity:
+            order = torch.randperm(like.numel(), generator=stream(seed, "sparsity", name))
+            kept = order >= min(round(limits.sparsity * like.numel()), like.numel() - 1)
+            self.state["mask"] = torch.empty_like(like).copy_(kept.view(like.shape))
+        self.matrix = self.effective()
+        if learned:
+            self.matrix = nn.Parameter(self.matrix)
+
+    def effective(self) -> Tensor:
+        """B as the hardware holds it. `matrix` keeps full precision, so that it can be learned."""
+        matrix = self.matrix.detach()
+        if "mask" in self.state:
+            matrix = matrix * self.state["mask"]
+        return quantise(matrix, self.limits.feedback_bits)
+
+    def send(self, vector: Tensor, project: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`project(vector, B)`, within the hardware limits."""
+        vector = quantise(vector, self.limits.error_bits)
+        signal = project(vector, self.effective().to(vector.dtype))
+        if self.limits.noisy:
+            signal = self.limits.add_noise(signal, vector, self.generator(rank()))
+        return signal
+
+    def generator(self, *name: object) -> torch.Generator:
+        """A new generator on B's device, the same on every rank, that no other draw shares."""
+        self._draws += 1
+        return stream(self.seed, "draw", self.name, self._draws, *name, device=self.matrix.device)
+
+    def follow(self, parameter: Tensor) -> None:
+        """Go where the model has been moved to."""
+        if (self.matrix.device, self.matrix.dtype) != (parameter.device, parameter.dtype):
+            for tensor in (self.matrix, self.matrix.grad, *self.state.values()):
+                if tensor is not None:
+                    dtype = parameter.dtype if tensor.is_floating_point() else tensor.dtype
+                    tensor.data = tensor.data.to(parameter.device, dtype)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        counters = {"seed": torch.tensor(self.seed), "draws": torch.tensor(self._draws)}
+        return {"matrix": self.matrix.detach(), **counters, **self.state}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.seed, self._draws = int(state["seed"]), int(state["draws"])
+        for key, tensor in {"matrix": self.matrix, **self.state}.items():
+            if state[key].shape != tensor.shape:
+                raise SetupError(
+                    f"The saved feedback of '{self.name}' has shape {tuple(state[key].shape)}, "
+                    f"not {tuple(tensor.shape)}. It belongs to another model."
+                )
+            tensor.data.copy_(state[key])

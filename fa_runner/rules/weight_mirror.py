@@ -1,0 +1,45 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_runner.errors import SetupError
+from fa_runner.rules.base import LayerwiseRule
+from fa_runner.rules.feedback import Feedback
+
+
+class WM(LayerwiseRule):
+    """Weight mirror (Akrout et al. 2019): h receives δ′B, and B is learned from noise.
+
+    Before each pass, unit normal noise ξ goes through the layer's linear map to give y, and
+    B ← (1 − mirror_decay) B + mirror_rate · mean(yᵀξ), whose mean is W. No optimizer is involved.
+    """
+
+    def __init__(
+        self,
+        *,
+        mirror_rate: float = 0.02,
+        mirror_decay: float = 0.02,
+        mirror_samples: int = 512,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if not (mirror_rate > 0 and 0 <= mirror_decay <= 1 and mirror_samples >= 1):
+            raise SetupError(
+                "WM needs mirror_rate above 0, mirror_decay from 0 to 1 and mirror_samples of 1 "
+                f"or more, not {mirror_rate}, {mirror_decay} and {mirror_samples}."
+            )
+        self.rate, self.decay, self.samples = mirror_rate, mirror_decay, mirror_samples
+
+    def refresh(self, matrix: Tensor, weight: Tensor, feedback: Feedback) -> None:
+        layer = feedback.layer
+        assert layer is not None
+        shape = layer.noise_shape(self.samples)
+        if shape is None:
+            raise RuntimeError(f"WM needs an example that reaches '{layer.name}'.")
+        noise = weight.new_empty(shape).normal_(generator=feedback.generator())
+        with torch.autocast(weight.device.type, enabled=False):
+            echo = layer.apply(noise, weight)
+            correlation = layer.weight_gradient(echo, noise)
+        rows = echo.numel() // echo.shape[layer.channel_axis]
+        matrix.mul_(1 - self.decay).add_(correlation, alpha=self.rate / rows)
