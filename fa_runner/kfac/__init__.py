@@ -1,0 +1,1 @@
+"""Kronecker-factored preconditioning that sits beside any rule."""

@@ -1,0 +1,139 @@
+"""Finding the Kronecker factors of every parameter in the dry run's graph."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError, listing, suggestion
+from fa_runner.kfac.blocks import DiagonalBlock, KroneckerBlock
+from fa_runner.kfac.factor import Factor, Moment
+from fa_runner.layers.base import Layer, MatrixLayer
+from fa_runner.layers.dataflow import Dataflow, Node
+
+_COPIES = 3  # the running mean, its inverse, and the sum on its way into the mean
+
+
+@dataclass
+class Structure:
+    kronecker: list[KroneckerBlock]
+    diagonal: list[DiagonalBlock]
+
+    def moments(self) -> list[Moment]:
+        factors = [f for block in self.kronecker for f in (block.forward, block.backward) if f]
+        return [*dict.fromkeys(factors), *(block.moment for block in self.diagonal)]
+
+    def megabytes(self) -> float:
+        sizes = (math.prod(moment.shape) * moment.dtype.itemsize for moment in self.moments())
+        return _COPIES * sum(sizes) / 2**20
+
+    def describe(self) -> dict[str, str]:
+        described = {block.moment.name: "diagonal" for block in self.diagonal}
+        for block in self.kronecker:
+            for layer in block.layers:
+                earlier = [described[layer.name]] if layer.name in described else []
+                described[layer.name] = "; ".join([*earlier, block.describe()])
+        return described
+
+
+def find_structure(
+    model: nn.Module,
+    flow: Dataflow,
+    *,
+    factors: str,
+    max_block: int,
+    memory_limit_mb: float,
+    diagonal: Sequence[str],
+) -> Structure:
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+    trainable = {p: name for p, name in names.items() if p.requires_grad}
+    for pattern in diagonal:
+        if not any(fnmatchcase(name, pattern) for name in names.values()):
+            raise SetupError(
+                f"'{pattern}' names no parameter. {suggestion(pattern, names.values())}"
+            )
+    free = {p for p, n in trainable.items() if not any(fnmatchcase(n, d) for d in diagonal)}
+    members = _kronecker_members(flow, names, free)
+    covered = {p for _, weight, bias in members for p in (weight, bias)}
+    diagonals = [
+        DiagonalBlock(p, Moment(name, tuple(p.shape), p))
+        for p, name in trainable.items()
+        if p not in covered
+    ]
+    while True:
+        blocks = [max_block if factors in ("both", side) else 0 for side in ("forward", "backward")]
+        structure = Structure(_kronecker_blocks(flow, members, *blocks), diagonals)
+        if structure.megabytes() <= memory_limit_mb:
+            return structure
+        if max_block == 1:
+            raise SetupError(
+                f"K-FAC needs at least {structure.megabytes():.3g} MB for this model. "
+                f"Raise memory_limit_mb from {memory_limit_mb}."
+            )
+        max_block //= 2
+
+
+Member = tuple[list[MatrixLayer], Tensor | None, Tensor | None]
+
+
+def _kronecker_members(flow: Dataflow, names: dict[Tensor, str], free: set[Tensor]) -> list[Member]:
+    """Each block's layers, weight and bias."""
+    users: dict[Tensor, list[Layer]] = {}
+    for layer in flow.called:
+        for parameter in layer.parameters():
+            users.setdefault(parameter, []).append(layer)
+    used_outside = {name for node in flow.nodes for name in node.reads}
+    factored: dict[Tensor, list[MatrixLayer]] = {}
+    for parameter, layers in users.items():
+        if parameter not in free:
+            continue
+        kinds = {(layer.kind, getattr(layer, "groups", 1)) for layer in layers}
+        if len(kinds) > 1 or names[parameter] in used_outside:
+            raise SetupError(
+                f"K-FAC cannot factor '{names[parameter]}': {listing(ly.name for ly in layers)} "
+                "shares it with a different kind of operation.\n"
+                f"Untie it, or approximate it with diagonal=['{names[parameter]}']."
+            )
+        if matrix_layers := [layer for layer in layers if isinstance(layer, MatrixLayer)]:
+            factored[parameter] = matrix_layers
+
+    members: list[Member] = []
+    for weight, tied in list(factored.items()):
+        if weight is tied[0].weight:
+            bias = tied[0].bias
+            joined = bias is not None and factored.get(bias) == tied
+            members.append((tied, weight, bias if joined else None))
+    taken = {p for _, weight, bias in members for p in (weight, bias)}
+    return members + [(tied, None, bias) for bias, tied in factored.items() if bias not in taken]
+
+
+def _kronecker_blocks(
+    flow: Dataflow, members: list[Member], forward_block: int, backward_block: int
+) -> list[KroneckerBlock]:
+    uses: dict[Layer, list[Node]] = {}
+    for node in flow.nodes:
+        if node.layer:
+            uses.setdefault(node.layer, []).append(node)
+    blocks = []
+    shared: dict[Hashable, Factor] = {}
+    for layers, weight, bias in members:
+        first = layers[0]
+        groups, outputs, inputs = first.as_matrix(first.weight).shape
+        backward = Factor(first.name, groups, outputs, backward_block, first.weight)
+        if weight is None:
+            blocks.append(KroneckerBlock(layers, None, bias, None, backward))
+            continue
+        reads = tuple((_source(n), ly.geometry) for ly in layers for n in uses.get(ly, []))
+        own = Factor(first.name, groups, inputs + (bias is not None), forward_block, first.weight)
+        forward = shared.setdefault((frozenset(reads), bias is None) if reads else first, own)
+        blocks.append(KroneckerBlock(layers, weight, bias, forward, backward, forward is own))
+    return blocks
+
+
+def _source(node: Node) -> Hashable:
+    """Identifies the tensor that a layer reads."""
+    while node.inputs and node.inputs[0].port:
+        node = node.inputs[0]
+    return (node.inputs[0], node.slots[0]) if node.inputs else node
