@@ -1,0 +1,18 @@
+"""Data sets as plain tensors. Configs name the loaders by these paths."""
+
+from fa_runner.data.arrays import npz
+from fa_runner.data.bundled import digits, synth_classification, synth_regression
+from fa_runner.data.folders import folder
+from fa_runner.data.published import cifar10, cifar100, fashion_mnist, mnist
+
+__all__ = [
+    "cifar10",
+    "cifar100",
+    "digits",
+    "fashion_mnist",
+    "folder",
+    "mnist",
+    "npz",
+    "synth_classification",
+    "synth_regression",
+]

@@ -1,0 +1,113 @@
+"""Samples as they are stored: in tensors, or streamed from a torch `Dataset`.
+
+Images are (batch, rows, columns, channels). Targets are int64 class labels, or float32 rows.
+"""
+
+import hashlib
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from fa_runner.errors import SetupError
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
+        """Inputs and targets for each batch of row numbers."""
+
+    def to(self, device: torch.device) -> "Samples": ...
+
+    def digest(self) -> bytes: ...
+
+
+@dataclass(eq=False)
+class InMemory:
+    inputs: Tensor
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
+        # One transfer for the whole epoch, so that no step waits for the host.
+        rows = torch.cat(list(batches)).to(self.inputs.device)
+        for batch in rows.split([len(batch) for batch in batches]):
+            yield self.inputs.index_select(0, batch), self.targets.index_select(0, batch)
+
+    def to(self, device: torch.device) -> "InMemory":
+        return InMemory(self.inputs.to(device), self.targets.to(device))
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(repr(tuple(self.inputs.shape)).encode())
+        for tensor in (self.inputs, self.targets):
+            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy())
+        return digest.digest()
+
+
+@dataclass(eq=False)
+class Streamed:
+    dataset: Any
+    identity: bytes
+    workers: int
+    device: torch.device | None = None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
+        workers = self.workers if len(batches) > 1 else 0
+        # Inside a joblib worker the default start method is one that DataLoader cannot use.
+        can_fork = "fork" in multiprocessing.get_all_start_methods()
+        loader: DataLoader[Any] = DataLoader(
+            _Batches(self.dataset, batches),
+            batch_size=None,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers and can_fork else None,
+            pin_memory=self.device is not None and self.device.type == "cuda",
+        )
+        for batch in loader:
+            if isinstance(batch, str):
+                raise SetupError(batch)
+            inputs, targets = (part.to(self.device, non_blocking=True) for part in batch)
+            yield inputs, targets
+
+    def to(self, device: torch.device) -> "Streamed":
+        return Streamed(self.dataset, self.identity, self.workers, device)
+
+    def digest(self) -> bytes:
+        return self.identity
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, dataset: Any, batches: Sequence[Tensor]) -> None:
+        self._dataset, self._batches = dataset, batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return default_collate([self._dataset[row] for row in self._batches[index].tolist()])
+        except SetupError as error:
+            # Raised in a worker, it would come back buried in that worker's traceback.
+            return str(error)
+
+
+@dataclass(eq=False)
+class Source:
+    """What a loader gives. Without `test`, a part of `train` is held out as the test set."""
+
+    train: Samples
+    test: Samples | None
+    classes: list[str] | None  # None for regression
+    origin: str
+    val: Samples | None = None

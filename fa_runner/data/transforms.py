@@ -1,0 +1,72 @@
+"""From stored samples to a model's inputs, one whole batch at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """(x − mean) / deviation, per channel or feature. Bytes are first scaled to [0, 1]."""
+
+    factor: Tensor
+    offset: Tensor
+
+    @classmethod
+    def fit(cls, sample: Tensor, standardize: bool) -> "Scaling":
+        unit = 1 / 255 if sample.dtype == torch.uint8 else 1.0
+        if not standardize:
+            return cls(torch.tensor([unit]), torch.zeros(1))
+        chunks = sample.flatten(0, -2).split(2**20 // sample.shape[-1] + 1)
+        count = sample.numel() // sample.shape[-1]
+        mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0) / count
+        squares = torch.stack([(chunk - mean).square().sum(0) for chunk in chunks]).sum(0)
+        deviation = (squares / count).sqrt()
+        deviation = torch.where(deviation > 1e-7 * mean.abs(), deviation, 1 / unit)
+        return cls((1 / deviation).float(), (-mean / deviation).float())
+
+    def to(self, device: torch.device) -> "Scaling":
+        return Scaling(self.factor.to(device), self.offset.to(device))
+
+    def __call__(self, stored: Tensor) -> Tensor:
+        if stored.dtype in (torch.int32, torch.int64):
+            return stored  # tokens
+        if stored.ndim != 4:
+            return torch.addcmul(self.offset, stored.float(), self.factor)
+        # One long row of factors per image row is far faster than broadcasting three channels.
+        repeats = stored.shape[2] * stored.shape[3] // len(self.factor)
+        factor, offset = self.factor, self.offset
+        if len(factor) > 1:
+            factor, offset = factor.repeat(repeats), offset.repeat(repeats)
+        scaled = torch.addcmul(offset, stored.flatten(2).float(), factor)
+        return scaled.view(stored.shape).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    flip: bool = False
+    crop: int = 0  # the largest shift in pixels; the border is mirrored
+
+    def __bool__(self) -> bool:
+        return self.flip or self.crop > 0
+
+    def draw(self, samples: int, generator: torch.Generator) -> Tensor:
+        """For each sample: its shift down, its shift right, and whether it is flipped."""
+        shifts = torch.randint(-self.crop, self.crop + 1, (samples, 2), generator=generator)
+        flips = torch.randint(1 + self.flip, (samples, 1), generator=generator)
+        return torch.cat([shifts, flips], 1)
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        count, height, width, channels = images.shape
+        rows = _shifted(height, draws[:, 0:1])
+        columns = _shifted(width, draws[:, 1:2])
+        columns = torch.where(draws[:, 2:3] == 1, columns.flip(1), columns)
+        rows = (rows + torch.arange(count, device=images.device)[:, None] * height) * width
+        pixels = (rows[:, :, None] + columns[:, None, :]).flatten()
+        return images.reshape(-1, channels).index_select(0, pixels).view(images.shape)
+
+
+def _shifted(length: int, shifts: Tensor) -> Tensor:
+    places = (torch.arange(length, device=shifts.device) + shifts).abs()
+    return length - 1 - (length - 1 - places).abs()

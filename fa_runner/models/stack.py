@@ -1,0 +1,161 @@
+"""Networks that are one chain of layers."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError, require_choice
+
+Shape = tuple[int, ...]
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "identity": nn.Identity,
+}
+
+
+class Stack(nn.Sequential):
+    def forward(self, inputs: Tensor, start: int = 0) -> Tensor:
+        """`inputs` are those of the child at `start`, so that frozen features can be reused."""
+        for module in list(self)[start:]:
+            inputs = module(inputs)
+        return inputs
+
+
+class StackBuilder:
+    """Adds named layers to a `Stack`, and keeps track of the shape that they give."""
+
+    def __init__(self, shape: Shape, activation: str, dropout: float, norm: str = "none") -> None:
+        require_choice("model.activation", activation, ACTIVATIONS)
+        require_choice("model.norm", norm, ("none", "batch", "layer"))
+        self.shape, self.stack = shape, Stack()
+        self._activation, self._dropout, self._norm = ACTIVATIONS[activation], dropout, norm
+        self._depth = 0
+
+    def conv(self, channels: int, kernel: int, stride: int, padding: int) -> None:
+        in_channels, *sides = image_shape(self.shape, "A convolution")
+        self._depth += 1
+        self._add("conv", nn.Conv2d(in_channels, channels, kernel, stride, padding))
+        self._resize(channels, [(side + 2 * padding - kernel) // stride + 1 for side in sides])
+
+    def pool(self) -> None:
+        self._add("pool", nn.MaxPool2d(2))
+        self._resize(self.shape[0], [side // 2 for side in self.shape[1:]])
+
+    def activate(self) -> None:
+        width, is_map = self.shape[0], len(self.shape) > 1
+        if self._norm == "batch":
+            self._add("norm", nn.BatchNorm2d(width) if is_map else nn.BatchNorm1d(width))
+        elif self._norm == "layer":
+            self._add("norm", nn.GroupNorm(1, width) if is_map else nn.LayerNorm(width))
+        self._add("act", self._activation())
+
+    def hidden(self, widths: Sequence[int]) -> None:
+        for width in widths:
+            self._linear(width)
+            self.activate()
+
+    def finish(
+        self, outputs: int, zero_init: bool, freeze_conv: bool = False, last: str = "identity"
+    ) -> Stack:
+        require_choice("model.output_activation", last, ACTIVATIONS)
+        self._linear(outputs)
+        if last != "identity":
+            self._add("act", ACTIVATIONS[last]())
+        for module in self.stack:
+            if freeze_conv and isinstance(module, nn.Conv2d):
+                module.requires_grad_(False)
+            elif zero_init and isinstance(module, nn.Conv2d | nn.Linear):
+                for parameter in module.parameters():
+                    nn.init.zeros_(parameter)
+        return self.stack
+
+    def _linear(self, width: int) -> None:
+        self._depth += 1
+        if len(self.shape) > 1:
+            self.stack.add_module("flatten", nn.Flatten())
+        if self._dropout:
+            self._add("drop", nn.Dropout(self._dropout))
+        self._add("fc", nn.Linear(math.prod(self.shape), width))
+        self.shape = (width,)
+
+    def _add(self, kind: str, module: nn.Module) -> None:
+        self.stack.add_module(f"{kind}{self._depth}", module)
+
+    def _resize(self, channels: int, sides: list[int]) -> None:
+        if min(sides) < 1:
+            raise SetupError(
+                f"Layer {self._depth} shrinks its {self.shape[1]}×{self.shape[2]} input to "
+                "nothing. Use fewer convolutions, smaller kernels or more padding."
+            )
+        self.shape = (channels, *sides)
+
+
+def image_shape(shape: Shape, who: str) -> Shape:
+    if len(shape) != 3:
+        raise SetupError(f"{who} needs images, but its input has the shape {shape}. Use model=mlp.")
+    return shape
+
+
+def mlp(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    hidden: Sequence[int],
+    activation: str = "relu",
+    output_activation: str = "identity",
+    norm: str = "none",
+    dropout: float = 0.0,
+    zero_init: bool = False,
+) -> Stack:
+    builder = StackBuilder(input_shape, activation, dropout, norm)
+    builder.hidden(hidden)
+    return builder.finish(outputs, zero_init, last=output_activation)
+
+
+def cnn(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    channels: Sequence[int],
+    hidden: Sequence[int],
+    kernel: int = 3,
+    activation: str = "relu",
+    norm: str = "batch",
+    dropout: float = 0.0,
+    zero_init: bool = False,
+    freeze_conv: bool = False,
+) -> Stack:
+    builder = StackBuilder(input_shape, activation, dropout, norm)
+    for width in channels:
+        builder.conv(width, kernel, 1, kernel // 2)
+        # Pooling first leaves a quarter of the work to the norm, the activation and the feedback.
+        builder.pool()
+        builder.activate()
+    builder.hidden(hidden)
+    return builder.finish(outputs, zero_init, freeze_conv)
+
+
+def lenet(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    activation: str = "relu",
+    dropout: float = 0.0,
+    zero_init: bool = False,
+    freeze_conv: bool = False,
+) -> Stack:
+    """LeNet in the sizes that Caffe made usual: 20 and 50 channels, then 500 units."""
+    builder = StackBuilder(input_shape, activation, dropout)
+    for width in (20, 50):
+        builder.conv(width, 5, 1, 0)
+        builder.activate()
+        builder.pool()
+    builder.hidden([500])
+    return builder.finish(outputs, zero_init, freeze_conv)
