@@ -1,0 +1,77 @@
+defaults:
+  - _self_
+  - mode: DFA
+  - model: mlp
+  - optimizer: adam
+  - scheduler: linear
+  - dataset: digits
+  - preconditioner: none
+  - optional tuned: ${dataset}-${model}-${optimizer}
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+lr: 1e-3
+epochs: 20
+batch_size: 128
+seed: 0
+loss: auto
+val_fraction: 0.1
+tune: [lr]
+
+device: auto
+precision: fp32
+compile: false
+cuda_graphs: false
+deterministic: false
+threads: null
+
+data_dir: data
+output_dir: null
+checkpoint_seconds: 10
+dry_run: false
+
+alignment:
+  every: 500
+
+limits:
+  jobs: 10000
+  parameters: 1e9
+
+wandb:
+  mode: auto
+  project: fa-runner
+  entity: null
+  tags: []
+
+mode:
+  distribution: he_uniform
+  fan: in
+  gain: 1.0
+  seed: null
+  taps: null
+  tap_position: activation
+  inner: FA
+  layers: null
+  backprop: []
+  output: null
+  noise_mean: 0.0
+  noise_std: 0.0
+  feedback_bits: null
+  error_bits: null
+  sparsity: 0.0
+  bias_fraction_bits: null
+
+dataset:
+  standardize: true
+  flip: false
+  crop: 0
+  test_fraction: 0.2
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  sweep:
+    dir: ${output_dir}
+    subdir: .

@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - override /model: cnn
+
+dataset:
+  _target_: fa_runner.data.cifar10
+  flip: true
+epochs: 10
+batch_size: 100

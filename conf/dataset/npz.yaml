@@ -1,0 +1,4 @@
+_target_: fa_runner.data.npz
+path: ???
+task: auto
+layout: auto

@@ -1,0 +1,3 @@
+_target_: fa_runner.rules.DRTP
+center_targets: true
+update_in_forward: false

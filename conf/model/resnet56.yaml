@@ -1,0 +1,3 @@
+_target_: fa_runner.models.resnet
+depth: 56
+width: 16

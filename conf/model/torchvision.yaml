@@ -1,0 +1,2 @@
+_target_: fa_runner.models.torchvision_model
+arch: resnet18

@@ -1,0 +1,8 @@
+# @package _global_
+optimizer:
+  _target_: torch.optim.Adam
+  betas: [0.9, 0.999]
+  eps: 1e-8
+  # Kolen-Pollack's W and B converge only through decay.
+  weight_decay: ${by_mode:{KP:3e-4, default:0.0}}
+lr: 1e-3

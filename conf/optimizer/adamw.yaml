@@ -1,0 +1,8 @@
+# @package _global_
+optimizer:
+  _target_: torch.optim.AdamW
+  betas: [0.9, 0.999]
+  eps: 1e-8
+  # Kolen-Pollack's W and B converge only through decay.
+  weight_decay: ${by_mode:{KP:1.0, default:0.01}}
+lr: 1e-3

@@ -1,0 +1,8 @@
+# @package _global_
+optimizer:
+  _target_: torch.optim.SGD
+  momentum: 0.9
+  nesterov: true
+  # Kolen-Pollack's W and B converge only through decay.
+  weight_decay: ${by_mode:{KP:3e-3, default:0.0}}
+lr: 0.01

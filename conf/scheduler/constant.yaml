@@ -1,0 +1,2 @@
+_target_: fa_runner.training.schedules.constant
+warmup: 0.0

@@ -1,0 +1,2 @@
+_target_: fa_runner.training.schedules.linear
+warmup: 0.0

@@ -1,0 +1,25 @@
+"""Ending a command on an error that its user can mend."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from fa_runner.errors import SetupError
+
+SETUP_ERROR = 2
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    try:
+        return command()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (SetupError, OSError) as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        named = isinstance(error, OSError) and error.filename
+        print(
+            f"error: {f'{error.filename}: {error.strerror}' if named else error}", file=sys.stderr
+        )  # type: ignore[union-attr]
+        return SETUP_ERROR

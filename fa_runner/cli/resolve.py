@@ -1,0 +1,64 @@
+"""From Hydra's composed config to the plain dict that the rest of the package sees."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from fa_runner.cli.schema import GROUPS, check_config
+from fa_runner.errors import SetupError, first_line
+
+_LEFT_OUT = "<no value for this choice>"
+
+
+def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match and no default, the key is left out."""
+    by_lower = {str(name).lower(): value for name, value in table.items()}
+    return by_lower.get(_root_[group].name.lower(), by_lower.get("default", _LEFT_OUT))
+
+
+def register_resolvers() -> None:
+    for group in GROUPS:
+        OmegaConf.register_new_resolver(
+            f"by_{group}", functools.partial(_by_choice, group), replace=True
+        )
+    OmegaConf.register_new_resolver("times", lambda a, b: a * b, replace=True)
+
+
+def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dict[str, Any]:
+    register_resolvers()
+    with open_dict(composed):
+        for group in GROUPS:
+            if not isinstance(composed.get(group), DictConfig):
+                raise SetupError(
+                    f"{group} must be chosen, not set. In a YAML file, list "
+                    f"`- override /{group}: <name>` under `defaults:`."
+                )
+            composed[group].setdefault("name", str(choices[group]))
+    try:
+        keys = [key for key in composed if key != "hydra"]
+        config = _without_left_out({key: _resolved(composed[key]) for key in keys})
+    except MissingMandatoryValue as error:
+        raise SetupError(f"{error.full_key} needs a value: add {error.full_key}=…") from None
+    except OmegaConfBaseException as error:
+        raise SetupError(f"Cannot work out {error.full_key}: {first_line(error)}") from None
+    for owner, key in ((config, "data_dir"), (config, "output_dir"), (config["dataset"], "path")):
+        if owner.get(key) is not None:
+            owner[key] = str(Path(str(owner[key])).expanduser().absolute())
+    check_config(config)
+    return config
+
+
+def _resolved(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value
+
+
+def _without_left_out(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_left_out(item) for key, item in value.items() if item != _LEFT_OUT}

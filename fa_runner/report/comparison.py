@@ -1,0 +1,167 @@
+"""The rows and columns of a comparison: tuning on validation, and the difference from BP."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fa_runner.report.groups import Difference, Group, group_runs, grouped
+from fa_runner.report.runs import Run
+
+MODES = (
+    *("BP", "FA", "DFA", "sDFA", "DRTP", "noisyDFA", "uSF"),
+    *("frSF", "brSF", "KP", "WM", "DKP", "F3", "shallow"),
+)
+_NAMES = tuple(
+    f"{g}.name" for g in ("dataset", "model", "preconditioner", "optimizer", "scheduler")
+)
+
+
+@dataclass
+class Row:
+    group: Group
+    rivals: list[Group]  # every setting that it was chosen from, itself included
+    versus_backprop: Difference | None = None
+
+
+@dataclass
+class Comparison:
+    rows: list[Row]
+    columns: list[str]  # the keys that tell the rows apart, then the tuned ones
+    tuned: list[str]
+    unfinished: list[Run]
+    warnings: list[str]
+
+    def label(self, group: Group, leaving_out: Sequence[str] = ()) -> str:
+        keys = [k for k in self.columns if k not in ("mode.name", *self.tuned, *leaving_out)]
+        parts = [f"{title(k)}={shown(group, k)}" for k in keys if k in group.settings]
+        return " ".join([group.mode, *parts])
+
+
+def title(key: str) -> str:
+    return key.removesuffix(".name")
+
+
+def shown(group: Group, key: str) -> str:
+    if key == "data":
+        return f"{group.runs[0].result['data']['source']} ({group.settings[key][:6]})"
+    value = group.settings.get(key, "")
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
+def compare(runs: Sequence[Run], tune: Sequence[str], warnings: Sequence[str] = ()) -> Comparison:
+    groups = group_runs(runs)
+    keys = list(dict.fromkeys(key for group in groups for key in group.settings))
+    tunable = [key for key in keys if key in tune or key.partition(".")[0] in tune]
+    notes = list(warnings)
+    rows: list[Row] = []
+    for family in grouped(
+        groups, lambda g: frozenset(i for i in g.settings.items() if i[0] not in tunable)
+    ):
+        if (
+            len(family) > 1
+            and any(g.finished for g in family)
+            and not any(g.score("val") for g in family)
+        ):
+            notes.append("Runs with val_fraction=0 cannot be tuned, so each setting has a row.")
+            rows += [Row(group, [group]) for group in family]
+        else:
+            rows.append(Row(max(family, key=_merit), family))
+
+    chosen = [row.group for row in rows]
+    varied = [
+        k for k in keys if k not in tunable and k not in _NAMES and not _follows_names(k, chosen)
+    ]
+    names = [key for key in _NAMES if key not in tunable and _varies(key, chosen)]
+    tuned = [
+        k
+        for k in tunable
+        if k == "lr" or _varies(k, groups) and (k in _NAMES or not _follows_names(k, groups))
+    ]
+    columns = list(dict.fromkeys([*names, "mode.name", *varied, *tuned, "lr"]))
+    tuned = [key for key in tuned if any(_varies(key, row.rivals) for row in rows)]
+    rows.sort(key=lambda row: [_order(key, row.group.settings.get(key)) for key in columns])
+    # A rate that merely follows the rule says nothing in a label.
+    quiet = (
+        ["lr"]
+        if "lr" not in tuned and _follows(["mode.name", *names, *varied], "lr", chosen)
+        else []
+    )
+    unfinished = [run for group in groups for run in group.runs if run.status != "finished"]
+    comparison = Comparison(
+        rows, columns, [*tuned, *(quiet if "lr" not in varied else [])], unfinished, notes
+    )
+    _add_differences(comparison)
+    notes += [warning for row in rows for warning in _edge_warnings(comparison, row)]
+    comparison.warnings = list(dict.fromkeys(notes))
+    return comparison
+
+
+def _merit(group: Group) -> tuple[bool, bool, float]:
+    """A setting that diverged on one seed is not rescued by its mean over the others."""
+    score = group.score("val")
+    value = 0.0 if score is None else -score.mean if group.is_regression else score.mean
+    return score is not None, len(group.finished) == len(group.runs), value
+
+
+def _varies(key: str, groups: Sequence[Group]) -> bool:
+    return len({group.settings.get(key) for group in groups}) > 1
+
+
+def _follows(owners: Sequence[str], key: str, groups: Sequence[Group]) -> bool:
+    alike = grouped(groups, lambda group: tuple(group.settings.get(owner) for owner in owners))
+    return not any(_varies(key, members) for members in alike)
+
+
+def _follows_names(key: str, groups: Sequence[Group]) -> bool:
+    """Whether the key only changes along with a choice, as `model.spec` does with the model."""
+    return _follows([*_NAMES, *(["mode.name"] if key.startswith("mode.") else [])], key, groups)
+
+
+def _order(key: str, value: Any) -> tuple[int, float, str]:
+    if key == "mode.name" and value in MODES:
+        return 0, MODES.index(value), ""
+    return (1, value, "") if isinstance(value, int | float) else (2, 0, str(value))
+
+
+def _add_differences(comparison: Comparison) -> None:
+    groups = [row.group for row in comparison.rows]
+    keys = [
+        key
+        for key in comparison.columns
+        if not key.startswith("mode.")
+        and key not in comparison.tuned
+        and not _follows(["mode.name"], key, groups)
+    ]
+
+    def setting(group: Group) -> tuple[Any, ...]:
+        return tuple(group.settings.get(key) for key in ("data", "model.name", *keys))
+
+    baselines: dict[tuple[Any, ...], Group] = {}
+    for group in groups:
+        if group.mode == "BP":
+            baselines.setdefault(setting(group), group)
+    for row in comparison.rows:
+        if row.group.mode != "BP" and setting(row.group) in baselines:
+            row.versus_backprop = row.group.difference_from(baselines[setting(row.group)])
+
+
+def _edge_warnings(comparison: Comparison, row: Row) -> list[str]:
+    warnings = []
+    for key in comparison.tuned:
+        values: set[Any] = {rival.settings.get(key) for rival in row.rivals}
+        best = row.group.settings.get(key)
+        numeric = all(type(value) in (int, float) for value in values)
+        if (
+            len(values) > 1
+            and numeric
+            and row.group.finished
+            and best in (min(values), max(values))
+        ):
+            side = "lowest" if best == min(values) else "highest"
+            warnings.append(
+                f"{comparison.label(row.group)}: the best {key}, {shown(row.group, key)}, is the "
+                f"{side} that was tried. Widen the grid."
+            )
+    return warnings

@@ -1,0 +1,106 @@
+"""Choosing the device, and the settings of PyTorch that a run depends on."""
+
+import ctypes
+import functools
+import os
+import platform
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fa_runner.errors import SetupError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise SetupError(f"device={name}, but PyTorch finds no CUDA GPU. Use device=auto or cpu.")
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise SetupError(f"There is no GPU {index}: PyTorch finds {torch.cuda.device_count()}.")
+    return torch.device("cuda", index)
+
+
+def configure(config: Mapping[str, Any], device: torch.device) -> None:
+    if config["threads"]:
+        torch.set_num_threads(config["threads"])
+    deterministic = config["deterministic"]
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
+    if config["compile"]:
+        torch.compiler.reset()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = not deterministic
+        tf32 = config["precision"] != "fp32"
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    else:
+        speed_up_cpu()
+
+
+@functools.cache
+def speed_up_cpu() -> None:
+    # Threads inherit this when they start, so it has to come before the first parallel op.
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each large activation is returned to the kernel and faulted in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    if _is_amd() and torch.backends.mkldnn.is_available():
+        _multiply_with_onednn()
+
+
+def _is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+
+
+def _multiply_with_onednn() -> None:
+    """MKL leaves half of an AMD core idle. Permitting bf16 hands float32 products to oneDNN.
+
+    oneDNN takes up the permission only with AMX, which the check below would notice.
+    """
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    square = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    exact = square.double() @ square.double()
+    if (square @ square - exact).norm() > 1e-6 * exact.norm():
+        matmul.fp32_precision = before
+
+
+def describe_device(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        try:
+            Path("/proc/self/clear_refs").write_text("5")
+        except OSError:
+            return
+
+
+def peak_memory_mb(device: torch.device) -> float | None:
+    """Allocated by tensors on a GPU; resident in the whole process on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), None)

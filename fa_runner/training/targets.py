@@ -1,0 +1,60 @@
+"""Building what a `_target_` in the config names."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import hydra.utils
+
+from fa_runner.errors import SetupError, first_line, suggestion
+
+
+def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
+    path = spec.get("_target_")
+    if not path:
+        raise SetupError(f"{group}={spec['name']} needs {group}._target_, a class or a function.")
+    try:
+        return hydra.utils._locate(path)
+    except (ImportError, ValueError) as error:
+        raise SetupError(
+            f"Cannot import {group}._target_={path}: {first_line(error.__cause__ or error)}.\n"
+            "Install its package, or put it in this folder, in the --config-dir or on PYTHONPATH."
+        ) from error
+
+
+def options_of(spec: Mapping[str, Any], *leaving_out: str) -> dict[str, Any]:
+    """A group's options, with any that have a `_target_` of their own built."""
+    kept = {
+        key: value for key, value in spec.items() if key not in ("name", "_target_", *leaving_out)
+    }
+    return {key: _built(key, value) for key, value in kept.items()}
+
+
+def accepted(target: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+    """Those of the offered arguments that the target asks for by name."""
+    parameters = inspect.signature(target).parameters
+    return {name: value for name, value in offered.items() if name in parameters}
+
+
+def call(group: str, target: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    signature = inspect.signature(target)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        known = signature.parameters
+        unknown = [name for name in options if name not in known]
+        if unknown and all(p.kind is not p.VAR_KEYWORD for p in known.values()):
+            raise SetupError(
+                f"Unknown option {group}.{unknown[0]}. {suggestion(unknown[0], known)}"
+            ) from None
+        raise SetupError(f"The options of {group} do not fit {target.__name__}: {error}.") from None
+    return target(*args, **options)
+
+
+def _built(key: str, value: Any) -> Any:
+    if "_target_" not in repr(value):
+        return value
+    try:
+        return hydra.utils.instantiate({"value": value}, _convert_="all")["value"]
+    except hydra.errors.InstantiationException as error:
+        raise SetupError(f"Cannot build {key}: {first_line(error.__cause__ or error)}") from error
