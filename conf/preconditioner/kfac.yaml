@@ -13,6 +13,7 @@ preconditioner:
   warm_start: 10
   step_control: kl
   max_kl: 1.0
-  max_block: 1024
+  max_forward_block: 1024
+  max_backward_block: 256
   memory_limit_mb: 2048
   diagonal: []

@@ -18,8 +18,8 @@ def exit_status(command: Callable[[], int]) -> int:
     except (SetupError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        named = isinstance(error, OSError) and error.filename
-        print(
-            f"error: {f'{error.filename}: {error.strerror}' if named else error}", file=sys.stderr
-        )  # type: ignore[union-attr]
+        cause = str(error)
+        if isinstance(error, OSError) and error.filename:
+            cause = f"{error.filename}: {error.strerror}"
+        print(f"error: {cause}", file=sys.stderr)
         return SETUP_ERROR

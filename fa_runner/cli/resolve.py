@@ -15,7 +15,7 @@ _LEFT_OUT = "<no value for this choice>"
 
 
 def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
-    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match and no default, the key is left out."""
+    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, the key is left out."""
     by_lower = {str(name).lower(): value for name, value in table.items()}
     return by_lower.get(_root_[group].name.lower(), by_lower.get("default", _LEFT_OUT))
 

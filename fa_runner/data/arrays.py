@@ -109,7 +109,7 @@ def _inputs(values: np.ndarray, layout: str, as_bytes: bool, what: str) -> Tenso
         values = values[..., None]
     elif values.ndim == 4 and _channels_first(values.shape, layout, what):
         values = np.moveaxis(values, 1, -1)
-    return torch.from_numpy(np.require(values, requirements="CW"))
+    return torch.from_numpy(np.require(values, requirements=("C", "W")))
 
 
 def _channels_first(shape: tuple[int, ...], layout: str, what: str) -> bool:

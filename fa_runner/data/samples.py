@@ -49,7 +49,7 @@ class InMemory:
     def digest(self) -> bytes:
         digest = hashlib.sha256(repr(tuple(self.inputs.shape)).encode())
         for tensor in (self.inputs, self.targets):
-            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.digest()
 
 

@@ -19,7 +19,7 @@ from fa_runner.streams import stream
 
 
 class Collector:
-    """Errors go back through the rule's own graph, so K-FAC transports no weight that it doesn't."""
+    """Errors go back through the rule's own graph, so K-FAC adds no weight transport."""
 
     def __init__(
         self,

@@ -34,7 +34,8 @@ class KFAC:
         warm_start: int = 10,
         step_control: str = "kl",
         max_kl: float = 1.0,
-        max_block: int = 1024,
+        max_forward_block: int = 1024,
+        max_backward_block: int = 256,
         memory_limit_mb: float = 2048,
         diagonal: Sequence[str] = (),
         from_activations: bool = False,
@@ -46,8 +47,8 @@ class KFAC:
         require_choice("step_control", step_control, ("kl", "norm", "none"))
         if not (damping >= 0 and 0 <= decay < 1 and max_kl > 0):
             raise SetupError("K-FAC needs damping ≥ 0, 0 ≤ decay < 1 and max_kl > 0.")
-        if min(factor_every, inverse_every, max_block) < 1:
-            raise SetupError("K-FAC's factor_every, inverse_every and max_block must be 1 or more.")
+        if min(factor_every, inverse_every, max_forward_block, max_backward_block) < 1:
+            raise SetupError("K-FAC's intervals and block sizes must be 1 or more.")
         if rule.plan.readout is None:
             raise SetupError(f"K-FAC needs the model's logits. {NAME_THE_OUTPUT} (in attach)")
         if any(path.rule.update_in_forward for path in rule.circuit.direct):
@@ -59,8 +60,10 @@ class KFAC:
         self._structure = find_structure(
             rule.model,
             rule.plan.flow,
-            factors=factors,
-            max_block=max_block,
+            blocks=(
+                0 if factors == "backward" else max_forward_block,
+                0 if factors == "forward" else max_backward_block,
+            ),
             memory_limit_mb=memory_limit_mb,
             diagonal=[diagonal] if isinstance(diagonal, str) else diagonal,
         )

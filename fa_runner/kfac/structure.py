@@ -42,11 +42,11 @@ def find_structure(
     model: nn.Module,
     flow: Dataflow,
     *,
-    factors: str,
-    max_block: int,
+    blocks: tuple[int, int],
     memory_limit_mb: float,
     diagonal: Sequence[str],
 ) -> Structure:
+    """`blocks` are the largest block sizes of A and of G; 0 leaves a factor out."""
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     trainable = {p: name for p, name in names.items() if p.requires_grad}
     for pattern in diagonal:
@@ -63,16 +63,16 @@ def find_structure(
         if p not in covered
     ]
     while True:
-        blocks = [max_block if factors in ("both", side) else 0 for side in ("forward", "backward")]
         structure = Structure(_kronecker_blocks(flow, members, *blocks), diagonals)
         if structure.megabytes() <= memory_limit_mb:
             return structure
-        if max_block == 1:
+        if max(blocks) == 1:
             raise SetupError(
                 f"K-FAC needs at least {structure.megabytes():.3g} MB for this model. "
                 f"Raise memory_limit_mb from {memory_limit_mb}."
             )
-        max_block //= 2
+        largest = max(blocks) // 2
+        blocks = min(blocks[0], largest), min(blocks[1], largest)
 
 
 Member = tuple[list[MatrixLayer], Tensor | None, Tensor | None]

@@ -66,7 +66,7 @@ def in_backward() -> bool:
 
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
-    """Whatever runs inside leaves the model's buffers and the global random streams as they were."""
+    """Code inside leaves the model's buffers and the global random streams as they were."""
     # Swapped, not copied back: a graph that is waiting for its backward pass may hold them.
     originals = [(module, dict(module._buffers)) for module in model.modules() if module._buffers]
     for module, buffers in originals:

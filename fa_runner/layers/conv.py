@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn import grad
 
 from fa_runner.layers.base import Layer, MatrixLayer
 
 _INPUT_GRADIENTS = (
-    torch.nn.grad.conv1d_input,
-    torch.nn.grad.conv2d_input,
-    torch.nn.grad.conv3d_input,
+    grad.conv1d_input,
+    grad.conv2d_input,
+    grad.conv3d_input,
 )
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 

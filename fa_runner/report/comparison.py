@@ -28,11 +28,12 @@ class Comparison:
     rows: list[Row]
     columns: list[str]  # the keys that tell the rows apart, then the tuned ones
     tuned: list[str]
+    naming: list[str]
     unfinished: list[Run]
     warnings: list[str]
 
     def label(self, group: Group, leaving_out: Sequence[str] = ()) -> str:
-        keys = [k for k in self.columns if k not in ("mode.name", *self.tuned, *leaving_out)]
+        keys = [key for key in self.naming if key not in leaving_out]
         parts = [f"{title(k)}={shown(group, k)}" for k in keys if k in group.settings]
         return " ".join([group.mode, *parts])
 
@@ -53,49 +54,42 @@ def shown(group: Group, key: str) -> str:
 def compare(runs: Sequence[Run], tune: Sequence[str], warnings: Sequence[str] = ()) -> Comparison:
     groups = group_runs(runs)
     keys = list(dict.fromkeys(key for group in groups for key in group.settings))
-    tunable = [key for key in keys if key in tune or key.partition(".")[0] in tune]
+    tunable = {key for key in keys if key in tune or key.partition(".")[0] in tune}
     notes = list(warnings)
     rows: list[Row] = []
-    for family in grouped(
-        groups, lambda g: frozenset(i for i in g.settings.items() if i[0] not in tunable)
-    ):
-        if (
-            len(family) > 1
-            and any(g.finished for g in family)
-            and not any(g.score("val") for g in family)
-        ):
+    for family in grouped(groups, lambda group: _without(group.settings, tunable)):
+        scored = [group for group in family if group.finished]
+        if len(family) > 1 and scored and not any(group.score("val") for group in scored):
             notes.append("Runs with val_fraction=0 cannot be tuned, so each setting has a row.")
             rows += [Row(group, [group]) for group in family]
         else:
             rows.append(Row(max(family, key=_merit), family))
 
-    chosen = [row.group for row in rows]
-    varied = [
-        k for k in keys if k not in tunable and k not in _NAMES and not _follows_names(k, chosen)
-    ]
-    names = [key for key in _NAMES if key not in tunable and _varies(key, chosen)]
-    tuned = [
-        k
-        for k in tunable
-        if k == "lr" or _varies(k, groups) and (k in _NAMES or not _follows_names(k, groups))
-    ]
-    columns = list(dict.fromkeys([*names, "mode.name", *varied, *tuned, "lr"]))
-    tuned = [key for key in tuned if any(_varies(key, row.rivals) for row in rows)]
+    names = [key for key in _NAMES if _varies(key, groups)]
+    varied = [key for key in keys if key not in _NAMES and not _follows_names(key, groups)]
+    columns = list(dict.fromkeys([*names, "mode.name", *varied, "lr"]))
+    tuned = [key for key in columns if any(_varies(key, row.rivals) for row in rows)]
+    columns.sort(key=lambda key: (key in tuned, key == "lr"))
     rows.sort(key=lambda row: [_order(key, row.group.settings.get(key)) for key in columns])
-    # A rate that merely follows the rule says nothing in a label.
-    quiet = (
-        ["lr"]
-        if "lr" not in tuned and _follows(["mode.name", *names, *varied], "lr", chosen)
-        else []
-    )
     unfinished = [run for group in groups for run in group.runs if run.status != "finished"]
-    comparison = Comparison(
-        rows, columns, [*tuned, *(quiet if "lr" not in varied else [])], unfinished, notes
-    )
+    comparison = Comparison(rows, columns, tuned, _naming(columns, tuned, rows), unfinished, notes)
     _add_differences(comparison)
     notes += [warning for row in rows for warning in _edge_warnings(comparison, row)]
     comparison.warnings = list(dict.fromkeys(notes))
     return comparison
+
+
+def _without(settings: dict[str, Any], keys: set[str]) -> frozenset[tuple[str, Any]]:
+    return frozenset(item for item in settings.items() if item[0] not in keys)
+
+
+def _naming(columns: list[str], tuned: list[str], rows: list[Row]) -> list[str]:
+    """The columns that it takes, after the rule, to tell the rows apart."""
+    groups, naming = [row.group for row in rows], ["mode.name"]
+    for key in columns:
+        if key not in tuned and not _follows(naming, key, groups):
+            naming.append(key)
+    return naming[1:]
 
 
 def _merit(group: Group) -> tuple[bool, bool, float]:
@@ -127,13 +121,7 @@ def _order(key: str, value: Any) -> tuple[int, float, str]:
 
 def _add_differences(comparison: Comparison) -> None:
     groups = [row.group for row in comparison.rows]
-    keys = [
-        key
-        for key in comparison.columns
-        if not key.startswith("mode.")
-        and key not in comparison.tuned
-        and not _follows(["mode.name"], key, groups)
-    ]
+    keys = [key for key in comparison.naming if not key.startswith("mode.")]
 
     def setting(group: Group) -> tuple[Any, ...]:
         return tuple(group.settings.get(key) for key in ("data", "model.name", *keys))

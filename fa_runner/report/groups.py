@@ -76,7 +76,7 @@ class Group:
         gaps = [mine - base for mine, base in pairs if mine is not None and base is not None]
         spread = Spread.of(gaps)
         if spread is None or spread.deviation is None:
-            return spread and Difference(spread.mean, None)
+            return Difference(spread.mean, None) if spread else None
         from scipy.special import stdtrit
 
         quantile = float(stdtrit(len(gaps) - 1, 0.975))

@@ -34,7 +34,8 @@ class Chart:
 
 
 def charts(comparison: Comparison) -> list[Chart]:
-    found = [_learning_curves(comparison), _angles(comparison), *_sweeps(comparison)]
+    sweeps = [_sweep(comparison, key) for key in comparison.columns]
+    found = [_learning_curves(comparison), _angles(comparison), *sweeps]
     for chart in found:
         for panel in chart.panels:
             panel.lines = [line for line in panel.lines if line.points]
@@ -99,30 +100,25 @@ def _angles(comparison: Comparison) -> Chart:
     return chart
 
 
-def _sweeps(comparison: Comparison) -> Iterator[Chart]:
-    for key in comparison.columns:
-        # A tuned key is shown on the validation set, so that nobody picks it by the test score.
-        tuned = key in comparison.tuned
-        split = "val" if tuned else "test"
-        groups = [g for row in comparison.rows for g in (row.rivals if tuned else [row.group])]
-        groups = [g for g in groups if type(g.settings.get(key)) in (int, float) and g.score(split)]
-        chart = Chart(
-            f"score-by-{key}", f"The {split} score against {key}.", title(key), is_sweep=True
-        )
-        for task, members in _by_task(groups, chart, most=len(groups)):
-            lines = []
-            for alike in grouped(
-                members, lambda g, key=key: comparison.label(g, (key, *_PANEL_KEYS))
-            ):
-                points = [
-                    _best_at(same, key, split)
-                    for same in grouped(alike, lambda g, key=key: g.settings[key])
-                ]
-                label = comparison.label(alike[0], (key, *_PANEL_KEYS))
-                if len(points) > 1:
-                    lines.append(Line(alike[0].mode, label, sorted(points, key=lambda p: p[0])))
-            chart.panels.append(Panel(task, _measure(members, split)[1], lines[:MOST_LINES]))
-        yield chart
+def _sweep(comparison: Comparison, key: str) -> Chart:
+    # A tuned key is shown on the validation set, so that nobody picks it by the test score.
+    tuned = key in comparison.tuned
+    split = "val" if tuned else "test"
+    groups = [g for row in comparison.rows for g in (row.rivals if tuned else [row.group])]
+    groups = [g for g in groups if type(g.settings.get(key)) in (int, float) and g.score(split)]
+    chart = Chart(f"score-by-{key}", f"The {split} score against {key}.", title(key), is_sweep=True)
+
+    def label(group: Group) -> str:
+        return comparison.label(group, (key, *_PANEL_KEYS))
+
+    for task, members in _by_task(groups, chart, most=len(groups)):
+        lines = []
+        for alike in grouped(members, label):
+            points = [_best_at(same, key, split) for same in grouped(alike, lambda g: g.settings[key])]
+            if len(points) > 1:
+                lines.append(Line(alike[0].mode, label(alike[0]), sorted(points, key=lambda p: p[0])))
+        chart.panels.append(Panel(task, _measure(members, split)[1], lines[:MOST_LINES]))
+    return chart
 
 
 def _best_at(groups: list[Group], key: str, split: str) -> tuple[float, Spread]:

@@ -1,6 +1,7 @@
 """The learning rules, and the machinery that attaches them to a model."""
 
 from fa_runner.rules.backprop import BP
+from fa_runner.rules.base import Batch
 from fa_runner.rules.dfa import DFA
 from fa_runner.rules.dkp import DKP
 from fa_runner.rules.drtp import DRTP
@@ -26,6 +27,7 @@ __all__ = [
     "SDFA",
     "USF",
     "WM",
+    "Batch",
     "NoisyDFA",
     "Shallow",
 ]

@@ -70,6 +70,7 @@ class Circuit:
         if not owner:
             self._owners.append(self.layerwise[-1])
             rule.prepare(link.matrix.detach(), layer.weight.detach(), link)
+            link.matrix.data.copy_(link.effective())
 
     def _tap_matrix(self, tap: Tap, outputs: int) -> Tensor:
         like = self._reference.new_empty(outputs, *tap.units)

@@ -63,6 +63,8 @@ class LayerwisePath(Cut):
         weight = self.layer.weight.detach()
         with torch.no_grad():
             self.rule.refresh(self.feedback.matrix.detach(), weight, self.feedback)
+            if "mask" in self.feedback.state:
+                self.feedback.matrix.data.mul_(self.feedback.state["mask"])
 
     def _detach(self, module: nn.Module, args: Any, kwargs: Any) -> calls.Arguments | None:
         detached = super()._detach(module, args, kwargs)

@@ -63,7 +63,7 @@ def make_plan(
             served = [name for name in hidden if assignment[name] is rule]
             if served and rule not in chosen.values():
                 raise SetupError(
-                    f"{rule.name} has no tap for {listing(list(dict.fromkeys(served)))}: no module's "
+                    f"{rule.name} has no tap for {listing(dict.fromkeys(served))}: no module's "
                     "output carries all that lies between them and the output layer. "
                     "Name one with taps=[...], or use a layerwise rule."
                 )

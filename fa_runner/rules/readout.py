@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.layers.dataflow import Dataflow, Node, nearest_weights, upstream
+from fa_runner.layers.dataflow import Dataflow, Node, Port, nearest_weights
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,14 @@ def find_readout(
     model: nn.Module, flow: Dataflow, output: str | None
 ) -> tuple[Readout, Node, tuple[int, ...]] | None:
     """Also the output's node and its shape in the dry run. None if only the user can tell."""
-    if not output and flow.output_shape is not None and _ends_in_softmax(flow.outputs[0]):
-        # The gradient at a softmax's output is not the error: use the logits before it.
-        before = upstream(flow.outputs, lambda node: not _ends_in_softmax(node))
-        output = next((n.port.name for n in before if n.port and not _ends_in_softmax(n)), None)
-        if output is None or output.endswith(":input"):
-            return None
+    if not output and flow.output_shape is not None:
+        operation = _past_ports(flow.outputs[0])[1]
+        if "Softmax" in operation.operation:
+            # The gradient at a softmax's output is not the error: use the logits before it.
+            ports = _past_ports(operation.inputs[0])[0]
+            output = next((port.name for port in ports if not port.at_input), None)
+            if output is None:
+                return None
     if output:
         names = [name for name, _ in model.named_modules()]
         if output not in names:
@@ -80,7 +82,10 @@ def find_readout(
     return Readout(output or "", outputs, per_position), node, shape
 
 
-def _ends_in_softmax(node: Node) -> bool:
+def _past_ports(node: Node) -> tuple[list[Port], Node]:
+    """The ports that hand on one tensor, and the operation that made it."""
+    ports = []
     while node.port:
+        ports.append(node.port)
         node = node.inputs[0]
-    return "Softmax" in node.operation
+    return ports, node

@@ -33,19 +33,21 @@ class TapSearch:
 
     def automatic(self, position: str) -> Iterator[Tap]:
         """One tap between each two layers that no skip connection joins."""
-        weights_so_far, total = {}, 0
-        inside = upstream([self._end]) | {self._end}
-        for node in self._flow.nodes:
-            weights_so_far[node] = total = total + (node.weighted and node in inside)
+        seen: set[Node] = set()
+        weights_before, total = {}, 0
+        for node in self._flow.bottlenecks(self._end):
+            added = ({node} | upstream([node], seen.__contains__)) - seen
+            seen |= added
+            weights_before[node] = total = total + sum(found.weighted for found in added)
         candidates = [
             node
-            for node in self._flow.bottlenecks(self._end)
+            for node, weights in weights_before.items()
             if node.port
-            and 0 < weights_so_far[node] < total
+            and 0 < weights < total
             and len(self._visits[node.port.name]) == 1
             and self._leading[0] in node.port.shape[: max(1, min(2, len(node.port.shape) - 1))]
         ]
-        for _, members in groupby(candidates, weights_so_far.get):
+        for _, members in groupby(candidates, weights_before.get):
             *earlier, chosen = members
             while position == "activation" and earlier and _passive_between(earlier[-1], chosen):
                 chosen = earlier.pop()

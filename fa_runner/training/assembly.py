@@ -88,7 +88,7 @@ def build_model(config: Config, input_shape: tuple[int, ...], outputs: int) -> n
     for module in model.modules():
         # A user's model may call view(), which this layout would break.
         if isinstance(module, nn.Conv2d) and _is_ours(config["model"]):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
     return model
 
 

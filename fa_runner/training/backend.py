@@ -72,7 +72,7 @@ def _multiply_with_onednn() -> None:
 
     oneDNN takes up the permission only with AMX, which the check below would notice.
     """
-    matmul = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     square = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
     exact = square.double() @ square.double()

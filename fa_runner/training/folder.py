@@ -70,7 +70,7 @@ class RunFolder:
             return None
 
     def start(self, config: Mapping[str, Any], result: Mapping[str, Any]) -> None:
-        """The result says "interrupted" until the run replaces it, since kill -9 gives no notice."""
+        """The result says "interrupted" until the run ends, since kill -9 gives no notice."""
         if self._writer:
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()

@@ -29,7 +29,7 @@ class Muon(torch.optim.AdamW):
         super().__init__(params, lr, weight_decay=weight_decay, fused=fused)
         self._momentum = momentum
 
-    def _init_group(self, group: dict[str, Any], *lists: Any) -> bool:  # type: ignore[override]
+    def _init_group(self, group: dict[str, Any], *lists: Any) -> bool:
         """AdamW's step asks here what to update in a group; a Muon group updates itself."""
         if not group.get("orthogonalize"):
             return super()._init_group(group, *lists)

@@ -1,0 +1,2 @@
+_target_: clipped_dfa.ClippedDFA
+limit: 0.5

@@ -1,0 +1,78 @@
+"""Running fa-run from a test."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fa_runner.cli.run import main
+
+FA_RUN = str(Path(sys.executable).with_name("fa-run"))
+USER_CONF = str(Path(__file__).with_name("user_conf"))
+QUICK = ("epochs=1", "wandb.mode=disabled", "device=cpu")
+ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+def read_results(folder):
+    """Each run's result.json, with its folder added."""
+    paths = sorted(Path(folder).glob("runs/*/result.json"))
+    return [json.loads(path.read_text()) | {"folder": path.parent} for path in paths]
+
+
+def read_metrics(result):
+    lines = (result["folder"] / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def read_checkpoint(result):
+    return torch.load(result["folder"] / "checkpoint.pt", weights_only=True)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+    folder: Path
+
+    @property
+    def results(self):
+        return read_results(self.folder)
+
+    @property
+    def result(self):
+        assert self.status == 0, self.err
+        (only,) = self.results
+        return only
+
+    @property
+    def weights(self):
+        return read_checkpoint(self.result)["model"]
+
+
+class Runner:
+    def __init__(self, folder, capsys, monkeypatch):
+        self._folder, self._capsys, self._monkeypatch = folder, capsys, monkeypatch
+        self._calls = 0
+
+    def __call__(self, *arguments, into=None, figures=False):
+        self._calls += 1
+        folder = into or self._folder / f"out{self._calls}"
+        given = {argument.partition("=")[0] for argument in arguments}
+        defaults = [default for default in QUICK if default.partition("=")[0] not in given]
+        with self._monkeypatch.context() as patch:
+            if not figures:  # they take longer than the training does
+                patch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
+            status = main([*defaults, *arguments, f"output_dir={folder}"])
+        return Outcome(status, *self._capsys.readouterr(), folder)
+
+    def error(self, *arguments, **options):
+        """The message of a command that must be refused before it trains."""
+        outcome = self(*arguments, **options)
+        assert outcome.status == 2, outcome.out + outcome.err
+        assert 1 <= len(outcome.err.strip().splitlines()) <= 2, outcome.err
+        assert "epoch 1" not in outcome.out
+        return outcome.err

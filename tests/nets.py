@@ -1,0 +1,59 @@
+"""Small float64 networks, and ways to get their gradients."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from fa_runner.cli.sources import CONF
+
+MODES = sorted(path.stem for path in (CONF / "mode").glob("*.yaml"))
+
+
+def mlp(*middle):
+    """Layers 0, 2 and the last; activations 1 and 3."""
+    layers = [nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 7), nn.Tanh(), *middle, nn.Linear(7, 4)]
+    return nn.Sequential(*layers).double()
+
+
+def convnet():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 3, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(3, 5, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(20, 4)),
+    ).double()
+
+
+def batch(*shape, size=5):
+    return torch.randn(size, *(shape or (6,)), dtype=torch.float64), torch.randint(4, (size,))
+
+
+def randomised(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            fan = parameter[0].numel() if parameter.ndim > 1 else 1
+            parameter.normal_(0, fan**-0.5)
+    return model.double()
+
+
+def gradients(model, rule, x, y, loss_fn=F.cross_entropy):
+    model.zero_grad()
+    if rule is not None:
+        rule.set_targets(y, indices=torch.arange(len(y)))
+    output = model(**x) if isinstance(x, dict) else model(*x) if type(x) is tuple else model(x)
+    loss_fn(output, y).backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def weight_of(model, key):
+    """The weight that a key of `rule.feedback` stands for."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    return named[key] if key in named else named[f"{key}.weight"]
+
+
+def copy_weights_to_feedback(model, rule):
+    for key, matrix in rule.feedback.items():
+        matrix.copy_(weight_of(model, key).detach())
+
+
+def assert_same(actual, expected, tolerance=1e-10):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

@@ -1,0 +1,64 @@
+import math
+
+import pytest
+import torch
+from nets import batch, convnet, copy_weights_to_feedback, gradients, mlp
+from torch import nn
+from torch.nn import functional as F
+
+import fa_runner
+
+
+def degrees(a, b):
+    return pytest.approx(math.degrees(math.acos(F.cosine_similarity(a.flatten(), b.flatten(), 0).item())))
+
+
+def test_the_three_angles_of_fa():
+    model, (x, y) = mlp(), batch()
+    backprop = gradients(model, None, x, y)
+    rule = fa_runner.attach(model, "FA", example=x)
+    own, feedback = gradients(model, rule, x, y), rule.feedback["4"]
+    with torch.no_grad():
+        error, slope = model(x).softmax(1) - F.one_hot(y, 4), 1 - model[:4](x) ** 2
+    assert fa_runner.alignment(rule, F.cross_entropy, x, y)["2"] == {
+        "gradient": degrees(own["2.weight"], backprop["2.weight"]),
+        "delta": degrees(error @ feedback * slope, error @ model[4].weight * slope),
+        "weight": degrees(model[2].weight, rule.feedback["2"]),
+    }
+
+
+@pytest.mark.parametrize(("mode", "sign"), [("DFA", 1), ("DRTP", -1)])
+def test_weight_angles_of_direct_rules(mode, sign):
+    model, (x, y) = mlp(), batch()
+    rule = fa_runner.attach(model, mode, example=x)
+    angles, b = fa_runner.alignment(rule, F.cross_entropy, x, y), rule.feedback
+    assert [layer["weight"] for layer in angles.values()] == [
+        None,
+        degrees(model[2].weight, b["3"].T @ b["1"]),
+        degrees(model[4].weight, sign * b["3"]),
+    ]
+
+
+def test_a_conv_layer_has_no_direct_weight_angle():
+    model, (x, y) = convnet(), batch(2, 8, 8)
+    rule = fa_runner.attach(model, "DFA", example=x, tap_position="input")
+    angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
+    assert [layer["weight"] is None for layer in angles.values()] == [True, True, False]
+
+
+def test_both_passes_share_their_dropout_mask():
+    model, (x, y) = mlp(nn.Dropout()), batch()
+    rule = fa_runner.attach(model, "FA", example=x)
+    copy_weights_to_feedback(model, rule)
+    with torch.no_grad():
+        angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
+    assert max(value for layer in angles.values() for value in layer.values()) < 1e-9
+
+
+def test_a_zero_or_missing_gradient_has_no_angle():
+    for mode in ("shallow", "FA"):
+        model, (x, y) = mlp(), batch()
+        rule = fa_runner.attach(model, mode, example=x, gain=0)
+        angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
+        assert angles["0"] == {"gradient": None, "delta": None, "weight": None}
+        assert model[0].weight.requires_grad == (mode == "FA")

@@ -1,0 +1,167 @@
+"""fa-report, on run folders whose numbers are made up here."""
+
+import csv
+import itertools
+import json
+from html.parser import HTMLParser
+
+import pytest
+from scipy import stats
+
+from fa_runner.cli.report import main
+from fa_runner.report.comparison import compare
+from fa_runner.report.runs import find_runs
+from fa_runner.report.series import charts
+
+
+@pytest.fixture
+def add(tmp_path):
+    count = itertools.count()
+
+    def run(mode="BP", seed=0, test=90.0, val=90.0, lr=0.1, under="a", config=None, **changes):
+        groups = {group: {"name": group[0]} for group in ("dataset", "model", "optimizer")}
+        result = {
+            **{"format": 1, "status": "finished", "error": None, "mode": mode, "seed": seed},
+            **{"dataset": "d", "model": "m", "data": {"fingerprint": "f", "source": "s"}},
+            **{"test_accuracy": test, "val_accuracy": val, "test_loss": 1.0, "val_loss": val and 1.0},
+            "angles": {"a": {"gradient": 40}, "b": {"gradient": 60}, "out": {"gradient": 0}},
+            "output_layers": ["out"],
+            "config": {"mode": {"name": mode}, "lr": lr, "seed": seed, "tune": ["lr"], **groups, **(config or {})},
+        }
+        folder = tmp_path / under / "runs" / f"run{next(count)}"
+        folder.mkdir(parents=True)
+        (folder / "result.json").write_text(json.dumps(result | changes))
+        records = ({"step": e, "epoch": e, "test/accuracy": test - 2 + e, "angle/gradient/a": 60 - e} for e in (1, 2))
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records) + '{"cut')
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    def rows(*arguments, figures=False):
+        if not figures:
+            monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
+        folders = sorted(str(path) for path in tmp_path.iterdir())
+        assert main([*folders, "--out", str(tmp_path), *arguments]) == 0
+        return list(csv.DictReader((tmp_path / "comparison.csv").open(encoding="utf-8")))
+
+    return rows
+
+
+def test_statistics_against_scipy(add, report):
+    backprop, dfa = [97.0, 98.0, 96.5], [95.0, 97.5, 94.0, 91.0]
+    for mode, scores in (("DFA", dfa), ("BP", backprop)):
+        for seed, score in enumerate(scores):
+            add(mode, seed, score, under=mode)
+    first, second = report()
+    assert (first["mode"], first["vs_bp"], second["n"], second["gradient_angle"]) == ("BP", "", "4", "50.0")
+    assert float(second["test_accuracy_std"]) == pytest.approx(stats.tstd(dfa))
+    low, high = stats.ttest_rel(dfa[:3], backprop).confidence_interval()
+    assert [float(second[k]) for k in ("vs_bp", "vs_bp_ci95")] == pytest.approx([(low + high) / 2, (high - low) / 2])
+
+
+def test_tuning_looks_at_validation_alone_and_warns_at_the_edge(add, report, capsys):
+    for mode, vals in (("BP", (80, 90, 85)), ("FA", (70, 80, 90))):
+        for lr, val in zip((0.01, 0.1, 1), vals, strict=True):
+            add(mode, lr=lr, val=val, test=100 - val)
+    assert [(row["lr"], row["test_accuracy"]) for row in report()] == [("0.1", "10.0"), ("1", "10.0")]
+    warnings = [line for line in capsys.readouterr().out.splitlines() if "Widen" in line]
+    assert warnings == ["FA: the best lr, 1, is the highest that was tried. Widen the grid."]
+
+
+def test_regression_is_tuned_to_the_lowest_loss(add, report):
+    for lr, loss in ((1, 0.5), (2, 0.2), (3, 0.3)):
+        add(lr=lr, test_accuracy=None, val_accuracy=None, val_loss=loss)
+    assert [row["lr"] for row in report()] == ["2"]
+
+
+def test_without_validation_nothing_is_chosen(add, report):
+    add(lr=0.1, val=None)
+    add(lr=0.2, val=None)
+    assert [row["lr"] for row in report()] == ["0.1", "0.2"]
+
+
+def test_a_rate_that_diverged_on_one_seed_does_not_win(add, report, capsys):
+    for seed in (0, 1):
+        add(seed=seed, lr=0.1, val=80)
+    add(seed=0, lr=1, val=99)
+    add(seed=1, lr=1, status="diverged", error="not finite")
+    assert [row["lr"] for row in report()] == ["0.1"]
+    assert "diverged: not finite" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("tune", "expected"), [("none", 4), ("lr", 2), ("lr,epochs", 1)])
+def test_swept_keys_become_columns_or_are_tuned(add, report, tune, expected):
+    for lr, epochs in itertools.product((0.1, 0.2), (3, 5)):
+        add(lr=lr, val=50 + lr + epochs, config={"epochs": epochs})
+    rows = report("--tune", tune)
+    assert (len(rows), rows[-1]["epochs"], rows[-1]["lr"]) == (expected, "5", "0.2")
+
+
+def test_a_setting_that_differs_between_rules_is_shown(add, report):
+    add("BP", config={"epochs": 100})
+    add("FA", config={"epochs": 3})
+    assert [row["epochs"] for row in report()] == ["100", "3"]
+
+
+def test_only_seeds_are_averaged_and_a_repeat_counts_once(add, report):
+    add(test=10, ended="2026-01-01")
+    add(test=20, ended="2026-01-02", under="b", config={"device": "cpu"})
+    add(status="failed", ended="2026-01-03", under="c")
+    add("FA", data={"fingerprint": "other", "source": "s"})
+    add(seed=1, test=50, data={"fingerprint": "third", "source": "s"})
+    summary = [(row["n"], row["test_accuracy"], row["vs_bp"]) for row in report()]
+    assert summary == [("1", "20.0", ""), ("1", "50.0", ""), ("1", "90.0", "")]
+
+
+def test_the_charts_show_means_and_deviations(add, tmp_path):
+    for seed, lr in itertools.product((0, 1, 2), (0.1, 0.2)):
+        add(seed=seed, lr=lr, test=80 + seed, val=100 * lr)
+    drawn = {chart.name: chart.panels[0].lines[0].points for chart in charts(compare(find_runs([tmp_path])[0], ["lr"]))}
+    assert {name: [(x, s.mean, s.deviation) for x, s in points] for name, points in drawn.items()} == {
+        "curves": [(1, 80, 1), (2, 81, 1)],
+        "angles": [(1, 59, 0), (2, 58, 0)],
+        "score-by-lr": [(0.1, 10, 0), (0.2, 20, 0)],
+    }
+
+
+def test_a_users_text_stays_text(add, report, tmp_path, capsys):
+    name = r"=1|<script>[bold]$\bad{x_1$ 5% & #"
+    add(name)
+    add("FA", status="failed", error="<img src=x>\n\x1b[2J")
+    assert report(figures=True)[1]["mode"] == f"'{name}"
+    printed = capsys.readouterr().out
+    assert name in printed
+    assert "\x1b" not in printed
+    read = lambda suffix: (tmp_path / f"comparison.{suffix}").read_text(encoding="utf-8")  # noqa: E731
+    assert r"=1\|\<script\>\[bold\]\$\\bad{x_1\$ 5% \& \#" in read("md")
+    assert r"\$\textbackslash{}bad\{x\_1\$ 5\% \& \#" in read("tex")
+
+    class Page(HTMLParser):
+        text, sources = "", ()
+
+        def handle_starttag(self, tag, attributes):
+            assert tag != "script"
+            self.sources += tuple(value for key, value in attributes if key in ("src", "href"))
+
+        def handle_data(self, data):
+            self.text += data
+
+    page = Page()
+    page.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert name in page.text
+    assert [source[:15] for source in page.sources] == ["data:image/png;"] * 2
+
+
+def test_a_damaged_result_is_left_out_and_a_newer_one_refused(add, report, tmp_path, capsys):
+    add()
+    (add("FA") / "result.json").write_text('{"form')
+    assert len(report()) == 1
+    assert "is left out" in capsys.readouterr().out
+    add("FA", format=2)
+    assert main([str(tmp_path)]) == 2
+    assert "Upgrade" in capsys.readouterr().err
+    assert main([str(tmp_path / "figures")]) == 2
+    assert "No runs" in capsys.readouterr().err

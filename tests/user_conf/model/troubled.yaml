@@ -1,0 +1,2 @@
+_target_: user_code.Troubled
+trouble: none

@@ -1,0 +1,38 @@
+"""Stands for a researcher's own models and data."""
+
+import os
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+
+class Troubled(nn.Module):
+    """Fails, diverges or sends its own process a signal after a number of training steps."""
+
+    def __init__(self, input_shape, outputs, trouble="none"):
+        super().__init__()
+        features = torch.Size(input_shape).numel()
+        hidden = [nn.Linear(features, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.2)]
+        self.layers = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(16, outputs))
+        self.trouble = trouble
+
+    def forward(self, x):
+        steps = int(self.layers[2].num_batches_tracked) * self.training
+        if steps >= 5 and self.trouble == "crash":
+            raise KeyError("<b>[red]$x_1$ & 100%</b>")
+        if steps >= 5 and self.trouble == "nan":
+            x = x * torch.nan
+        if steps == 30 and os.environ.get("STOP_WITH"):
+            Troubled.reached += 1
+            if Troubled.reached == int(os.environ["STOP_AT_JOB"]):
+                os.kill(os.getpid(), int(os.environ["STOP_WITH"]))
+        return self.layers(x)
+
+    reached = 0
+
+
+def blobs(samples, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(3, (samples,), generator=generator)
+    return TensorDataset(torch.randn(samples, 5, generator=generator) + 9 * labels[:, None], labels + 1)
