@@ -10,7 +10,9 @@ import fa_runner
 
 
 def degrees(a, b):
-    return pytest.approx(math.degrees(math.acos(F.cosine_similarity(a.flatten(), b.flatten(), 0).item())))
+    return pytest.approx(
+        math.degrees(math.acos(F.cosine_similarity(a.flatten(), b.flatten(), 0).item()))
+    )
 
 
 def test_the_three_angles_of_fa():

@@ -68,14 +68,20 @@ IMAGE, STEPS = (3, 32, 32), (3, 6)
 ARCHITECTURES = {
     "resnet18": (lambda: torchvision.models.resnet18(num_classes=4), IMAGE),
     "vgg": (vgg, IMAGE),
-    "mobilenet_v2": (lambda: torchvision.models.mobilenet_v2(num_classes=4, width_mult=0.25), IMAGE),
+    "mobilenet_v2": (
+        lambda: torchvision.models.mobilenet_v2(num_classes=4, width_mult=0.25),
+        IMAGE,
+    ),
     "mobilenet_v3": (lambda: torchvision.models.mobilenet_v3_small(num_classes=4), IMAGE),
     "vit": (lambda: torchvision.models.VisionTransformer(32, 16, 2, 2, 8, 16, 0.1, 0.1, 4), IMAGE),
     "encoder": (lambda: Sequence(encoder(batch_first=True, norm_first=True), 8), STEPS),
     "encoder, time first": (lambda: Sequence(encoder(), 8, 0), STEPS),
     "gpt2": (gpt2, None),
     "nn.LSTM": (lambda: Sequence(nn.LSTM(8, 7, 2, batch_first=True), 7), STEPS),
-    "nn.LSTM, time first": (lambda: Sequence(nn.LSTM(8, 7, bidirectional=True, proj_size=3), 6, 0), STEPS),
+    "nn.LSTM, time first": (
+        lambda: Sequence(nn.LSTM(8, 7, bidirectional=True, proj_size=3), 6, 0),
+        STEPS,
+    ),
     "nn.LSTMCell": (CellLoop, STEPS),
     "our lstm": (lambda: models.lstm(STEPS, 4, width=7, depth=2), STEPS),
     "our lstm, peepholes": (lambda: models.lstm(STEPS, 4, width=7, peepholes=True), STEPS),
@@ -89,7 +95,11 @@ class Case:
     def __init__(self, name):
         build, shape = ARCHITECTURES[name]
         self.model = randomised(build())
-        self.x, self.y = batch(*shape) if shape else ({"input_ids": torch.randint(11, (5, 3))}, torch.randint(11, (5, 3)))
+        self.x, self.y = (
+            batch(*shape)
+            if shape
+            else ({"input_ids": torch.randint(11, (5, 3))}, torch.randint(11, (5, 3)))
+        )
         self.options = {} if shape else {"output": "lm_head"}
         self.loss = F.cross_entropy if shape else lambda out, y: F.cross_entropy(out.logits.mT, y)
 
@@ -195,7 +205,9 @@ def test_each_position_of_a_language_model_gets_its_own_signal(mode):
     rule = fa_runner.attach(model, mode, example=x[:2, :2])
     actual = gradients(model, rule, x, y, lambda out, y: F.cross_entropy(out.mT, y))["0.weight"]
     with torch.no_grad():
-        source = model(x).softmax(2) - F.one_hot(y, 4) if mode == "DFA" else F.one_hot(y, 4).double()
+        source = (
+            model(x).softmax(2) - F.one_hot(y, 4) if mode == "DFA" else F.one_hot(y, 4).double()
+        )
         delta = source / 15 @ rule.feedback["1"] * (1 - model[:2](x) ** 2)
     assert_same(actual, torch.einsum("nto,nti->oi", delta, x))
 
@@ -258,7 +270,9 @@ def assert_exposed_like_native(module, *args, **kwargs):
 
 @given(data=st.data())
 def test_exposed_attention_equals_pytorchs(data):
-    flags = {k: data.draw(st.booleans()) for k in ("bias", "add_bias_kv", "add_zero_attn", "batch_first")}
+    flags = {
+        k: data.draw(st.booleans()) for k in ("bias", "add_bias_kv", "add_zero_attn", "batch_first")
+    }
     width, batched = data.draw(st.sampled_from([8, 5])), data.draw(st.booleans())
     attention = randomised(nn.MultiheadAttention(8, 2, kdim=width, vdim=width, **flags))
 
@@ -268,7 +282,11 @@ def test_exposed_attention_equals_pytorchs(data):
 
     query = sequence(4, 8)
     key = query if width == 8 and data.draw(st.booleans()) else sequence(4, width)
-    masks = [None, torch.ones(4, 4).triu(1).bool(), torch.rand(6 if batched else 2, 4, 4) * torch.arange(4) > 1]
+    masks = [
+        None,
+        torch.ones(4, 4).triu(1).bool(),
+        torch.rand(6 if batched else 2, 4, 4) * torch.arange(4) > 1,
+    ]
     padding = (torch.arange(4) > 2).expand((3, 4) if batched else (4,))
     assert_exposed_like_native(
         attention,

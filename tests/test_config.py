@@ -110,7 +110,10 @@ def test_a_dry_run_lists_the_jobs_and_writes_nothing(fa_run):
 
 def test_a_preset_is_one_run_alone_and_its_sweep_with_m(configs):
     assert len(configs("experiment=drtp_mnist")) == 1
-    swept = {c["mode"]["name"]: (c["lr"], c["mode"]["gain"]) for c in configs("-m", "experiment=drtp_mnist")}
+    swept = {
+        c["mode"]["name"]: (c["lr"], c["mode"]["gain"])
+        for c in configs("-m", "experiment=drtp_mnist")
+    }
     assert swept == {
         **{"BP": (1.5e-4, 1), "FA": (5e-4, 1), "DFA": (1.5e-4, 600)},
         **{"sDFA": (5e-4, 60), "DRTP": (1.5e-4, 60), "shallow": (1.5e-2, 1)},
@@ -124,7 +127,9 @@ def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
             chosen = [config[group]["name"] for group in ("mode", "model", "optimizer")]
             assert chosen == ["DRTP", "lenet", "nag"], preset
             assert (config["lr"], config["mode"]["gain"], config["batch_size"]) == (0.3, 2, 7)
-            assert set(config["model"]) - {"name", "_target_"} <= set(inspect.signature(fa_runner.models.lenet).parameters)
+            assert set(config["model"]) - {"name", "_target_"} <= set(
+                inspect.signature(fa_runner.models.lenet).parameters
+            )
     (config,) = configs("dataset=cifar10", "mode=DRTP", "lr=0.3")
     assert (config["lr"], config["model"]["name"]) == (0.3, "cnn")
 
@@ -152,7 +157,11 @@ def test_a_users_yaml_as_editors_save_it(configs, tmp_path, save):
     text = Path(USER_CONF, "experiment", "small.yaml").read_text()
     (tmp_path / "experiment" / "small.yaml").write_bytes(save(text))
     (config,) = configs("--config-dir", str(tmp_path), "experiment=small")
-    assert (config["lr"], config["model"]["hidden"], config["mode"]["name"]) == (2e-3, [12, 7], "FA")
+    assert (config["lr"], config["model"]["hidden"], config["mode"]["name"]) == (
+        2e-3,
+        [12, 7],
+        "FA",
+    )
 
 
 @pytest.mark.parametrize(
@@ -177,7 +186,10 @@ def test_what_the_folder_name_depends_on(configs, monkeypatch):
         return results.run_name(configs(*arguments)[0], "data")
 
     plain = name()
-    assert name("data_dir=/a", "device=cpu", "wandb.mode=disabled", "output_dir=b", "mode.gain=1") == plain
+    assert (
+        name("data_dir=/a", "device=cpu", "wandb.mode=disabled", "output_dir=b", "mode.gain=1")
+        == plain
+    )
     assert name("seed=3") == plain.replace("-s0-", "-s3-")
     assert len({plain, name("lr=0.1"), name("mode.gain=2"), name("epochs=1")}) == 4
     monkeypatch.setitem(results.ADDED_KEYS, "mode.later", 5)

@@ -103,7 +103,9 @@ def test_the_model_is_unchanged_and_can_be_had_back(mode):
     with rule.paused():
         assert_same(gradients(model, None, x, y), backprop, 0)
     own = gradients(model, rule, x, y)
-    assert (mode == "BP") == ("0.weight" in own and torch.allclose(own["0.weight"], backprop["0.weight"]))
+    assert (mode == "BP") == (
+        "0.weight" in own and torch.allclose(own["0.weight"], backprop["0.weight"])
+    )
     rule.remove()
     assert_same(gradients(model, None, x, y), backprop, 0)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
@@ -173,7 +175,9 @@ def train(mode, steps=4, between=lambda *_: None, resume_at=None):
             rule.remove()
             rule = fa_runner.attach(model, mode, example=x, noise_std=0.1, seed=99)
             rule.load_state_dict(state)
-        optimizer = torch.optim.SGD([*model.parameters(), *rule.parameters()], 0.1, weight_decay=0.1)
+        optimizer = torch.optim.SGD(
+            [*model.parameters(), *rule.parameters()], 0.1, weight_decay=0.1
+        )
         optimizer.zero_grad()
         rule.set_targets(y, indices=range(5))
         between(rule, x, y)
@@ -240,7 +244,10 @@ def test_bf16_autocast_gives_nearly_the_same_gradients(mode):
         loss = F.cross_entropy(twin(x), y)
     loss.backward()
     for name, gradient in exact.items():
-        assert F.cosine_similarity(twin.get_parameter(name).grad.flatten(), gradient.flatten(), 0) > 0.95
+        assert (
+            F.cosine_similarity(twin.get_parameter(name).grad.flatten(), gradient.flatten(), 0)
+            > 0.95
+        )
 
 
 @every_mode

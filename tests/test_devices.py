@@ -42,10 +42,22 @@ def learner_on(device, *overrides):
 def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner, monkeypatch):
     """A meta tensor has no values, so any `.item()`, `bool()` or copy to the host would raise."""
     # Inverting does wait, once in `inverse_every` steps.
-    monkeypatch.setattr("fa_runner.kfac.factor.Factor.invert", lambda f, _: setattr(f, "inverse", f.mean))
+    monkeypatch.setattr(
+        "fa_runner.kfac.factor.Factor.invert", lambda f, _: setattr(f, "inverse", f.mean)
+    )
     monkeypatch.setattr("fa_runner.kfac.factor.Moment._require_finite", lambda _: None)
-    limits = ("mode.noise_std=0.1", "mode.error_bits=4", "mode.feedback_bits=1", "mode.sparsity=0.5")
-    chosen = (f"mode={mode}", f"preconditioner={preconditioner}", "dataset.crop=1", "batch_size=700")
+    limits = (
+        "mode.noise_std=0.1",
+        "mode.error_bits=4",
+        "mode.feedback_bits=1",
+        "mode.sparsity=0.5",
+    )
+    chosen = (
+        f"mode={mode}",
+        f"preconditioner={preconditioner}",
+        "dataset.crop=1",
+        "batch_size=700",
+    )
     learner = learner_on(META, *chosen, *SMALL, *limits)
     tally = Tally(META)
     with OneDevice():
@@ -87,7 +99,14 @@ def test_compiling_gives_one_graph_and_the_same_gradients(mode):
 
 
 def test_inductor_trains_as_eager_does(fa_run):
-    shared = ("-m", "mode=FA,DFA,DRTP", "model.hidden=[8,8]", "optimizer=sgd", "batch_size=647", "epochs=2")
+    shared = (
+        "-m",
+        "mode=FA,DFA,DRTP",
+        "model.hidden=[8,8]",
+        "optimizer=sgd",
+        "batch_size=647",
+        "epochs=2",
+    )
     compiled, eager = (fa_run(*shared, f"compile={on}").results for on in (True, False))
     for first, second in zip(compiled, eager, strict=True):
         assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-5)
@@ -122,7 +141,9 @@ def test_the_cpu_settings_keep_float32_precision():
 
 
 def test_bf16_comes_close_to_float32(fa_run):
-    low, full = (fa_run(*SMALL, f"precision={name}").result["test_loss"] for name in ("bf16", "fp32"))
+    low, full = (
+        fa_run(*SMALL, f"precision={name}").result["test_loss"] for name in ("bf16", "fp32")
+    )
     assert low != full
     assert low == pytest.approx(full, rel=0.05)
 
@@ -154,7 +175,14 @@ def test_a_cuda_step_never_synchronises(mode):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "options", ["deterministic=true", "precision=tf32", "precision=bf16", "preconditioner=kfac", "compile=true cuda_graphs=true"]
+    "options",
+    [
+        "deterministic=true",
+        "precision=tf32",
+        "precision=bf16",
+        "preconditioner=kfac",
+        "compile=true cuda_graphs=true",
+    ],
 )
 def test_runs_on_cuda(tmp_path, options):
     sweep = ["-m", "mode=BP,FA,DFA,DRTP", "epochs=10", "wandb.mode=disabled", *options.split()]

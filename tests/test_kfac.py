@@ -55,7 +55,9 @@ def gauss_newton(model, name, x, y, loss_fn):
     return jacobian.T @ hessian.reshape(len(jacobian), -1) @ jacobian
 
 
-@pytest.mark.parametrize(("linear", "loss"), [(False, "ce"), (False, "bce"), (False, "mse"), (True, "mse")])
+@pytest.mark.parametrize(
+    ("linear", "loss"), [(False, "ce"), (False, "bce"), (False, "mse"), (True, "mse")]
+)
 def test_factors_equal_the_gauss_newton_blocks_where_kfac_is_exact(linear, loss):
     model, (x, y) = mlp(), batch(size=9 if linear else 1)
     if linear:
@@ -110,13 +112,24 @@ def test_factors_match_curvlinops(build, shape, ours, theirs):
 def test_the_update_is_the_damped_inverse_times_the_gradient(which, max_block):
     model, (x, y) = mlp(), batch()
     whole = factors(stepped(copy.deepcopy(model), x, y, **PLAIN)[0], "2")
-    _, raw, update = stepped(model, x, y, damping=0.2, factors=which, max_forward_block=max_block, max_backward_block=max_block, **PLAIN)
+    _, raw, update = stepped(
+        model,
+        x,
+        y,
+        damping=0.2,
+        factors=which,
+        max_forward_block=max_block,
+        max_backward_block=max_block,
+        **PLAIN,
+    )
     kept = []
     # Sizes 7 and 9 split into blocks of 4 and of 3.
     for factor, side, block in zip(whole, ("backward", "forward"), (4, 3), strict=True):
         place = torch.arange(len(factor)) // (block if max_block == 4 else 99)
         scalar = factor.diag().mean() * torch.eye(len(factor), dtype=factor.dtype)
-        kept.append(damped(factor * (place[:, None] == place), 0.2) if which in ("both", side) else scalar)
+        kept.append(
+            damped(factor * (place[:, None] == place), 0.2) if which in ("both", side) else scalar
+        )
     assert_same(kept[0] @ joined(update, "2") @ kept[1], joined(raw, "2"))
 
 
@@ -146,7 +159,10 @@ def test_the_backward_factor_comes_through_the_rules_own_feedback(mode):
     assert_same(factors(kfac, "2")[0], (path.mT @ moment @ path).mean(0))
 
 
-@pytest.mark.parametrize("options", [{"groups": 2, "stride": 2}, {"dilation": 2, "padding": "same", "padding_mode": "reflect"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"groups": 2, "stride": 2}, {"dilation": 2, "padding": "same", "padding_mode": "reflect"}],
+)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_patches_reproduce_the_convolution(options, rank):
     conv = getattr(nn, f"Conv{rank}d")(4, 6, 3, **options).double()
@@ -178,7 +194,12 @@ def test_a_bias_without_a_weight_has_a_backward_factor_only():
 
 
 def test_layers_that_read_one_tensor_share_the_forward_factor():
-    parts = {"a": nn.Linear(6, 6), "b": nn.Linear(6, 6), "c": nn.Linear(6, 6, bias=False), "d": nn.Linear(6, 6)}
+    parts = {
+        "a": nn.Linear(6, 6),
+        "b": nn.Linear(6, 6),
+        "c": nn.Linear(6, 6, bias=False),
+        "d": nn.Linear(6, 6),
+    }
     model, (x, y) = Net(lambda m, h: m.a(h) * m.b(h) + m.c(h) + m.d(h.tanh()), **parts), batch()
     kfac = stepped(model, x, y)[0]
     assert [name for name, text in kfac.structure.items() if "shared with a" in text] == ["b"]
@@ -188,7 +209,9 @@ def test_layers_that_read_one_tensor_share_the_forward_factor():
 
 
 def test_other_parameters_get_the_diagonal_of_the_gauss_newton_matrix():
-    model = Net(lambda m, h: m.norm(h) + m.shift, norm=nn.LayerNorm(6), shift=nn.Parameter(torch.ones(6)))
+    model = Net(
+        lambda m, h: m.norm(h) + m.shift, norm=nn.LayerNorm(6), shift=nn.Parameter(torch.ones(6))
+    )
     kfac, raw, update = stepped(model, *batch(size=1), damping=0.1, **PLAIN)
     assert {kfac.structure[name] for name in ("norm.weight", "norm.bias", "shift")} == {"diagonal"}
     curvature = (model.head.weight.T @ factors(kfac, "head")[0] @ model.head.weight).diag()
@@ -253,7 +276,10 @@ def test_blocks_shrink_to_the_memory_limit():
     model = nn.Sequential(nn.Linear(1000, 1000), nn.Linear(1000, 4))
     rule = fa_runner.attach(model, "BP", example=torch.zeros(1, 1000))
     assert fa_runner.KFAC(rule, max_backward_block=1024).structure["0"] == "G 1000² ⊗ A 1001²"
-    assert fa_runner.KFAC(rule, max_backward_block=1024, memory_limit_mb=10).structure["0"] == "G 4×250² ⊗ A 4×251²"
+    assert (
+        fa_runner.KFAC(rule, max_backward_block=1024, memory_limit_mb=10).structure["0"]
+        == "G 4×250² ⊗ A 4×251²"
+    )
     with pytest.raises(SetupError, match="memory_limit_mb"):
         fa_runner.KFAC(rule, memory_limit_mb=0.001)
 

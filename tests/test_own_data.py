@@ -41,12 +41,22 @@ def test_an_untidy_folder_gives_the_clean_tensors(tmp_path):
     picture(dogs / "2.png", 102, "RGBA")
     picture(dogs / "3.png", 103, size=(31, 17))
     Image.fromarray(np.full((6, 8), 104 * 257, np.uint16)).save(dogs / "4.png")
-    for stray in ("dog/.DS_Store", "dog/._0.png", "dog/Thumbs.db", "notes.txt", ".git/a.png", "__MACOSX/b.png"):
+    for stray in (
+        "dog/.DS_Store",
+        "dog/._0.png",
+        "dog/Thumbs.db",
+        "notes.txt",
+        ".git/a.png",
+        "__MACOSX/b.png",
+    ):
         (root / "Train" / stray).parent.mkdir(exist_ok=True)
         (root / "Train" / stray).write_text("junk")
     messy = folder(root, tmp_path)
     assert messy.classes == clean.classes
-    assert (messy.train.digest(), messy.test.digest()) == (clean.train.digest(), clean.test.digest())
+    assert (messy.train.digest(), messy.test.digest()) == (
+        clean.train.digest(),
+        clean.test.digest(),
+    )
     assert clean.train.inputs[:, 0, 0, 0].tolist() == [*range(5), *range(100, 105)]
 
 
@@ -67,7 +77,13 @@ def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
 
 def test_streaming_trains_exactly_as_memory_does(fa_run, tmp_path):
     root = fill(tmp_path / "é [a]=b, c")
-    shared = ("dataset=folder", f"dataset.path={root}", "batch_size=4", "dataset.crop=1", "model.hidden=[4]")
+    shared = (
+        "dataset=folder",
+        f"dataset.path={root}",
+        "batch_size=4",
+        "dataset.crop=1",
+        "model.hidden=[4]",
+    )
     assert_same(fa_run(*shared, "dataset.memory_limit_mb=0").weights, fa_run(*shared).weights, 0)
 
 
@@ -75,7 +91,9 @@ def test_streaming_trains_exactly_as_memory_does(fa_run, tmp_path):
 def test_an_unreadable_image_is_named(fa_run, tmp_path, memory_limit_mb):
     broken = fill(tmp_path / "pictures") / "test" / "dog" / "3.png"
     broken.write_bytes(broken.read_bytes()[:45])
-    outcome = fa_run("dataset=folder", "dataset.path=pictures", f"dataset.memory_limit_mb={memory_limit_mb}")
+    outcome = fa_run(
+        "dataset=folder", "dataset.path=pictures", f"dataset.memory_limit_mb={memory_limit_mb}"
+    )
     assert outcome.status != 0
     assert f"Cannot read {broken}" in outcome.err
     assert "Traceback" not in outcome.err
@@ -83,7 +101,11 @@ def test_an_unreadable_image_is_named(fa_run, tmp_path, memory_limit_mb):
 
 @pytest.mark.parametrize(
     ("extra", "message"),
-    [("test/bird/0.png", "bird is in the test set"), ("val/0.png", "val has no class folder"), ("training/cat/0.png", "Both")],
+    [
+        ("test/bird/0.png", "bird is in the test set"),
+        ("val/0.png", "val has no class folder"),
+        ("training/cat/0.png", "Both"),
+    ],
 )
 def test_an_ambiguous_folder_is_refused(tmp_path, extra, message):
     picture(fill(tmp_path / "data") / extra, 0)
@@ -103,11 +125,22 @@ def load(tmp_path):
 
 @pytest.mark.parametrize(
     "labels",
-    [Y + 1, Y * 10 - 5, Y.astype(float), Y[:, None], np.eye(3)[Y], np.array(["a", "b ", "é"])[Y], np.array([b"a", b"b", b"c"])[Y]],
+    [
+        Y + 1,
+        Y * 10 - 5,
+        Y.astype(float),
+        Y[:, None],
+        np.eye(3)[Y],
+        np.array(["a", "b ", "é"])[Y],
+        np.array([b"a", b"b", b"c"])[Y],
+    ],
 )
 def test_labels_in_any_usual_form(load, labels):
     source = load(y_train=labels, y_test=labels[:9])
-    assert (source.train.targets.tolist(), source.test.targets.tolist()) == (Y.tolist(), Y[:9].tolist())
+    assert (source.train.targets.tolist(), source.test.targets.tolist()) == (
+        Y.tolist(),
+        Y[:9].tolist(),
+    )
 
 
 def test_inputs_in_any_usual_form(load):
@@ -138,7 +171,10 @@ class Explosive:
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"x_test": np.where(np.arange(9)[:, None, None, None] == 4, np.nan, X[:9])}, "x_test.*NaN.*number 4"),
+        (
+            {"x_test": np.where(np.arange(9)[:, None, None, None] == 4, np.nan, X[:9])},
+            "x_test.*NaN.*number 4",
+        ),
         ({"y_train": np.where(Y == 1, np.inf, Y)}, "train targets hold NaN or infinity"),
         ({"y_test": Y[:9] + 1}, "class 3 is in the test set"),
         ({"y_train": Y[:29]}, "x_train has 30 samples, but y_train has 29"),
@@ -177,7 +213,9 @@ def test_two_archives_in_one_sweep_stay_apart(fa_run, tmp_path):
 def test_splits_are_disjoint_and_scaled_by_the_training_set(load):
     data = Data(load(x_test=None, y_test=None), standardize=True, test_fraction=0.2)
     first, second = (data.split(0.25, seed, torch.device("cpu")) for seed in (0, 1))
-    assert sorted(torch.cat([first.train.rows, first.val.rows, first.test.rows]).tolist()) == list(range(30))
+    assert sorted(torch.cat([first.train.rows, first.val.rows, first.test.rows]).tolist()) == list(
+        range(30)
+    )
     assert (len(first.val), len(first.test)) == (6, 6)
     assert torch.equal(first.test.rows, second.test.rows)
     assert not torch.equal(first.val.rows, second.val.rows)
@@ -190,10 +228,16 @@ def test_splits_are_disjoint_and_scaled_by_the_training_set(load):
 def test_augmentation_equals_padding_cropping_and_flipping():
     augmentation = Augmentation(flip=True, crop=2)
     draws = augmentation.draw(30, torch.Generator().manual_seed(0))
-    assert [sorted(set(column.tolist())) for column in draws.T] == [[-2, -1, 0, 1, 2]] * 2 + [[0, 1]]
-    for image, actual, (down, right, flip) in zip(X, augmentation(torch.tensor(X), draws), draws.tolist(), strict=True):
+    assert [sorted(set(column.tolist())) for column in draws.T] == [[-2, -1, 0, 1, 2]] * 2 + [
+        [0, 1]
+    ]
+    for image, actual, (down, right, flip) in zip(
+        X, augmentation(torch.tensor(X), draws), draws.tolist(), strict=True
+    ):
         padded = np.pad(image, ((2, 2), (2, 2), (0, 0)), "reflect")
-        assert np.array_equal(actual, padded[2 + down :, 2 + right :][:6, :5][:, :: -1 if flip else 1])
+        assert np.array_equal(
+            actual, padded[2 + down :, 2 + right :][:6, :5][:, :: -1 if flip else 1]
+        )
 
 
 def test_the_synthetic_regression_follows_its_formula():

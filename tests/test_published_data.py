@@ -29,7 +29,9 @@ def md5(content):
 
 
 def idx(array):
-    return gzip.compress(struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes())
+    return gzip.compress(
+        struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
+    )
 
 
 def cifar_archive(published, monkeypatch):
@@ -68,7 +70,9 @@ def server(monkeypatch):
     address = f"http://127.0.0.1:{served.server_port}/"
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     served.fetched = []
-    served.files = {name: idx(GREY if "images" in name else LABELS) for name, _ in datasets.MNIST.resources}
+    served.files = {
+        name: idx(GREY if "images" in name else LABELS) for name, _ in datasets.MNIST.resources
+    }
     for published in (datasets.MNIST, datasets.FashionMNIST):
         monkeypatch.setattr(published, "mirrors", [f"{address}gone/", address])
         monkeypatch.setattr(published, "resources", [(n, md5(c)) for n, c in served.files.items()])
@@ -88,7 +92,9 @@ def test_a_dry_run_fetches_the_data_for_a_node_without_a_network(fa_run, server,
     _load.cache_clear()
     assert fa_run(f"dataset={name}").result["data"]["source"] == "official archive"
     train = getattr(data, name)(tmp_path / "data").train
-    assert np.array_equal(train.inputs, GREY[..., None] if "mnist" in name else COLOUR.transpose(0, 2, 3, 1))
+    assert np.array_equal(
+        train.inputs, GREY[..., None] if "mnist" in name else COLOUR.transpose(0, 2, 3, 1)
+    )
     assert np.array_equal(train.targets, LABELS)
 
 
@@ -120,10 +126,12 @@ def test_a_truncated_file_is_fetched_again_or_named(server, tmp_path, name, file
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10"])
 def test_parallel_jobs_download_once(server, tmp_path, name):
+    getattr(data, name)(tmp_path / "alone")
+    alone, server.fetched = server.fetched, []
     with ThreadPoolExecutor(4) as pool:
         sources = list(pool.map(getattr(data, name), [tmp_path] * 4))
     assert len({source.train.digest() for source in sources}) == 1
-    assert len(server.fetched) == len(set(server.fetched))
+    assert server.fetched == alone
 
 
 def test_cifar10_from_image_folders_and_never_mixed_with_the_archive(fa_run, server, tmp_path):
@@ -134,6 +142,8 @@ def test_cifar10_from_image_folders_and_never_mixed_with_the_archive(fa_run, ser
             Image.fromarray(image.transpose(1, 2, 0)).save(folder / f"{index}.png")
     outcome = fa_run("dataset=cifar10", "mode=DRTP")
     assert (outcome.result["data"]["source"], server.fetched) == ("image folders", [])
-    (tmp_path / "data" / "cifar-10-python.tar.gz").write_bytes(server.files["cifar-10-python.tar.gz"])
+    (tmp_path / "data" / "cifar-10-python.tar.gz").write_bytes(
+        server.files["cifar-10-python.tar.gz"]
+    )
     _load.cache_clear()
     assert "other data" in fa_run.error("dataset=cifar10", "mode=DRTP", into=outcome.folder)

@@ -23,16 +23,33 @@ def add(tmp_path):
         result = {
             **{"format": 1, "status": "finished", "error": None, "mode": mode, "seed": seed},
             **{"dataset": "d", "model": "m", "data": {"fingerprint": "f", "source": "s"}},
-            **{"test_accuracy": test, "val_accuracy": val, "test_loss": 1.0, "val_loss": val and 1.0},
+            **{
+                "test_accuracy": test,
+                "val_accuracy": val,
+                "test_loss": 1.0,
+                "val_loss": val and 1.0,
+            },
             "angles": {"a": {"gradient": 40}, "b": {"gradient": 60}, "out": {"gradient": 0}},
             "output_layers": ["out"],
-            "config": {"mode": {"name": mode}, "lr": lr, "seed": seed, "tune": ["lr"], **groups, **(config or {})},
+            "config": {
+                "mode": {"name": mode},
+                "lr": lr,
+                "seed": seed,
+                "tune": ["lr"],
+                **groups,
+                **(config or {}),
+            },
         }
         folder = tmp_path / under / "runs" / f"run{next(count)}"
         folder.mkdir(parents=True)
         (folder / "result.json").write_text(json.dumps(result | changes))
-        records = ({"step": e, "epoch": e, "test/accuracy": test - 2 + e, "angle/gradient/a": 60 - e} for e in (1, 2))
-        (folder / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records) + '{"cut')
+        records = (
+            {"step": e, "epoch": e, "test/accuracy": test - 2 + e, "angle/gradient/a": 60 - e}
+            for e in (1, 2)
+        )
+        (folder / "metrics.jsonl").write_text(
+            "".join(json.dumps(r) + "\n" for r in records) + '{"cut'
+        )
         return folder
 
     return run
@@ -56,17 +73,27 @@ def test_statistics_against_scipy(add, report):
         for seed, score in enumerate(scores):
             add(mode, seed, score, under=mode)
     first, second = report()
-    assert (first["mode"], first["vs_bp"], second["n"], second["gradient_angle"]) == ("BP", "", "4", "50.0")
+    assert (first["mode"], first["vs_bp"], second["n"], second["gradient_angle"]) == (
+        "BP",
+        "",
+        "4",
+        "50.0",
+    )
     assert float(second["test_accuracy_std"]) == pytest.approx(stats.tstd(dfa))
     low, high = stats.ttest_rel(dfa[:3], backprop).confidence_interval()
-    assert [float(second[k]) for k in ("vs_bp", "vs_bp_ci95")] == pytest.approx([(low + high) / 2, (high - low) / 2])
+    assert [float(second[k]) for k in ("vs_bp", "vs_bp_ci95")] == pytest.approx(
+        [(low + high) / 2, (high - low) / 2]
+    )
 
 
 def test_tuning_looks_at_validation_alone_and_warns_at_the_edge(add, report, capsys):
     for mode, vals in (("BP", (80, 90, 85)), ("FA", (70, 80, 90))):
         for lr, val in zip((0.01, 0.1, 1), vals, strict=True):
             add(mode, lr=lr, val=val, test=100 - val)
-    assert [(row["lr"], row["test_accuracy"]) for row in report()] == [("0.1", "10.0"), ("1", "10.0")]
+    assert [(row["lr"], row["test_accuracy"]) for row in report()] == [
+        ("0.1", "10.0"),
+        ("1", "10.0"),
+    ]
     warnings = [line for line in capsys.readouterr().out.splitlines() if "Widen" in line]
     assert warnings == ["FA: the best lr, 1, is the highest that was tried. Widen the grid."]
 
@@ -119,8 +146,13 @@ def test_only_seeds_are_averaged_and_a_repeat_counts_once(add, report):
 def test_the_charts_show_means_and_deviations(add, tmp_path):
     for seed, lr in itertools.product((0, 1, 2), (0.1, 0.2)):
         add(seed=seed, lr=lr, test=80 + seed, val=100 * lr)
-    drawn = {chart.name: chart.panels[0].lines[0].points for chart in charts(compare(find_runs([tmp_path])[0], ["lr"]))}
-    assert {name: [(x, s.mean, s.deviation) for x, s in points] for name, points in drawn.items()} == {
+    drawn = {
+        chart.name: chart.panels[0].lines[0].points
+        for chart in charts(compare(find_runs([tmp_path])[0], ["lr"]))
+    }
+    assert {
+        name: [(x, s.mean, s.deviation) for x, s in points] for name, points in drawn.items()
+    } == {
         "curves": [(1, 80, 1), (2, 81, 1)],
         "angles": [(1, 59, 0), (2, 58, 0)],
         "score-by-lr": [(0.1, 10, 0), (0.2, 20, 0)],

@@ -52,7 +52,9 @@ def test_distributions(options, deviation, bound, mode, key):
 
 @pytest.mark.parametrize("distribution", ["he_uniform", nn.init.normal_])
 def test_only_the_seed_decides_the_feedback(distribution):
-    first, again, other = (wide("FA", seed=s, distribution=distribution)[1].feedback["2"] for s in (0, 0, 1))
+    first, again, other = (
+        wide("FA", seed=s, distribution=distribution)[1].feedback["2"] for s in (0, 0, 1)
+    )
     assert torch.equal(first, again)
     assert abs(F.cosine_similarity(first.flatten(), other.flatten(), 0)) < 0.03
 
@@ -72,7 +74,9 @@ def test_regression_targets():
     assert_same(signal(model, x, torch.ones(3, 10)), targets @ rule.feedback["1"] / 3)
 
 
-@pytest.mark.parametrize(("mode", "key", "scale"), [("noisyDFA", "1", 4000**-0.5), ("DFA", "1", 1), ("FA", "2", 1)])
+@pytest.mark.parametrize(
+    ("mode", "key", "scale"), [("noisyDFA", "1", 4000**-0.5), ("DFA", "1", 1), ("FA", "2", 1)]
+)
 def test_noise_has_the_stated_mean_and_deviation(mode, key, scale):
     model, rule, x = wide(mode, noise_mean=0.3, noise_std=0.7, taps=["1"] if key == "1" else None)
     error = torch.randn(3, 10, dtype=torch.float64) * torch.tensor([[1], [0.1], [0.01]])
@@ -134,7 +138,10 @@ def test_fixed_point_overflow_is_an_error():
         signal(model, x, torch.ones(3, 10))
 
 
-@pytest.mark.parametrize(("mode", "constant", "fixed"), [("uSF", True, True), ("frSF", False, True), ("brSF", False, False)])
+@pytest.mark.parametrize(
+    ("mode", "constant", "fixed"),
+    [("uSF", True, True), ("frSF", False, True), ("brSF", False, False)],
+)
 def test_sign_symmetry(mode, constant, fixed):
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, mode, example=x)
@@ -175,8 +182,13 @@ def test_kolen_pollack_shrinks_the_gap_by_the_decay_alone(between):
 
 @pytest.mark.parametrize("layer", [nn.Linear(6, 5), nn.Conv2d(2, 4, 3, stride=2, groups=2)])
 def test_the_weight_mirror_converges_to_the_weights(layer):
-    model, x = nn.Sequential(layer), torch.randn(2, *((6,) if layer.weight.ndim == 2 else (2, 7, 7)))
-    rule = fa_runner.attach(model, "WM", example=x, mirror_rate=0.1, mirror_decay=0.1, mirror_samples=4096)
+    model, x = (
+        nn.Sequential(layer),
+        torch.randn(2, *((6,) if layer.weight.ndim == 2 else (2, 7, 7))),
+    )
+    rule = fa_runner.attach(
+        model, "WM", example=x, mirror_rate=0.1, mirror_decay=0.1, mirror_samples=4096
+    )
     for _ in range(80):
         model(x)
     assert (rule.feedback["0"] - layer.weight).norm() < 0.07 * layer.weight.norm()

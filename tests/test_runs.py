@@ -26,7 +26,9 @@ def options(group):
 
 def test_the_installed_command_ends_with_a_tuned_table_and_a_report(tmp_path):
     sweep = ["mode=bp,FA,dfa,DRTP", "-m", "lr=3e-4,1e-2,3e-3", "seed=0,1", SMALL, *QUICK]
-    done = subprocess.run([FA_RUN, *sweep], cwd=tmp_path, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [FA_RUN, *sweep], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
     (folder,) = (tmp_path / "outputs").iterdir()
     assert done.stdout.index("DFA at tap act1") < done.stdout.index("vs BP")
     assert "\x1b" not in done.stdout
@@ -34,6 +36,7 @@ def test_the_installed_command_ends_with_a_tuned_table_and_a_report(tmp_path):
     rows = list(csv.DictReader((folder / "comparison.csv").open(encoding="utf-8")))
     assert [row["mode"] for row in rows] == ["BP", "FA", "DFA", "DRTP"]
     for row in rows:
+
         def mean(key, lr, mode=row["mode"]):
             return sum(r[key] for r in results if (r["mode"], r["lr"]) == (mode, lr)) / 2
 
@@ -41,7 +44,13 @@ def test_the_installed_command_ends_with_a_tuned_table_and_a_report(tmp_path):
         assert (float(row["lr"]), row["n"]) == (best, "2")
         assert float(row["test_accuracy"]) == pytest.approx(mean("test_accuracy", best))
     made = {path.name for path in [*folder.iterdir(), *(folder / "figures").iterdir()]}
-    assert made >= {"comparison.md", "comparison.tex", "report.html", "angles.pdf", "score-by-lr.png"}
+    assert made >= {
+        "comparison.md",
+        "comparison.tex",
+        "report.html",
+        "angles.pdf",
+        "score-by-lr.png",
+    }
 
 
 def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
@@ -49,7 +58,10 @@ def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
     epochs = [record for record in read_metrics(result) if "val/loss" in record]
     best = max(epochs, key=lambda record: (record["val/accuracy"], -record["val/loss"]))
     assert best is not epochs[-1]
-    assert (result["test_accuracy"], result["test_loss"]) == (best["test/accuracy"], best["test/loss"])
+    assert (result["test_accuracy"], result["test_loss"]) == (
+        best["test/accuracy"],
+        best["test/loss"],
+    )
     assert result["format"] == 1
     assert result["seconds_per_epoch"] > 0
     assert set(result["angles"]["fc1"]) == {"gradient", "delta", "weight"}
@@ -59,7 +71,9 @@ def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
     rows = data.split(0, 0, torch.device("cpu")).test.rows
     bunch, saved = load_digits(), read_checkpoint(result)
     images = torch.tensor(bunch.images[rows] / 16).float()[:, None]
-    outputs = fa_runner.load_model(result["folder"])(images * saved["input_factor"] + saved["input_offset"])
+    outputs = fa_runner.load_model(result["folder"])(
+        images * saved["input_factor"] + saved["input_offset"]
+    )
     accuracy = 100 * (outputs.argmax(1).numpy() == bunch.target[rows]).mean()
     assert accuracy == pytest.approx(result["test_accuracy"])
 
@@ -107,7 +121,11 @@ def test_a_job_gives_the_same_result_alone_and_in_a_sweep(fa_run):
 
 def test_angles_do_not_change_a_run(fa_run):
     shared = ("mode=noisyDFA", "model=cnn", "model.hidden=[16]", "model.dropout=0.2")
-    assert_same(fa_run(*shared, "alignment.every=2").weights, fa_run(*shared, "alignment.every=0").weights, 0)
+    assert_same(
+        fa_run(*shared, "alignment.every=2").weights,
+        fa_run(*shared, "alignment.every=0").weights,
+        0,
+    )
 
 
 def test_the_configured_noise_reaches_the_photonic_run(fa_run, monkeypatch):
@@ -135,7 +153,11 @@ TINY = {
     "resnet56": ["model.width=2", "model.depth=8"],
     "vit": ["model.width=8", "model.depth=1"],
     "lstm": ["model.width=8", "model.peepholes=true"],
-    "torchvision": ["model.arch=mobilenet_v2", "+model.width_mult=0.1", "+model.inverted_residual_setting=[[2,80,2,2]]"],
+    "torchvision": [
+        "model.arch=mobilenet_v2",
+        "+model.width_mult=0.1",
+        "+model.inverted_residual_setting=[[2,80,2,2]]",
+    ],
 }
 
 
@@ -168,7 +190,9 @@ def test_kfac_trains_at_its_defaults(fa_run, model):
 
 
 def test_every_optimizer_and_loss_trains_and_differs(fa_run):
-    results = fa_run("-m", "optimizer=glob(*)", "mode=KP", "epochs=4", "batch_size=32", SMALL).results
+    results = fa_run(
+        "-m", "optimizer=glob(*)", "mode=KP", "epochs=4", "batch_size=32", SMALL
+    ).results
     results += fa_run("-m", "loss=bce,mse", "epochs=4", "lr=0.01", SMALL).results
     assert len({result["test_loss"] for result in results}) == len(options("optimizer")) + 2
     assert min(result["test_accuracy"] for result in results) > 60
@@ -184,13 +208,17 @@ def test_every_optimizer_and_loss_trains_and_differs(fa_run):
     ],
 )
 def test_schedules(fa_run, scheduler, factors):
-    result = fa_run(f"scheduler={scheduler}", "lr=0.01", "epochs=4", "batch_size=9999", SMALL).result
+    result = fa_run(
+        f"scheduler={scheduler}", "lr=0.01", "epochs=4", "batch_size=9999", SMALL
+    ).result
     rates = [record["lr"] for record in read_metrics(result) if "lr" in record]
     assert rates == pytest.approx([0.01 * factor for factor in factors])
 
 
 def test_regression_has_a_loss_and_no_accuracy(fa_run):
-    outcome = fa_run("dataset=synth_regression", "mode=DRTP", "model.activation=tanh", "epochs=3", SMALL)
+    outcome = fa_run(
+        "dataset=synth_regression", "mode=DRTP", "model.activation=tanh", "epochs=3", SMALL
+    )
     assert outcome.result["test_accuracy"] is None
     assert outcome.result["test_loss"] < 0.25  # the targets' own variance is about 0.45
     assert "test loss" in (outcome.folder / "comparison.md").read_text(encoding="utf-8")
@@ -218,13 +246,19 @@ def test_the_example_rule_from_the_docs(fa_run):
     assert "ClippedDFA at tap act1" in clipped.out
     assert not torch.allclose(clipped.weights["fc1.weight"], dfa["fc1.weight"])
     source = Path(EXAMPLE_CONF, "clipped_dfa.py").read_text(encoding="utf-8")
-    assert source in (Path(EXAMPLE_CONF).parents[1] / "docs" / "extending.md").read_text(encoding="utf-8")
+    assert source in (Path(EXAMPLE_CONF).parents[1] / "docs" / "extending.md").read_text(
+        encoding="utf-8"
+    )
 
 
 def test_a_users_data_set_and_model_by_target(fa_run):
     shared = ("--config-dir", USER_CONF, "lr=0.03", "epochs=10", "batch_size=32")
     own_files = fa_run(*shared, "dataset=blobs", "model=troubled", "dataset.workers=1")
-    typed = ("dataset._target_=user_code.blobs", "+dataset.samples=300", "model._target_=user_code.Troubled")
+    typed = (
+        "dataset._target_=user_code.blobs",
+        "+dataset.samples=300",
+        "model._target_=user_code.Troubled",
+    )
     assert own_files.result["test_accuracy"] > 90
     assert fa_run(*shared, "dataset=custom", "model=custom", *typed).result["test_accuracy"] > 90
 

@@ -12,25 +12,57 @@ from nets import assert_same
 
 def table(folder):
     rows = csv.DictReader((folder / "comparison.csv").open(encoding="utf-8"))
-    return [(row["mode"], row["n"], row["test_accuracy"], pytest.approx(float(row["test_loss"]), rel=1e-5)) for row in rows]
+    return [
+        (
+            row["mode"],
+            row["n"],
+            row["test_accuracy"],
+            pytest.approx(float(row["test_loss"]), rel=1e-5),
+        )
+        for row in rows
+    ]
 
 
 @pytest.mark.parametrize(
-    "launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
+    "launcher",
+    [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]],
 )
 def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher):
-    sweep = ["-m", "--config-dir", USER_CONF, "mode=bp,DRTP", "model=troubled", "dataset=blobs", "dataset.workers=1"]
+    sweep = [
+        "-m",
+        "--config-dir",
+        USER_CONF,
+        "mode=bp,DRTP",
+        "model=troubled",
+        "dataset=blobs",
+        "dataset.workers=1",
+    ]
     folder = tmp_path / "launched"
-    subprocess.run([FA_RUN, *sweep, *QUICK, *launcher, f"output_dir={folder}"], check=True, capture_output=True)
+    subprocess.run(
+        [FA_RUN, *sweep, *QUICK, *launcher, f"output_dir={folder}"], check=True, capture_output=True
+    )
     assert table(folder) == table(fa_run(*sweep).folder)
     import joblib
 
-    assert {result["threads"] for result in read_results(folder)} == {max(1, joblib.cpu_count() // 2)}
+    assert {result["threads"] for result in read_results(folder)} == {
+        max(1, joblib.cpu_count() // 2)
+    }
 
 
 def test_two_ranks_match_one_process(fa_run, tmp_path):
-    sweep = ["-m", "mode=BP,FA,DFA,DRTP,KP,DKP,F3,WM,shallow", "preconditioner=kfac,none", "optimizer=sgd"]
-    sweep += ["model.hidden=[16,16]", "model.activation=tanh", "batch_size=301", "epochs=2", *QUICK[1:]]
+    sweep = [
+        "-m",
+        "mode=BP,FA,DFA,DRTP,KP,DKP,F3,WM,shallow",
+        "preconditioner=kfac,none",
+        "optimizer=sgd",
+    ]
+    sweep += [
+        "model.hidden=[16,16]",
+        "model.activation=tanh",
+        "batch_size=301",
+        "epochs=2",
+        *QUICK[1:],
+    ]
     sweep += ["++preconditioner.fisher=empirical"]
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -38,7 +70,9 @@ def test_two_ranks_match_one_process(fa_run, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "fa_runner"]
     environment = {**ONE_THREAD, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run([*torchrun, *sweep], env=environment, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        [*torchrun, *sweep], env=environment, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("vs BP") == 1
     (folder,) = (tmp_path / "outputs").iterdir()

@@ -21,9 +21,13 @@ TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
 
 
 def outcome_of(result):
-    timeless = [{k: v for k, v in record.items() if k != "seconds"} for record in read_metrics(result)]
+    timeless = [
+        {k: v for k, v in record.items() if k != "seconds"} for record in read_metrics(result)
+    ]
     saved = read_checkpoint(result)
-    scores = [result[key] for key in ("status", "test_accuracy", "test_loss", "best_epoch", "angles")]
+    scores = [
+        result[key] for key in ("status", "test_accuracy", "test_loss", "best_epoch", "angles")
+    ]
     return (scores, timeless), [saved[key] for key in ("model", "best_model", "rule")]
 
 
@@ -50,7 +54,11 @@ def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number
     assert [result["status"] for result in read_results(folder)] == ["finished", "interrupted"]
     if number != signal.SIGKILL:
         assert done.returncode == 128 + number
-        assert shlex.split(done.stderr.splitlines()[-1]) == ["fa-run", *sweep, f"output_dir={folder}"]
+        assert shlex.split(done.stderr.splitlines()[-1]) == [
+            "fa-run",
+            *sweep,
+            f"output_dir={folder}",
+        ]
     resumed = fa_run(*sweep, into=folder)
     assert "already finished" in resumed.out
     assert "resuming after epoch 1" in resumed.out
@@ -83,10 +91,13 @@ def test_every_rule_resumes_bit_for_bit(fa_run, monkeypatch, choice):
 
 
 def test_a_crash_and_a_divergence_still_leave_the_table(fa_run):
-    outcome = fa_run("-m", *TROUBLED, "model.trouble=crash,nan,none")
+    outcome = fa_run("-m", *TROUBLED, "model.trouble=crash,diverge,none")
     by_trouble = {result["config"]["model"]["trouble"]: result for result in outcome.results}
     statuses = {trouble: result["status"] for trouble, result in by_trouble.items()}
-    assert (outcome.status, statuses) == (1, {"crash": "failed", "nan": "diverged", "none": "finished"})
+    assert (outcome.status, statuses) == (
+        1,
+        {"crash": "failed", "diverge": "diverged", "none": "finished"},
+    )
     assert by_trouble["crash"]["error"].startswith("KeyError")
     assert "user_code.py" in by_trouble["crash"]["traceback"]
     assert "[red]$x_1$" in outcome.out
@@ -97,7 +108,10 @@ def test_a_crash_and_a_divergence_still_leave_the_table(fa_run):
     assert "0 (1 diverged)" in table
     troubled = sys.modules["user_code"].Troubled
     assert not [thing for thing in gc.get_objects() if type(thing) is troubled]
-    assert fa_run(*TROUBLED, "model.trouble=nan", "preconditioner=kfac").result["status"] == "diverged"
+    assert (
+        fa_run(*TROUBLED, "model.trouble=diverge", "preconditioner=kfac").result["status"]
+        == "diverged"
+    )
 
 
 def test_two_processes_share_one_output_dir(fa_run, tmp_path):

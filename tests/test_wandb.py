@@ -49,18 +49,32 @@ def offline_runs(folder):
 
 
 def test_each_job_is_one_run_with_its_values_and_its_true_status(fa_run):
-    sweep = ("-m", "--config-dir", USER_CONF, "model=troubled", "model.trouble=none,crash", "seed=0,1")
-    outcome = fa_run(*sweep, "wandb.mode=auto", "epochs=2", "alignment.every=10", f"wandb.tags=[{'t' * 70}]")
+    sweep = (
+        "-m",
+        "--config-dir",
+        USER_CONF,
+        "model=troubled",
+        "model.trouble=none,crash",
+        "seed=0,1",
+    )
+    outcome = fa_run(
+        *sweep, "wandb.mode=auto", "epochs=2", "alignment.every=10", f"wandb.tags=[{'t' * 70}]"
+    )
     runs = offline_runs(outcome.folder)
     assert (len(runs), len({run["group"] for run in runs.values()})) == (5, 3)
     for result in outcome.results:
         run = runs[result["folder"].name]
         assert run["config"]["model"] == result["config"]["model"]
-        assert (run["exit"], run["summary"]["status"]) == (int(result["status"] == "failed"), result["status"])
+        assert (run["exit"], run["summary"]["status"]) == (
+            int(result["status"] == "failed"),
+            result["status"],
+        )
         assert run["summary"]["test_accuracy"] == result["test_accuracy"]
         by_step = {row["_step"]: row for row in run["history"]}
         for record in read_metrics(result):
-            logged = {key: value for key, value in record.items() if value is not None and key != "step"}
+            logged = {
+                key: value for key, value in record.items() if value is not None and key != "step"
+            }
             assert logged.items() <= by_step[record["step"]].items()
         assert "angle/gradient/layers.1" in by_step[0]
     (table,) = outcome.folder.glob("wandb/offline-run-*/files/media/table/*.json")
@@ -69,7 +83,9 @@ def test_each_job_is_one_run_with_its_values_and_its_true_status(fa_run):
 
 def test_auto_goes_online_only_with_credentials(monkeypatch, tmp_path):
     assert choose_mode("auto") == "offline"
-    (tmp_path / "netrc").write_text("machine other.test password a\nmachine localhost:9 password b\n")
+    (tmp_path / "netrc").write_text(
+        "machine other.test password a\nmachine localhost:9 password b\n"
+    )
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     assert choose_mode("auto") == "offline"
     monkeypatch.setenv("WANDB_BASE_URL", "http://localhost:9")

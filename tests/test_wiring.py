@@ -49,7 +49,9 @@ HIDDEN = {
     "used twice": lambda: Net(lambda m, h: m.part(h) @ m.part.weight, part=nn.Linear(6, 6)),
     "subclass": lambda: Net(lambda m, h: m.part(h), part=Doubling(6, 6)),
     "gru": lambda: Net(lambda m, h: m.part(h[None])[0][0], part=nn.GRU(6, 6)),
-    "weight norm": lambda: Net(lambda m, h: m.part(h), part=nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))),
+    "weight norm": lambda: Net(
+        lambda m, h: m.part(h), part=nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))
+    ),
     "unused": lambda: Net(lambda m, h: h, part=square()),
 }
 
@@ -144,7 +146,9 @@ def test_different_rules_in_one_model():
     assert_same(actual["8.bias"], delta8.sum(0))
     assert_same(actual["6.bias"], (delta8 @ rule.feedback["8"] * slope[6]).sum(0))
     assert_same(actual["4.bias"], (e @ rule.feedback["5"] * slope[4]).sum(0))
-    assert_same(actual["2.bias"], (F.one_hot(y, 4).double() / 5 @ rule.feedback["3"] * slope[2]).sum(0))
+    assert_same(
+        actual["2.bias"], (F.one_hot(y, 4).double() / 5 @ rule.feedback["3"] * slope[2]).sum(0)
+    )
 
 
 def test_a_shared_weight_has_one_feedback_matrix():
@@ -180,7 +184,10 @@ def test_a_registered_layer():
     fa_runner.register_layer(Masked, lambda module, x, w: x @ w.triu(), weight="kernel")
     rule = fa_runner.attach(model, "FA", example=x)
     found = gradients(model, rule, x, y)
-    assert_same(found["fc1.bias"], found["head.bias"] @ rule.feedback["head"] @ rule.feedback["part"].triu().T)
+    assert_same(
+        found["fc1.bias"],
+        found["head.bias"] @ rule.feedback["head"] @ rule.feedback["part"].triu().T,
+    )
 
 
 @pytest.mark.parametrize("mode", ["FA", "brSF", "DFA"])

@@ -10,7 +10,7 @@ from fa_runner.kfac.blocks import KroneckerBlock
 from fa_runner.kfac.fisher import exact_errors, sampled_error
 from fa_runner.kfac.structure import Structure
 from fa_runner.layers.base import Layer, MatrixLayer
-from fa_runner.layers.calls import in_backward, map_first_output
+from fa_runner.layers.calls import in_backward, map_first_output, without_autocast
 from fa_runner.layers.watch import Listener, Watcher
 from fa_runner.ranks import rank, world_size
 from fa_runner.rules.attached import AttachedRule
@@ -70,7 +70,7 @@ class Collector:
         blocks = self._blocks[layer]
         kept = [b for b in blocks if self._keep_parts and b.parts_are_cheaper(rows)]
         if self.collecting and not in_backward():
-            with torch.autocast(inputs.device.type, enabled=False):
+            with without_autocast(inputs):
                 for block in blocks:
                     block.add_inputs(layer, inputs)
         return partial(self._at_delta, layer, inputs, kept) if kept or self.collecting else None
@@ -110,7 +110,7 @@ class Collector:
             return output
         self._sampling = self._passes.probing = True
         try:
-            with torch.autocast(output.device.type, enabled=False):
+            with without_autocast(output):
                 if self._fisher == "exact":
                     for error in exact_errors(self._loss, logits):
                         self._send(laid_out, error)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fa_runner.ranks import average_over_ranks
+from fa_runner.ranks import average_over_ranks, world_size
 
 # Keeps the inverse finite for a layer that has had no signal yet.
 FLOOR = 1e-20
@@ -33,8 +33,12 @@ class Moment:
 
     def commit(self, decay: float) -> None:
         if self._sum is not None and self.count:
-            self._sum /= self.count
-            average_over_ranks(self._sum)
+            count: float | Tensor = self.count
+            if world_size() > 1:
+                count = self._sum.new_tensor(count)
+                average_over_ranks(count)
+                average_over_ranks(self._sum)
+            self._sum /= count
             self._updates += 1
             rate = max(1 - decay, 1 / self._updates)
             self.mean = self._sum if self.mean is None else self.mean.lerp_(self._sum, rate)

@@ -20,8 +20,9 @@ def sampled_error(loss: str, output: Tensor, generator: torch.Generator) -> Tens
         chance = output.sigmoid()
         return (chance - (draw.uniform_(generator=generator) < chance).int()) / math.sqrt(outputs)
     chance = output.softmax(-1)
-    # An exponential race draws a class without the host checks of `multinomial`.
-    drawn = (chance / draw.exponential_(generator=generator)).argmax(-1, keepdim=True)
+    # By the cumulative sum, as `multinomial` would wait for the host to check its input.
+    passed = chance.cumsum(-1) < draw[..., :1].uniform_(generator=generator)
+    drawn = passed.sum(-1, keepdim=True).clamp(max=outputs - 1)
     return chance - torch.zeros_like(chance).scatter_(-1, drawn, 1.0)
 
 

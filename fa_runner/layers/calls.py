@@ -1,7 +1,7 @@
 """Calling a model, and editing what passes through a module's hooks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,6 +57,11 @@ def alias(tensor: Tensor) -> Tensor:
     The compiler refuses aliases, and optimises the copy away.
     """
     return tensor.clone() if torch.compiler.is_compiling() else tensor.detach()
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    """For arithmetic that a hook does on its own account, inside the user's autocast region."""
+    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
 def in_backward() -> bool:

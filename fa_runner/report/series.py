@@ -114,9 +114,13 @@ def _sweep(comparison: Comparison, key: str) -> Chart:
     for task, members in _by_task(groups, chart, most=len(groups)):
         lines = []
         for alike in grouped(members, label):
-            points = [_best_at(same, key, split) for same in grouped(alike, lambda g: g.settings[key])]
+            points = [
+                _best_at(same, key, split) for same in grouped(alike, lambda g: g.settings[key])
+            ]
             if len(points) > 1:
-                lines.append(Line(alike[0].mode, label(alike[0]), sorted(points, key=lambda p: p[0])))
+                lines.append(
+                    Line(alike[0].mode, label(alike[0]), sorted(points, key=lambda p: p[0]))
+                )
         chart.panels.append(Panel(task, _measure(members, split)[1], lines[:MOST_LINES]))
     return chart
 

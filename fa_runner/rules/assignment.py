@@ -12,7 +12,9 @@ from fa_runner.rules.base import DirectRule, Rule
 
 Mode = str | Rule | type[Rule]
 BUILT_IN: dict[str, type[Rule]] = {
-    rule.name.lower(): rule for rule in map(vars(rules).get, rules.__all__) if isinstance(rule, type) and issubclass(rule, Rule)
+    rule.name.lower(): rule
+    for rule in map(vars(rules).get, rules.__all__)
+    if isinstance(rule, type) and issubclass(rule, Rule)
 }
 
 

@@ -149,7 +149,7 @@ class DirectPath:
         assert self._state.taken is not None
         targets = self._state.taken[0]
         shape = self._readout.shape_for(targets)
-        with torch.autocast(activity.device.type, enabled=False):
+        with calls.without_autocast(activity):
             # The rule ignores the error, which is not known yet, but for its shape.
             source = self.source(activity.new_zeros(()).expand(shape), self._state.taken)
             activity.backward(self.signal(tap, source, activity.shape))

@@ -12,7 +12,11 @@ class NoisyDFA(DFA):
     name = "noisyDFA"
 
     def __init__(self, **options: Any) -> None:
-        defaults: dict[str, Any] = {"distribution": "uniform", "noise_mean": 0.03, "noise_std": 0.618}
+        defaults: dict[str, Any] = {
+            "distribution": "uniform",
+            "noise_mean": 0.03,
+            "noise_std": 0.618,
+        }
         super().__init__(**(defaults | options))
 
     def scale(self, width: int) -> float:

@@ -26,7 +26,9 @@ class USF(FRSF):
     name = "uSF"
 
     def prepare(self, matrix: Tensor, weight: Tensor, feedback: Feedback) -> None:
-        feedback.state["magnitude"] = (matrix.square().sum() / matrix.count_nonzero().clamp(min=1)).sqrt()
+        feedback.state["magnitude"] = (
+            matrix.square().sum() / matrix.count_nonzero().clamp(min=1)
+        ).sqrt()
         self.refresh(matrix, weight, feedback)
 
 

@@ -1,9 +1,9 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError
+from fa_runner.layers.calls import without_autocast
 from fa_runner.rules.base import LayerwiseRule
 from fa_runner.rules.feedback import Feedback
 
@@ -38,7 +38,7 @@ class WM(LayerwiseRule):
         if shape is None:
             raise RuntimeError(f"WM needs an example that reaches '{layer.name}'.")
         noise = weight.new_empty(shape).normal_(generator=feedback.generator())
-        with torch.autocast(weight.device.type, enabled=False):
+        with without_autocast(weight):
             echo = layer.apply(noise, weight)
             correlation = layer.weight_gradient(echo, noise)
         rows = echo.numel() // echo.shape[layer.channel_axis]

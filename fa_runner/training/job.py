@@ -37,11 +37,14 @@ def run_job(config: Mapping[str, Any]) -> Record:
     device = backend.choose_device(config["device"])
     backend.configure(config, device)
     data = load_data(config)
+    # Hooks tie a model and its rule in a cycle, which only the collector frees. Freezing spares
+    # it a walk over all that torch has imported, which takes longer than a small job does.
+    gc.freeze()
     try:
         return _Job(config, data, device).run()
     finally:
-        # Hooks tie a model and its rule in a cycle, which only the collector frees.
         gc.collect()
+        gc.unfreeze()
 
 
 def require_same_data(earlier: Record | None, data: Data, folder: Path) -> None:

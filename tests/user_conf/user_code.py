@@ -21,7 +21,7 @@ class Troubled(nn.Module):
         steps = int(self.layers[2].num_batches_tracked) * self.training
         if steps >= 5 and self.trouble == "crash":
             raise KeyError("<b>[red]$x_1$ & 100%</b>")
-        if steps >= 5 and self.trouble == "nan":
+        if steps >= 5 and self.trouble == "diverge":
             x = x * torch.nan
         if steps == 30 and os.environ.get("STOP_WITH"):
             Troubled.reached += 1
@@ -35,4 +35,6 @@ class Troubled(nn.Module):
 def blobs(samples, seed=0):
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(3, (samples,), generator=generator)
-    return TensorDataset(torch.randn(samples, 5, generator=generator) + 9 * labels[:, None], labels + 1)
+    return TensorDataset(
+        torch.randn(samples, 5, generator=generator) + 9 * labels[:, None], labels + 1
+    )

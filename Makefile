@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+export WANDB_ERROR_REPORTING := false
+
+.PHONY: run install test lint smoke bench
+
+run: $(INSTALLED)
+	$(BIN)/fa-run -m mode=BP,FA,DFA,sDFA,DRTP,shallow seed=0,1,2
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Runs in an empty folder, and fails unless every rule finishes well above chance.
+smoke: $(INSTALLED)
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && \
+	"$(CURDIR)/$(BIN)/fa-run" -m 'mode=glob(*)' epochs=5 wandb.mode=offline output_dir=out && \
+	"$(CURDIR)/$(BIN)/python" "$(CURDIR)/.ci/check_smoke.py" out/comparison.csv
+
+# BioTorch pins an old torch, and runs on the present one.
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps biotorch==0.0.16
+	$(BIN)/python -m benchmarks $(ARGS)

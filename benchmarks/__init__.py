@@ -1,0 +1,1 @@
+"""`make bench`. docs/performance.md gives the results and the method."""

@@ -1,0 +1,33 @@
+"""python -m benchmarks [device=cuda] [name ...]"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import scaling, steps
+from benchmarks.workloads import Bench
+from fa_runner.training import backend
+
+ALL = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        *(steps.epochs, steps.biotorch, steps.rules, steps.angles, steps.kfac),
+        *(scaling.activations, scaling.startup, scaling.sweep, scaling.samples),
+    )
+}
+
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+device = next((word[7:] for word in sys.argv[1:] if word.startswith("device=")), "cpu")
+names = [word for word in sys.argv[1:] if not word.startswith("device=")] or list(ALL)
+if unknown := set(names) - set(ALL):
+    sys.exit(f"Unknown benchmark {', '.join(unknown)}. Choose from: {', '.join(ALL)}.")
+hardware = backend.describe_device(backend.choose_device(device))
+print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+print("| What | Measured | Target | | Detail |\n|---|---|---|---|---|")
+with tempfile.TemporaryDirectory() as folder:
+    bench = Bench(Path(folder), device)
+    for name in names:
+        ALL[name](bench)

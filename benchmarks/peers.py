@@ -1,0 +1,80 @@
+"""What a researcher would run in our place, with PyTorch's own settings."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+
+@contextlib.contextmanager
+def stock_products() -> Iterator[None]:
+    """Takes back the runner's choice of oneDNN, which would otherwise speed up its rivals too."""
+    matmul = torch.backends.mkldnn.matmul
+    ours, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = ours
+
+
+def plain_loop(data_dir: Path, device: torch.device) -> Callable[[], None]:
+    """One epoch of backprop on 784-1000-10 at batch 60, with its test pass."""
+    transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.13, 0.31)])
+    train, test = (
+        DataLoader(datasets.MNIST(data_dir, train=part, transform=transform), size, shuffle=part)
+        for part, size in ((True, 60), (False, 1000))
+    )
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 1000), nn.Tanh(), nn.Linear(1000, 10))
+    optimizer = torch.optim.Adam(model.to(device).parameters(), 1.5e-4)
+
+    @stock_products()
+    def epoch() -> None:
+        for x, y in train:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+            optimizer.step()
+        with torch.no_grad():
+            sum(int((model(x.to(device)).argmax(1).cpu() == y).sum()) for x, y in test)
+
+    return epoch
+
+
+def biotorch_step(network: nn.Sequential, x: Tensor, y: Tensor) -> Callable[[], None]:
+    from biotorch.module.biomodule import BioModule
+
+    with contextlib.redirect_stdout(None):
+        model = BioModule(copy.deepcopy(network), mode="dfa", output_dim=10).to(x.device)
+    optimizer, criterion, x = (
+        torch.optim.Adam(model.parameters(), 1e-4),
+        nn.CrossEntropyLoss(),
+        x.contiguous(),
+    )
+
+    def step() -> None:
+        optimizer.zero_grad()
+        criterion(model(x, y, criterion), y).backward()
+        optimizer.step()
+
+    return step
+
+
+def products_alone(network: nn.Sequential, x: Tensor) -> Callable[[], None]:
+    """The floor of a direct rule's step: each layer's output and its weight's gradient."""
+    work = []
+    for module in network:
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            work.append((module, x))
+        x = module(x).detach()
+
+    def step() -> None:
+        for module, inputs in work:
+            output = module(inputs)
+            torch.autograd.grad(output, module.weight, output.detach())
+
+    return step

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - drtp_mnist_conv
+
+model:
+  freeze_conv: true
+lr: ${by_mode:{FA:1.5e-4, sDFA:5e-4, DRTP:5e-4, shallow:5e-3, default:5e-5}}
