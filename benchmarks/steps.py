@@ -92,7 +92,10 @@ def epochs(bench: Bench) -> None:
         "`drtp_mnist` epoch against the plain loop", seconds["plain"] / seconds["DRTP"], 6, detail
     )
     shallow = seconds["shallow"] + features / 100
-    detail = f"{shallow:.2f} s against {seconds['BP']:.2f}; the features take {features:.2f} s once in 100 epochs"
+    detail = (
+        f"{shallow:.2f} s against {seconds['BP']:.2f}; "
+        f"the features take {features:.2f} s once in 100 epochs"
+    )
     at_most("Shallow epoch over a BP epoch", shallow / seconds["BP"], 0.3, detail)
 
 

@@ -1,8 +1,8 @@
 defaults:
   - _self_
+  - optimizer: adam
   - mode: DFA
   - model: mlp
-  - optimizer: adam
   - scheduler: linear
   - dataset: digits
   - preconditioner: none

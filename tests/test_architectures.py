@@ -187,8 +187,9 @@ def test_inside_a_block_the_default_is_fa_and_backprop_is_an_option():
 
 
 @pytest.mark.parametrize("time_axis", [0, 1])
-def test_a_sequence_tap_shares_one_matrix_across_positions(time_axis):
-    model, (x, y) = Sequence(nn.Tanh(), 8, time_axis).double(), batch(3, 6)
+@pytest.mark.parametrize("length", [3, 5])  # the second equals the batch size
+def test_a_sequence_tap_shares_one_matrix_across_positions(time_axis, length):
+    model, (x, y) = Sequence(nn.Tanh(), 8, time_axis).double(), batch(length, 6)
     rule = fa_runner.attach(model, "DKP", example=x)
     actual = gradients(model, rule, x, y)["embed.weight"]
     with torch.no_grad():

@@ -50,6 +50,12 @@ def configs(capsys):
         ("val_fraction=0.9999", "leaves none"),
         ("mode=BP,FA", "Add -m"),
         ("DFA", "key=value"),
+        ("+mode.name=BP", "only relabel DFA"),
+        ("+optimizer.lr=1", "Did you mean 'lr'"),
+        ("~dataset.standardize", "has no value"),
+        ("tune=[val_fraction]", "measured on"),
+        ("dataset=synth_regression loss=bce", "from 0 to 1"),
+        ("dataset=custom dataset._target_=os.getcwd", "must be (input, target)"),
         ("device=gpu", "device must be"),
         ("tune=[rate]", "Cannot tune 'rate'"),
         ("dataset=npz", "dataset.path needs a value"),
@@ -93,7 +99,10 @@ def test_an_output_dir_that_is_a_file(fa_run, tmp_path):
     [("--help", 0, "noisyDFA"), ("--version", 0, fa_runner.__version__), ("lr=abc", 2, "lr must")],
 )
 def test_help_and_typing_errors_need_no_torch(argument, status, text):
-    code = f"from fa_runner.cli.run import *; s = main([{argument!r}]); assert 'torch' not in sys.modules; exit(s)"
+    code = (
+        f"import sys; from fa_runner.cli.run import main; status = main([{argument!r}]); "
+        "assert 'torch' not in sys.modules; sys.exit(status)"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == status
     assert text in done.stdout + done.stderr
@@ -170,6 +179,7 @@ def test_a_users_yaml_as_editors_save_it(configs, tmp_path, save):
         ("lr: 1\n\tepochs: 2\n", "bad.yaml, line 2"),
         ("epochz: 2\n", "Did you mean 'epochs'"),
         ("mode: FA\n", "override /mode"),
+        ("", "is empty"),
         ("lr: 1\nlr: 2\n", "duplicate key"),
         ("defaults:\n  - override /mode: FAA\n", "Did you mean 'FA'"),
         ("lr: ${nothing}\n", "nothing"),

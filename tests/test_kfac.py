@@ -309,3 +309,20 @@ def test_angles_before_and_after_preconditioning():
     assert angles["preconditioned"] == pytest.approx(float(cosine.acos().rad2deg()))
     assert_same(kfac.state_dict(), state, 0)
     assert not any(moment.count for moment in kfac._structure.moments())
+
+
+def test_an_evaluation_pass_does_not_enter_the_factors():
+    model, (x, y) = mlp(), batch()
+    expected = stepped(copy.deepcopy(model), x, y)[2]
+    rule = fa_runner.attach(model, "BP", example=x)
+    kfac = fa_runner.KFAC(rule)
+    model.eval()(100 * x)
+    gradients(model.train(), rule, x, y)
+    kfac.step()
+    assert_same({name: p.grad for name, p in model.named_parameters()}, expected)
+
+
+def test_one_output_needs_its_loss_named():
+    rule = fa_runner.attach(nn.Sequential(nn.Linear(3, 1)), "BP", example=torch.ones(2, 3))
+    with pytest.raises(SetupError, match="bce"):
+        fa_runner.KFAC(rule)

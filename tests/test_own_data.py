@@ -7,10 +7,12 @@ import pytest
 import torch
 from nets import assert_same
 from PIL import Image
+from torch.utils.data import TensorDataset
 
 from fa_runner import SetupError
 from fa_runner.data import folder, npz, synth_regression
 from fa_runner.data.splits import Data
+from fa_runner.data.torch_data import from_torch
 from fa_runner.data.transforms import Augmentation
 
 RANDOM = np.random.default_rng(0)
@@ -105,6 +107,7 @@ def test_an_unreadable_image_is_named(fa_run, tmp_path, memory_limit_mb):
         ("test/bird/0.png", "bird is in the test set"),
         ("val/0.png", "val has no class folder"),
         ("training/cat/0.png", "Both"),
+        ("holdout/cat/0.png", "looks like a split"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(tmp_path, extra, message):
@@ -147,7 +150,8 @@ def test_inputs_in_any_usual_form(load):
     first = X.transpose(0, 3, 1, 2)
     assert np.array_equal(load(x_train=first, x_test=first[:9]).train.inputs, X)
     assert np.array_equal(load(x_train=None, X_Train=np.asfortranarray(X)).train.inputs, X)
-    assert np.array_equal(load(x_train=X.astype(">f8")).test.inputs, X[:9])
+    assert np.array_equal(load(x_train=X.astype(">f8"), x_test=X[:9] * 1.0).train.inputs, X)
+    assert len(load(x_test=None, y_test=None, Xtest=X[:9], test_labels=Y[:9]).test) == 9
     for inputs, options, shape in (
         (X[..., 0], {}, (1, 6, 5)),
         (X[..., 0], {"layout": "sequence"}, (6, 5)),
@@ -172,7 +176,10 @@ class Explosive:
     ("changes", "message"),
     [
         (
-            {"x_test": np.where(np.arange(9)[:, None, None, None] == 4, np.nan, X[:9])},
+            {
+                "x_test": np.where(np.arange(9)[:, None, None, None] == 4, np.nan, X[:9]),
+                "x_train": X * 1.0,
+            },
             "x_test.*NaN.*number 4",
         ),
         ({"y_train": np.where(Y == 1, np.inf, Y)}, "train targets hold NaN or infinity"),
@@ -184,6 +191,12 @@ class Explosive:
         ({"y_train": np.arange(30)}, "classes or amounts"),
         ({"y_train": np.array([Explosive()] * 30)}, "y_train holds Python objects"),
         ({"x": X}, "mean the same"),
+        ({"x_test": X[:9] / 255}, "scales may differ"),
+        ({"x_test": None, "y_test": None, "x_test_clean": X}, "no x_test"),
+        (
+            {"y_train": np.eye(3)[Y] * 0.7 + 0.1, "y_test": np.eye(3)[Y[:9]] * 0.7 + 0.1},
+            "nearly one-hot",
+        ),
         ({"x_test": X[:0]}, "x_test is empty"),
     ],
 )
@@ -196,7 +209,7 @@ def test_a_file_that_is_no_archive(tmp_path):
     import pickle
 
     (tmp_path / "data.npz").write_bytes(pickle.dumps(Explosive()))
-    with pytest.raises(SetupError, match="not a whole .npz"):
+    with pytest.raises(SetupError, match=r"not a whole \.npz"):
         npz(str(tmp_path / "data.npz"))
     with pytest.raises(SetupError, match="No such file"):
         npz(str(tmp_path / "other.npz"))
@@ -244,3 +257,26 @@ def test_the_synthetic_regression_follows_its_formula():
     test = synth_regression().test
     angles = test.inputs.numpy().mean(1, keepdims=True) + np.linspace(-np.pi / 2, np.pi / 2, 10)
     np.testing.assert_allclose(test.targets, np.cos(angles), atol=1e-5)
+
+
+def test_split_folders_are_never_read_as_classes(tmp_path):
+    source = folder(fill(tmp_path / "kaggle", ("training_set", "test_set")), tmp_path)
+    assert (source.classes, len(source.test)) == (["cat", "dog"], 10)
+    with pytest.raises(SetupError, match="no class folder"):
+        folder(fill(tmp_path / "flat", [""], ("train", "test")), tmp_path)
+
+
+def test_an_image_of_unknown_range_is_refused(tmp_path):
+    Image.new("F", (8, 6), 0.5).save(fill(tmp_path / "data") / "train" / "cat" / "scan.tif")
+    with pytest.raises(SetupError, match=r"scan\.tif.*32-bit"):
+        folder(tmp_path / "data", tmp_path)
+
+
+def test_torch_data_sets_with_the_same_labels_differ_in_fingerprint():
+    images, labels = torch.tensor(X).float(), torch.tensor(Y)
+    sources = (from_torch(TensorDataset(inputs, labels), "mine") for inputs in (images, images + 1))
+    first, second = (Data(source, standardize=True, test_fraction=0.2) for source in sources)
+    assert first.fingerprint != second.fingerprint
+    assert first.input_shape == (3, 6, 5)
+    with pytest.raises(SetupError, match="input, target"):
+        from_torch(TensorDataset(images), "mine")

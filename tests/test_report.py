@@ -127,10 +127,19 @@ def test_swept_keys_become_columns_or_are_tuned(add, report, tune, expected):
     assert (len(rows), rows[-1]["epochs"], rows[-1]["lr"]) == (expected, "5", "0.2")
 
 
-def test_a_setting_that_differs_between_rules_is_shown(add, report):
+def test_a_setting_that_differs_between_rules_is_shown(add, report, capsys):
     add("BP", config={"epochs": 100})
     add("FA", config={"epochs": 3})
     assert [row["epochs"] for row in report()] == ["100", "3"]
+    assert "FA also differs from BP in epochs" in capsys.readouterr().out
+
+
+def test_a_setting_with_fewer_seeds_does_not_win_by_a_lucky_one(add, report, capsys):
+    add(seed=0, lr=0.1, val=90)
+    add(seed=1, lr=0.1, val=70)
+    add(seed=0, lr=0.2, val=85)
+    assert [row["lr"] for row in report()] == ["0.1"]
+    assert "not run on the same seeds" in capsys.readouterr().out
 
 
 def test_only_seeds_are_averaged_and_a_repeat_counts_once(add, report):

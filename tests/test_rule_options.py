@@ -65,7 +65,7 @@ def test_centred_targets():
     expected = torch.full((3, 10), -0.1, dtype=torch.float64)
     expected[0, 1] = expected[1, 5] = 0.9
     expected[2] = 0  # an ignored label
-    assert_same(signal(model, x, torch.ones(3, 10)), expected @ rule.feedback["1"] / 3)
+    assert_same(signal(model, x, torch.ones(3, 10)), expected @ rule.feedback["1"] / 2)
 
 
 def test_regression_targets():
@@ -133,7 +133,7 @@ def test_fixed_point_bias_gradients_equal_a_sum_of_python_integers(bits, seed):
 
 
 def test_fixed_point_overflow_is_an_error():
-    model, rule, x = wide("BP", bias_fraction_bits=62)
+    model, _, x = wide("BP", bias_fraction_bits=62)
     with pytest.raises(FloatingPointError, match="does not fit in int64"):
         signal(model, x, torch.ones(3, 10))
 

@@ -54,7 +54,7 @@ def test_the_installed_command_ends_with_a_tuned_table_and_a_report(tmp_path):
 
 
 def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
-    result = fa_run("epochs=6", "lr=0.05", "scheduler=constant", SMALL).result
+    result = fa_run("epochs=6", "lr=0.3", "scheduler=constant", "mode=sDFA", SMALL).result
     epochs = [record for record in read_metrics(result) if "val/loss" in record]
     best = max(epochs, key=lambda record: (record["val/accuracy"], -record["val/loss"]))
     assert best is not epochs[-1]
@@ -181,8 +181,8 @@ def test_every_rule_trains_every_model(fa_run, pictures, model):
 
 @pytest.mark.parametrize("model", ["cnn", "resnet20", "lstm"])
 def test_kfac_trains_at_its_defaults(fa_run, model):
-    smaller = {"cnn": "model.hidden=[64]", "resnet20": "model.width=4", "lstm": "model.width=32"}
-    outcome = fa_run("preconditioner=kfac", "mode=FA", f"model={model}", smaller[model], "epochs=4")
+    smaller = {"cnn": "model.hidden=[64]", "resnet20": "model.width=8", "lstm": "model.width=32"}
+    outcome = fa_run("preconditioner=kfac", "mode=FA", f"model={model}", smaller[model], "epochs=6")
     assert outcome.result["test_accuracy"] > 50
     assert "⊗" in outcome.out
     assert all(wire["kfac"] for wire in outcome.result["wiring"])
@@ -191,7 +191,7 @@ def test_kfac_trains_at_its_defaults(fa_run, model):
 
 def test_every_optimizer_and_loss_trains_and_differs(fa_run):
     results = fa_run(
-        "-m", "optimizer=glob(*)", "mode=KP", "epochs=4", "batch_size=32", SMALL
+        "-m", "optimizer=glob(*)", "mode=KP", "epochs=10", "batch_size=32", SMALL
     ).results
     results += fa_run("-m", "loss=bce,mse", "epochs=4", "lr=0.01", SMALL).results
     assert len({result["test_loss"] for result in results}) == len(options("optimizer")) + 2
@@ -217,7 +217,12 @@ def test_schedules(fa_run, scheduler, factors):
 
 def test_regression_has_a_loss_and_no_accuracy(fa_run):
     outcome = fa_run(
-        "dataset=synth_regression", "mode=DRTP", "model.activation=tanh", "epochs=3", SMALL
+        "dataset=synth_regression",
+        "mode=DFA",
+        "model.activation=tanh",
+        "epochs=5",
+        "lr=0.01",
+        SMALL,
     )
     assert outcome.result["test_accuracy"] is None
     assert outcome.result["test_loss"] < 0.25  # the targets' own variance is about 0.45

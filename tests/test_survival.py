@@ -148,7 +148,7 @@ def test_newer_and_damaged_files_are_refused_and_kept(fa_run):
     first = fa_run(*TROUBLED)
     folder = first.result["folder"]
     torch.save({"format": 2}, folder / "checkpoint.pt")
-    with pytest.raises(fa_runner.SetupError, match="format 2.*Upgrade"):
+    with pytest.raises(fa_runner.SetupError, match=r"format 2.*Upgrade"):
         fa_runner.load_model(folder)
     (folder / "checkpoint.pt").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(fa_runner.SetupError, match="damaged"):

@@ -52,6 +52,13 @@ HIDDEN = {
     "weight norm": lambda: Net(
         lambda m, h: m.part(h), part=nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))
     ),
+    "embedding as a matrix": lambda: Net(
+        lambda m, h: h @ m.part(torch.arange(6)).T, part=nn.Embedding(6, 6)
+    ),
+    "prototypes": lambda: Net(lambda m, h: (h[:, None] - m.part).square().sum(2), part=square()),
+    "vector readout": lambda: Net(
+        lambda m, h: (h * m.part).sum(1, True).expand(-1, 6), part=nn.Parameter(torch.ones(6))
+    ),
     "unused": lambda: Net(lambda m, h: h, part=square()),
 }
 
@@ -107,12 +114,61 @@ def test_a_pass_that_misses_or_repeats_a_tap_raises():
         model.forward(x)
 
 
-def test_the_error_is_taken_before_a_final_softmax():
+class Applied(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("last", "logits_loss", "loss"),
+    [
+        (nn.LogSoftmax(1), F.cross_entropy, F.nll_loss),
+        (Applied(lambda z: z.softmax(1).log().squeeze()), F.cross_entropy, F.nll_loss),
+        (nn.Sigmoid(), lambda z, y: F.softplus(-z).mean(), lambda p, y: -p.log().mean()),
+    ],
+)
+def test_the_error_is_taken_before_a_final_softmax_or_sigmoid(last, logits_loss, loss):
     model, (x, y) = mlp(), batch()
-    with_softmax = copy.deepcopy(model).append(nn.LogSoftmax(1))
-    expected = gradients(model, fa_runner.attach(model, "DFA", example=x), x, y)
-    rule = fa_runner.attach(with_softmax, "DFA", example=x)
-    assert_same(gradients(with_softmax, rule, x, y, F.nll_loss), expected)
+    squashed = copy.deepcopy(model).append(last)
+    expected = gradients(model, fa_runner.attach(model, "DFA", example=x), x, y, logits_loss)
+    assert_same(
+        gradients(squashed, fa_runner.attach(squashed, "DFA", example=x), x, y, loss), expected
+    )
+
+
+def test_a_model_that_returns_its_loss_needs_output():
+    with pytest.raises(SetupError, match="output="):
+        fa_runner.attach(mlp().append(Applied(torch.sum)), "DFA", example=batch()[0])
+
+
+@pytest.mark.parametrize("mode", ["FA", "DFA"])
+def test_changes_after_the_dry_run_do_not_bring_backprop_back(mode):
+    model = Net(
+        lambda m, h: h @ m.fc2.weight if m.bypass else m.fc2(h), fc2=nn.Linear(6, 6), bypass=False
+    )
+    x = batch()[0]
+    fa_runner.attach(model, mode, example=x, taps=["head:input"])
+    hook = model.fc2.register_forward_pre_hook(lambda module, args: 2 * args[0])
+    with pytest.raises(RuntimeError, match="before attaching"):
+        model(x)
+    hook.remove()
+    model.bypass = True
+    with pytest.raises(RuntimeError, match="'fc2' was used without calling"):
+        model(x)
+    model.head = nn.Linear(6, 2).double()
+    with pytest.raises(RuntimeError, match="have changed"):
+        model(x)
+
+
+def test_kolen_pollack_needs_a_call_of_the_whole_model():
+    model, (x, _) = mlp(), batch()
+    fa_runner.attach(model, "KP", example=x)
+    with pytest.raises(RuntimeError, match="whole model"):
+        model.forward(x)
 
 
 def test_a_model_that_returns_more_than_logits_needs_output():
@@ -123,7 +179,8 @@ def test_a_model_that_returns_more_than_logits_needs_output():
     model, example = Both(lambda m, h: h.tanh()), {"x": batch()[0], "scale": 2}
     with pytest.raises(SetupError, match="output="):
         fa_runner.attach(model, "DFA", example=example)
-    rule = fa_runner.attach(model, "DFA", example=example, output="head")
+    with pytest.warns(UserWarning, match="other outputs"):
+        rule = fa_runner.attach(model, "DFA", example=example, output="head")
     assert signals(rule) == {"fc1": "DFA at tap head:input", "head": "true gradient"}
 
 
@@ -164,7 +221,7 @@ def test_a_shared_weight_has_one_feedback_matrix():
 def test_shallow_refuses_a_head_that_is_tied_to_a_hidden_layer():
     model = nn.Sequential(nn.Embedding(4, 6), nn.Linear(6, 4))
     model[1].weight = model[0].weight
-    with pytest.raises(SetupError, match="both train and freeze 0.weight"):
+    with pytest.raises(SetupError, match=r"both train and freeze 0\.weight"):
         fa_runner.attach(model, "shallow", example=torch.arange(4))
 
 

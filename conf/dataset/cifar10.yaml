@@ -5,5 +5,5 @@ defaults:
 dataset:
   _target_: fa_runner.data.cifar10
   flip: true
-epochs: 10
+epochs: 8
 batch_size: 100

@@ -11,5 +11,5 @@ dataset:
   flip: false
 batch_size: 100
 epochs: 200
-# The authors' rates for FA, DFA and shallow are not known; these are ours.
+# The authors' rates for FA, DFA and shallow are not known, and these are untuned.
 lr: ${by_mode:{sDFA:5e-5, DRTP:1.5e-4, shallow:1.5e-4, default:1.5e-5}}

@@ -6,14 +6,18 @@ preconditioner:
   _target_: fa_runner.KFAC
   fisher: sampled
   factors: both
-  damping: 0.3
+  damping: ${by_mode:{DRTP:1.0, sDFA:1.0, default:2.0}}
   decay: 0.9
   factor_every: 10
   inverse_every: 50
   warm_start: 10
-  step_control: kl
-  max_kl: 1.0
+  # These two signals do not shrink with the loss, so their "KL divergence" says little.
+  step_control: ${by_mode:{DRTP:norm, sDFA:norm, default:kl}}
+  max_kl: 0.3
   max_forward_block: 1024
   max_backward_block: 256
   memory_limit_mb: 2048
   diagonal: []
+vars:
+  kfac_lr: ${by_mode:{DRTP:0.03, sDFA:0.03, default:0.01}}
+lr: ${by_optimizer:{sgd:${vars.kfac_lr}, nag:${vars.kfac_lr}, default:1e-3}}

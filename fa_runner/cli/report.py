@@ -41,7 +41,9 @@ def _report(folders: list[Path], out: Path, tune: str | None) -> int:
         cause = warnings[0] if warnings else "Give the output_dir of an fa-run."
         raise SetupError(f"No runs under {', '.join(map(str, folders))}. {cause}")
     if tune is None:
-        keys = list(dict.fromkeys(key for run in runs for key in run.result["config"]["tune"]))
+        keys = list(
+            dict.fromkeys(key for run in runs for key in run.result["config"].get("tune", []))
+        )
     else:
         keys = [key.strip() for key in tune.split(",") if key.strip() not in ("", "none")]
     require_tunable(keys, [run.result["config"] for run in runs])

@@ -37,9 +37,14 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dic
                     f"{group} must be chosen, not set. In a YAML file, list "
                     f"`- override /{group}: <name>` under `defaults:`."
                 )
-            composed[group].setdefault("name", str(choices[group]))
+            name = composed[group].setdefault("name", str(choices[group]))
+            if name != choices[group] and choices[group] != "custom":
+                raise SetupError(
+                    f"{group}.name={name} would only relabel {choices[group]}. Choose it with "
+                    f"{group}={name}, or `- override /{group}: {name}` under `defaults:`."
+                )
     try:
-        keys = [key for key in composed if key != "hydra"]
+        keys = [key for key in composed if key not in ("hydra", "vars")]
         config = _without_left_out({key: _resolved(composed[key]) for key in keys})
     except MissingMandatoryValue as error:
         raise SetupError(f"{error.full_key} needs a value: add {error.full_key}=…") from None

@@ -151,7 +151,10 @@ def check_config(config: Mapping[str, Any]) -> None:
             hint = suggestion(value, kind.choices) if kind.choices else ""
             hint = hint if hint.startswith("Did") else ""
             raise SetupError(f"{key} must be {kind.description}, not {value!r}. {hint}".strip())
-    if missing := [key for key in SETTINGS if key not in flat]:
+    present = {*flat, *(f"{group}.{option}" for group in GROUPS for option in config[group])}
+    if "optimizer.lr" in present:
+        raise SetupError("Unknown key 'optimizer.lr'. Did you mean 'lr'?")
+    if missing := [key for key in (*SETTINGS, *SHARED_OPTIONS) if key not in present]:
         raise SetupError(f"{missing[0]} has no value for this job. Give it one.")
     if config["cuda_graphs"] and not config["compile"]:
         raise SetupError("cuda_graphs=true needs compile=true.")
@@ -164,3 +167,5 @@ def require_tunable(keys: Sequence[str], configs: Sequence[Mapping[str, Any]]) -
             raise SetupError(f"Cannot tune '{key}'. {suggestion(key, sorted(known))}")
         if key in ("mode", "mode.name", "dataset", "dataset.name"):
             raise SetupError(f"Cannot tune '{key}': it is what the table compares.")
+        if key in ("val_fraction", "dataset.test_fraction"):
+            raise SetupError(f"Cannot tune '{key}': it changes what the score is measured on.")

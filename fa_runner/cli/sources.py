@@ -54,8 +54,8 @@ def _parse(path: Path, content: bytes) -> tuple[DictConfig, str | None]:
         raise SetupError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
         raise SetupError(f"{path} is not a valid config: {first_line(error)}") from None
-    if not isinstance(config, DictConfig):
-        raise SetupError(f"{path} must hold keys and values, not a list.")
+    if not isinstance(config, DictConfig) or not config:
+        raise SetupError(f"{path} must hold keys and values, but is empty or a list.")
     comments = (
         line.strip().lstrip("#").split() for line in text.splitlines() if line.lstrip()[:1] == "#"
     )

@@ -62,7 +62,10 @@ def plan_sweep(hydra: Hydra, arguments: Sequence[str], multirun: bool, new_folde
         _require_size(swept, master.limits.jobs)
         each = BasicSweeper.split_arguments(swept, None)[0]
         searchpath = [o for o in overrides if o.startswith("hydra.searchpath")]
-        jobs = list(_job_configs(hydra, parser, [[*job, *searchpath] for job in each]))
+        configs = _job_configs(hydra, parser, [[*job, *searchpath] for job in each])
+        # Jobs come out the same where a swept variable does not concern them.
+        distinct = {repr(config): (config, job) for config, job in zip(configs, each, strict=True)}
+        jobs, each = [config for config, _ in distinct.values()], [j for _, j in distinct.values()]
         common = set(each[0]).intersection(*each)
         varied = [[override for override in job if override not in common] for job in each]
     else:

@@ -8,18 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa_runner.data.samples import InMemory, Source
+from fa_runner.data.samples import InMemory, Source, gather, split_named
 from fa_runner.data.targets import encode_targets, require_finite
 from fa_runner.errors import SetupError, first_line, listing, require_choice
 
 _ROLES = {
     **dict.fromkeys(["x", "images", "inputs", "features", "data"], "x"),
     **dict.fromkeys(["y", "labels", "targets", "target"], "y"),
-}
-_SPLITS = {
-    **dict.fromkeys(["train", ""], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    "test": "test",
 }
 
 
@@ -41,11 +36,13 @@ def npz(path: str, *, task: str = "auto", layout: str = "auto") -> Source:
         train_key, train = arrays["x", "train"]
         if inputs.shape[1:] != train.shape[1:]:
             raise SetupError(f"{path}: {key} is {inputs.shape}, but {train_key} is {train.shape}.")
-        # Bytes are scaled to [0, 1] later, which must happen to every split or to none.
-        as_bytes = all(arrays["x", s][1].dtype == np.uint8 for s in splits)
-        parts[split] = InMemory(_inputs(inputs, layout, as_bytes, f"{path}: {key}"), targets[split])
-    test = parts["test"] if "test" in parts else parts.pop("val", None)
-    return Source(parts["train"], test, classes, path, parts.get("val"))
+        if inputs.ndim > 2 and (inputs.dtype == np.uint8) != (train.dtype == np.uint8):
+            raise SetupError(
+                f"{path}: {key} is {inputs.dtype}, but {train_key} is {train.dtype}, so their "
+                "scales may differ. Save them alike."
+            )
+        parts[split] = InMemory(_inputs(inputs, layout, f"{path}: {key}"), targets[split])
+    return gather(parts, classes, path)
 
 
 def _read(path: str) -> dict[tuple[str, str], tuple[str, np.ndarray]]:
@@ -73,7 +70,8 @@ def _read(path: str) -> dict[tuple[str, str], tuple[str, np.ndarray]]:
         raise SetupError(
             f"{path} is not a whole .npz archive ({first_line(error)}). Write it with numpy.savez."
         ) from None
-    splits = {"train"} | {split for _, split in arrays}
+    # A key such as x_test_clean shows that there is meant to be a test set.
+    splits = {"train", *(split for key in keys if (split := split_named(key)))}
     missing = sorted(f"{r}_{s}" for s in splits for r in "xy" if (r, s) not in arrays)
     if missing:
         raise SetupError(
@@ -87,21 +85,22 @@ def _read(path: str) -> dict[tuple[str, str], tuple[str, np.ndarray]]:
 
 
 def _meaning(key: str) -> tuple[str, str] | None:
-    words = re.split(r"[_\- ]", key.strip().lower(), maxsplit=1)
-    for role, split in ((words[0], "".join(words[1:])), ("".join(words[1:]), words[0])):
-        if role in _ROLES and split in _SPLITS:
-            return _ROLES[role], _SPLITS[split]
+    words = re.findall(r"^[xy](?=train|test|val|dev)|[a-z]+", key.lower())
+    roles = [_ROLES[word] for word in words if word in _ROLES]
+    split = split_named(key)
+    if len(roles) == 1 and len(words) == 1 + bool(split):
+        return roles[0], split or "train"
     return None
 
 
-def _inputs(values: np.ndarray, layout: str, as_bytes: bool, what: str) -> Tensor:
+def _inputs(values: np.ndarray, layout: str, what: str) -> Tensor:
     if values.dtype.kind not in "biuf" or values.ndim > 4:
         raise SetupError(
             f"{what} is {values.dtype} of shape {values.shape}. "
             "Inputs must be numbers: feature vectors, sequences or images."
         )
     is_image = values.ndim == 4 or (values.ndim == 3 and layout != "sequence")
-    if not (as_bytes and is_image):
+    if not (values.dtype == np.uint8 and is_image):
         with np.errstate(over="ignore"):
             values = values.astype(np.float32)
     require_finite(values, f"{what}: the inputs")

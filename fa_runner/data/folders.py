@@ -9,15 +9,9 @@ from pathlib import Path
 import torch
 
 from fa_runner.data.images import SUFFIXES, ImageFiles, survey
-from fa_runner.data.samples import InMemory, Samples, Source, Streamed
+from fa_runner.data.samples import InMemory, Samples, Source, Streamed, gather, split_named
 from fa_runner.errors import SetupError, listing
 from fa_runner.files import replacing
-
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 
 
 def folder(
@@ -58,9 +52,7 @@ def folder(
             if fits
             else Streamed(files, _identity(files, moved=True), workers)
         )
-    # As for ImageNet, a lone `val` is what results are reported on.
-    test = parts["test"] if "test" in parts else parts.pop("val", None)
-    return Source(parts["train"], test, classes, str(root), parts.get("val"))
+    return gather(parts, classes, str(root))
 
 
 def _visible(name: str) -> bool:
@@ -72,19 +64,23 @@ def _subfolders(root: Path) -> list[Path]:
 
 
 def _find_splits(root: Path) -> dict[str, Path]:
-    named = [entry for entry in _subfolders(root) if entry.name.lower() in _SPLITS]
-    # A folder named "train" that holds only images is the class of trains.
-    if not any(map(_subfolders, named)):
+    entries = _subfolders(root)
+    named = {entry: split for entry in entries if (split := split_named(entry.name))}
+    # Among other classes, a folder named "train" that holds only images is the class of trains.
+    if not any(map(_subfolders, named)) and len(named) < max(2, len(entries)):
         return {"train": root}
     splits: dict[str, Path] = {}
-    for entry in named:
-        split = _SPLITS[entry.name.lower()]
+    for entry, split in named.items():
         if splits.setdefault(split, entry) != entry:
             raise SetupError(f"Both {splits[split]} and {entry} could be the {split} set.")
     if "train" not in splits:
         raise SetupError(
             f"{root} has {listing(p.name for p in splits.values())} but no train folder."
         )
+    classes = {entry.name for entry in _subfolders(splits["train"])}
+    for entry in entries:
+        if entry not in named and classes & {inner.name for inner in _subfolders(entry)}:
+            raise SetupError(f"{entry} looks like a split. Name it val or test, or move it away.")
     return splits
 
 
@@ -92,7 +88,7 @@ def _list_classes(root: Path) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     for entry in _subfolders(root):
         paths = []
-        for place, subfolders, names in os.walk(entry):
+        for place, subfolders, names in os.walk(entry, followlinks=True):
             subfolders[:] = sorted(filter(_visible, subfolders))
             paths += [Path(place, name) for name in sorted(filter(_visible, names))]
         images = [path for path in paths if path.suffix.lower() in SUFFIXES]

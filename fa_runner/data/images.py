@@ -12,18 +12,10 @@ from PIL import Image, ImageOps
 
 from fa_runner.errors import SetupError, first_line
 
+# Formats that Pillow may lack a decoder for are listed too: an error is better than a lost class.
 SUFFIXES = {
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
+    *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+    *(".avif", ".heic", ".jp2"),
 }
 _SURVEYED = 5000
 _LARGEST_AUTOMATIC_SIDE = 224
@@ -47,8 +39,10 @@ class ImageFiles:
 
 def normalised_pixels(image: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
     """Bytes of the shape (rows, columns, channels); other sizes are scaled, then centre-cropped."""
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit pixels have no known range; save it with 8 or 16 bits")
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")

@@ -5,7 +5,8 @@ Images are (batch, rows, columns, channels). Targets are int64 class labels, or 
 
 import hashlib
 import multiprocessing
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -111,3 +112,25 @@ class Source:
     classes: list[str] | None  # None for regression
     origin: str
     val: Samples | None = None
+
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+def split_named(name: str) -> str | None:
+    """Which of train, val and test a name such as "seg_train" or "Xtest" stands for."""
+    words = (
+        word.removeprefix("x").removeprefix("y") for word in re.findall("[a-z]+", name.lower())
+    )
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+
+
+def gather(parts: Mapping[str, Samples], classes: list[str] | None, origin: str) -> Source:
+    """As for ImageNet, a lone `val` is what results are reported on."""
+    if "test" in parts:
+        return Source(parts["train"], parts["test"], classes, origin, parts.get("val"))
+    return Source(parts["train"], parts.get("val"), classes, origin)

@@ -73,6 +73,9 @@ class Data:
         self.scaling = Scaling.fit(inputs, standardize)
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.outputs = len(self.classes) if self.classes else targets.shape[1]
+        self.targets_are_probabilities = bool(
+            self.classes or 0 <= targets.min() <= targets.max() <= 1
+        )
         self._placed: dict[torch.device, list[Samples | None]] = {}
 
     def split(self, val_fraction: float, seed: int, device: torch.device) -> Splits:

@@ -62,10 +62,18 @@ def _labels_if_one_hot(rows: np.ndarray) -> np.ndarray:
 def _are_classes(rows: np.ndarray, where: str) -> bool:
     if rows.dtype.kind in "US":
         return True
-    if rows.shape[1] > 1 or (rows.dtype.kind == "f" and (rows != rows.round()).any()):
+    if rows.shape[1] > 1:
+        if rows.min() < 0 or np.mean(np.abs(rows.sum(1) - 1) < 1e-3) < 0.9:
+            return False
+        raise SetupError(
+            f"{where}: the targets are nearly one-hot, but not exactly. Save class labels, or set "
+            "dataset.task=regression."
+        )
+    if rows.dtype.kind == "f" and (rows != rows.round()).any():
         return False
     distinct = len(np.unique(rows))
-    if distinct > max(10, len(rows) // 4):
+    numbered = rows.min() in (0, 1) and rows.max() <= distinct
+    if distinct > (max(10, len(rows) // 4) if numbered else 10):
         raise SetupError(
             f"{where}: {distinct} different whole numbers in {len(rows)} targets could be classes "
             "or amounts. Set dataset.task=classification or dataset.task=regression."

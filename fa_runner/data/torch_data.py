@@ -10,9 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from fa_runner.data.images import normalised_pixels
-from fa_runner.data.samples import Source, Streamed
+from fa_runner.data.samples import Source, Streamed, gather
 from fa_runner.data.targets import encode_targets
 from fa_runner.errors import SetupError
+
+_FINGERPRINTED = 200  # inputs of each split that go into the fingerprint
 
 
 def from_torch(built: Any, origin: str, *, task: str = "auto", workers: int = 0) -> Source:
@@ -26,16 +28,17 @@ def from_torch(built: Any, origin: str, *, task: str = "auto", workers: int = 0)
     for split, dataset in given.items():
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             raise SetupError(f"The {split} set of {origin} must have a length above 0, and items.")
+        if not isinstance(dataset[0], tuple | list) or len(dataset[0]) < 2:
+            raise SetupError(f"The items of the {split} set of {origin} must be (input, target).")
     targets, classes = encode_targets({s: _targets(d) for s, d in given.items()}, task, origin)
     parts = {}
     for split, dataset in given.items():
         adapted = _Adapted(dataset, targets[split], f"the {split} set of {origin}")
-        identity = hashlib.sha256(
-            repr(adapted[0][0].shape).encode() + targets[split].numpy().tobytes()
-        )
+        identity = hashlib.sha256(targets[split].numpy().tobytes())
+        for row in range(0, len(adapted), max(1, len(adapted) // _FINGERPRINTED)):
+            identity.update(adapted[row][0].double().numpy().tobytes())
         parts[split] = Streamed(adapted, identity.digest(), workers)
-    test = parts["test"] if "test" in parts else parts.pop("val", None)
-    return Source(parts["train"], test, classes, origin, parts.get("val"))
+    return gather(parts, classes, origin)
 
 
 def _targets(dataset: Any) -> np.ndarray:
@@ -65,7 +68,8 @@ class _Adapted:
             inputs = torch.from_numpy(normalised_pixels(inputs, size, channels))
         else:
             inputs = torch.atleast_1d(torch.as_tensor(inputs))
-            inputs = inputs.movedim(0, -1) if inputs.ndim == 3 else inputs
+            if inputs.ndim == 3 and not inputs.shape[2] <= 4 < inputs.shape[0]:
+                inputs = inputs.movedim(0, -1)
         self._shape = self._shape or inputs.shape
         if inputs.shape != self._shape:
             raise SetupError(f"Sample {index} of {self._name} differs in shape from the first.")

@@ -60,7 +60,7 @@ class Collector:
 
     @property
     def _training(self) -> bool:
-        return self._passes.active and not self._passes.probing
+        return self._passes.active and self._passes.training and not self._passes.probing
 
     def _at_layer(self, layer: Layer, inputs: Tensor, output: Tensor) -> Listener | None:
         assert isinstance(layer, MatrixLayer)

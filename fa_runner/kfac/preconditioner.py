@@ -27,13 +27,13 @@ class KFAC:
         loss: str = "ce",
         fisher: str = "sampled",
         factors: str = "both",
-        damping: float = 0.3,
+        damping: float = 2.0,
         decay: float = 0.9,
         factor_every: int = 10,
         inverse_every: int = 50,
         warm_start: int = 10,
         step_control: str = "kl",
-        max_kl: float = 1.0,
+        max_kl: float = 0.3,
         max_forward_block: int = 1024,
         max_backward_block: int = 256,
         memory_limit_mb: float = 2048,
@@ -51,6 +51,8 @@ class KFAC:
             raise SetupError("K-FAC's intervals and block sizes must be 1 or more.")
         if rule.plan.readout is None:
             raise SetupError(f"K-FAC needs the model's logits. {NAME_THE_OUTPUT} (in attach)")
+        if loss == "ce" and rule.plan.readout.outputs == 1:
+            raise SetupError("One output has no softmax. Give K-FAC loss='bce' or loss='mse'.")
         if any(path.rule.update_in_forward for path in rule.circuit.direct):
             raise SetupError("K-FAC needs the graph that update_in_forward frees. Use one of them.")
         self._damping, self._decay, self._warm_start = damping, decay, warm_start
@@ -147,7 +149,7 @@ class KFAC:
         moments = self._structure.moments()
         if self._collector.collecting:
             if not any(moment.count for moment in moments):
-                raise RuntimeError("KFAC.step() needs a forward and a backward pass before it.")
+                raise RuntimeError("KFAC.step() needs a pass in training mode before it.")
             self._collector.add_real_gradients()
             for moment in moments:
                 moment.commit(self._decay)

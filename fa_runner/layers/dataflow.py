@@ -1,16 +1,9 @@
 """The graph of one forward pass, as a dry run saw it."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from fa_runner.layers.base import Layer
-
-# Autograd's names for operations that sum over a weight's entries, so that their backward pass
-# sends a signal through the weight's transpose.
-_MIXING = re.compile(r"Mm|[a-z]mm|Mv|[a-z]mv|Dot|Conv|Rnn|Lstm|Gru|[Ll]inear|Matmul|Attention|dist")
-# Operations in which even a parameter of several axes acts on each element alone.
-_ELEMENTWISE = re.compile(r"^(Add|Sub|Cat|Stack|Where|IndexPut|CopySlices)(Backward|$)|Norm")
 
 
 @dataclass(frozen=True)
@@ -33,6 +26,7 @@ class Node:
     inputs: list["Node"] = field(default_factory=list, repr=False)
     slots: list[int] = field(default_factory=list)  # which output of each input node is read
     users: list["Node"] = field(default_factory=list, repr=False)
+    shape: tuple[int, ...] = ()  # of its first output
     layer: Layer | None = None
     width: int = 0  # a layer's output channels
     port: Port | None = None
@@ -62,9 +56,6 @@ class Dataflow:
     called: list[Layer]  # in the order of their first calls
     vectors: set[str]  # parameters with at most one axis longer than 1
 
-    def __post_init__(self) -> None:
-        self._attribute_parameters()
-
     def visits(self, port: str) -> list[Node]:
         return [node for node in self.nodes if node.port and node.port.name == port]
 
@@ -77,8 +68,8 @@ class Dataflow:
         inside = upstream([end]) | {end}
         first_layers = [n for n in inside if n.layer and not _weights_before(n)]
         # An input that only joins in later, such as an attention mask, is no part of the trunk.
-        sources = {n for n in upstream(first_layers) if n.is_model_input}
-        sources |= {n for n in inside if n.is_embedding}
+        early = upstream(first_layers) if first_layers else inside
+        sources = {node for node in early if node.is_model_input or node.is_embedding}
         sources = sources or set(first_layers)
         on_trunk = (sources | downstream(sources)) & inside
         trunk = [node for node in self.nodes if node in on_trunk]
@@ -90,27 +81,6 @@ class Dataflow:
                 found.append(node)
             furthest = max([furthest, *(position.get(user, 0) for user in node.users)])
         return found
-
-    def _attribute_parameters(self) -> None:
-        """Follow each parameter that is used outside a layer up to where it meets the data."""
-        carried: dict[Node, list[str]] = {}  # for each node that depends on parameters alone
-        for node in self.nodes:
-            if node.parameter:
-                carried[node] = [node.parameter]
-                continue
-            names = list(
-                dict.fromkeys(n for source in node.inputs for n in carried.get(source, []))
-            )
-            mixing = not node.layer and bool(_MIXING.search(node.operation))
-            meets_data = not node.inputs or any(source not in carried for source in node.inputs)
-            if not (meets_data or mixing or node.weighted):
-                carried[node] = names
-                continue
-            node.reads = names
-            if node.weighted or (_ELEMENTWISE.search(node.operation) and not mixing):
-                continue
-            matrices = [name for name in names if name not in self.vectors]
-            node.hidden_weights = matrices or (names if mixing else [])
 
 
 def upstream(starts: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> set[Node]:

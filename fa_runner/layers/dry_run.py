@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fa_runner.errors import SetupError, first_line
 from fa_runner.layers import calls
+from fa_runner.layers.accounting import account_for_parameters
 from fa_runner.layers.base import Layer
 from fa_runner.layers.dataflow import Dataflow, Node, Port
 
@@ -124,18 +125,21 @@ class _Recorder:
             node = nodes[function] = self._marks.get(function) or Node(type(function).__name__)
             if node.operation == "CheckpointFunctionBackward":
                 raise SetupError("Re-entrant checkpointing hides layers. Pass use_reentrant=False.")
+            node.shape = tuple(function._input_metadata[0].shape)
             if hasattr(function, "variable"):
                 node.parameter = names[id(function.variable)]
             for source, slot in edges[function]:
                 node.inputs.append(nodes[source])
                 node.slots.append(slot)
                 nodes[source].users.append(node)
+        vectors = {n for n, p in model.named_parameters() if sum(s > 1 for s in p.shape) <= 1}
+        account_for_parameters(list(nodes.values()), vectors)
         return Dataflow(
             nodes=list(nodes.values()),
             outputs=[nodes[end] for end in ends],
             output_shape=tuple(output.shape) if isinstance(output, Tensor) else None,
             called=list(self._called),
-            vectors={n for n, p in model.named_parameters() if sum(s > 1 for s in p.shape) <= 1},
+            vectors=vectors,
         )
 
     def _mark(self, node: Node, source: Tensor, value: Tensor) -> Tensor:

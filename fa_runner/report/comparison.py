@@ -63,7 +63,7 @@ def compare(runs: Sequence[Run], tune: Sequence[str], warnings: Sequence[str] = 
             notes.append("Runs with val_fraction=0 cannot be tuned, so each setting has a row.")
             rows += [Row(group, [group]) for group in family]
         else:
-            rows.append(Row(max(family, key=_merit), family))
+            rows.append(Row(_best(family), family))
 
     names = [key for key in _NAMES if _varies(key, groups)]
     varied = [key for key in keys if key not in _NAMES and not _follows_names(key, groups)]
@@ -74,7 +74,7 @@ def compare(runs: Sequence[Run], tune: Sequence[str], warnings: Sequence[str] = 
     unfinished = [run for group in groups for run in group.runs if run.status != "finished"]
     comparison = Comparison(rows, columns, tuned, _naming(columns, tuned, rows), unfinished, notes)
     _add_differences(comparison)
-    notes += [warning for row in rows for warning in _edge_warnings(comparison, row)]
+    notes += [warning for row in rows for warning in _tuning_warnings(comparison, row)]
     comparison.warnings = list(dict.fromkeys(notes))
     return comparison
 
@@ -92,11 +92,21 @@ def _naming(columns: list[str], tuned: list[str], rows: list[Row]) -> list[str]:
     return naming[1:]
 
 
-def _merit(group: Group) -> tuple[bool, bool, float]:
-    """A setting that diverged on one seed is not rescued by its mean over the others."""
-    score = group.score("val")
-    value = 0.0 if score is None else -score.mean if group.is_regression else score.mean
-    return score is not None, len(group.finished) == len(group.runs), value
+def _seeds(group: Group) -> frozenset[int]:
+    return frozenset(run.seed for run in group.runs)
+
+
+def _best(family: list[Group]) -> Group:
+    """Judged on the seeds that all share, so that no setting wins by a lucky one."""
+    shared = frozenset.intersection(*map(_seeds, family))
+
+    def merit(group: Group) -> tuple[bool, bool, float, int]:
+        score = Group([run for run in group.runs if run.seed in shared] or group.runs).score("val")
+        value = 0.0 if score is None else -score.mean if group.is_regression else score.mean
+        # A setting that diverged on one seed is not rescued by its mean over the others.
+        return score is not None, len(group.finished) == len(group.runs), value, len(group.runs)
+
+    return max(family, key=merit)
 
 
 def _varies(key: str, groups: Sequence[Group]) -> bool:
@@ -132,11 +142,24 @@ def _add_differences(comparison: Comparison) -> None:
             baselines.setdefault(setting(group), group)
     for row in comparison.rows:
         if row.group.mode != "BP" and setting(row.group) in baselines:
-            row.versus_backprop = row.group.difference_from(baselines[setting(row.group)])
+            baseline = baselines[setting(row.group)]
+            row.versus_backprop = row.group.difference_from(baseline)
+            others = [k for k in comparison.columns if k not in ("lr", *comparison.tuned)]
+            others = [
+                k for k in others if not k.startswith("mode.") and _varies(k, [row.group, baseline])
+            ]
+            if others:
+                comparison.warnings.append(
+                    f"{row.group.mode} also differs from BP in {', '.join(map(title, others))}."
+                )
 
 
-def _edge_warnings(comparison: Comparison, row: Row) -> list[str]:
+def _tuning_warnings(comparison: Comparison, row: Row) -> list[str]:
     warnings = []
+    if len(set(map(_seeds, row.rivals))) > 1:
+        warnings.append(
+            f"{comparison.label(row.group)}: its settings were not run on the same seeds."
+        )
     for key in comparison.tuned:
         values: set[Any] = {rival.settings.get(key) for rival in row.rivals}
         best = row.group.settings.get(key)

@@ -62,6 +62,8 @@ def find_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
                 result = results.read_result(Path(place))
                 if missing := [key for key in _NEEDED if key not in result]:
                     raise ValueError(f"it has no {missing[0]}")
+                if "name" not in result["config"].get("mode", {}):
+                    raise ValueError("its config is not whole")
                 runs.append(Run(Path(place), result))
             except SetupError:
                 raise

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.layers.discovery import find_layers
 from fa_runner.layers.dry_run import dry_run
 from fa_runner.rules.assignment import Assignment, Mode, make_rule
 from fa_runner.rules.attached import AttachedRule
-from fa_runner.rules.plan import make_plan
+from fa_runner.rules.plan import Plan, make_plan
+from fa_runner.rules.tap_search import UnclearBatchAxis
 
 
 def attach(
@@ -47,16 +49,21 @@ def attach(
     found, exposures = find_layers(model)
     for exposure in exposures:
         exposure.install()
-    try:
-        plan = make_plan(
-            model,
-            found,
-            dry_run(model, found, example),
-            assignment,
-            output=output,
-            taps=None if taps is None else _names(taps),
-            tap_position=tap_position,
+
+    def plan_for(inputs: Any) -> Plan:
+        flow, names = dry_run(model, found, inputs), None if taps is None else _names(taps)
+        return make_plan(
+            model, found, flow, assignment, output=output, taps=names, tap_position=tap_position
         )
+
+    try:
+        try:
+            plan = plan_for(example)
+        except UnclearBatchAxis as unclear:
+            try:
+                plan = plan_for(_resized(example))
+            except SetupError:
+                raise unclear from None
         return AttachedRule(
             model, plan, exposures, seed=seed, bias_fraction_bits=bias_fraction_bits
         )
@@ -64,6 +71,17 @@ def attach(
         for exposure in exposures:
             exposure.remove()
         raise
+
+
+def _resized(example: Any) -> Any:
+    """With another length along the first axis, so that batch and time differ in size."""
+    if isinstance(example, Mapping):
+        return {key: _resized(value) for key, value in example.items()}
+    if type(example) in (tuple, list):
+        return tuple(map(_resized, example))
+    if not isinstance(example, Tensor) or example.ndim == 0:
+        return example
+    return example[1:] if len(example) > 2 else torch.cat([example, example])
 
 
 def _names(names: Sequence[str]) -> list[str]:

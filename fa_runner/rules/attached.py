@@ -13,6 +13,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.layers.exposed import ExposedForward
 from fa_runner.rules.circuit import Circuit
 from fa_runner.rules.fixed_point import FixedPointBiases
+from fa_runner.rules.guards import Guards
 from fa_runner.rules.learned import LearnedFeedback
 from fa_runner.rules.passes import PassState
 from fa_runner.rules.plan import Plan
@@ -35,6 +36,7 @@ class AttachedRule:
         self.name = plan.assignment.default.name
         self.passes = PassState()
         self.circuit = Circuit(model, plan, self.passes, seed)
+        self._guards = Guards(model, plan, [*self.circuit.cuts, *self.circuit.layerwise])
         learned = [link for link in self.circuit.links if isinstance(link.matrix, nn.Parameter)]
         self._learned = LearnedFeedback(learned, list(model.parameters())) if learned else None
         self.sums_biases_exactly = bias_fraction_bits is not None
@@ -85,7 +87,9 @@ class AttachedRule:
     ) -> None:
         """Give the labels or targets of the next training pass, and the samples' indices."""
         rows = None if indices is None else torch.as_tensor(indices)
-        self.passes.offered = (targets, rows)
+        if rows is not None and len(rows) != len(targets):
+            raise ValueError(f"There are {len(targets)} targets, but {len(rows)} indices.")
+        self.passes.offered = (torch.as_tensor(targets), rows)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Learned feedback, which an optimizer has to step."""
@@ -144,6 +148,8 @@ class AttachedRule:
             return
         if module is not self.model:
             raise RuntimeError("nn.DataParallel is not supported. Use DistributedDataParallel.")
+        if not torch.compiler.is_compiling():
+            self._guards.begin_pass()
         passes.open, passes.training = True, module.training
         passes.taken, passes.offered = passes.offered, None
         self.circuit.begin_pass()
@@ -151,4 +157,6 @@ class AttachedRule:
             self._learned.begin_pass()
 
     def _end_pass(self, module: nn.Module, args: Any, output: Any) -> None:
-        self.passes.open = False
+        was_open, self.passes.open = self.passes.open, False
+        if was_open and not torch.compiler.is_compiling():
+            self._guards.end_pass(output)

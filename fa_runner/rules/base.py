@@ -51,7 +51,7 @@ class LayerwiseRule(Rule):
 class Batch:
     """What a direct rule may know about one training pass."""
 
-    size: int  # N: how many rows the loss averages over
+    size: int | Tensor  # N: how many rows the loss averages over; ignored labels do not count
     targets: Tensor | None  # t, shaped like the error; labels are one-hot
     has_labels: bool
     indices: Tensor | None
@@ -64,6 +64,7 @@ class DirectRule(Rule):
 
     needs_targets: ClassVar[bool] = False
     needs_indices: ClassVar[bool] = False
+    needs_size: ClassVar[bool] = True  # false saves counting the labels that are not ignored
     output_sign: ClassVar[int] = 1  # B at the output, for the weight angle, is this times I
     update_in_forward = False
 

@@ -22,7 +22,7 @@ class Circuit:
         self.feedback: dict[str, Feedback] = {}
         self.direct: list[DirectPath] = []
         self.layerwise: list[LayerwisePath] = []
-        self._cuts: list[Cut] = []
+        self.cuts: list[Cut] = []
         self._owners: list[LayerwisePath] = []  # one path for each weight, however often shared
 
         for rule in dict.fromkeys(plan.taps.values()):
@@ -38,7 +38,7 @@ class Circuit:
         for layer in plan.layers:
             assigned, passed_by = plan.assignment[layer.name], plan.assignment.passing(layer.name)
             if assigned is not passed_by and (only_freezing or layer not in passing):
-                self._cuts.append(Cut(layer, state))
+                self.cuts.append(Cut(layer, state))
             elif isinstance(passed_by, LayerwiseRule):
                 self._add_layerwise(layer, passed_by, state)
         self.links = list(dict.fromkeys(self.feedback.values()))
@@ -46,7 +46,7 @@ class Circuit:
     def install(self, model: nn.Module) -> list[Any]:
         # Taps first: a tap on a layer's input has to see the tensor before the layer detaches it.
         handles = [handle for path in self.direct for handle in path.install(model)]
-        return handles + [h for path in (*self._cuts, *self.layerwise) for h in path.install()]
+        return handles + [h for path in (*self.cuts, *self.layerwise) for h in path.install()]
 
     def begin_pass(self) -> None:
         self.follow_model()

@@ -86,12 +86,16 @@ class DirectPath:
     def source(self, error: Tensor, offer: Offer) -> Tensor:
         self._require(offer)
         rows = self._readout.rows(error)
+        dtype = torch.promote_types(error.dtype, torch.float32)
+        size: int | Tensor = rows.numel() // rows.shape[-1]
         targets, indices, has_labels = None, None, False
-        if offer is not None and self.rule.needs_targets:
-            dtype = torch.promote_types(error.dtype, torch.float32)
-            targets = self._readout.target_rows(offer[0].to(error.device), error.shape, dtype)
-            indices, has_labels = offer[1], self._readout.is_labels(offer[0])
-        size = rows.numel() // rows.shape[-1]
+        if offer is not None:
+            given, indices = offer[0].to(error.device), offer[1]
+            has_labels = self._readout.is_labels(given)
+            if self.rule.needs_targets:
+                targets = self._readout.target_rows(given, error.shape, dtype)
+            if has_labels and self.rule.needs_size and given.shape == rows.shape[:-1]:
+                size = (given >= 0).sum(dtype=dtype).clamp(min=1)
         state = self._state
         batch = Batch(size, targets, has_labels, indices, state.loss_scale, state.probing)
         return self.rule.source(rows, batch).to(error.dtype)

@@ -34,11 +34,14 @@ class Cut:
 
     def __init__(self, layer: Layer, state: PassState) -> None:
         self.layer, self._state = layer, state
+        self.was_called = False
 
     def install(self) -> list[Any]:
         return [self.layer.module.register_forward_pre_hook(self._detach, with_kwargs=True)]
 
     def _detach(self, module: nn.Module, args: Any, kwargs: Any) -> calls.Arguments | None:
+        if not torch.compiler.is_compiling():
+            self.was_called = True
         inputs = calls.first_input(args, kwargs)
         if not (self._state.active and inputs.requires_grad):
             return None
@@ -52,6 +55,7 @@ class LayerwisePath(Cut):
         super().__init__(layer, state)
         self.rule, self.feedback = rule, feedback
         self._inputs: Tensor | None = None
+        self._detached: Tensor | None = None
 
     def install(self) -> list[Any]:
         return [
@@ -69,12 +73,23 @@ class LayerwisePath(Cut):
     def _detach(self, module: nn.Module, args: Any, kwargs: Any) -> calls.Arguments | None:
         detached = super()._detach(module, args, kwargs)
         self._inputs = None if detached is None else calls.first_input(args, kwargs)
+        self._detached = None if detached is None else calls.first_input(*detached)
         # A part of the model that is called on its own has missed the start of the pass.
         if self._state.active and not self._state.open and not calls.in_backward():
+            if self.rule.learns_feedback:
+                raise RuntimeError(f"{self.rule.name} can learn only in a call of the whole model.")
             self.feedback.follow(self.layer.weight)
             self.refresh()
         return detached
 
     def _join(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        inputs, self._inputs = self._inputs, None
-        return output if inputs is None else _ThroughFeedback.apply(output, inputs, self)
+        inputs, detached = self._inputs, self._detached
+        self._inputs = self._detached = None
+        if inputs is None:
+            return output
+        if args and args[0] is not detached:
+            raise RuntimeError(
+                f"A hook changes the input of '{self.layer.name}' where the rule cannot see it. "
+                "Register that hook before attaching the rule."
+            )
+        return _ThroughFeedback.apply(output, inputs, self)

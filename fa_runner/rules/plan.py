@@ -1,5 +1,6 @@
 """Deciding, from the dry run, what happens to every weight. Nothing here changes the model."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -57,7 +58,13 @@ def make_plan(
     if direct:
         if found is None:
             raise SetupError(f"The model does not return its logits alone. {NAME_THE_OUTPUT}")
-        chosen = _choose_taps(TapSearch(model, flow, *found), assignment, taps, tap_position)
+        chosen = _choose_taps(TapSearch(flow, *found), assignment, taps, tap_position)
+        if chosen and set(flow.outputs) - {found[1], *downstream([found[1]])}:
+            warnings.warn(
+                f"Only the error at '{output}' reaches the taps. A loss on the model's other "
+                "outputs stops at the first tap below them.",
+                stacklevel=4,
+            )
         hidden = [node.name for node in flow.nodes if node.weighted and node not in final]
         for rule in direct:
             served = [name for name in hidden if assignment[name] is rule]

@@ -1,13 +1,14 @@
 """Where a model gives its logits, and how errors and targets are laid out there."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.layers.dataflow import Dataflow, Node, Port, nearest_weights
+from fa_runner.layers.dataflow import Dataflow, Node, nearest_weights
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,12 @@ def find_readout(
     model: nn.Module, flow: Dataflow, output: str | None
 ) -> tuple[Readout, Node, tuple[int, ...]] | None:
     """Also the output's node and its shape in the dry run. None if only the user can tell."""
-    if not output and flow.output_shape is not None:
-        operation = _past_ports(flow.outputs[0])[1]
-        if "Softmax" in operation.operation:
-            # The gradient at a softmax's output is not the error: use the logits before it.
-            ports = _past_ports(operation.inputs[0])[0]
-            output = next((port.name for port in ports if not port.at_input), None)
-            if output is None:
-                return None
+    squashing = None if output or flow.output_shape is None else _final_squashing(flow.outputs[0])
+    if squashing:
+        # The gradient at a probability is not the error: use the logits before it.
+        output = _last_module_output(squashing)
+        if output is None:
+            return None
     if output:
         names = [name for name, _ in model.named_modules()]
         if output not in names:
@@ -75,6 +74,8 @@ def find_readout(
         return None
     else:
         node, shape = flow.outputs[0], flow.output_shape
+    if not shape:
+        return None
     last = [node] if node.layer else nearest_weights(node)
     widths = {n.width for n in last if n.layer and n.layer.channel_axis == -1}
     per_position = len(shape) > 2 and shape[-1] in widths
@@ -82,10 +83,19 @@ def find_readout(
     return Readout(output or "", outputs, per_position), node, shape
 
 
-def _past_ports(node: Node) -> tuple[list[Port], Node]:
-    """The ports that hand on one tensor, and the operation that made it."""
-    ports = []
-    while node.port:
-        ports.append(node.port)
+def _final_squashing(node: Node) -> Node | None:
+    while len(node.inputs) == 1 and not node.weighted:
+        if re.search("Softmax|Sigmoid", node.operation):
+            return node
         node = node.inputs[0]
-    return ports, node
+    return None
+
+
+def _last_module_output(node: Node) -> str | None:
+    while len(node.inputs) == 1 and not node.weighted:
+        node = node.inputs[0]
+        if node.port and not node.port.at_input:
+            return node.port.name
+        if not re.search(r"^port$|View|Reshape|Squeeze", node.operation):
+            break
+    return None

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from torch import nn
-
 from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.layers.dataflow import Dataflow, Node, Port, downstream, nearest_weights, upstream
 from fa_runner.rules.readout import Readout
@@ -18,13 +16,14 @@ _PASSIVE = re.compile(
 )
 
 
+class UnclearBatchAxis(SetupError):
+    pass
+
+
 class TapSearch:
-    def __init__(
-        self, model: nn.Module, flow: Dataflow, readout: Readout, end: Node, shape: tuple[int, ...]
-    ) -> None:
+    def __init__(self, flow: Dataflow, readout: Readout, end: Node, shape: tuple[int, ...]) -> None:
         self._flow, self._readout, self._end = flow, readout, end
         self._leading = shape[:-1] if readout.per_position else shape[:1]
-        self._time_major = any(getattr(m, "batch_first", True) is False for m in model.modules())
         self._position = {node: index for index, node in enumerate(flow.nodes)}
         self._visits: dict[str, list[Node]] = {}
         for node in flow.nodes:
@@ -121,8 +120,8 @@ class TapSearch:
                 f"Tap '{port.name}' has the shape {port.shape}, with no axis for the output's "
                 f"{self._leading[0]} samples. Choose another with taps=[...]."
             )
-        if sum(matches) > 1 and self._time_major:
-            raise SetupError(
+        if sum(matches) > 1:
+            raise UnclearBatchAxis(
                 f"Batch and time cannot be told apart at tap '{port.name}', of shape {port.shape}. "
                 "Give an example whose batch size differs from its length."
             )

@@ -38,9 +38,9 @@ class Assembly:
 def assemble(config: Config, data: Data, device: torch.device) -> Assembly:
     loss = loss_name(config, data)
     splits = data.split(config["val_fraction"], config["seed"], device)
-    model = build_model(config, data.input_shape, data.outputs).to(device)
+    model = build_model(config, data.input_shape, data.outputs).to(device).train()
     rule = _attach_rule(config, model, splits.train.head(3)[0], loss)
-    _require_output_shape(rule, min(3, len(splits.train)), data.outputs)
+    _require_output_shape(rule, data.outputs)
     scheduler = config["scheduler"]
     schedule = functools.partial(
         targets.locate("scheduler", scheduler), **targets.options_of(scheduler)
@@ -62,6 +62,8 @@ def assemble(config: Config, data: Data, device: torch.device) -> Assembly:
 def loss_name(config: Config, data: Data) -> str:
     if config["loss"] == "ce" and not data.classes:
         raise SetupError("loss=ce needs classes, and this data has real targets. Use loss=mse.")
+    if config["loss"] == "bce" and not data.targets_are_probabilities:
+        raise SetupError("loss=bce needs classes, or targets from 0 to 1. Use loss=mse.")
     return config["loss"] if config["loss"] != "auto" else "ce" if data.classes else "mse"
 
 
@@ -104,13 +106,11 @@ def _attach_rule(config: Config, model: nn.Module, example: Tensor, loss: str) -
     return attach(model, mode, example=example, **options)  # type: ignore[arg-type]
 
 
-def _require_output_shape(rule: AttachedRule, batch: int, outputs: int) -> None:
+def _require_output_shape(rule: AttachedRule, outputs: int) -> None:
     shape = rule.plan.flow.output_shape
-    if shape != (batch, outputs):
+    if shape is None or shape[1:] != (outputs,):
         given = "no single tensor" if shape is None else f"the shape {shape}"
-        raise SetupError(
-            f"For {batch} samples the model gives {given}, but the data needs ({batch}, {outputs})."
-        )
+        raise SetupError(f"The model gives {given}, but the data needs (batch, {outputs}).")
 
 
 def _build_kfac(config: Config, rule: AttachedRule, loss: str) -> KFAC | None:

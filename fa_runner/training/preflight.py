@@ -1,7 +1,8 @@
 """Trying every job's data, model and rule before the first job starts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,32 +22,42 @@ from fa_runner.training.tracking import choose_mode
 
 def check_jobs(configs: Sequence[Mapping[str, Any]], *, run_here: bool) -> list[str]:
     """The name of each job's folder. Fetches the data. `run_here` is false on a login node."""
-    backend.speed_up_cpu()
     names, tried = [], set()
     for config in configs:
         if run_here:
             device = backend.choose_device(config["device"])
+            if device.type == "cpu":
+                backend.speed_up_cpu()
             if config["cuda_graphs"] and device.type != "cuda":
                 raise SetupError("cuda_graphs=true needs a CUDA GPU.")
         choose_mode(config["wandb"]["mode"])
-        data = load_data(config)
+        with _explained(f"dataset={config['dataset']['name']}"):
+            data = load_data(config)
         names.append(results.run_name(config, data.fingerprint))
         folder = Path(config["output_dir"], "runs", names[-1])
         require_same_data(RunFolder(folder, print, writer=False).earlier_result(), data, folder)
         shape = json.dumps({k: v for k, v in config.items() if k not in ("seed", "lr", "epochs")})
         if shape not in tried:
             tried.add(shape)
-            try:
+            with _explained(
+                " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
+            ):
                 _check_batches(config, assemble(config, data, torch.device("cpu")))
-            except Exception as error:
-                cause = (
-                    error
-                    if isinstance(error, SetupError)
-                    else f"{type(error).__name__}: {first_line(error)}"
-                )
-                job = " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
-                raise SetupError(f"{job}: {cause}") from error
     return names
+
+
+@contextmanager
+def _explained(subject: str) -> Iterator[None]:
+    """What fails here is most often a user's own model or data."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{subject}: {error}") from error
+    except Exception as error:
+        raise SetupError(
+            f"{subject}: {type(error).__name__}: {first_line(error)}\n"
+            "HYDRA_FULL_ERROR=1 shows the traceback."
+        ) from error
 
 
 def _check_batches(config: Mapping[str, Any], parts: Assembly) -> None:

@@ -1,0 +1,3 @@
+# @package _global_
+# Chosen on the validation split.
+lr: ${by_mode:{DFA:3e-3, shallow:3e-3, default:1e-3}}
