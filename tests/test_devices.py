@@ -86,12 +86,14 @@ def test_fake_tensors_find_no_stray_device(mode):
 
 @pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "sDFA", "DRTP", "shallow"])
 def test_compiling_gives_one_graph_and_the_same_gradients(mode):
+    if mode == "FA" and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9's compiler mixes up the arguments of the convolution's backward")
     torch.compiler.reset()
     model = convnet()
     twin, example = copy.deepcopy(model), batch(2, 8, 8)[0]
     rule, twin_rule = (fa_runner.attach(net, mode, example=example) for net in (model, twin))
     twin.compile(fullgraph=True, backend="aot_eager")
-    with torch._dynamo.config.patch(error_on_recompile=False) as _:
+    with torch._dynamo.config.patch(error_on_recompile=False):
         for step in range(4):
             torch._dynamo.config.error_on_recompile = step > 1
             x, y = batch(2, 8, 8)

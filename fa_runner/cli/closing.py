@@ -13,7 +13,7 @@ from fa_runner.training.tracking import Tracker
 
 
 def close_sweep(
-    config: Mapping[str, Any], names: list[str] | None, known: Mapping[str, dict[str, Any]]
+    config: Mapping[str, Any], names: list[str], known: Mapping[str, dict[str, Any]]
 ) -> int:
     """The exit status. `known` holds results in memory, which a full disk cannot have lost."""
     output_dir, display = Path(config["output_dir"]), Display()
@@ -30,5 +30,5 @@ def close_sweep(
         tracker.start(name=f"comparison-{output_dir.name}", job_type="comparison")
         tracker.log_table("comparison", *data_table(comparison))
         tracker.finish({}, exit_code=0)
-    statuses = [runs[name].status if name in runs else "failed" for name in names or runs]
+    statuses = [runs[name].status if name in runs else "failed" for name in names]
     return int(any(status in ("failed", "interrupted") for status in statuses))

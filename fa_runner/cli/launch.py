@@ -18,7 +18,6 @@ from fa_runner.cli.sweep import Sweep
 from fa_runner.errors import first_line
 
 Result = dict[str, Any]
-_WORST_SCORE = 1e30  # sweeper plug-ins die on a NaN
 
 
 class Terminated(KeyboardInterrupt):
@@ -62,29 +61,26 @@ def process_group() -> Iterator[None]:
 
 @dataclass
 class _Task:
-    """What a launcher pickles and calls. It returns the validation error, for a sweeper."""
+    """What a launcher pickles and calls."""
 
     import_path: list[str]
     threads: int | None
 
-    def __call__(self, composed: DictConfig) -> float:
+    def __call__(self, composed: DictConfig) -> None:
         from fa_runner.training.job import run_job
 
         sys.path += [place for place in self.import_path if place not in sys.path]
         config = plain_config(composed, HydraConfig.get().runtime.choices)
         config["threads"] = config["threads"] or self.threads
         with sigterm_interrupts():
-            result = run_job(config)
-        if result["val_accuracy"] is not None:
-            return 100 - result["val_accuracy"]
-        return _WORST_SCORE if result["val_loss"] is None else result["val_loss"]
+            run_job(config)
 
 
 def launch(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> list[Result]:
     """The results of the jobs, if they ran in this process."""
     from fa_runner.training.job import run_job
 
-    if sweep.launcher == "basic" and sweep.enumerated:
+    if sweep.launcher == "basic":
         # Hydra's own loop would compose every config twice more, and stop at the first error.
         return [run_job(config) for config in sweep.jobs]
     try:
@@ -101,6 +97,4 @@ def _threads_each(sweep: Sweep) -> int | None:
     import joblib
 
     workers = joblib.effective_n_jobs(sweep.workers) if sweep.workers else len(sweep.jobs)
-    if sweep.enumerated:
-        workers = min(workers, len(sweep.jobs))
-    return max(1, joblib.cpu_count() // workers)
+    return max(1, joblib.cpu_count() // min(workers, len(sweep.jobs)))

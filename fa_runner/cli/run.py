@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import yaml
+from hydra._internal.hydra import Hydra
 
 import fa_runner
 from fa_runner.cli.failure import exit_status
@@ -76,13 +76,13 @@ def _new_output_dir() -> str:
     return from_first_rank(lambda: name)
 
 
-def _train(hydra: Any, sweep: Sweep, import_path: list[str]) -> int:
+def _train(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> int:
     from fa_runner.cli.closing import close_sweep
     from fa_runner.ranks import rank, world_size
     from fa_runner.training.preflight import check_jobs
 
-    if world_size() > 1 and (sweep.launcher != "basic" or not sweep.enumerated):
-        raise SetupError("torchrun cannot be combined with a launcher or sweeper plug-in.")
+    if world_size() > 1 and sweep.launcher != "basic":
+        raise SetupError("torchrun cannot be combined with a launcher.")
     names = check_jobs(sweep.jobs, run_here=sweep.launcher != "submitit_slurm")
     first = sweep.jobs[0]
     if first["dry_run"]:
@@ -92,4 +92,4 @@ def _train(hydra: Any, sweep: Sweep, import_path: list[str]) -> int:
         return 0
     Path(first["output_dir"]).mkdir(parents=True, exist_ok=True)
     known = dict(zip(names, launch(hydra, sweep, import_path), strict=False))
-    return close_sweep(first, names if sweep.enumerated else None, known) if rank() == 0 else 0
+    return close_sweep(first, names, known) if rank() == 0 else 0

@@ -32,7 +32,6 @@ class Sweep:
     varied: list[list[str]]  # for each job, its values of the swept keys
     launcher: str
     workers: int | None  # joblib's n_jobs
-    enumerated: bool  # false if a sweeper plug-in picks the jobs, and `jobs` holds only their base
 
 
 def quoted(text: str) -> str:
@@ -55,27 +54,33 @@ def plan_sweep(hydra: Hydra, arguments: Sequence[str], multirun: bool, new_folde
     if not multirun and choices["hydra/launcher"] != "basic":
         raise SetupError("A launcher runs only sweeps. Add -m.")
 
-    listed = multirun and choices["hydra/sweeper"] == "basic"
-    if listed:
-        preset = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
-        swept = [o for o in _parsed(parser, preset + overrides) if not o.is_hydra_override()]
-        _require_size(swept, master.limits.jobs)
-        each = BasicSweeper.split_arguments(swept, None)[0]
-        searchpath = [o for o in overrides if o.startswith("hydra.searchpath")]
-        configs = _job_configs(hydra, parser, [[*job, *searchpath] for job in each])
-        # Jobs come out the same where a swept variable does not concern them.
-        distinct = {repr(config): (config, job) for config, job in zip(configs, each, strict=True)}
-        jobs, each = [config for config, _ in distinct.values()], [j for _, j in distinct.values()]
-        common = set(each[0]).intersection(*each)
-        varied = [[override for override in job if override not in common] for job in each]
-    else:
-        # Under a sweeper plug-in the swept keys keep their defaults, and only that is checked.
-        jobs, varied = [plain_config(master, choices)], [[]]
+    if choices["hydra/sweeper"] != "basic":
+        raise SetupError("Only Hydra's basic sweeper is supported. List the values to try.")
+
+    jobs, varied = (
+        _expand(hydra, parser, master, overrides)
+        if multirun
+        else ([plain_config(master, choices)], [[]])
+    )
     require_tunable(jobs[0]["tune"], jobs)
     workers = master.hydra.launcher.get("n_jobs")
-    return Sweep(
-        overrides, jobs, varied, choices["hydra/launcher"], workers, listed or not multirun
-    )
+    return Sweep(overrides, jobs, varied, choices["hydra/launcher"], workers)
+
+
+def _expand(
+    hydra: Hydra, parser: OverridesParser, master: DictConfig, overrides: list[str]
+) -> tuple[list[dict[str, Any]], list[list[str]]]:
+    preset = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
+    swept = [o for o in _parsed(parser, preset + overrides) if not o.is_hydra_override()]
+    _require_size(swept, master.limits.jobs)
+    each = BasicSweeper.split_arguments(swept, None)[0]
+    common = set(each[0]).intersection(*each)
+    searchpath = [override for override in overrides if override.startswith("hydra.searchpath")]
+    configs = _job_configs(hydra, parser, [[*job, *searchpath] for job in each])
+    # Jobs come out the same where a swept variable does not concern them.
+    distinct = {repr(config): (config, job) for config, job in zip(configs, each, strict=True)}
+    varied = [[o for o in job if o not in common] for _, job in distinct.values()]
+    return [config for config, _ in distinct.values()], varied
 
 
 def _job_configs(
@@ -133,7 +138,7 @@ def _require_size(overrides: list[Override], limit: Any) -> None:
     sizes = {}
     for override in overrides:
         if override.is_sweep_override() and not override.is_discrete_sweep():
-            raise SetupError(f"{override.input_line} needs a sweeper plug-in. List the values.")
+            raise SetupError(f"{override.input_line} is no list of values. Write them out.")
         values = override.sweep_string_iterator() if override.is_sweep_override() else iter("1")
         sizes[override.key_or_group] = sum(1 for _ in itertools.islice(values, int(limit) + 1))
     if not all(sizes.values()):

@@ -1,8 +1,9 @@
 """Which signal each layer gets, in words, read from the same plan that places the hooks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from fa_runner.errors import listing
 from fa_runner.layers.dataflow import Node
@@ -16,36 +17,39 @@ class Wire:
     signal: str
 
 
+Signals = dict[tuple[str, str], None]  # (how, sender) pairs, as an ordered set
+
+
 def describe_wiring(model: nn.Module, plan: Plan) -> list[Wire]:
-    named = dict(model.named_parameters())
     arriving = _arriving_signals(plan)
-    rows: dict[str, tuple[str, dict[tuple[str, str], None], list[nn.Parameter]]] = {}
+    signals: dict[tuple[str, str], Signals] = {}
     for node in plan.flow.nodes:
-        if node.layer:
-            rows.setdefault(node.name, (node.layer.kind, {}, node.layer.parameters()))[1].update(  # type: ignore[arg-type]
-                arriving[node]
-            )
-        for name in node.reads:
-            owner = name.rpartition(".")[0]
-            module = model.get_submodule(owner)
-            whole = owner and not any(module.children())
-            key, kind = (owner, type(module).__name__) if whole else (name, "parameter")
-            _, signals, parameters = rows.setdefault(key, (kind, {}, []))
-            signals.update(arriving[node])
-            parameters.append(named[name])
-    wires = [
-        Wire(name, kind, _in_words(signals) if any(p.requires_grad for p in used) else "frozen")
-        for name, (kind, signals, used) in rows.items()
-    ]
-    return wires + [
-        Wire(ly.name, ly.kind, "not reached") for ly in plan.layers if ly.name not in rows
-    ]
+        for name, kind, parameters in _parts(model, node):
+            reaching = signals.setdefault((name, kind), {})
+            if any(parameter.requires_grad for parameter in parameters):
+                reaching.update(arriving[node])
+    for layer in plan.layers:
+        signals.setdefault((layer.name, layer.kind), {("not reached", ""): None})
+    return [Wire(*part, _in_words(found) or "frozen") for part, found in signals.items()]
 
 
-def _arriving_signals(plan: Plan) -> dict[Node, dict[tuple[str, str], None]]:
-    """For each node, the (rule, sender) pairs whose signals reach its output, as an ordered set."""
+def _parts(model: nn.Module, node: Node) -> Iterator[tuple[str, str, list[Tensor]]]:
+    """The name, kind and parameters of each row that this node belongs to."""
+    if node.layer:
+        yield node.name, node.layer.kind, node.layer.parameters()
+    for name in node.reads:
+        owner = name.rpartition(".")[0]
+        module = model.get_submodule(owner)
+        if owner and not list(module.children()):
+            yield owner, type(module).__name__, [model.get_parameter(name)]
+        else:
+            yield name, "parameter", [model.get_parameter(name)]
+
+
+def _arriving_signals(plan: Plan) -> dict[Node, Signals]:
+    """What reaches each node's output."""
     tapped = plan.tapped_nodes()
-    arriving: dict[Node, dict[tuple[str, str], None]] = {node: {} for node in plan.flow.nodes}
+    arriving: dict[Node, Signals] = {node: {} for node in plan.flow.nodes}
     for node in plan.flow.outputs:
         arriving[node]["true gradient", ""] = None
     for node in reversed(plan.flow.nodes):
@@ -61,7 +65,7 @@ def _arriving_signals(plan: Plan) -> dict[Node, dict[tuple[str, str], None]]:
     return arriving
 
 
-def _in_words(signals: dict[tuple[str, str], None]) -> str:
+def _in_words(signals: Signals) -> str:
     senders: dict[str, list[str]] = {}
     for how, sender in signals:
         senders.setdefault(how, []).append(sender)

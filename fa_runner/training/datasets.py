@@ -37,9 +37,7 @@ def _load(spec_json: str, data_dir: str) -> Data:
     reading = {key: spec[key] for key in ("task", "workers") if key in spec}
     if spec.get("_target_"):
         loader = targets.locate("dataset", spec)
-        options = targets.options_of(
-            spec, *reading, *(k for k in ("train", "test") if not spec.get(k, 1))
-        )
+        options = targets.options_of(spec, *reading)
         options = targets.accepted(loader, data_dir=data_dir, **reading) | options
         built = targets.call("dataset", loader, **options)
     else:
