@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def plain_loop(data_dir: Path, device: torch.device) -> Callable[[], None]:
 def biotorch_step(network: nn.Sequential, x: Tensor, y: Tensor) -> Callable[[], None]:
     from biotorch.module.biomodule import BioModule
 
+    warnings.filterwarnings("ignore", "Using a non-full backward hook")
     with contextlib.redirect_stdout(None):
         model = BioModule(copy.deepcopy(network), mode="dfa", output_dim=10).to(x.device)
     optimizer, criterion, x = (

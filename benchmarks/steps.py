@@ -14,12 +14,7 @@ from benchmarks.workloads import Bench, run_epoch
 from fa_runner.training.assembly import build_model
 from fa_runner.training.learner import Learner, Tally
 
-DEEP = (
-    "dataset=mnist",
-    "model=topology",
-    "model.spec=" + "FC_1000_" * 4 + "FC_10",
-    "batch_size=256",
-)
+DEEP = ("dataset=mnist", "model.hidden=[1000,1000,1000,1000]", "batch_size=256")
 CONV = "model.spec=CONV_64_3_1_1_CONV_256_3_1_1_FC_1000_FC_1000_FC_10"
 
 
@@ -57,13 +52,16 @@ def biotorch(bench: Bench) -> None:
 
 
 def rules(bench: Bench) -> None:
-    steps = {
-        mode: _step(bench.learner(f"mode={mode}", *DEEP)) for mode in ("BP", "DFA", "DRTP", "FA")
-    }
-    seconds = interleaved(steps, rounds=21, calls=5)
-    for mode, limit in (("DFA", 0.8), ("DRTP", 0.8), ("FA", 1.1)):
-        detail = f"{1e3 * seconds[mode]:.1f} ms against {1e3 * seconds['BP']:.1f}"
-        at_most(f"{mode} step over our BP step", seconds[mode] / seconds["BP"], limit, detail)
+    for activation in ("relu", "tanh"):
+        network = (*DEEP, f"model.activation={activation}")
+        steps = {
+            m: _step(bench.learner(f"mode={m}", *network)) for m in ("BP", "DFA", "DRTP", "FA")
+        }
+        seconds = interleaved(steps, rounds=21, calls=4)
+        for mode, limit in (("DFA", 0.8), ("DRTP", 0.8), ("FA", 1.1)):
+            detail = f"{1e3 * seconds[mode]:.1f} ms against {1e3 * seconds['BP']:.1f}"
+            ratio = seconds[mode] / seconds["BP"]
+            at_most(f"{mode} step over our BP step, {activation}", ratio, limit, detail)
 
 
 def epochs(bench: Bench) -> None:

@@ -144,7 +144,7 @@ def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
 
 
 def test_the_yaml_and_python_defaults_agree(configs):
-    (config,) = configs("preconditioner=kfac")
+    (config,) = configs("preconditioner=kfac", "model=cnn")
     for group, target in (("preconditioner", fa_runner.KFAC), ("mode", fa_runner.DirectRule)):
         for name, parameter in inspect.signature(target).parameters.items():
             if name in config[group] and name != "diagonal":
@@ -208,4 +208,4 @@ def test_what_the_folder_name_depends_on(configs, monkeypatch):
 
 def test_released_folder_names_stay_as_they_are(configs):
     """If this fails because a key was added, list it in `results.ADDED_KEYS`."""
-    assert results.run_name(configs()[0], "") == "PINNED"
+    assert results.run_name(configs()[0], "") == "DFA-digits-mlp-s0-5806a94d74"

@@ -135,6 +135,12 @@ def test_fusing_and_channels_last_change_only_the_rounding(fa_run, monkeypatch):
     assert_same(fast, plain, 1e-4)
 
 
+def test_preparing_several_batches_at_once_changes_nothing(fa_run, monkeypatch):
+    together = fa_run(*SMALL, "dataset.crop=1").weights
+    monkeypatch.setattr("fa_runner.data.splits._PREPARED_NUMBERS", 0)
+    assert_same(together, fa_run(*SMALL, "dataset.crop=1").weights, 0)
+
+
 def test_the_cpu_settings_keep_float32_precision():
     backend.speed_up_cpu()
     left, right = torch.randn(300, 1000), torch.randn(1000, 700)

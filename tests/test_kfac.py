@@ -242,8 +242,13 @@ def test_step_control():
     assert_same([g.norm() for g in update.values()], [g.norm() for g in raw.values()])
     _, raw, free = stepped(copy.deepcopy(model), x, y, step_control="none")
     kl = sum((raw[name] * free[name]).sum() for name in raw) / 2
-    assert_same(stepped(copy.deepcopy(model), x, y, max_kl=2 * float(kl))[2], free)
-    assert_same(stepped(model, x, y, max_kl=float(kl) / 9)[2], {n: g / 3 for n, g in free.items()})
+    assert_same(
+        stepped(copy.deepcopy(model), x, y, step_control="kl", max_kl=2 * float(kl))[2], free
+    )
+    assert_same(
+        stepped(model, x, y, step_control="kl", max_kl=float(kl) / 9)[2],
+        {n: g / 3 for n, g in free.items()},
+    )
 
 
 def test_running_averages_warm_start_and_amortised_inverses():

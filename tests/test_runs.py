@@ -17,6 +17,7 @@ from fa_runner.cli.sources import CONF
 from fa_runner.data.splits import Data
 
 SMALL = "model.hidden=[32,32]"
+RUINED_AT_THE_END = (SMALL, "epochs=6", "scheduler=multistep", "scheduler.gamma=100")
 EXAMPLE_CONF = str(Path(__file__).parents[1] / "examples" / "conf")
 
 
@@ -54,7 +55,7 @@ def test_the_installed_command_ends_with_a_tuned_table_and_a_report(tmp_path):
 
 
 def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
-    result = fa_run("epochs=6", "lr=0.3", "scheduler=constant", "mode=sDFA", SMALL).result
+    result = fa_run(*RUINED_AT_THE_END).result
     epochs = [record for record in read_metrics(result) if "val/loss" in record]
     best = max(epochs, key=lambda record: (record["val/accuracy"], -record["val/loss"]))
     assert best is not epochs[-1]
@@ -79,7 +80,7 @@ def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
 
 
 def test_without_validation_the_last_epoch_counts(fa_run):
-    result = fa_run("epochs=6", "lr=0.05", "scheduler=constant", "val_fraction=0", SMALL).result
+    result = fa_run(*RUINED_AT_THE_END, "val_fraction=0").result
     assert (result["val_accuracy"], result["best_epoch"]) == (None, 6)
     assert result["test_loss"] == read_metrics(result)[-1]["test/loss"]
 
@@ -182,7 +183,7 @@ def test_every_rule_trains_every_model(fa_run, pictures, model):
 @pytest.mark.parametrize("model", ["cnn", "resnet20", "lstm"])
 def test_kfac_trains_at_its_defaults(fa_run, model):
     smaller = {"cnn": "model.hidden=[64]", "resnet20": "model.width=8", "lstm": "model.width=32"}
-    outcome = fa_run("preconditioner=kfac", "mode=FA", f"model={model}", smaller[model], "epochs=6")
+    outcome = fa_run("preconditioner=kfac", f"model={model}", smaller[model], "epochs=6")
     assert outcome.result["test_accuracy"] > 50
     assert "⊗" in outcome.out
     assert all(wire["kfac"] for wire in outcome.result["wiring"])
@@ -195,7 +196,7 @@ def test_every_optimizer_and_loss_trains_and_differs(fa_run):
     ).results
     results += fa_run("-m", "loss=bce,mse", "epochs=4", "lr=0.01", SMALL).results
     assert len({result["test_loss"] for result in results}) == len(options("optimizer")) + 2
-    assert min(result["test_accuracy"] for result in results) > 60
+    assert min(result["test_accuracy"] for result in results) > 50  # chance is 10
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ dataset:
 model:
   hidden: ${by_model:{mlp:${by_dataset:{synth_regression:[100,100], default:[500,500]}}}}
   activation: tanh
-  output_activation: ${by_dataset:{synth_regression:tanh}}
+  output_activation: ${by_model:{mlp:${by_dataset:{synth_regression:tanh, default:identity}}}}
   zero_init: ${by_mode:{BP:false, shallow:false, default:true}}
 loss: ${by_dataset:{synth_regression:mse, default:bce}}
 mode:

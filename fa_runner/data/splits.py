@@ -12,6 +12,7 @@ from fa_runner.data.transforms import Augmentation, Scaling
 from fa_runner.errors import SetupError
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
+_PREPARED_NUMBERS = 2**19
 _STREAMED_SAMPLE = 1000  # how many streamed samples the mean and deviation are taken from
 
 
@@ -31,11 +32,21 @@ class Split:
         draws: Sequence[Tensor] = (),
     ) -> Iterator[Pair]:
         """The model's inputs and the targets, for each batch of positions in this split."""
-        rows = self.rows[torch.cat(list(positions))].split([len(batch) for batch in positions])
-        for index, (inputs, targets) in enumerate(self.samples.read(rows)):
+        together = 1
+        if isinstance(self.samples, InMemory):
+            # For a small batch the calls cost more than the work, so several share them.
+            together = max(
+                1, _PREPARED_NUMBERS // (len(positions[0]) * self.samples.inputs[0].numel())
+            )
+        starts = range(0, len(positions), together)
+        rows = [self.rows[torch.cat(list(positions[at : at + together]))] for at in starts]
+        for at, (inputs, targets) in zip(starts, self.samples.read(rows), strict=True):
             if augmentation:
-                inputs = augmentation(inputs, draws[index])
-            yield (self.scaling(inputs) if self.scaling else inputs), targets
+                inputs = augmentation(inputs, torch.cat(list(draws[at : at + together])))
+            if self.scaling:
+                inputs = self.scaling(inputs)
+            sizes = [len(batch) for batch in positions[at : at + together]]
+            yield from zip(inputs.split(sizes), targets.split(sizes), strict=True)
 
     def head(self, count: int) -> Pair:
         return next(self.batches([torch.arange(min(count, len(self)))]))

@@ -32,7 +32,7 @@ class KFAC:
         factor_every: int = 10,
         inverse_every: int = 50,
         warm_start: int = 10,
-        step_control: str = "kl",
+        step_control: str = "norm",
         max_kl: float = 0.3,
         max_forward_block: int = 1024,
         max_backward_block: int = 256,
@@ -165,7 +165,8 @@ class KFAC:
         if self._step_control == "kl":
             # Half of gᵀF⁻¹g is the KL divergence that a step of rate 1 would cause.
             kl = (
-                torch.stack([_dot(gradients[p], update) for p, update in updates.items()]).sum() / 2
+                torch.stack([(gradients[p] * update).sum() for p, update in updates.items()]).sum()
+                / 2
             )
             scale = dict.fromkeys(updates, (self._max_kl / kl.abs()).sqrt().clamp(max=1))
         elif self._step_control == "norm":
@@ -175,7 +176,3 @@ class KFAC:
                 )
         for parameter, update in updates.items():
             torch.mul(update, scale[parameter], out=gradients[parameter])
-
-
-def _dot(gradient: Tensor, update: Tensor) -> Tensor:
-    return torch.dot(gradient.flatten().to(update.dtype), update.flatten())
