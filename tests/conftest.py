@@ -32,4 +32,6 @@ def fa_run(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
-    return Runner(tmp_path, capsys, monkeypatch)
+    threads = torch.get_num_threads()
+    yield Runner(tmp_path, capsys, monkeypatch)
+    torch.set_num_threads(threads)

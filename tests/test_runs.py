@@ -5,6 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -15,6 +16,7 @@ from sklearn.datasets import load_digits
 import fa_runner
 from fa_runner.cli.sources import CONF
 from fa_runner.data.splits import Data
+from fa_runner.training.assembly import build_model
 
 SMALL = "model.hidden=[32,32]"
 RUINED_AT_THE_END = (SMALL, "epochs=6", "scheduler=multistep", "scheduler.gamma=100")
@@ -164,8 +166,6 @@ TINY = {
 
 @pytest.fixture
 def pictures(tmp_path):
-    import numpy as np
-
     images = np.random.default_rng(0).integers(0, 256, (24, 16, 16), dtype=np.uint8)
     np.savez(tmp_path / "pictures.npz", x=images, y=np.arange(24) % 3)
     return ("dataset=npz", f"dataset.path={tmp_path / 'pictures.npz'}", "batch_size=8")
@@ -178,6 +178,26 @@ def test_every_rule_trains_every_model(fa_run, pictures, model):
     for result in results:
         backprop = [wire for wire in result["wiring"] if "backprop" in wire["signal"]]
         assert bool(backprop) == (result["mode"] == "BP")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_users_model_may_call_view(fa_run, tmp_path, channels):
+    images = np.random.default_rng(0).integers(0, 256, (24, 8, 8, channels), dtype=np.uint8)
+    np.savez(tmp_path / "images.npz", x=images, y=np.arange(24) % 3)
+    data = ("dataset=npz", f"dataset.path={tmp_path / 'images.npz'}")
+    model = ("--config-dir", USER_CONF, "model=custom", "model._target_=user_code.Viewing")
+    results = fa_run("-m", "mode=BP,FA,DFA", *data, *model).results
+    assert [result["status"] for result in results] == ["finished"] * 3
+
+
+@pytest.mark.parametrize(("width", "channels_last"), [(8, False), (16, True)])
+def test_narrow_strided_shortcuts_stay_out_of_channels_last(width, channels_last):
+    spec = {"name": "resnet", "_target_": "fa_runner.models.resnet", "depth": 8, "width": width}
+    model = build_model({"model": spec, "seed": 0, "limits": {"parameters": 1e9}}, (3, 16, 16), 3)
+    seen = []
+    model.block2.skip[0].register_forward_hook(lambda module, args, output: seen.append(output))
+    model(torch.randn(2, 16, 16, 3).permute(0, 3, 1, 2))
+    assert seen[0].is_contiguous(memory_format=torch.channels_last) == channels_last
 
 
 @pytest.mark.parametrize("model", ["cnn", "resnet20", "lstm"])

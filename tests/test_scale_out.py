@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import joblib
 import pytest
 from commands import FA_RUN, ONE_THREAD, QUICK, USER_CONF, read_checkpoint, read_results
 from nets import assert_same
@@ -12,15 +13,7 @@ from nets import assert_same
 
 def table(folder):
     rows = csv.DictReader((folder / "comparison.csv").open(encoding="utf-8"))
-    return [
-        (
-            row["mode"],
-            row["n"],
-            row["test_accuracy"],
-            pytest.approx(float(row["test_loss"]), rel=1e-5),
-        )
-        for row in rows
-    ]
+    return [[row[key] for key in ("mode", "n", "test_accuracy", "test_loss")] for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -41,12 +34,10 @@ def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher):
     subprocess.run(
         [FA_RUN, *sweep, *QUICK, *launcher, f"output_dir={folder}"], check=True, capture_output=True
     )
-    assert table(folder) == table(fa_run(*sweep).folder)
-    import joblib
-
-    assert {result["threads"] for result in read_results(folder)} == {
-        max(1, joblib.cpu_count() // 2)
-    }
+    share = max(1, joblib.cpu_count() // 2)
+    assert {result["threads"] for result in read_results(folder)} == {share}
+    # The number of threads decides the order of sums.
+    assert table(folder) == table(fa_run(*sweep, f"threads={share}").folder)
 
 
 def test_two_ranks_match_one_process(fa_run, tmp_path):

@@ -17,6 +17,7 @@ from fa_runner.rules.attach import attach
 from fa_runner.rules.attached import AttachedRule
 from fa_runner.streams import seed_global_streams
 from fa_runner.training import datasets, targets
+from fa_runner.training.layout import choose_layout
 from fa_runner.training.losses import LOSSES, Loss
 
 Config = Mapping[str, Any]
@@ -87,15 +88,9 @@ def build_model(config: Config, input_shape: tuple[int, ...], outputs: int) -> n
     model = built()
     if not isinstance(model, nn.Module):
         raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
-    for module in model.modules():
-        # A user's model may call view(), which this layout would break.
-        if isinstance(module, nn.Conv2d) and _is_ours(config["model"]):
-            module.to(memory_format=torch.channels_last)
+    is_ours = str(config["model"]["_target_"]).startswith("fa_runner.")
+    choose_layout(model, may_call_view=not is_ours)
     return model
-
-
-def _is_ours(spec: Config) -> bool:
-    return str(spec["_target_"]).startswith("fa_runner.")
 
 
 def _attach_rule(config: Config, model: nn.Module, example: Tensor, loss: str) -> AttachedRule:

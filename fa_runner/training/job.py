@@ -1,7 +1,6 @@
 """One job of a sweep: skip it, resume it or start it, and record whatever becomes of it."""
 
 import dataclasses
-import gc
 import platform
 import secrets
 import time
@@ -25,6 +24,7 @@ from fa_runner.training.assembly import Assembly, assemble
 from fa_runner.training.datasets import load_data
 from fa_runner.training.display import Display
 from fa_runner.training.folder import RunFolder
+from fa_runner.training.garbage import collected_afterwards
 from fa_runner.training.learner import Learner
 from fa_runner.training.tracking import Tracker
 from fa_runner.training.trainer import Record, Trainer
@@ -37,14 +37,8 @@ def run_job(config: Mapping[str, Any]) -> Record:
     device = backend.choose_device(config["device"])
     backend.configure(config, device)
     data = load_data(config)
-    # Hooks tie a model and its rule in a cycle, which only the collector frees. Freezing spares
-    # it a walk over all that torch has imported, which takes longer than a small job does.
-    gc.freeze()
-    try:
+    with collected_afterwards():
         return _Job(config, data, device).run()
-    finally:
-        gc.collect()
-        gc.unfreeze()
 
 
 def require_same_data(earlier: Record | None, data: Data, folder: Path) -> None:

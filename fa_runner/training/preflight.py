@@ -16,6 +16,7 @@ from fa_runner.training import backend
 from fa_runner.training.assembly import Assembly, assemble
 from fa_runner.training.datasets import load_data
 from fa_runner.training.folder import RunFolder
+from fa_runner.training.garbage import collected_afterwards
 from fa_runner.training.job import require_same_data
 from fa_runner.training.tracking import choose_mode
 
@@ -39,9 +40,8 @@ def check_jobs(configs: Sequence[Mapping[str, Any]], *, run_here: bool) -> list[
         shape = json.dumps({k: v for k, v in config.items() if k not in ("seed", "lr", "epochs")})
         if shape not in tried:
             tried.add(shape)
-            with _explained(
-                " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
-            ):
+            subject = " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
+            with _explained(subject), collected_afterwards():
                 _check_batches(config, assemble(config, data, torch.device("cpu")))
     return names
 

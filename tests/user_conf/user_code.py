@@ -32,6 +32,18 @@ class Troubled(nn.Module):
     reached = 0
 
 
+class Viewing(nn.Module):
+    """Flattens as most tutorials do, which fails in channels-last."""
+
+    def __init__(self, input_shape, outputs):
+        super().__init__()
+        self.conv = nn.Conv2d(input_shape[0], 4, 3, padding=1)
+        self.fc = nn.Linear(4 * input_shape[1] * input_shape[2], outputs)
+
+    def forward(self, x):
+        return self.fc(self.conv(x).relu().view(len(x), -1))
+
+
 def blobs(samples, seed=0):
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(3, (samples,), generator=generator)
