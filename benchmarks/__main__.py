@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import scaling, steps
+from benchmarks import profiles, scaling, steps
 from benchmarks.workloads import Bench
 from fa_runner.training import backend
 
 ALL = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(steps.epochs, steps.biotorch, steps.rules, steps.angles, steps.kfac),
+        *(steps.epochs, steps.biotorch, steps.rules, steps.angles, steps.kfac, profiles.profiles),
         *(scaling.activations, scaling.startup, scaling.sweep, scaling.samples),
     )
 }

@@ -30,14 +30,13 @@ def _against_biotorch(bench: Bench, name: str, target: float, calls: int, *overr
     plain.to(batch.inputs.device)
     floor = peers.products_alone(plain, batch.inputs)
     theirs = peers.biotorch_step(_in_default_layout(plain), batch.inputs, batch.targets)
-    rivals = {"ours": _step(learner), "theirs": peers.stock_products()(theirs), "helped": theirs}
-    ms = {
-        k: 1e3 * v for k, v in interleaved(rivals | {"floor": floor}, rounds=7, calls=calls).items()
-    }
-    detail = (
-        f"{ms['ours']:.1f} ms against {ms['theirs']:.1f}; floor {ms['floor']:.1f}; "
-        f"{ms['helped'] / ms['ours']:.2f}× if BioTorch gets our oneDNN setting"
-    )
+    rivals = {"ours": _step(learner), "theirs": peers.stock_products()(theirs), "floor": floor}
+    if torch.backends.mkldnn.matmul.fp32_precision == "bf16":
+        rivals["helped"] = theirs
+    ms = {k: 1e3 * v for k, v in interleaved(rivals, rounds=15, calls=calls).items()}
+    detail = f"{ms['ours']:.1f} ms against {ms['theirs']:.1f}; floor {ms['floor']:.1f}"
+    if "helped" in ms:
+        detail += f"; {ms['helped'] / ms['ours']:.2f}× if BioTorch gets our oneDNN setting"
     at_least(f"DFA step against BioTorch's, {name}", ms["theirs"] / ms["ours"], target, detail)
 
 
@@ -46,9 +45,9 @@ def _in_default_layout(network: nn.Sequential) -> nn.Sequential:
 
 
 def biotorch(bench: Bench) -> None:
-    _against_biotorch(bench, "784-4×1000-10", 1.6, 8, *DEEP)
+    _against_biotorch(bench, "784-4×1000-10", 1.6, 5, *DEEP)
     colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}", "batch_size=100")
-    _against_biotorch(bench, "CIFAR-10 conv net", 1.8, 2, *colour, "model=topology", CONV)
+    _against_biotorch(bench, "CIFAR-10 conv net", 1.8, 1, *colour, "model=topology", CONV)
 
 
 def rules(bench: Bench) -> None:

@@ -128,7 +128,7 @@ def test_frozen_features_are_reused_only_where_that_changes_nothing(fa_run, monk
 def test_fusing_and_channels_last_change_only_the_rounding(fa_run, monkeypatch):
     shared = (*SMALL, "model.channels=[4,4]", "optimizer=sgd", "mode=DKP", "deterministic=true")
     fast = fa_run(*shared).weights
-    monkeypatch.setattr(assembly, "_is_ours", lambda spec: False)
+    monkeypatch.setattr("fa_runner.training.layout._corrupts_memory", lambda convolution: True)
     plain = fa_run(*shared, "+optimizer.fused=false").weights
     torch.use_deterministic_algorithms(False)
     assert fast["conv2.weight"].stride() != plain["conv2.weight"].stride()

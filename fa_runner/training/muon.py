@@ -54,7 +54,9 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which bring the singular values to about 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T
-    result = (matrix / matrix.norm().clamp(min=1e-20)).bfloat16().contiguous()
+    result = (matrix / matrix.norm().clamp(min=1e-20)).contiguous()
+    if result.is_cuda:  # most CPUs only emulate bf16, and slowly
+        result = result.bfloat16()
     for _ in range(5):
         gram = result @ result.T
         polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
