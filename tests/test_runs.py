@@ -210,11 +210,16 @@ def test_kfac_trains_at_its_defaults(fa_run, model):
     assert all(angles["preconditioned"] > 0 for angles in outcome.result["angles"].values())
 
 
+def test_the_table_shows_a_network_that_changed_with_the_optimizer(fa_run):
+    outcome = fa_run("-m", SMALL, "optimizer=adam,sgd")
+    with (outcome.folder / "comparison.csv").open(encoding="utf-8") as table:
+        assert [row["model.activation"] for row in csv.DictReader(table)] == ["tanh", "relu"]
+
+
 def test_every_optimizer_and_loss_trains_and_differs(fa_run):
-    results = fa_run(
-        "-m", "optimizer=glob(*)", "mode=KP", "epochs=10", "batch_size=32", SMALL
-    ).results
-    results += fa_run("-m", "loss=bce,mse", "epochs=4", "lr=0.01", SMALL).results
+    sweep = ("-m", SMALL, "model.activation=relu")
+    results = fa_run(*sweep, "optimizer=glob(*)", "mode=KP", "epochs=10", "batch_size=32").results
+    results += fa_run(*sweep, "loss=bce,mse", "epochs=4", "lr=0.01").results
     assert len({result["test_loss"] for result in results}) == len(options("optimizer")) + 2
     assert min(result["test_accuracy"] for result in results) > 50  # chance is 10
 

@@ -120,7 +120,10 @@ def _follows(owners: Sequence[str], key: str, groups: Sequence[Group]) -> bool:
 
 def _follows_names(key: str, groups: Sequence[Group]) -> bool:
     """Whether the key only changes along with a choice, as `model.spec` does with the model."""
-    return _follows([*_NAMES, *(["mode.name"] if key.startswith("mode.") else [])], key, groups)
+    group = key.partition(".")[0]
+    if group in ("model", "dataset"):  # a tuned default may change these along with the optimizer
+        return _follows([f"{group}.name"], key, groups)
+    return _follows([*_NAMES, *(["mode.name"] if group == "mode" else [])], key, groups)
 
 
 def _order(key: str, value: Any) -> tuple[int, float, str]:
