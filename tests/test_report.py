@@ -206,3 +206,44 @@ def test_a_damaged_result_is_left_out_and_a_newer_one_refused(add, report, tmp_p
     assert "Upgrade" in capsys.readouterr().err
     assert main([str(tmp_path / "figures")]) == 2
     assert "No runs" in capsys.readouterr().err
+
+
+def test_what_differs_along_with_a_choice_is_shown_unless_the_choice_brings_it(add, report, capsys):
+    def config(mode, optimizer, epochs, activation, **options):
+        return {
+            "mode": {"name": mode, "feedback_bits": None, "layers": None, **options},
+            "optimizer": optimizer,
+            "model": {"name": "m", "activation": activation},
+            "epochs": epochs,
+        }
+
+    adam, sgd = {"name": "adam", "eps": 1e-8}, {"name": "sgd", "momentum": 0.9}
+    add("BP", config=config("BP", adam, 1, "tanh"))
+    add("KP", config=config("KP", sgd, 10, "relu"))
+    add("DRTP", config=config("DRTP", adam, 1, "tanh", feedback_bits=1, center_targets=True))
+    add("FA", config=config("FA", adam, 1, "tanh", layers={"fc2": "BP"}))
+    columns = list(report()[0])
+    shown = {"dataset", "model", "optimizer", "mode", "epochs", "model.activation", "lr"}
+    assert set(columns[: columns.index("n")]) == shown | {"mode.feedback_bits", "mode.layers.fc2"}
+    assert "differs from BP in optimizer, epochs, model.activation" in capsys.readouterr().out
+
+
+def test_another_optimizers_rate_is_no_edge_of_the_grid(add, report, capsys):
+    add(lr=0.001, val=95, config={"optimizer": {"name": "adam"}})
+    add(lr=0.1, config={"optimizer": {"name": "sgd"}})
+    assert [row["optimizer"] for row in report("--tune", "lr,optimizer")] == ["adam"]
+    assert "Widen" not in capsys.readouterr().out
+
+
+def test_seeds_are_averaged_however_often_their_angles_were_measured(add, report):
+    for seed in (0, 1):
+        add(seed=seed, config={"alignment": {"every": 100 * seed}})
+    assert [row["n"] for row in report()] == ["2"]
+
+
+def test_linked_sweeps_are_found_once(add, tmp_path):
+    add(under="elsewhere")
+    add(under="paper", seed=1)
+    (tmp_path / "paper" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "paper" / "loop").symlink_to(tmp_path / "paper")
+    assert sorted(run.seed for run in find_runs([tmp_path / "paper"])[0]) == [0, 1]

@@ -119,11 +119,12 @@ def _follows(owners: Sequence[str], key: str, groups: Sequence[Group]) -> bool:
 
 
 def _follows_names(key: str, groups: Sequence[Group]) -> bool:
-    """Whether the key only changes along with a choice, as `model.spec` does with the model."""
-    group = key.partition(".")[0]
-    if group in ("model", "dataset"):  # a tuned default may change these along with the optimizer
-        return _follows([f"{group}.name"], key, groups)
-    return _follows([*_NAMES, *(["mode.name"] if group == "mode" else [])], key, groups)
+    """Whether the key only changes with its own choice, as `model.spec` does with the model."""
+    owner, dot, option = ("dataset.data" if key == "data" else key).partition(".")
+    is_shared = "." in option or all(key in group.settings for group in groups)
+    if not dot or (owner == "mode" and is_shared):
+        return not _varies(key, groups)
+    return _follows([f"{owner}.name"], key, groups)
 
 
 def _order(key: str, value: Any) -> tuple[int, float, str]:
@@ -163,8 +164,10 @@ def _tuning_warnings(comparison: Comparison, row: Row) -> list[str]:
         warnings.append(
             f"{comparison.label(row.group)}: its settings were not run on the same seeds."
         )
+    # Another optimizer's rate is no part of this one's grid.
+    grid = [r for r in row.rivals if not any(_varies(name, [r, row.group]) for name in _NAMES)]
     for key in comparison.tuned:
-        values: set[Any] = {rival.settings.get(key) for rival in row.rivals}
+        values: set[Any] = {rival.settings.get(key) for rival in grid}
         best = row.group.settings.get(key)
         numeric = all(type(value) in (int, float) for value in values)
         if (

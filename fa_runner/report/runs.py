@@ -33,6 +33,7 @@ class Run:
         settings = results.settings(self.result["config"]) | {
             "data": self.result["data"]["fingerprint"]
         }
+        settings.pop("alignment.every", None)  # measuring changes nothing
         return {
             key: json.dumps(value, separators=(",", ":"), ensure_ascii=False)
             if isinstance(value, list | dict)
@@ -53,8 +54,13 @@ class Run:
 def find_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
     """The runs under these folders, and a warning for each that cannot be read."""
     runs, warnings = [], []
+    seen: set[Path] = set()
     for root in roots:
-        for place, subfolders, names in os.walk(root):
+        for place, subfolders, names in os.walk(root, followlinks=True):
+            if (real := Path(place).resolve()) in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
             subfolders[:] = sorted(n for n in subfolders if n != "wandb" and not n.startswith("."))
             if results.RESULT not in names:
                 continue
