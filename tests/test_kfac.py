@@ -331,3 +331,56 @@ def test_one_output_needs_its_loss_named():
     rule = fa_runner.attach(nn.Sequential(nn.Linear(3, 1)), "BP", example=torch.ones(2, 3))
     with pytest.raises(SetupError, match="bce"):
         fa_runner.KFAC(rule)
+
+
+@pytest.mark.parametrize("fisher", ["exact", "sampled"])
+def test_the_diagonal_is_that_of_one_sample_at_any_batch_size(fisher):
+    model, (x, y) = Net(lambda m, h: m.norm(h), norm=nn.LayerNorm(6)), batch(size=1)
+    single = stepped(copy.deepcopy(model), x, y, **PLAIN)[0]
+    rule = fa_runner.attach(model, "BP", example=x)
+    repeated = fa_runner.KFAC(rule, fisher=fisher, decay=0.9999, factor_every=1)
+    for _ in range(300):
+        gradients(model, rule, x.repeat_interleave(16, 0), y.repeat(16))
+        repeated.step()
+    expected, found = (k._structure.diagonal[1].moment.mean.sum() for k in (single, repeated))
+    assert float(found / expected) == pytest.approx(1, rel=0.25)
+
+
+@pytest.mark.parametrize("mode", ["BP", "DFA", "DRTP"])
+def test_training_goes_on_after_a_grad_scaler_overflows(mode):
+    model, (x, y) = mlp().float(), batch()
+    x = x.float()
+    scaler, before = torch.amp.GradScaler("cpu", init_scale=2.0**24), F.cross_entropy(model(x), y)
+    rule = fa_runner.attach(model, mode, example=x)
+    kfac, optimizer = fa_runner.KFAC(rule), torch.optim.SGD(model.parameters(), 0.03)
+    for _ in range(30):
+        optimizer.zero_grad()
+        rule.loss_scale = scaler.get_scale()
+        rule.set_targets(y)
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        kfac.step()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2.0**24
+    assert loss < before
+    assert all(moment.inverse.isfinite().all() for moment in kfac._structure.moments())
+
+
+def test_parameters_may_be_frozen_later():
+    model, (x, y) = Net(lambda m, h: m.norm(h), norm=nn.LayerNorm(6)), batch()
+    rule = fa_runner.attach(model, "BP", example=x)
+    kfac = fa_runner.KFAC(rule)
+    model.norm.requires_grad_(False)
+    F.cross_entropy(model(x), y).backward()
+    raw = model.fc1.weight.grad.clone()
+    kfac.step()
+    assert model.norm.weight.grad is None
+    assert not torch.allclose(model.fc1.weight.grad, raw)
+
+
+def test_a_model_in_place_of_the_rule_is_refused():
+    with pytest.raises(SetupError, match="attach"):
+        fa_runner.KFAC(mlp())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.kfac.blocks import KroneckerBlock
-from fa_runner.kfac.fisher import exact_errors, sampled_error
+from fa_runner.kfac.fisher import exact_errors, sampled_error, with_random_signs
 from fa_runner.kfac.structure import Structure
 from fa_runner.layers.base import Layer, MatrixLayer
 from fa_runner.layers.calls import in_backward, map_first_output, without_autocast
@@ -111,21 +111,19 @@ class Collector:
         self._sampling = self._passes.probing = True
         try:
             with without_autocast(output):
+                self.draws += 1
+                generator = stream(self._seed, "fisher", self.draws, rank(), device=output.device)
                 if self._fisher == "exact":
                     for error in exact_errors(self._loss, logits):
-                        self._send(laid_out, error)
+                        self._send(laid_out, with_random_signs(error, generator))
                 else:
-                    self.draws += 1
-                    generator = stream(
-                        self._seed, "fisher", self.draws, rank(), device=output.device
-                    )
                     self._send(laid_out, sampled_error(self._loss, logits, generator))
         finally:
             self._sampling = self._passes.probing = False
         return output
 
     def _send(self, output: Tensor, error: Tensor) -> None:
-        diagonal = self._structure.diagonal
+        diagonal = [block for block in self._structure.diagonal if block.parameter.requires_grad]
         *gradients, _ = torch.autograd.grad(
             output,
             [*(block.parameter for block in diagonal), self._watcher.anchor],
@@ -135,5 +133,5 @@ class Collector:
         )
         for block, gradient in zip(diagonal, gradients, strict=True):
             if gradient is not None:
-                # Sampled errors are independent, so the sum's square is the sum of the squares.
+                # The errors are uncorrelated, so on average the sum's square is the sum of squares.
                 block.add(gradient, self._per_example**2)

@@ -31,7 +31,7 @@ class Moment:
     def accumulate(self, addend: Tensor) -> None:
         self._sum = addend if self._sum is None else self._sum.add_(addend)
 
-    def commit(self, decay: float) -> None:
+    def commit(self, decay: float, *, may_overflow: bool) -> None:
         if self._sum is not None and self.count:
             count: float | Tensor = self.count
             if world_size() > 1:
@@ -39,9 +39,10 @@ class Moment:
                 average_over_ranks(count)
                 average_over_ranks(self._sum)
             self._sum /= count
-            self._updates += 1
-            rate = max(1 - decay, 1 / self._updates)
-            self.mean = self._sum if self.mean is None else self.mean.lerp_(self._sum, rate)
+            if not may_overflow or self._sum.isfinite().all():
+                self._updates += 1
+                rate = max(1 - decay, 1 / self._updates)
+                self.mean = self._sum if self.mean is None else self.mean.lerp_(self._sum, rate)
         self._sum, self.count = None, 0.0
 
     def invert(self, damping: float) -> None:

@@ -37,3 +37,9 @@ def exact_errors(loss: str, output: Tensor) -> Iterator[Tensor]:
         else:
             chance = output.softmax(-1)
             yield (chance - unit) * (chance * unit).sum(-1, keepdim=True).sqrt()
+
+
+def with_random_signs(error: Tensor, generator: torch.Generator) -> Tensor:
+    """Keeps each sample's square, and makes the products between samples average to zero."""
+    flipped = error.new_empty(*error.shape[:-1], 1).uniform_(generator=generator) < 0.5
+    return torch.where(flipped, -error, error)

@@ -41,6 +41,11 @@ class KFAC:
         from_activations: bool = False,
         seed: int = 0,
     ) -> None:
+        if not isinstance(rule, AttachedRule):
+            raise SetupError(
+                f"KFAC takes what attach returns, not a {type(rule).__name__}. "
+                'For backprop, give it fa_runner.attach(model, "BP", example=x).'
+            )
         require_choice("loss", loss, ("ce", "bce", "mse"))
         require_choice("fisher", fisher, ("sampled", "empirical", "exact"))
         require_choice("factors", factors, ("both", "forward", "backward"))
@@ -58,7 +63,7 @@ class KFAC:
         self._damping, self._decay, self._warm_start = damping, decay, warm_start
         self._factor_every, self._inverse_every = factor_every, inverse_every
         self._step_control, self._max_kl = step_control, max_kl
-        self._steps = 0
+        self._passes, self._steps = rule.passes, 0
         self._structure = find_structure(
             rule.model,
             rule.plan.flow,
@@ -151,8 +156,10 @@ class KFAC:
             if not any(moment.count for moment in moments):
                 raise RuntimeError("KFAC.step() needs a pass in training mode before it.")
             self._collector.add_real_gradients()
+            # A GradScaler raises its scale until a batch overflows, and then drops that batch.
+            may_overflow = bool(self._passes.loss_scale >= 2)
             for moment in moments:
-                moment.commit(self._decay)
+                moment.commit(self._decay, may_overflow=may_overflow)
         # At first the factors change quickly, so the gaps between inversions double.
         doubling = self._steps < self._inverse_every and self._steps & (self._steps - 1) == 0
         due = self._steps % self._inverse_every == 0 or (doubling and self._warm_start > 0)
