@@ -147,7 +147,7 @@ def test_the_yaml_and_python_defaults_agree(configs):
     (config,) = configs("preconditioner=kfac", "model=cnn")
     for group, target in (("preconditioner", fa_runner.KFAC), ("mode", fa_runner.DirectRule)):
         for name, parameter in inspect.signature(target).parameters.items():
-            if name in config[group] and name != "diagonal":
+            if name in config[group] and name not in ("diagonal", "from_activations"):
                 assert config[group][name] == parameter.default, name
 
 
@@ -209,3 +209,43 @@ def test_what_the_folder_name_depends_on(configs, monkeypatch):
 def test_released_folder_names_stay_as_they_are(configs):
     """If this fails because a key was added, list it in `results.ADDED_KEYS`."""
     assert results.run_name(configs()[0], "") == "DFA-digits-mlp-s0-09f01b43af"
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in (CONF / "experiment").iterdir()))
+def test_a_preset_leaves_another_model_as_it_is(configs, preset):
+    for model in ("model=vit", "model=lstm"):
+        assert configs(f"experiment={preset}", model)[0]["model"] == configs(model)[0]["model"]
+
+
+def test_a_preset_for_another_model_does_not_erase_an_option_of_the_same_name(configs):
+    model = configs("experiment=kfac_mnist", "model=cnn")[0]["model"]
+    assert model == configs("model=cnn")[0]["model"]
+
+
+@pytest.mark.parametrize("plus", ["", "+", "++"])
+def test_what_is_typed_beats_a_presets_sweep_with_any_prefix(configs, plus):
+    typed = (f"{plus}seed=5", f"{plus}preconditioner.damping=7")
+    (job,) = configs("-m", "experiment=best_mnist", "mode=BP", *typed)
+    assert (job["seed"], job["preconditioner"]["damping"]) == (5, 7)
+
+
+def test_an_option_goes_to_the_swept_choices_that_have_it(configs):
+    jobs = configs(
+        *("-m", "mode=DFA,DRTP", "mode.center_targets=false"),
+        *("preconditioner=none,kfac", "preconditioner.damping=1,5"),
+    )
+    found = [(j["mode"].get("center_targets"), j["preconditioner"].get("damping")) for j in jobs]
+    assert found == [(c, d) for c in (None, False) for d in (None, 1, 5)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-m mode=BP,DFA mode.center_targets=true", "has no option 'center_targets'"),
+        ("-m mode=DFA,DRTP mode.centre_targets=true", "has no option 'centre_targets'"),
+        ("-m experiment=drtp_mnist,drtp_mnist_fc2", "Add mode=BP,FA"),
+        ("dataset=custom dataset._target_=user_code.blobs +dataset.name=b", "is not passed"),
+    ],
+)
+def test_nothing_that_is_asked_for_is_dropped_silently(fa_run, arguments, message):
+    assert message in fa_run.error(*arguments.split(), "--cfg")

@@ -210,12 +210,6 @@ def test_kfac_trains_at_its_defaults(fa_run, model):
     assert all(angles["preconditioned"] > 0 for angles in outcome.result["angles"].values())
 
 
-def test_the_table_shows_a_network_that_changed_with_the_optimizer(fa_run):
-    outcome = fa_run("-m", SMALL, "optimizer=adam,sgd")
-    with (outcome.folder / "comparison.csv").open(encoding="utf-8") as table:
-        assert [row["model.activation"] for row in csv.DictReader(table)] == ["tanh", "relu"]
-
-
 def test_every_optimizer_and_loss_trains_and_differs(fa_run):
     sweep = ("-m", SMALL, "model.activation=relu")
     results = fa_run(*sweep, "optimizer=glob(*)", "mode=KP", "epochs=10", "batch_size=32").results

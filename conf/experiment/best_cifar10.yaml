@@ -8,7 +8,7 @@ defaults:
 optimizer:
   weight_decay: ${by_mode:{BP:0.5, KP:0.5, default:0.01}}
 lr: ${by_mode:{FA:1e-3, DRTP:1e-3, default:3e-3}}
-epochs: 8
+epochs: 10
 
 hydra:
   sweeper:

@@ -7,7 +7,7 @@ defaults:
 
 model:
   hidden: ${by_model:{mlp:[1000]}}
-  dropout: ${by_mode:{DRTP:0.0, default:0.2}}
+  dropout: ${by_model:{mlp:${by_mode:{DRTP:0.0, default:0.2}}}}
 batch_size: 200
 epochs: 10
 

@@ -3,5 +3,5 @@ defaults:
   - drtp_mnist_conv
 
 model:
-  freeze_conv: true
+  freeze_conv: ${by_model:{topology:true, cnn:true, lenet:true}}
 lr: ${by_mode:{FA:1.5e-4, sDFA:5e-4, DRTP:5e-4, shallow:5e-3, default:5e-5}}

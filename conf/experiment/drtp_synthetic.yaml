@@ -10,9 +10,9 @@ dataset:
   standardize: false
 model:
   hidden: ${by_model:{mlp:${by_dataset:{synth_regression:[100,100], default:[500,500]}}}}
-  activation: tanh
+  activation: ${by_model:{mlp:tanh}}
   output_activation: ${by_model:{mlp:${by_dataset:{synth_regression:tanh, default:identity}}}}
-  zero_init: ${by_mode:{BP:false, shallow:false, default:true}}
+  zero_init: ${by_model:{mlp:${by_mode:{BP:false, shallow:false, default:true}}}}
 loss: ${by_dataset:{synth_regression:mse, default:bce}}
 mode:
   # As in the protocol, but the gradient of the squared error has a factor of 2.

@@ -18,6 +18,7 @@ preconditioner:
   max_backward_block: 256
   memory_limit_mb: 2048
   diagonal: []
+  from_activations: true
 vars:
   kfac_lr: ${by_mode:{DRTP:0.03, sDFA:0.03, default:${by_model:{mlp:0.01, lstm:0.01, default:0.03}}}}
 lr: ${by_optimizer:{sgd:${vars.kfac_lr}, nag:${vars.kfac_lr}, default:1e-3}}

@@ -1,5 +1,3 @@
 # @package _global_
-# Chosen on the validation split: one network and one rate that suit every rule.
-model:
-  activation: tanh
+# Chosen on the validation split.
 lr: 3e-3

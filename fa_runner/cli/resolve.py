@@ -11,11 +11,13 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from fa_runner.cli.schema import GROUPS, check_config
 from fa_runner.errors import SetupError, first_line
 
+# Where a choice keeps a copy of its options, which a preset for another choice may overwrite.
+OWN_VALUES = "_own_"
 _LEFT_OUT = "<no value for this choice>"
 
 
 def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
-    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, the key is left out."""
+    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, it sets nothing."""
     by_lower = {str(name).lower(): value for name, value in table.items()}
     return by_lower.get(_root_[group].name.lower(), by_lower.get("default", _LEFT_OUT))
 
@@ -38,12 +40,19 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dic
                     f"`- override /{group}: <name>` under `defaults:`."
                 )
             name = composed[group].setdefault("name", str(choices[group]))
-            if name != choices[group] and choices[group] != "custom":
+            if name != choices[group] and choices[group] == "custom":
+                raise SetupError(
+                    f"{group}.name is not passed to the target. To pass a name, wrap the target in "
+                    f"a function; to label it, move its settings to {group}/{name}.yaml."
+                )
+            if name != choices[group]:
                 raise SetupError(
                     f"{group}.name={name} would only relabel {choices[group]}. Choose it with "
                     f"{group}={name}, or `- override /{group}: {name}` under `defaults:`."
                 )
     try:
+        for group in GROUPS:
+            _restore_own_values(composed[group])
         keys = [key for key in composed if key not in ("hydra", "vars")]
         config = _without_left_out({key: _resolved(composed[key]) for key in keys})
     except MissingMandatoryValue as error:
@@ -55,6 +64,14 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dic
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
     check_config(config)
     return config
+
+
+def _restore_own_values(options: DictConfig) -> None:
+    with open_dict(options):
+        if OWN_VALUES in options:
+            for key, value in options.pop(OWN_VALUES).items_ex(resolve=False):
+                if key in options and options[key] == _LEFT_OUT:
+                    options[key] = value
 
 
 def _resolved(value: Any) -> Any:

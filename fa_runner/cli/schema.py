@@ -133,6 +133,7 @@ BUILT_IN_OPTIONS: dict[str, Kind] = {
     **{f"preconditioner.max_{side}_block": COUNT for side in ("forward", "backward")},
     **{f"preconditioner.{k}": POSITIVE for k in ("max_kl", "memory_limit_mb")},
     "preconditioner.damping": NOT_NEGATIVE,
+    "preconditioner.from_activations": FLAG,
     "preconditioner.decay": FRACTION,
     "preconditioner.warm_start": _whole(0),
 }

@@ -15,6 +15,8 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fa_runner.cli.resolve import OWN_VALUES
+from fa_runner.cli.schema import GROUPS
 from fa_runner.errors import SetupError, first_line
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -36,9 +38,12 @@ class YamlSource(FileConfigSource):
         config, package = _parse(path, path.read_bytes())
         if package is None and config_path.startswith("experiment/"):
             package = "_global_"
-        return ConfigResult(
-            self.provider, self.full_path(), copy.deepcopy(config), {"package": package}
-        )
+        config = copy.deepcopy(config)
+        if package is None and config_path.partition("/")[0] in GROUPS:
+            config[OWN_VALUES] = {
+                k: v for k, v in config.items_ex(resolve=False) if k != "defaults"
+            }
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
 
 
 @functools.lru_cache(maxsize=256)

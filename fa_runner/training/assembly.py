@@ -113,7 +113,7 @@ def _build_kfac(config: Config, rule: AttachedRule, loss: str) -> KFAC | None:
     if not spec.get("_target_"):
         return None
     build = targets.locate("preconditioner", spec)
-    given = targets.accepted(build, loss=loss, seed=config["seed"], from_activations=True)
+    given = targets.accepted(build, loss=loss, seed=config["seed"])
     return targets.call("preconditioner", build, rule, **(given | targets.options_of(spec)))
 
 
