@@ -225,7 +225,7 @@ def test_what_differs_along_with_a_choice_is_shown_unless_the_choice_brings_it(a
     columns = list(report()[0])
     shown = {"dataset", "model", "optimizer", "mode", "epochs", "model.activation", "lr"}
     assert set(columns[: columns.index("n")]) == shown | {"mode.feedback_bits", "mode.layers.fc2"}
-    assert "differs from BP in optimizer, epochs, model.activation" in capsys.readouterr().out
+    assert "differs from BP in optimizer, model.activation, epochs" in capsys.readouterr().out
 
 
 def test_another_optimizers_rate_is_no_edge_of_the_grid(add, report, capsys):
