@@ -157,6 +157,7 @@ class KFAC:
                 raise RuntimeError("KFAC.step() needs a pass in training mode before it.")
             self._collector.add_real_gradients()
             # A GradScaler raises its scale until a batch overflows, and then drops that batch.
+            # Accumulation and a rank's share of a batch stay below 2, and are spared the wait.
             may_overflow = bool(self._passes.loss_scale >= 2)
             for moment in moments:
                 moment.commit(self._decay, may_overflow=may_overflow)
