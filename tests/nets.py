@@ -55,5 +55,5 @@ def copy_weights_to_feedback(model, rule):
         matrix.copy_(weight_of(model, key).detach())
 
 
-def assert_same(actual, expected, tolerance=1e-10):
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+def assert_same(actual, expected, tolerance=1e-10, **options):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, **options)
