@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export WANDB_ERROR_REPORTING := false
 
-.PHONY: run install test lint smoke bench
+.PHONY: run install test test-zoo lint smoke bench
 
 run: $(INSTALLED)
 	$(BIN)/fa-run -m mode=BP,FA,DFA,sDFA,DRTP,shallow seed=0,1,2
@@ -17,7 +17,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 # The tests' tensors are small, so two processes are faster than two threads.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=2 --dist=worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=2 --dist=worksteal -m 'not zoo'
+
+test-zoo: $(INSTALLED)
+	$(BIN)/pytest -q -m zoo
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import profiles, scaling, steps
 from benchmarks.workloads import Bench
-from fa_runner.training import backend
+from fa_runner.jobs import backend
 
 ALL = {
     benchmark.__name__: benchmark

@@ -11,7 +11,7 @@ from torch.profiler import profile
 from benchmarks.steps import DEEP
 from benchmarks.timing import report
 from benchmarks.workloads import Bench
-from fa_runner.training.learner import Learner, Tally
+from fa_runner.training.step import Learner, Tally
 
 _KINDS = {"aten::mm": "products", "aten::addmm": "products", "aten::_fused_adam_": "Adam"}
 _WORK = {

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from benchmarks.timing import at_most, interleaved
 from benchmarks.workloads import Bench
-from fa_runner.training.learner import Tally
+from fa_runner.training.step import Tally
 
 
 def _command(name: str, *arguments: str) -> Callable[[], object]:

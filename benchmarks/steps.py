@@ -12,7 +12,7 @@ from benchmarks import peers
 from benchmarks.timing import at_least, at_most, interleaved
 from benchmarks.workloads import Bench, run_epoch
 from fa_runner.training.assembly import build_model
-from fa_runner.training.learner import Learner, Tally
+from fa_runner.training.step import Learner, Tally
 
 DEEP = ("dataset=mnist", "model.hidden=[1000,1000,1000,1000]", "batch_size=256")
 CONV = "model.spec=CONV_64_3_1_1_CONV_256_3_1_1_FC_1000_FC_1000_FC_10"

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fa_runner.cli.sources import start_hydra
-from fa_runner.cli.sweep import plan_sweep
-from fa_runner.training import backend
+from fa_runner.config.sources import start_hydra
+from fa_runner.config.sweep import plan_sweep
+from fa_runner.jobs import backend
 from fa_runner.training.assembly import assemble
 from fa_runner.training.datasets import load_data
-from fa_runner.training.learner import Learner
-from fa_runner.training.trainer import Trainer
+from fa_runner.training.loop import Trainer
+from fa_runner.training.step import Learner
 
 
 @dataclass

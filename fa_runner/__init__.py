@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fa_runner.angles import alignment
     from fa_runner.errors import SetupError
+    from fa_runner.hooks.attach import attach
+    from fa_runner.jobs.restore import load_model
     from fa_runner.kfac.preconditioner import KFAC
     from fa_runner.layers.custom import register_layer
-    from fa_runner.rules.attach import attach
     from fa_runner.rules.base import DirectRule, LayerwiseRule
-    from fa_runner.training.restore import load_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,8 +31,8 @@ _HOMES = {
     "LayerwiseRule": "rules.base",
     "SetupError": "errors",
     "alignment": "angles",
-    "attach": "rules.attach",
-    "load_model": "training.restore",
+    "attach": "hooks.attach",
+    "load_model": "jobs.restore",
     "register_layer": "layers.custom",
 }
 

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fa_runner.graph.dataflow import downstream, upstream
+from fa_runner.hooks.attached import AttachedRule
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
-from fa_runner.layers.dataflow import downstream, upstream
 from fa_runner.layers.linear import Linear
 from fa_runner.layers.watch import Listener, Watcher
-from fa_runner.rules.attached import AttachedRule
 
 
 class Preconditioner(Protocol):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fa_runner.cli.sources import CONF
+from fa_runner.config.sources import CONF
 
 MODES = sorted(path.stem for path in (CONF / "mode").glob("*.yaml"))
 

@@ -13,11 +13,11 @@ from hydra._internal.hydra import Hydra
 
 import fa_runner
 from fa_runner.cli.failure import exit_status
-from fa_runner.cli.launch import Terminated, launch, process_group, sigterm_interrupts
-from fa_runner.cli.sources import CONF, start_hydra
-from fa_runner.cli.sweep import Sweep, plan_sweep
 from fa_runner.cli.usage import usage
+from fa_runner.config.sources import CONF, start_hydra
+from fa_runner.config.sweep import Sweep, plan_sweep
 from fa_runner.errors import SetupError
+from fa_runner.jobs.launch import Terminated, launch, process_group, sigterm_interrupts
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,9 +77,9 @@ def _new_output_dir() -> str:
 
 
 def _train(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> int:
-    from fa_runner.cli.closing import close_sweep
+    from fa_runner.jobs.closing import close_sweep
+    from fa_runner.jobs.preflight import check_jobs
     from fa_runner.ranks import rank, world_size
-    from fa_runner.training.preflight import check_jobs
 
     if world_size() > 1 and sweep.launcher != "basic":
         raise SetupError("torchrun cannot be combined with a launcher.")

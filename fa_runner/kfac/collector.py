@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.blocks import KroneckerBlock
 from fa_runner.kfac.fisher import exact_errors, sampled_error, with_random_signs
 from fa_runner.kfac.structure import Structure
 from fa_runner.layers.base import Layer, MatrixLayer
 from fa_runner.layers.calls import in_backward, map_first_output, without_autocast
 from fa_runner.layers.watch import Listener, Watcher
+from fa_runner.planning.readout import Readout
 from fa_runner.ranks import rank, world_size
-from fa_runner.rules.attached import AttachedRule
-from fa_runner.rules.readout import Readout
 from fa_runner.streams import stream
 
 

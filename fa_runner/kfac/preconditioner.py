@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError, require_choice
+from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.collector import Collector
 from fa_runner.kfac.structure import find_structure
+from fa_runner.planning.plan import NAME_THE_OUTPUT
 from fa_runner.ranks import world_size
-from fa_runner.rules.attached import AttachedRule
-from fa_runner.rules.plan import NAME_THE_OUTPUT
 
 
 class KFAC:

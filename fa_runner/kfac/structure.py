@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, listing, suggestion
+from fa_runner.graph.dataflow import Dataflow, Node
 from fa_runner.kfac.blocks import DiagonalBlock, KroneckerBlock
 from fa_runner.kfac.factor import Factor, Moment
 from fa_runner.layers.base import Layer, MatrixLayer
-from fa_runner.layers.dataflow import Dataflow, Node
 
 _COPIES = 3  # the running mean, its inverse, and the sum on its way into the mean
 

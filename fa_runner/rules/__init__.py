@@ -1,4 +1,4 @@
-"""The learning rules, and the machinery that attaches them to a model."""
+"""The learning rules, as mathematics alone."""
 
 from fa_runner.rules.backprop import BP
 from fa_runner.rules.base import Batch

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fa_runner.config import instantiate
 from fa_runner.data.splits import Data, Splits
 from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
+from fa_runner.hooks.attach import attach
+from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.preconditioner import KFAC
-from fa_runner.rules.attach import attach
-from fa_runner.rules.attached import AttachedRule
 from fa_runner.streams import seed_global_streams
-from fa_runner.training import datasets, targets
+from fa_runner.training import datasets
 from fa_runner.training.layout import choose_layout
 from fa_runner.training.losses import LOSSES, Loss
 
@@ -44,9 +45,9 @@ def assemble(config: Config, data: Data, device: torch.device) -> Assembly:
     _require_output_shape(rule, data.outputs)
     scheduler = config["scheduler"]
     schedule = functools.partial(
-        targets.locate("scheduler", scheduler), **targets.options_of(scheduler)
+        instantiate.locate("scheduler", scheduler), **instantiate.options_of(scheduler)
     )
-    targets.call("scheduler", schedule.func, 0.0, **schedule.keywords)
+    instantiate.call("scheduler", schedule.func, 0.0, **schedule.keywords)
     return Assembly(
         model,
         rule,
@@ -69,11 +70,11 @@ def loss_name(config: Config, data: Data) -> str:
 
 
 def build_model(config: Config, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    build = targets.locate("model", config["model"])
+    build = instantiate.locate("model", config["model"])
 
     def built() -> Any:
-        sizes = targets.accepted(build, input_shape=input_shape, outputs=outputs)
-        return targets.call("model", build, **(sizes | targets.options_of(config["model"])))
+        sizes = instantiate.accepted(build, input_shape=input_shape, outputs=outputs)
+        return instantiate.call("model", build, **(sizes | instantiate.options_of(config["model"])))
 
     count = 0
     # Counted with no memory behind it. A model that cannot be built so is not limited.
@@ -94,8 +95,8 @@ def build_model(config: Config, input_shape: tuple[int, ...], outputs: int) -> n
 
 
 def _attach_rule(config: Config, model: nn.Module, example: Tensor, loss: str) -> AttachedRule:
-    mode = targets.locate("mode", config["mode"])
-    options = targets.accepted(mode, loss=loss) | targets.options_of(config["mode"])
+    mode = instantiate.locate("mode", config["mode"])
+    options = instantiate.accepted(mode, loss=loss) | instantiate.options_of(config["mode"])
     if options["seed"] is None:
         options["seed"] = config["seed"]
     return attach(model, mode, example=example, **options)  # type: ignore[arg-type]
@@ -112,9 +113,9 @@ def _build_kfac(config: Config, rule: AttachedRule, loss: str) -> KFAC | None:
     spec = config["preconditioner"]
     if not spec.get("_target_"):
         return None
-    build = targets.locate("preconditioner", spec)
-    given = targets.accepted(build, loss=loss, seed=config["seed"])
-    return targets.call("preconditioner", build, rule, **(given | targets.options_of(spec)))
+    build = instantiate.locate("preconditioner", spec)
+    given = instantiate.accepted(build, loss=loss, seed=config["seed"])
+    return instantiate.call("preconditioner", build, rule, **(given | instantiate.options_of(spec)))
 
 
 def _build_optimizer(
@@ -127,16 +128,16 @@ def _build_optimizer(
     hidden = {ly.weight for ly in rule.plan.layers if ly.name not in rule.plan.output_layers}
     # A Kolen-Pollack matrix has to be treated exactly as its weight is.
     hidden |= {f.matrix for f in rule.circuit.links if f.layer and f.layer.weight in hidden}
-    build = targets.locate("optimizer", config["optimizer"])
+    build = instantiate.locate("optimizer", config["optimizer"])
     groups: list[dict[str, Any]] = [{"params": trained}]
     if getattr(build, "orthogonalizes", False):
         groups = [
             {"params": [p for p in trained if (p in hidden) == it], "orthogonalize": it}
             for it in (True, False)
         ]
-    fused = targets.accepted(build, fused=True) if device.type in ("cpu", "cuda") else {}
-    options = fused | targets.options_of(config["optimizer"])
+    fused = instantiate.accepted(build, fused=True) if device.type in ("cpu", "cuda") else {}
+    options = fused | instantiate.options_of(config["optimizer"])
     try:
-        return targets.call("optimizer", build, groups, lr=config["lr"], **options)
+        return instantiate.call("optimizer", build, groups, lr=config["lr"], **options)
     except ValueError as error:
         raise SetupError(f"optimizer={config['optimizer']['name']}: {error}") from error

@@ -5,13 +5,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from fa_runner.config import instantiate
 from fa_runner.data.samples import Source
 from fa_runner.data.splits import Data
 from fa_runner.data.torch_data import from_torch
 from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
 from fa_runner.streams import seed_global_streams
-from fa_runner.training import targets
 
 
 def load_data(config: Mapping[str, Any]) -> Data:
@@ -36,12 +36,12 @@ def _load(spec_json: str, data_dir: str) -> Data:
     seed_global_streams(0, "dataset")
     reading = {key: spec[key] for key in ("task", "workers") if key in spec}
     if spec.get("_target_"):
-        loader = targets.locate("dataset", spec)
-        options = targets.options_of(spec, *reading)
-        options = targets.accepted(loader, data_dir=data_dir, **reading) | options
-        built = targets.call("dataset", loader, **options)
+        loader = instantiate.locate("dataset", spec)
+        options = instantiate.options_of(spec, *reading)
+        options = instantiate.accepted(loader, data_dir=data_dir, **reading) | options
+        built = instantiate.call("dataset", loader, **options)
     else:
-        built = targets.options_of(spec, *reading)
+        built = instantiate.options_of(spec, *reading)
     if not isinstance(built, Source):
         built = from_torch(built, spec.get("_target_") or f"dataset={spec['name']}", **reading)
     return Data(built, standardize=standardize, test_fraction=test_fraction)

@@ -1,0 +1,113 @@
+"""Reading what was typed as Hydra's overrides, and composing a config from them."""
+
+import re
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fa_runner.config.resolve import OWN_VALUES
+from fa_runner.config.schema import GROUPS, SETTINGS
+from fa_runner.errors import SetupError, first_line, suggestion
+from fa_runner.results import flatten
+
+_PATH_KEYS = ("data_dir", "output_dir", "dataset.path")
+
+
+class NoSuchOption(SetupError):
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def normalised(hydra: Hydra, argument: str, multirun: bool) -> str:
+    key, equals, value = argument.partition("=")
+    if not equals and not key.startswith("~"):
+        raise SetupError(f"'{argument}' is not of the form key=value. See fa-run --help.")
+    bare = key.lstrip("+")
+    if bare in ("experiment", *SETTINGS):
+        key = bare
+    elif key == f"+{bare}" and "." in bare and bare.partition(".")[0] in GROUPS:
+        key = f"++{bare}"  # a preset, or one choice of a sweep, may have the option already
+    if key in _PATH_KEYS and value and value[0] not in "'\"$":
+        # Hydra's grammar has no room for the accents, brackets and = of real paths.
+        parts = value.split(",") if multirun and key != "output_dir" else [value]
+        value = ",".join(map(quoted, parts))
+    elif key in (*GROUPS, "experiment") and re.fullmatch(r"[\w,\- ]+", value) and value != "null":
+        options = hydra.config_loader.get_group_options(key)
+        by_lower = {option.lower(): option for option in options}
+        names = [name.strip() for name in value.split(",")]
+        for name in names:
+            if name.lower() not in by_lower:
+                raise SetupError(f"Unknown {key} '{name}'. {suggestion(name, options)}")
+        value = ",".join(dict.fromkeys(n if n in options else by_lower[n.lower()] for n in names))
+    return f"{key}{equals}{value}"
+
+
+def parsed(parser: OverridesParser, overrides: list[str]) -> list[Override]:
+    try:
+        return parser.parse_overrides(overrides)
+    except HydraException as error:
+        raise SetupError(
+            f"Cannot read '{getattr(error, 'override', overrides)}': {first_line(error)}.\n"
+            "Write lists as key=[1,2], and put a value with special characters in \"'quotes'\"."
+        ) from None
+
+
+def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
+    try:
+        return hydra.compose_config("config", overrides, mode)
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = suggestion(name, error.options) if error.options else ""
+        if group == "hydra/launcher":
+            hint = "Install the launcher with the extra `joblib` or `slurm`."
+        raise SetupError(f"Unknown {group or 'config'} '{name}'. {hint}") from None
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        if isinstance(error, SetupError):
+            raise
+        unknown = re.match(r"Could not override '([^']+)'\.\nTo append", str(error))
+        if not unknown:
+            cause = f": {first_line(error.__cause__)}" if error.__cause__ else ""
+            raise SetupError(first_line(error) + cause) from None
+    key = unknown[1]
+    rest = compose(hydra, [o for o in overrides if not o.startswith(f"{key}=")], mode)
+    known: Any = OmegaConf.to_container(rest)
+    group = key.partition(".")[0]
+    keys = [
+        *GROUPS,
+        "experiment",
+        *(k for k in flatten(known) if not re.match(f"hydra|.*{OWN_VALUES}", k)),
+    ]
+    if group not in GROUPS:
+        raise SetupError(f"Unknown key '{key}'. {suggestion(key, keys)}")
+    options = [option for option in known[group] if option not in ("_target_", "name", OWN_VALUES)]
+    raise NoSuchOption(
+        key,
+        f"{group}={rest.hydra.runtime.choices[group]} has no option '{key.partition('.')[2]}'. "
+        + (suggestion(key.partition(".")[2], options) if options else "")
+        + f"\nTo pass its target an argument that is not listed, write +{key}=…",
+    )
+
+
+def only_where_it_applies(hydra: Hydra, overrides: list[str], key: str) -> list[str]:
+    """The same overrides, with `key` set only for the choices that have such an option."""
+    group, _, option = key.partition(".")
+    rest = [o for o in overrides if not o.startswith(f"{key}=")]
+    typed = next(o for o in reversed(overrides) if o not in rest).partition("=")[2]
+    having = [
+        f"{name}:${{vars.{key}}}"
+        for name in hydra.config_loader.get_group_options(group)
+        if option in compose(hydra, [f"{group}={name}"], RunMode.MULTIRUN)[group].keys()  # noqa: SIM118
+    ]
+    chosen = quoted(f"${{by_{group}:{{{','.join(having)}}}}}")
+    return [*rest, f"++vars.{key}={typed}", f"++{key}={chosen}"]

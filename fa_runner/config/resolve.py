@@ -1,0 +1,86 @@
+"""From Hydra's composed config to the plain dict that the rest of the package sees."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from fa_runner.config.schema import GROUPS, check_config
+from fa_runner.errors import SetupError, first_line
+
+# Where a choice keeps a copy of its options, which a preset for another choice may overwrite.
+OWN_VALUES = "_own_"
+_LEFT_OUT = "<no value for this choice>"
+
+
+def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, it sets nothing."""
+    by_lower = {str(name).lower(): value for name, value in table.items()}
+    return by_lower.get(_root_[group].name.lower(), by_lower.get("default", _LEFT_OUT))
+
+
+def register_resolvers() -> None:
+    for group in GROUPS:
+        OmegaConf.register_new_resolver(
+            f"by_{group}", functools.partial(_by_choice, group), replace=True
+        )
+    OmegaConf.register_new_resolver("times", lambda a, b: a * b, replace=True)
+
+
+def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dict[str, Any]:
+    register_resolvers()
+    with open_dict(composed):
+        for group in GROUPS:
+            if not isinstance(composed.get(group), DictConfig):
+                raise SetupError(
+                    f"{group} must be chosen, not set. In a YAML file, list "
+                    f"`- override /{group}: <name>` under `defaults:`."
+                )
+            name = composed[group].setdefault("name", str(choices[group]))
+            if name != choices[group] and choices[group] == "custom":
+                raise SetupError(
+                    f"{group}.name is not passed to the target. To pass a name, wrap the target in "
+                    f"a function; to label it, move its settings to {group}/{name}.yaml."
+                )
+            if name != choices[group]:
+                raise SetupError(
+                    f"{group}.name={name} would only relabel {choices[group]}. Choose it with "
+                    f"{group}={name}, or `- override /{group}: {name}` under `defaults:`."
+                )
+    try:
+        for group in GROUPS:
+            _restore_own_values(composed[group])
+        keys = [key for key in composed if key not in ("hydra", "vars")]
+        config = _without_left_out({key: _resolved(composed[key]) for key in keys})
+    except MissingMandatoryValue as error:
+        raise SetupError(f"{error.full_key} needs a value: add {error.full_key}=…") from None
+    except OmegaConfBaseException as error:
+        raise SetupError(f"Cannot work out {error.full_key}: {first_line(error)}") from None
+    for owner, key in ((config, "data_dir"), (config, "output_dir"), (config["dataset"], "path")):
+        if owner.get(key) is not None:
+            owner[key] = str(Path(str(owner[key])).expanduser().absolute())
+    check_config(config)
+    return config
+
+
+def _restore_own_values(options: DictConfig) -> None:
+    with open_dict(options):
+        if OWN_VALUES in options:
+            for key, value in options.pop(OWN_VALUES).items_ex(resolve=False):
+                if key in options and options[key] == _LEFT_OUT:
+                    options[key] = value
+
+
+def _resolved(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value
+
+
+def _without_left_out(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_left_out(item) for key, item in value.items() if item != _LEFT_OUT}

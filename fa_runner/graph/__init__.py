@@ -1,0 +1,1 @@
+"""The structure of a model, as one forward pass shows it."""

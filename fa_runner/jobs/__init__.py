@@ -1,0 +1,1 @@
+"""Running the jobs of a sweep, and keeping a record of each."""

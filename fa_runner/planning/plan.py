@@ -1,0 +1,138 @@
+"""Deciding, from the dry run, what happens to every weight. Nothing here changes the model."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from fa_runner.errors import SetupError, listing
+from fa_runner.graph.dataflow import Dataflow, Node, downstream, upstream
+from fa_runner.layers.base import Layer
+from fa_runner.planning.assignment import Assignment
+from fa_runner.planning.readout import Readout, find_readout
+from fa_runner.planning.tap_search import TapSearch
+from fa_runner.planning.taps import Tap
+from fa_runner.rules.base import DirectRule
+
+NAME_THE_OUTPUT = "Name the module that gives the logits, as in output='lm_head'."
+
+
+@dataclass
+class Plan:
+    flow: Dataflow
+    assignment: Assignment
+    layers: list[Layer]  # in the order of their calls; any that the example did not reach come last
+    output_layers: list[str]
+    readout: Readout | None
+    taps: dict[Tap, DirectRule]
+    frozen: list[nn.Parameter]
+
+    def tapped_nodes(self) -> dict[Node, Tap]:
+        return {node: tap for tap in self.taps for node in self.flow.visits(tap.name)}
+
+    def passing_layers(self) -> set[Layer]:
+        """The layers with something below them that learns from what they pass down."""
+        tapped = self.tapped_nodes()
+        learning = [node for node in self.flow.nodes if node.layer or node.parameter]
+        passing = {node.layer for node in downstream(learning, tapped.__contains__) if node.layer}
+        return passing | (set(self.layers) - set(self.flow.called))
+
+
+def make_plan(
+    model: nn.Module,
+    layers: list[Layer],
+    flow: Dataflow,
+    assignment: Assignment,
+    *,
+    output: str | None,
+    taps: Sequence[str] | None,
+    tap_position: str,
+) -> Plan:
+    _refuse_hidden_weights(model, layers, flow, assignment)
+    final = flow.final_nodes()
+    output_layers = list(dict.fromkeys(n.name for n in flow.nodes if n.layer and n in final))
+    found = find_readout(model, flow, output)
+    direct = [rule for rule in assignment.rules() if isinstance(rule, DirectRule)]
+    chosen: dict[Tap, DirectRule] = {}
+    if direct:
+        if found is None:
+            raise SetupError(f"The model does not return its logits alone. {NAME_THE_OUTPUT}")
+        chosen = _choose_taps(TapSearch(flow, *found), assignment, taps, tap_position)
+        if chosen and set(flow.outputs) - {found[1], *downstream([found[1]])}:
+            warnings.warn(
+                f"Only the error at '{output}' reaches the taps. A loss on the model's other "
+                "outputs stops at the first tap below them.",
+                stacklevel=4,
+            )
+        hidden = [node.name for node in flow.nodes if node.weighted and node not in final]
+        for rule in direct:
+            served = [name for name in hidden if assignment[name] is rule]
+            if served and rule not in chosen.values():
+                raise SetupError(
+                    f"{rule.name} has no tap for {listing(dict.fromkeys(served))}: no module's "
+                    "output carries all that lies between them and the output layer. "
+                    "Name one with taps=[...], or use a layerwise rule."
+                )
+        if any(rule.update_in_forward and tap.over_time for tap, rule in chosen.items()):
+            raise SetupError("update_in_forward cannot serve a tap that is reached at every step.")
+    ordered = list(dict.fromkeys([*flow.called, *layers]))
+    frozen = _frozen_parameters(model, flow, assignment)
+    return Plan(flow, assignment, ordered, output_layers, found and found[0], chosen, frozen)
+
+
+def _choose_taps(
+    search: TapSearch, assignment: Assignment, names: Sequence[str] | None, position: str
+) -> dict[Tap, DirectRule]:
+    chosen = {}
+    for tap in search.automatic(position) if names is None else search.named(names):
+        below = search.last_weight(tap).name
+        rule = assignment[below]
+        if isinstance(rule, DirectRule):
+            chosen[tap] = rule
+        elif names is not None:
+            raise SetupError(
+                f"Tap '{tap.name}' follows '{below}', whose rule {rule.name} is not a direct one."
+            )
+    return chosen
+
+
+def _refuse_hidden_weights(
+    model: nn.Module, layers: list[Layer], flow: Dataflow, assignment: Assignment
+) -> None:
+    hidden = [name for node in flow.nodes for name in node.hidden_weights]
+    known = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    seen = flow.vectors | {node.parameter for node in flow.nodes}
+    # A matrix that the example did not use may be used in any way by another input.
+    hidden += [n for n, p in model.named_parameters() if id(p) not in known and n not in seen]
+    everything_frozen = all(rule.freezes for rule in assignment.rules())
+    refused = [name for name in dict.fromkeys(hidden) if not assignment[name].transports]
+    if refused and not everything_frozen:
+        owners = list(dict.fromkeys(name.rpartition(".")[0] or name for name in refused))
+        raise SetupError(
+            f"{assignment[refused[0]].name} cannot reach {listing(refused)}: not applied by a "
+            "layer type that it knows, so backprop would pass through.\n"
+            f"Accept that with backprop={owners[:4]}, or describe the layer with register_layer."
+        )
+
+
+def _frozen_parameters(
+    model: nn.Module, flow: Dataflow, assignment: Assignment
+) -> list[nn.Parameter]:
+    if not any(rule.freezes for rule in assignment.rules()):
+        return []
+    named = dict(model.named_parameters())
+    below_output = upstream(node for node in flow.nodes if node.weighted)
+    in_output: set[int] = set()
+    in_hidden: set[int] = set()
+    for node in flow.nodes:
+        used = [*(node.layer.parameters() if node.layer else []), *(named[n] for n in node.reads)]
+        (in_hidden if node in below_output else in_output).update(map(id, used))
+    frozen = {name: p for name, p in named.items() if assignment[name].freezes}
+    shared = [name for name, p in frozen.items() if id(p) in in_output & in_hidden]
+    if shared:
+        raise SetupError(
+            f"shallow cannot both train and freeze {listing(shared)}, which the output layer "
+            "shares with a hidden one. Untie them."
+        )
+    return [p for p in frozen.values() if p.requires_grad and id(p) not in in_output]

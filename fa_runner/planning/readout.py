@@ -1,0 +1,101 @@
+"""Where a model gives its logits, and how errors and targets are laid out there."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError, suggestion
+from fa_runner.graph.dataflow import Dataflow, Node, nearest_weights
+
+
+@dataclass(frozen=True)
+class Readout:
+    module: str  # "" is the model itself
+    outputs: int
+    per_position: bool  # the output is (batch, positions, outputs), as a language model's is
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """A tensor of the output's shape, with one last axis of `outputs` entries."""
+        return tensor if self.per_position else tensor.reshape(-1, self.outputs)
+
+    def shape_for(self, targets: Tensor) -> torch.Size:
+        """The output's shape, before it is computed."""
+        if targets.is_floating_point():
+            return targets.shape
+        if self.per_position or targets.ndim == 1:
+            return torch.Size((*targets.shape, self.outputs))
+        return torch.Size((len(targets), self.outputs // targets[0].numel(), *targets.shape[1:]))
+
+    def is_labels(self, targets: Tensor) -> bool:
+        return not targets.is_floating_point() and self.outputs > 1
+
+    def target_rows(self, targets: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """`targets` laid out as `rows` lays out an output of this shape."""
+        axis = -1 if self.per_position or len(shape) < 3 else 1
+        if targets.numel() != math.prod(shape) and not targets.is_floating_point():
+            classes = torch.arange(shape[axis], device=targets.device)
+            # A label outside the classes, such as an ignore index, gives a row of zeros.
+            one_hot = targets[..., None] == classes
+            targets = one_hot if axis == -1 else one_hot.movedim(-1, 1)
+        transposed = self.per_position and targets.ndim == 3 and targets.shape != shape
+        if targets.numel() != math.prod(shape) or transposed:
+            raise RuntimeError(
+                f"The targets do not fit an output of shape {tuple(shape)}. "
+                "Call rule.set_targets(y) with the targets of this batch."
+            )
+        return self.rows(targets.reshape(shape).to(dtype))
+
+
+def find_readout(
+    model: nn.Module, flow: Dataflow, output: str | None
+) -> tuple[Readout, Node, tuple[int, ...]] | None:
+    """Also the output's node and its shape in the dry run. None if only the user can tell."""
+    squashing = None if output or flow.output_shape is None else _final_squashing(flow.outputs[0])
+    if squashing:
+        # The gradient at a probability is not the error: use the logits before it.
+        output = _last_module_output(squashing)
+        if output is None:
+            return None
+    if output:
+        names = [name for name, _ in model.named_modules()]
+        if output not in names:
+            raise SetupError(f"output='{output}' names no module. {suggestion(output, names)}")
+        visits = flow.visits(output)
+        if len(visits) != 1 or visits[0].port is None:
+            raise SetupError(
+                f"output='{output}' must give the model's logits once in a pass, "
+                f"but gives a tensor that is used {len(visits)} times."
+            )
+        node, shape = visits[0], visits[0].port.shape
+    elif flow.output_shape is None:
+        return None
+    else:
+        node, shape = flow.outputs[0], flow.output_shape
+    if not shape:
+        return None
+    last = [node] if node.layer else nearest_weights(node)
+    widths = {n.width for n in last if n.layer and n.layer.channel_axis == -1}
+    per_position = len(shape) > 2 and shape[-1] in widths
+    outputs = shape[-1] if per_position else math.prod(shape[1:])
+    return Readout(output or "", outputs, per_position), node, shape
+
+
+def _final_squashing(node: Node) -> Node | None:
+    while len(node.inputs) == 1 and not node.weighted:
+        if re.search("Softmax|Sigmoid", node.operation):
+            return node
+        node = node.inputs[0]
+    return None
+
+
+def _last_module_output(node: Node) -> str | None:
+    while len(node.inputs) == 1 and not node.weighted:
+        node = node.inputs[0]
+        if node.port and not node.port.at_input:
+            return node.port.name
+        if not re.search(r"^port$|View|Reshape|Squeeze", node.operation):
+            break
+    return None

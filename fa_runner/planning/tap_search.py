@@ -1,0 +1,147 @@
+"""Choosing taps from the dry run, and checking those that a user names."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from fa_runner.errors import SetupError, listing, suggestion
+from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, nearest_weights, upstream
+from fa_runner.planning.readout import Readout
+from fa_runner.planning.taps import Tap
+
+# Operations that pool, drop or rearrange values, as opposed to activations and normalisation.
+_PASSIVE = re.compile(
+    r"^port$|Pool|Mean|Amax|^MaxBackward|Dropout|View|Reshape|Permute|Transpose|Squeeze|Unsqueeze"
+    r"|Select|Slice|Index|Clone|Copy|Expand|Alias|AsStrided|Pad|Upsample"
+)
+
+
+class UnclearBatchAxis(SetupError):
+    pass
+
+
+class TapSearch:
+    def __init__(self, flow: Dataflow, readout: Readout, end: Node, shape: tuple[int, ...]) -> None:
+        self._flow, self._readout, self._end = flow, readout, end
+        self._leading = shape[:-1] if readout.per_position else shape[:1]
+        self._position = {node: index for index, node in enumerate(flow.nodes)}
+        self._visits: dict[str, list[Node]] = {}
+        for node in flow.nodes:
+            if node.port:
+                self._visits.setdefault(node.port.name, []).append(node)
+
+    def automatic(self, position: str) -> Iterator[Tap]:
+        """One tap between each two layers that no skip connection joins."""
+        seen: set[Node] = set()
+        weights_before, total = {}, 0
+        for node in self._flow.bottlenecks(self._end):
+            added = ({node} | upstream([node], seen.__contains__)) - seen
+            seen |= added
+            weights_before[node] = total = total + sum(found.weighted for found in added)
+        candidates = [
+            node
+            for node, weights in weights_before.items()
+            if node.port
+            and 0 < weights < total
+            and len(self._visits[node.port.name]) == 1
+            and self._leading[0] in node.port.shape[: max(1, min(2, len(node.port.shape) - 1))]
+        ]
+        for _, members in groupby(candidates, weights_before.get):
+            *earlier, chosen = members
+            while position == "activation" and earlier and _passive_between(earlier[-1], chosen):
+                chosen = earlier.pop()
+            yield self._describe([chosen])
+
+    def named(self, names: Sequence[str]) -> list[Tap]:
+        taps = [self._describe(self._checked_visits(name)) for name in dict.fromkeys(names)]
+        self._refuse_bypasses({node for tap in taps for node in self._visits[tap.name]})
+        return taps
+
+    def last_weight(self, tap: Tap) -> Node:
+        return max(nearest_weights(self._visits[tap.name][0]), key=self._position.__getitem__)
+
+    def _checked_visits(self, name: str) -> list[Node]:
+        visits = self._visits.get(name)
+        if not visits:
+            raise SetupError(
+                f"Tap '{name}' is no module whose tensor leads to the output. "
+                + suggestion(name, self._visits)
+            )
+        feeders = {frozenset(n.name for n in nearest_weights(visit)) for visit in visits}
+        if len(feeders) > 1:
+            raise SetupError(
+                f"Tap '{name}' is reached {len(visits)} times in a pass, after different layers. "
+                "Tap the next layer's input, as in 'fc2:input', or the block's output."
+            )
+        if not any(feeders):
+            raise SetupError(f"Tap '{name}' has no layer before it. Leave it out.")
+        before_end = upstream([self._end]) | {self._end}
+        if not any(node.weighted for node in downstream(visits) & before_end):
+            raise SetupError(
+                f"Tap '{name}' lies after the output layer, which always gets its true gradient. "
+                "Leave it out."
+            )
+        return visits
+
+    def _refuse_bypasses(self, tapped: set[Node]) -> None:
+        receivers = {"the output": [self._end]}
+        for node in tapped:
+            assert node.port is not None
+            receivers[f"tap '{node.port.name}'"] = self._visits[node.port.name]
+        served_by: dict[Node, str] = {}
+        for label, nodes in sorted(receivers.items()):
+            for node in sorted(
+                upstream(nodes, tapped.__contains__), key=self._position.__getitem__
+            ):
+                if node.layer and served_by.setdefault(node, label) != label:
+                    raise SetupError(
+                        f"A skip connection passes a tap: '{node.name}' would get the signals of "
+                        f"{listing([served_by[node], label])}. Tap the outputs of whole blocks."
+                    )
+
+    def _describe(self, visits: list[Node]) -> Tap:
+        port = visits[0].port
+        assert port is not None
+        over_time = len(visits) > 1
+        shape = (port.shape[0], len(visits), *port.shape[1:]) if over_time else port.shape
+        if not over_time and (len(shape) < 3 or _is_feature_map(visits[0], port)):
+            self._batch_axis(port, [shape[0] == self._leading[0]])
+            return Tap(port, shape[1:])
+        positions = shape[:-1]
+        matches = [positions == self._leading, (*positions[1::-1], *positions[2:]) == self._leading]
+        aligned = any(matches)
+        if not aligned:
+            matches = [size == self._leading[0] for size in positions[:2]]
+        return Tap(port, shape[-1:], over_time, True, aligned, self._batch_axis(port, matches))
+
+    def _batch_axis(self, port: Port, matches: list[bool]) -> int:
+        if not any(matches):
+            raise SetupError(
+                f"Tap '{port.name}' has the shape {port.shape}, with no axis for the output's "
+                f"{self._leading[0]} samples. Choose another with taps=[...]."
+            )
+        if sum(matches) > 1:
+            raise UnclearBatchAxis(
+                f"Batch and time cannot be told apart at tap '{port.name}', of shape {port.shape}. "
+                "Give an example whose batch size differs from its length."
+            )
+        return matches.index(True)
+
+
+def _passive_between(first: Node, last: Node) -> bool:
+    between = upstream([last], lambda node: node is first) - {first}
+    # On the CPU, dropout is a product with a mask that has no gradient.
+    return all(
+        _PASSIVE.search(node.operation)
+        or (node.operation == "MulBackward0" and len(node.inputs) == 1)
+        for node in between
+    )
+
+
+def _is_feature_map(node: Node, port: Port) -> bool:
+    """Whether the tensor still has the layout of a convolution's output."""
+    layers = [found.layer for found in nearest_weights(node) if found.layer]
+    if any(len(port.shape) == 1 - layer.channel_axis > 2 for layer in layers):
+        widths = {found.width for found in nearest_weights(node)}
+        return port.shape[1] in widths or port.shape[-1] not in widths
+    return False

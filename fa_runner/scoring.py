@@ -1,0 +1,47 @@
+"""How a task's runs are scored. A result stores it, so the report needs no model or data."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str  # as in "val/accuracy" of a log, and "val_accuracy" of a result
+    higher_is_better: bool
+    unit: str = ""
+    digits: str = ".3g"  # a format specification
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.unit})" if self.unit else self.name
+
+    def merit(self, value: float) -> float:
+        """Larger for the better of two values."""
+        return value if self.higher_is_better else -value
+
+
+LOSS = Metric("loss", higher_is_better=False)
+ACCURACY = Metric("accuracy", higher_is_better=True, unit="%", digits=".2f")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    task: str
+    metrics: tuple[Metric, ...]  # the first selects epochs and settings
+
+    @property
+    def score(self) -> Metric:
+        return self.metrics[0]
+
+    def stored(self) -> dict[str, Any]:
+        return {"name": self.task, "metrics": [asdict(metric) for metric in self.metrics]}
+
+    @classmethod
+    def of_result(cls, result: Mapping[str, Any]) -> "Scoring":
+        if task := result.get("task"):
+            return cls(task["name"], tuple(Metric(**metric) for metric in task["metrics"]))
+        # The first release had two tasks, and named neither.
+        if result["status"] == "finished" and result.get("test_accuracy") is None:
+            return cls("regression", (LOSS,))
+        return cls("classification", (ACCURACY, LOSS))

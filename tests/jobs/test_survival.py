@@ -1,0 +1,159 @@
+"""Nothing is lost to a signal, a crash, a full disk or a second process."""
+
+import errno
+import gc
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics, read_results
+from nets import MODES, assert_same
+
+import fa_runner
+from fa_runner.training.step import Learner
+
+TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
+
+
+def outcome_of(result):
+    timeless = [
+        {k: v for k, v in record.items() if k != "seconds"} for record in read_metrics(result)
+    ]
+    saved = read_checkpoint(result)
+    scores = [
+        result[key] for key in ("status", "test_accuracy", "test_loss", "best_epoch", "angles")
+    ]
+    return (scores, timeless), [saved[key] for key in ("model", "best_model", "rule")]
+
+
+def assert_same_runs(actual, expected):
+    assert [r["folder"].name for r in actual] == [r["folder"].name for r in expected]
+    for first, second in zip(map(outcome_of, actual), map(outcome_of, expected), strict=True):
+        assert first[0] == second[0]
+        assert_same(first[1], second[1], 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number):
+    sweep = ["-m", "mode=BP,noisyDFA,F3", *TROUBLED, "preconditioner=kfac", "checkpoint_seconds=0"]
+    sweep += ["epochs=3", *QUICK[1:], "alignment.every=7", f"threads={torch.get_num_threads()}"]
+    stopping = {**os.environ, "STOP_WITH": str(int(number)), "STOP_AT_JOB": "2"}
+    done = subprocess.run(
+        [FA_RUN, *sweep],
+        env=stopping,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    (folder,) = (tmp_path / "outputs").iterdir()
+    assert [result["status"] for result in read_results(folder)] == ["finished", "interrupted"]
+    if number != signal.SIGKILL:
+        assert done.returncode == 128 + number
+        assert shlex.split(done.stderr.splitlines()[-1]) == [
+            "fa-run",
+            *sweep,
+            f"output_dir={folder}",
+        ]
+    resumed = fa_run(*sweep, into=folder)
+    assert "already finished" in resumed.out
+    assert "resuming after epoch 1" in resumed.out
+    assert_same_runs(resumed.results, fa_run(*sweep).results)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(f"mode={mode}" for mode in MODES),
+        "mode=KP optimizer=muon",
+        "mode=KP preconditioner=kfac",
+        "optimizer=rmsprop dataset.crop=1 val_fraction=0",
+    ],
+)
+def test_every_rule_resumes_bit_for_bit(fa_run, monkeypatch, choice):
+    command = (*choice.split(), *TROUBLED, "epochs=3", "batch_size=300", "checkpoint_seconds=0")
+    step, steps = Learner.step, iter(range(99))
+
+    def interrupted(*args):
+        if next(steps) == 7:
+            raise KeyboardInterrupt
+        step(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", interrupted)
+        stopped = fa_run(*command)
+    assert stopped.status == 130
+    assert_same_runs(fa_run(*command, into=stopped.folder).results, fa_run(*command).results)
+
+
+def test_a_crash_and_a_divergence_still_leave_the_table(fa_run):
+    gc.collect()  # what other tests have left
+    outcome = fa_run("-m", *TROUBLED, "model.trouble=crash,diverge,none")
+    by_trouble = {result["config"]["model"]["trouble"]: result for result in outcome.results}
+    statuses = {trouble: result["status"] for trouble, result in by_trouble.items()}
+    assert (outcome.status, statuses) == (
+        1,
+        {"crash": "failed", "diverge": "diverged", "none": "finished"},
+    )
+    assert by_trouble["crash"]["error"].startswith("KeyError")
+    assert "user_code.py" in by_trouble["crash"]["traceback"]
+    assert "[red]$x_1$" in outcome.out
+    for path in outcome.folder.glob("runs/*/*.json*"):
+        assert "NaN" not in path.read_text()
+    table = (outcome.folder / "comparison.md").read_text(encoding="utf-8")
+    assert "0 (1 failed)" in table
+    assert "0 (1 diverged)" in table
+    troubled = sys.modules["user_code"].Troubled
+    assert not [thing for thing in gc.get_objects() if type(thing) is troubled]
+    assert (
+        fa_run(*TROUBLED, "model.trouble=diverge", "preconditioner=kfac").result["status"]
+        == "diverged"
+    )
+
+
+def test_two_processes_share_one_output_dir(fa_run, tmp_path):
+    sweep = ["-m", "seed=0,1,2", *TROUBLED, "epochs=10", *QUICK[1:], "threads=1"]
+    command = [FA_RUN, *sweep, f"output_dir={tmp_path / 'shared'}"]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    printed = "".join(process.communicate()[0] for process in processes)
+    assert [process.returncode for process in processes] == [0, 0]
+    assert (printed.count("finished: test"), printed.count("already finished")) == (3, 3)
+    for result in read_results(tmp_path / "shared"):
+        assert [r["epoch"] for r in read_metrics(result) if "lr" in r] == list(range(1, 11))
+
+
+def test_a_full_disk_costs_no_result(fa_run, monkeypatch, tmp_path):
+    step, fsync = Learner.step, os.fsync
+
+    def full_until_the_reserve_is_freed(descriptor):
+        if list(tmp_path.glob("out*/runs/*/.reserve")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    def filling(*args):
+        monkeypatch.setattr(os, "fsync", full_until_the_reserve_is_freed)
+        step(*args)
+
+    monkeypatch.setattr(Learner, "step", filling)
+    outcome = fa_run(*TROUBLED)
+    assert "checkpoint.pt: No space left on device" in outcome.err
+    assert outcome.result["test_accuracy"] > 0
+    assert not list(outcome.result["folder"].glob(".*.partial"))
+
+
+def test_newer_and_damaged_files_are_refused_and_kept(fa_run):
+    first = fa_run(*TROUBLED)
+    folder = first.result["folder"]
+    torch.save({"format": 2}, folder / "checkpoint.pt")
+    with pytest.raises(fa_runner.SetupError, match=r"format 2.*Upgrade"):
+        fa_runner.load_model(folder)
+    (folder / "checkpoint.pt").write_bytes(b"PK\x03\x04 cut short")
+    with pytest.raises(fa_runner.SetupError, match="damaged"):
+        fa_runner.load_model(folder)
+    (folder / "result.json").write_text(json.dumps({"format": 2}))
+    assert "Upgrade fa-runner" in fa_run.error(*TROUBLED, into=first.folder)
+    assert json.loads((folder / "result.json").read_text()) == {"format": 2}

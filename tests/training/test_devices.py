@@ -1,0 +1,201 @@
+"""Placement and speed-ups: shown without a GPU where that can be done, and on one otherwise."""
+
+import copy
+import subprocess
+
+import pytest
+import torch
+from commands import FA_RUN, read_checkpoint, read_results
+from nets import MODES, assert_same, batch, convnet, gradients, mlp
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fa_runner
+from fa_runner.config.sources import start_hydra
+from fa_runner.config.sweep import plan_sweep
+from fa_runner.jobs import backend
+from fa_runner.training import assembly
+from fa_runner.training.datasets import load_data
+from fa_runner.training.step import Learner, Tally
+
+META = torch.device("meta")
+SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses what CUDA refuses and plain meta lets pass: a CPU tensor among the device's."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [t for t in torch.utils._pytree.tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+        devices = {tensor.device.type for tensor in tensors if tensor.ndim}
+        assert len(devices) <= 1 or "copy_" in str(operation), operation
+        return operation(*args, **(kwargs or {}))
+
+
+def learner_on(device, *overrides):
+    (config,) = plan_sweep(start_hydra(None), overrides, False, "unused").jobs
+    return Learner(config, assembly.assemble(config, load_data(config), device))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("preconditioner", ["none", "kfac"])
+def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner, monkeypatch):
+    """A meta tensor has no values, so any `.item()`, `bool()` or copy to the host would raise."""
+    # Inverting does wait, once in `inverse_every` steps.
+    monkeypatch.setattr(
+        "fa_runner.kfac.factor.Factor.invert", lambda f, _: setattr(f, "inverse", f.mean)
+    )
+    monkeypatch.setattr("fa_runner.kfac.factor.Moment._require_finite", lambda _: None)
+    limits = (
+        "mode.noise_std=0.1",
+        "mode.error_bits=4",
+        "mode.feedback_bits=1",
+        "mode.sparsity=0.5",
+    )
+    chosen = (
+        f"mode={mode}",
+        f"preconditioner={preconditioner}",
+        "dataset.crop=1",
+        "batch_size=700",
+    )
+    learner = learner_on(META, *chosen, *SMALL, *limits)
+    tally = Tally(META)
+    with OneDevice():
+        for minibatch in learner.batches(0):
+            learner.step(minibatch, 0.1, tally)
+    assert all(matrix.is_meta for matrix in learner.parts.rule.feedback.values())
+    assert learner.parts.model.fc3.weight.grad.is_meta
+
+
+def test_those_checks_can_fail():
+    with pytest.raises(AssertionError), OneDevice():
+        torch.ones(2, 2, device=META) @ torch.ones(2, 2)
+    with pytest.raises(RuntimeError):
+        torch.ones((), device=META).item()
+
+
+@pytest.mark.parametrize("mode", ["FA", "DFA", "DRTP"])
+def test_fake_tensors_find_no_stray_device(mode):
+    model, (x, y) = convnet().to(META), (tensor.to(META) for tensor in batch(2, 8, 8))
+    rule = fa_runner.attach(model, mode, example=x)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        rule.set_targets(y)
+        found = torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
+    assert {gradient.device for gradient in found} == {META}
+
+
+@pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "sDFA", "DRTP", "shallow"])
+def test_compiling_gives_one_graph_and_the_same_gradients(mode):
+    if mode == "FA" and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9's compiler mixes up the arguments of the convolution's backward")
+    torch.compiler.reset()
+    model = convnet()
+    twin, example = copy.deepcopy(model), batch(2, 8, 8)[0]
+    rule, twin_rule = (fa_runner.attach(net, mode, example=example) for net in (model, twin))
+    twin.compile(fullgraph=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        for step in range(4):
+            torch._dynamo.config.error_on_recompile = step > 1
+            x, y = batch(2, 8, 8)
+            assert_same(gradients(twin, twin_rule, x, y), gradients(model, rule, x, y))
+
+
+def test_inductor_trains_as_eager_does(fa_run):
+    shared = (
+        "-m",
+        "mode=FA,DFA,DRTP",
+        "model.hidden=[8,8]",
+        "optimizer=sgd",
+        "batch_size=647",
+        "epochs=2",
+    )
+    compiled, eager = (fa_run(*shared, f"compile={on}").results for on in (True, False))
+    for first, second in zip(compiled, eager, strict=True):
+        assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-5)
+
+
+def test_frozen_features_are_reused_only_where_that_changes_nothing(fa_run, monkeypatch):
+    shallow = ("mode=shallow", "model.hidden=[16]", "epochs=2", "optimizer=sgd")
+    cpu = torch.device("cpu")
+    assert learner_on(cpu, *shallow).splits.train.head(1)[0].shape == (1, 16)
+    for change in ("dataset.crop=1", "model.dropout=0.1", "mode=DFA"):
+        assert learner_on(cpu, *shallow, change).splits.train.head(1)[0].shape == (1, 1, 8, 8)
+    reusing = fa_run(*shallow).weights
+    monkeypatch.setattr("fa_runner.training.frozen.LIMIT_BYTES", 0)
+    assert_same(reusing, fa_run(*shallow).weights, 1e-6)
+
+
+def test_fusing_and_channels_last_change_only_the_rounding(fa_run, monkeypatch):
+    shared = (*SMALL, "model.channels=[4,4]", "optimizer=sgd", "mode=DKP", "deterministic=true")
+    fast = fa_run(*shared).weights
+    monkeypatch.setattr("fa_runner.training.layout._corrupts_memory", lambda convolution: True)
+    plain = fa_run(*shared, "+optimizer.fused=false").weights
+    torch.use_deterministic_algorithms(False)
+    assert fast["conv2.weight"].stride() != plain["conv2.weight"].stride()
+    assert_same(fast, plain, 1e-4)
+
+
+def test_preparing_several_batches_at_once_changes_nothing(fa_run, monkeypatch):
+    together = fa_run(*SMALL, "dataset.crop=1").weights
+    monkeypatch.setattr("fa_runner.data.splits._PREPARED_NUMBERS", 0)
+    assert_same(together, fa_run(*SMALL, "dataset.crop=1").weights, 0)
+
+
+def test_the_cpu_settings_keep_float32_precision():
+    backend.speed_up_cpu()
+    left, right = torch.randn(300, 1000), torch.randn(1000, 700)
+    exact = left.double() @ right.double()
+    assert (left @ right - exact).norm() < 2e-6 * exact.norm()
+
+
+def test_bf16_comes_close_to_float32(fa_run):
+    low, full = (
+        fa_run(*SMALL, f"precision={name}").result["test_loss"] for name in ("bf16", "fp32")
+    )
+    assert low != full
+    assert low == pytest.approx(full, rel=0.05)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", [m for m in MODES if m not in ("noisyDFA", "brSF", "WM")])
+def test_cuda_gives_the_gradients_of_the_cpu(mode):
+    model, (x, y) = mlp(), batch()
+    twin = copy.deepcopy(model)
+    expected = gradients(model, fa_runner.attach(model, mode, example=x), x, y)
+    rule = fa_runner.attach(twin, mode, example=x)
+    actual = gradients(twin.cuda(), rule, x.cuda(), y.cuda())
+    assert_same({name: gradient.cpu() for name, gradient in actual.items()}, expected, 1e-8)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", MODES)
+def test_a_cuda_step_never_synchronises(mode):
+    device = backend.choose_device("auto")
+    learner, tally = learner_on(device, f"mode={mode}", *SMALL), Tally(device)
+    batches = learner.batches(0)
+    learner.step(next(batches), 1e-3, tally)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        learner.step(next(batches), 1e-3, tally)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "options",
+    [
+        "deterministic=true",
+        "precision=tf32",
+        "precision=bf16",
+        "preconditioner=kfac",
+        "compile=true cuda_graphs=true",
+    ],
+)
+def test_runs_on_cuda(tmp_path, options):
+    sweep = ["-m", "mode=BP,FA,DFA,DRTP", "epochs=10", "wandb.mode=disabled", *options.split()]
+    subprocess.run([FA_RUN, *sweep, f"output_dir={tmp_path}"], check=True)
+    for result in read_results(tmp_path):
+        assert result["device"].startswith("cuda")
+        assert result["test_accuracy"] > 85
