@@ -38,6 +38,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("rules", "models", "data"):
+        return import_module(f"fa_runner.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fa_runner' has no attribute {name!r}")
     return getattr(import_module(f"fa_runner.{_HOMES[name]}"), name)

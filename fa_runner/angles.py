@@ -1,15 +1,14 @@
 """How far a rule's updates point from backprop's."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fa_runner.graph.dataflow import downstream, upstream
-from fa_runner.hooks.attached import AttachedRule
-from fa_runner.layers import calls
+from fa_runner.hooks.attached import AttachedRule, require_attached
+from fa_runner.hooks.passes import NOTHING
 from fa_runner.layers.base import Layer
 from fa_runner.layers.linear import Linear
 from fa_runner.layers.watch import Listener, Watcher
@@ -26,6 +25,7 @@ def alignment(
     targets: Tensor,
     *,
     indices: Tensor | Sequence[int] | None = None,
+    mask: Tensor | None = None,
     preconditioner: Preconditioner | None = None,
 ) -> dict[str, dict[str, float | None]]:
     """Each layer's angles to backprop on one batch, in degrees; None where there is no angle.
@@ -34,14 +34,18 @@ def alignment(
     "weight" the weights with the feedback. A `preconditioner` adds "preconditioned": the rule's
     gradient after it, against backprop's plain one. Training is not disturbed in any way.
     """
-    if indices is None:
-        indices = _known_indices(rule, targets)
-    with _probing(rule):
-        rule.set_targets(targets, indices=indices)
-        gradients, deltas = _measure(rule, loss_fn, inputs, targets)
-        weight_angles = _weight_angles(rule)
-        with rule.paused():
-            true_gradients, true_deltas = _measure(rule, loss_fn, inputs, targets)
+    require_attached(rule, "alignment")
+    state = rule.board.state
+    known = next((g for g in (state.offered, state.taken) if g.targets is targets), NOTHING)
+    indices = known.indices if indices is None else indices
+    mask = known.mask if mask is None else mask
+
+    def train() -> object:
+        return rule.backward(loss_fn, inputs, targets, indices, mask=mask)
+
+    gradients, deltas, weight_angles = _measure(rule, train)
+    with rule.paused():
+        true_gradients, true_deltas, _ = _measure(rule, train)
     preconditioned = preconditioner.precondition(gradients) if preconditioner else None
     angles = {}
     for layer in rule.plan.flow.called:
@@ -76,30 +80,15 @@ def _length(tensor: Tensor) -> Tensor:
     return tensor.square().sum().sqrt()
 
 
-def _known_indices(rule: AttachedRule, targets: Tensor) -> Tensor | None:
-    """Those that `set_targets` was given with this very batch."""
-    offers = (rule.passes.offered, rule.passes.taken)
-    return next((offer[1] for offer in offers if offer and offer[0] is targets), None)
-
-
-@contextmanager
-def _probing(rule: AttachedRule) -> Iterator[None]:
-    passes, state = dict(vars(rule.passes)), {k: v.clone() for k, v in rule.state_dict().items()}
-    rule.passes.probing, rule.passes.loss_scale = True, 1.0
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        vars(rule.passes).update(passes)
-        rule.load_state_dict(state)
-
-
 def _measure(
-    rule: AttachedRule, loss_fn: Callable[[Any, Tensor], Tensor], inputs: Any, targets: Tensor
-) -> tuple[dict[Tensor, Tensor], dict[Layer, Tensor]]:
+    rule: AttachedRule, train: Callable[[], object]
+) -> tuple[dict[Tensor, Tensor], dict[Layer, Tensor], dict[Layer, float | None]]:
     deltas: dict[Layer, list[Tensor]] = {}
+    state = rule.board.state
 
-    def listen(layer: Layer, _: Tensor, output: Tensor) -> Listener:
+    def listen(layer: Layer, _: Tensor, output: Tensor) -> Listener | None:
+        if state.observing:
+            return None
         # A use that no signal reaches keeps its zeros, so that both passes line up.
         delta = torch.zeros_like(output, memory_format=torch.contiguous_format)
         deltas.setdefault(layer, []).append(delta.view(-1))
@@ -109,21 +98,21 @@ def _measure(
     parameters = list({p: None for ly in layers for p in ly.parameters() if p.requires_grad})
     watcher = Watcher(layers, listen)
     try:
-        # Restoring the random streams gives both passes the same dropout masks.
-        with calls.untouched(rule.model):
-            args, kwargs = calls.as_arguments(inputs)
-            loss = loss_fn(rule.model(*args, **kwargs), targets)
-            *found, _ = torch.autograd.grad(loss, [*parameters, watcher.anchor], allow_unused=True)
+        with rule.probing([*parameters, watcher.anchor]) as gradients:
+            train()
+            weight_angles = {} if state.paused else _weight_angles(rule)
     finally:
         watcher.remove()
-    gradients = {p: g for p, g in zip(parameters, found, strict=True) if g is not None}
-    return gradients, {layer: torch.cat(uses) for layer, uses in deltas.items()}
+    return gradients, {layer: torch.cat(uses) for layer, uses in deltas.items()}, weight_angles
 
 
 def _weight_angles(rule: AttachedRule) -> dict[Layer, float | None]:
+    feedback = rule.circuit.feedback
+    by_weight = {link.layer.weight: link for link in rule.circuit.links if link.layer}
     angles = {
-        path.layer: angle(path.layer.weight, path.feedback.effective())
-        for path in rule.circuit.layerwise
+        layer: angle(layer.weight, by_weight[layer.weight].effective())
+        for layer in rule.plan.layers
+        if layer.weight in by_weight and layer.name in feedback
     }
     tapped = rule.plan.tapped_nodes()
     for node in rule.plan.flow.nodes:
@@ -140,10 +129,12 @@ def _weight_angles(rule: AttachedRule) -> dict[Layer, float | None]:
         )
         if len(below) != 1 or len(above) > 1 or any(n not in tapped for n in below + above):
             continue
-        lower = rule.circuit.feedback[tapped[below[0]].name].effective().flatten(1)
+        if any(tapped[n].name not in feedback for n in below + above):
+            continue
+        lower = feedback[tapped[below[0]].name].effective().flatten(1)
         if above:
-            product = rule.circuit.feedback[tapped[above[0]].name].effective().flatten(1).T @ lower
+            product = feedback[tapped[above[0]].name].effective().flatten(1).T @ lower
         else:
-            product = rule.plan.taps[tapped[below[0]]].output_sign * lower
+            product = getattr(rule.plan.taps[tapped[below[0]]], "output_sign", 1) * lower
         angles[node.layer] = angle(node.layer.as_matrix(node.layer.weight)[0], product)
     return angles

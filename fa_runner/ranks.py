@@ -1,6 +1,6 @@
 """This process's place in a distributed run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +21,17 @@ def average_over_ranks(tensor: torch.Tensor) -> None:
     if world_size() > 1:
         torch.distributed.all_reduce(tensor)
         tensor /= world_size()
+
+
+def average_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """In one message. Every rank has to have a gradient for the same parameters."""
+    if world_size() > 1 and (gradients := [p.grad for p in parameters if p.grad is not None]):
+        joined = torch.cat([gradient.flatten() for gradient in gradients])
+        average_over_ranks(joined)
+        for gradient, part in zip(
+            gradients, joined.split([g.numel() for g in gradients]), strict=True
+        ):
+            gradient.copy_(part.view(gradient.shape))
 
 
 def from_first_rank(compute: Callable[[], Value]) -> Value:

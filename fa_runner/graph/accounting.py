@@ -8,9 +8,9 @@ import math
 import re
 
 from fa_runner.graph.dataflow import Node
+from fa_runner.graph.operations import mixes_features
 
 # These match autograd's names for the operations.
-_MIXING = re.compile(r"Mm|[a-z]mm|Mv|[a-z]mv|Dot|Conv|Rnn|Lstm|Gru|[Ll]inear|Matmul|Attention|dist")
 _JOINING = re.compile(r"^(Cat|Stack|IndexPut|CopySlices)(Backward|$)|Norm")
 _SHIFTING = re.compile(r"^(Add|Sub|Where)Backward")
 
@@ -25,7 +25,7 @@ def account_for_parameters(nodes: list[Node], vectors: set[str]) -> None:
             continue
         names, tables = _gather(node, carried), _gather(node, looked_up)
         data = [source for source in node.inputs if source not in carried]
-        mixing = not node.layer and bool(_MIXING.search(node.operation))
+        mixing = not node.layer and mixes_features(node.operation)
         if node.inputs and not (data or mixing or node.weighted):
             carried[node] = names
             continue

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fa_runner.errors import SetupError, first_line
 from fa_runner.graph.accounting import account_for_parameters
 from fa_runner.graph.dataflow import Dataflow, Node, Port
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
+from fa_runner.torch_compat import BatchNorm, output_shape
 
 
 class _Mark(torch.autograd.Function):
@@ -57,7 +57,7 @@ def _as_in_training(model: nn.Module) -> Iterator[None]:
     frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad]
     for module in modes:
         # Batch statistics would refuse an example of one sample.
-        module.training = not isinstance(module, _BatchNorm)
+        module.training = not isinstance(module, BatchNorm)
     for parameter in frozen:
         parameter.requires_grad_(True)
     try:
@@ -125,7 +125,7 @@ class _Recorder:
             node = nodes[function] = self._marks.get(function) or Node(type(function).__name__)
             if node.operation == "CheckpointFunctionBackward":
                 raise SetupError("Re-entrant checkpointing hides layers. Pass use_reentrant=False.")
-            node.shape = tuple(function._input_metadata[0].shape)
+            node.shape = output_shape(function)
             if hasattr(function, "variable"):
                 node.parameter = names[id(function.variable)]
             for source, slot in edges[function]:

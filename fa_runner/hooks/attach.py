@@ -9,10 +9,14 @@ from torch import Tensor, nn
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.graph.dry_run import dry_run
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.boundary import has_rule
+from fa_runner.hooks.circuit import family_of
+from fa_runner.hooks.guards import SHARDED
 from fa_runner.layers.discovery import find_layers
 from fa_runner.planning.assignment import Assignment, Mode, make_rule
 from fa_runner.planning.plan import Plan, make_plan
 from fa_runner.planning.tap_search import UnclearBatchAxis
+from fa_runner.torch_compat import is_sharded
 
 
 def attach(
@@ -45,6 +49,9 @@ def attach(
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     names += [name for name, _ in model.named_modules() if name]
     assignment = Assignment(make_rule(mode, options), patterns, inner, names)
+    for rule in assignment.rules():
+        family_of(rule)
+        rule.check()
 
     found, exposures = find_layers(model)
     for exposure in exposures:
@@ -94,10 +101,9 @@ def _require_attachable(model: nn.Module) -> None:
         raise SetupError("The model has no parameters.")
     if any(map(nn.parameter.is_lazy, parameters)):
         raise SetupError("The model has lazy layers. Call it once before attaching a rule.")
-    for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(getattr(hook, "__self__", None), AttachedRule):
-                raise SetupError(
-                    "The model already has a rule, or is a copy of one that had. "
-                    "Call rule.remove() first."
-                )
+    if any(map(has_rule, model.modules())):
+        raise SetupError(
+            "The model already has a rule, or is a copy of one that had. Call rule.remove() first."
+        )
+    if any(map(is_sharded, model.modules())):
+        raise SetupError(SHARDED)

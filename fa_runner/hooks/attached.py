@@ -1,7 +1,7 @@
 """A rule at work on a model: the handle that `attach` returns."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -10,18 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, listing
+from fa_runner.hooks.boundary import Boundary
 from fa_runner.hooks.circuit import Circuit
 from fa_runner.hooks.fixed_point import FixedPointBiases
-from fa_runner.hooks.guards import Guards
-from fa_runner.hooks.learned import LearnedFeedback
-from fa_runner.hooks.passes import PassState
+from fa_runner.hooks.passes import NOTHING, Given, LossFunction, PassState, Probe
+from fa_runner.hooks.path import Board, Path
+from fa_runner.layers import calls
 from fa_runner.layers.exposed import ExposedForward
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.wiring_table import Wire, describe_wiring
+from fa_runner.ranks import average_gradients
+
+Indices = Tensor | Sequence[int] | None
 
 
 class AttachedRule:
-    """`model`, `plan`, `circuit` and `passes` serve the rest of this package, and may change."""
+    """`model`, `plan`, `board`, `circuit` and `probing` serve this package, and may change."""
 
     def __init__(
         self,
@@ -34,23 +38,18 @@ class AttachedRule:
     ) -> None:
         self.model, self.plan = model, plan
         self.name = plan.assignment.default.name
-        self.passes = PassState()
-        self.circuit = Circuit(model, plan, self.passes, seed)
-        self._guards = Guards(model, plan, [*self.circuit.cuts, *self.circuit.layerwise])
-        learned = [link for link in self.circuit.links if isinstance(link.matrix, nn.Parameter)]
-        self._learned = LearnedFeedback(learned, list(model.parameters())) if learned else None
+        self._state = PassState()
+        self.board = Board(model, plan, self._state, seed)
+        self.circuit = Circuit(self.board)
         self.sums_biases_exactly = bias_fraction_bits is not None
         self._biases = None
         if bias_fraction_bits is not None:
-            self._biases = FixedPointBiases(plan.layers, bias_fraction_bits, self.passes)
-
+            self._biases = FixedPointBiases(plan.layers, bias_fraction_bits, self._state)
         self._handles: list[Any] = [
             *exposures,
-            model.register_forward_pre_hook(self._begin_pass, prepend=True),
-            *self.circuit.install(model),
-            *(self._learned.install() if self._learned else []),
+            *self.circuit.install(),
             *(self._biases.install() if self._biases else []),
-            model.register_forward_hook(self._end_pass, always_call=True),
+            *Boundary(self.board, self.circuit).install(),
         ]
         for parameter in plan.frozen:
             parameter.grad = None
@@ -76,36 +75,95 @@ class AttachedRule:
     @property
     def loss_scale(self) -> float | Tensor:
         """The factor on the loss, for the rules whose signal does not scale with it."""
-        return self.passes.loss_scale
+        return self._state.loss_scale
 
     @loss_scale.setter
     def loss_scale(self, scale: float | Tensor) -> None:
-        self.passes.loss_scale = scale
+        self._state.loss_scale = scale
 
     def set_targets(
-        self, targets: Tensor, *, indices: Tensor | Sequence[int] | None = None
+        self, targets: Tensor, indices: Indices = None, mask: Tensor | None = None
     ) -> None:
-        """Give the labels or targets of the next training pass, and the samples' indices."""
+        """Give the next training pass its targets, the samples' indices and its padding."""
         rows = None if indices is None else torch.as_tensor(indices)
         if rows is not None and len(rows) != len(targets):
             raise ValueError(f"There are {len(targets)} targets, but {len(rows)} indices.")
-        self.passes.offered = (torch.as_tensor(targets), rows)
+        if mask is not None:
+            mask = torch.as_tensor(mask, device=self.board.reference.device).bool()
+            if mask.ndim != 2 or len(mask) != len(targets):
+                raise ValueError(
+                    f"The mask must have the shape ({len(targets)}, positions), "
+                    f"not {tuple(mask.shape)}."
+                )
+        self._state.offered = Given(torch.as_tensor(targets), rows, mask)
+
+    def backward(
+        self,
+        loss_fn: LossFunction,
+        x: Any,
+        y: Tensor,
+        indices: Indices = None,
+        *,
+        mask: Tensor | None = None,
+        through: Callable[..., Any] | None = None,
+    ) -> tuple[Any, Tensor]:
+        """One training pass under any rule. It adds to each `.grad`, and returns (output, loss).
+
+        `x` is a tensor, a tuple or a dict. `through` is a wrapper to call in the model's place,
+        such as DistributedDataParallel; without one, this averages the gradients over any ranks.
+        """
+        state, earlier = self._state, self._state.offered
+        if earlier.targets is y:
+            indices = earlier.indices if indices is None else indices
+            mask = earlier.mask if mask is None else mask
+        self.set_targets(y, indices, mask)
+        state.offered = state.offered._replace(loss_fn=loss_fn)
+        network = self.model if through is None else through
+        plain = state.paused or not self._handles
+        train = Path.train if plain else type(self.circuit.main).train
+        try:
+            output, loss = train(self.circuit.main, calls.caller(network), x)
+        finally:
+            state.offered = NOTHING
+        if through is None and not state.probing:
+            average_gradients(self.model.parameters())
+        return output, loss.detach()
+
+    def predict(self, x: Any) -> Any:
+        """The model's output, unless the rule has a way of its own to predict."""
+        return self.circuit.main.predict(calls.caller(self.model), x)
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """Learned feedback, which an optimizer has to step."""
+        """Learned feedback and heads, which an optimizer has to step."""
         self.circuit.follow_model()
-        return (f.matrix for f in self.circuit.links if isinstance(f.matrix, nn.Parameter))
+        return iter(self.circuit.parameters().values())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Passes made inside get backprop's gradient, in every layer."""
-        was_paused, self.passes.paused = self.passes.paused, True
         self._freeze(False)
         try:
-            yield
+            with self._state.having(paused=True):
+                yield
         finally:
-            self.passes.paused = was_paused
-            self._freeze(not was_paused)
+            self._freeze(not self._state.paused)
+
+    @contextmanager
+    def probing(self, inputs: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+        """Inside, `backward` puts the gradients of `inputs` into this dict, and changes nothing."""
+        state, saved = self._state, {key: v.clone() for key, v in self.state_dict().items()}
+        probe = Probe(inputs)
+        try:
+            changed = {"probing": True, "probe": probe, "loss_scale": 1.0}
+            # Restoring the random streams gives every probe the same dropout masks.
+            with (
+                state.having(**vars(state) | changed),
+                torch.enable_grad(),
+                calls.untouched(self.model),
+            ):
+                yield probe.gradients
+        finally:
+            self.load_state_dict(saved)
 
     def remove(self) -> None:
         """Leave the model as it was before `attach`."""
@@ -116,47 +174,32 @@ class AttachedRule:
 
     def synchronize(self) -> None:
         """In a distributed run, call this on every rank after each epoch. F3 needs it."""
-        for path in self.circuit.direct:
-            path.rule.synchronize()
+        for rule in self.circuit.paths:
+            rule.synchronize()
 
     def state_dict(self) -> dict[str, Tensor]:
-        parts = self._stateful().items()
+        parts = self.circuit.stateful().items()
         return {f"{name}/{k}": v for name, part in parts for k, v in part.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         if differing := sorted(set(state) ^ set(self.state_dict())):
             raise SetupError(f"The state is of another rule or model: {listing(differing)} differ.")
-        for name, part in self._stateful().items():
+        for name, part in self.circuit.stateful().items():
             part.load_state_dict({key: state[f"{name}/{key}"] for key in part.state_dict()})
 
     def __repr__(self) -> str:
         rows = (f"  {wire.layer} ({wire.kind}): {wire.signal}" for wire in self.wiring)
         return "\n".join(itertools.chain([f"{self.name} on {type(self.model).__name__}"], rows))
 
-    def _stateful(self) -> dict[str, Any]:
-        rules = {f"rule {index}": path.rule for index, path in enumerate(self.circuit.direct)}
-        return {**{link.name: link for link in self.circuit.links}, **rules}
-
     def _freeze(self, frozen: bool) -> None:
         if self._handles:
             for parameter in self.plan.frozen:
                 parameter.requires_grad_(not frozen)
 
-    def _begin_pass(self, module: nn.Module, args: Any) -> None:
-        passes = self.passes
-        if not passes.active:
-            return
-        if module is not self.model:
-            raise RuntimeError("nn.DataParallel is not supported. Use DistributedDataParallel.")
-        if not torch.compiler.is_compiling():
-            self._guards.begin_pass()
-        passes.open, passes.training = True, module.training
-        passes.taken, passes.offered = passes.offered, None
-        self.circuit.begin_pass()
-        if self._learned and not passes.probing:
-            self._learned.begin_pass()
 
-    def _end_pass(self, module: nn.Module, args: Any, output: Any) -> None:
-        was_open, self.passes.open = self.passes.open, False
-        if was_open and not torch.compiler.is_compiling():
-            self._guards.end_pass(output)
+def require_attached(rule: object, taker: str) -> None:
+    if not isinstance(rule, AttachedRule):
+        raise SetupError(
+            f"{taker} takes what attach returns, not a {type(rule).__name__}. "
+            'For backprop, give it fa_runner.attach(model, "BP", example=x).'
+        )

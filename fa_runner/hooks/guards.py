@@ -2,38 +2,49 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fa_runner.hooks.layerwise import Cut
+from fa_runner.hooks.path import Board
 from fa_runner.layers.calls import tensors_in
-from fa_runner.planning.plan import Plan
+from fa_runner.torch_compat import children, is_sharded
+
+SHARDED = (
+    "FSDP is not supported: it replaces the weights that the rule has to see. "
+    "Use DistributedDataParallel."
+)
 
 
 class Guards:
-    def __init__(self, model: nn.Module, plan: Plan, cuts: list[Cut]) -> None:
-        self._children = [(n, m, dict(m._modules)) for n, m in model.named_modules() if m._modules]
+    def __init__(self, board: Board) -> None:
+        model, plan, self._state = board.model, board.plan, board.state
+        self._modules = [(n, m, type(m), dict(children(m))) for n, m in model.named_modules()]
         read = {name for node in plan.flow.nodes for name in node.reads}
         accounted = {parameter for name, parameter in model.named_parameters() if name in read}
-        self._cuts = [cut for cut in cuts if cut.layer.weight not in accounted]
+        self._layers = [ly for ly in plan.detached_layers() if ly.weight not in accounted]
+        self._is_backprop = all(rule.transports for rule in plan.assignment.rules())
 
     def begin_pass(self) -> None:
-        for name, module, children in self._children:
-            if module._modules != children:
+        for name, module, kind, known in self._modules:
+            unchanged = children(module) == known
+            if unchanged and type(module) is kind and name:
+                continue
+            suspects = [module] if unchanged else module.modules()
+            if not self._is_backprop and any(map(is_sharded, suspects)):
+                raise RuntimeError(SHARDED)
+            if not unchanged:
                 raise RuntimeError(
                     f"The modules of {repr(name) if name else 'the model'} have changed since the "
                     "rule was attached, and new ones would get backprop. Call rule.remove() and "
                     "attach again."
                 )
-        for cut in self._cuts:
-            cut.was_called = False
 
     def end_pass(self, output: Any) -> None:
-        idle = {cut.layer.weight: cut.layer.name for cut in self._cuts if not cut.was_called}
+        called = self._state.called
+        idle = {layer.weight: layer.name for layer in self._layers if layer not in called}
         if not idle:
             return
-        for cut in self._cuts:
-            if cut.was_called:
-                idle.pop(cut.layer.weight, None)
+        for layer in called:
+            idle.pop(layer.weight, None)
         for weight in _leaves(output) & idle.keys():
             raise RuntimeError(
                 f"The weight of '{idle[weight]}' was used without calling that layer, so backprop "

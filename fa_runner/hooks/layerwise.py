@@ -9,51 +9,82 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fa_runner.hooks.passes import PassState
+from fa_runner.hooks.cut import Detacher
+from fa_runner.hooks.padding import real_rows
+from fa_runner.hooks.path import Board, Path
+from fa_runner.hooks.refusals import refuse_second_derivative
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.rules.base import LayerwiseRule
 from fa_runner.rules.feedback import Feedback
+from fa_runner.torch_compat import in_backward
+
+
+class LayerwisePath(Path):
+    rule: LayerwiseRule
+
+    def __init__(self, rule: LayerwiseRule, board: Board) -> None:
+        super().__init__(rule, board)
+        self._relays: list[_Relay] = []
+        self._stale = False
+        links: dict[Tensor, Feedback] = {}  # one for each weight, however often it is shared
+        for layer in board.plan.relaying_layers(rule):
+            name = f"{layer.name}.weight" if layer.name in board.feedback else layer.name
+            if layer.weight not in links:
+                link = links[layer.weight] = board.draw(name, layer.weight.detach(), rule, layer)
+                rule.prepare(link.matrix.detach(), layer.weight.detach(), link)
+                link.matrix.data.copy_(link.effective())
+            board.feedback[name] = links[layer.weight]
+            self._relays.append(_Relay(layer, self, links[layer.weight]))
+        self._links = list(links.values()) if rule.defines("refresh", LayerwiseRule) else []
+        self._links += [f for f in links.values() if "mask" in f.state and f not in self._links]
+
+    def install(self) -> list[Any]:
+        return [handle for relay in self._relays for handle in relay.install()]
+
+    def begin_pass(self) -> None:
+        # A model in eval mode may still be trained, which only a backward pass shows.
+        self._stale = True
+        if self.state.training or torch.compiler.is_compiling():
+            self.refresh_if_stale()
+
+    def refresh_if_stale(self) -> None:
+        if self._stale:
+            self._stale = False
+            for link in self._links:
+                self.refresh(link)
+
+    @torch.no_grad()
+    def refresh(self, link: Feedback) -> None:
+        assert link.layer is not None
+        self.rule.refresh(link.matrix.detach(), link.layer.weight.detach(), link)
+        if "mask" in link.state:
+            link.matrix.data.mul_(link.state["mask"])
 
 
 class _ThroughFeedback(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, inputs: Tensor, path: "LayerwisePath") -> Tensor:
-        ctx.path, ctx.shape = path, inputs.shape
+    def forward(
+        ctx: Any, output: Tensor, inputs: Tensor, relay: "_Relay", real: Tensor | None
+    ) -> Tensor:
+        ctx.relay, ctx.shape, ctx.real = relay, inputs.shape, real
         return calls.alias(output)
 
     @staticmethod
-    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, Tensor, None]:
-        layer, shape = ctx.path.layer, ctx.shape
-        signal = ctx.path.feedback.send(delta, lambda d, b: layer.input_gradient(d, shape, b))
-        return delta, signal, None
-
-
-class Cut:
-    """Detaches a layer's input: no signal passes the layer."""
-
-    def __init__(self, layer: Layer, state: PassState) -> None:
-        self.layer, self._state = layer, state
-        self.was_called = False
-
-    def install(self) -> list[Any]:
-        return [self.layer.module.register_forward_pre_hook(self._detach, with_kwargs=True)]
-
-    def _detach(self, module: nn.Module, args: Any, kwargs: Any) -> calls.Arguments | None:
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        relay, shape = ctx.relay, ctx.shape
+        refuse_second_derivative(relay.path.rule.name)
+        relay.path.state.witness()
         if not torch.compiler.is_compiling():
-            self.was_called = True
-        inputs = calls.first_input(args, kwargs)
-        if not (self._state.active and inputs.requires_grad):
-            return None
-        return calls.with_first_input(args, kwargs, inputs.detach())
+            relay.path.refresh_if_stale()
+        signal = relay.feedback.send(delta, lambda d, b: relay.layer.input_gradient(d, shape, b))
+        return delta, signal if ctx.real is None else signal * ctx.real, None, None
 
 
-class LayerwisePath(Cut):
-    def __init__(
-        self, layer: Layer, state: PassState, rule: LayerwiseRule, feedback: Feedback
-    ) -> None:
-        super().__init__(layer, state)
-        self.rule, self.feedback = rule, feedback
+class _Relay(Detacher):
+    def __init__(self, layer: Layer, path: LayerwisePath, feedback: Feedback) -> None:
+        super().__init__(layer, path.board)
+        self.path, self.feedback = path, feedback
         self._inputs: Tensor | None = None
         self._detached: Tensor | None = None
 
@@ -63,23 +94,21 @@ class LayerwisePath(Cut):
             self.layer.module.register_forward_hook(self._join, prepend=True),
         ]
 
-    def refresh(self) -> None:
-        weight = self.layer.weight.detach()
-        with torch.no_grad():
-            self.rule.refresh(self.feedback.matrix.detach(), weight, self.feedback)
-            if "mask" in self.feedback.state:
-                self.feedback.matrix.data.mul_(self.feedback.state["mask"])
-
     def _detach(self, module: nn.Module, args: Any, kwargs: Any) -> calls.Arguments | None:
         detached = super()._detach(module, args, kwargs)
         self._inputs = None if detached is None else calls.first_input(args, kwargs)
         self._detached = None if detached is None else calls.first_input(*detached)
         # A part of the model that is called on its own has missed the start of the pass.
-        if self._state.active and not self._state.open and not calls.in_backward():
-            if self.rule.learns_feedback:
-                raise RuntimeError(f"{self.rule.name} can learn only in a call of the whole model.")
+        if not self._state.open and self._state.active and not in_backward():
+            rule = self.path.rule
+            if rule.learns_feedback:
+                raise RuntimeError(f"{rule.name} can learn only in a call of the whole model.")
             self.feedback.follow(self.layer.weight)
-            self.refresh()
+            self._state.pending = True
+            if self.path.board.model.training:
+                self.path.refresh(self.feedback)
+            else:
+                self.path._stale = True
         return detached
 
     def _join(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -92,4 +121,7 @@ class LayerwisePath(Cut):
                 f"A hook changes the input of '{self.layer.name}' where the rule cannot see it. "
                 "Register that hook before attaching the rule."
             )
-        return _ThroughFeedback.apply(output, inputs, self)
+        # δ is zero at padding, but noise would not be.
+        noisy = self.feedback.limits.noisy
+        real = real_rows(self.layer, inputs, self.path.board) if noisy else None
+        return _ThroughFeedback.apply(output, inputs, self, real)

@@ -66,5 +66,5 @@ def _check_batches(config: Mapping[str, Any], parts: Assembly) -> None:
     if min(config["batch_size"], len(parts.splits.train)) < least:
         reason = "batch normalisation needs two samples" if normalises else "a sample is needed"
         raise SetupError(f"batch_size must be at least {least}: {reason} in each process.")
-    if world_size() > 1 and any(path.rule.update_in_forward for path in parts.rule.circuit.direct):
+    if world_size() > 1 and any(rule.update_in_forward for rule in parts.rule.circuit.paths):
         raise SetupError("mode.update_in_forward cannot be used with torchrun.")

@@ -11,11 +11,12 @@ from fa_runner.kfac.blocks import KroneckerBlock
 from fa_runner.kfac.fisher import exact_errors, sampled_error, with_random_signs
 from fa_runner.kfac.structure import Structure
 from fa_runner.layers.base import Layer, MatrixLayer
-from fa_runner.layers.calls import in_backward, map_first_output, without_autocast
+from fa_runner.layers.calls import map_first_output, without_autocast
 from fa_runner.layers.watch import Listener, Watcher
 from fa_runner.planning.readout import Readout
 from fa_runner.ranks import rank, world_size
 from fa_runner.streams import stream
+from fa_runner.torch_compat import in_backward
 
 
 class Collector:
@@ -35,7 +36,7 @@ class Collector:
         self.collecting = True
         self.draws = 0
         self.parts: dict[KroneckerBlock, list[tuple[Tensor, Tensor]]] = {}
-        self._passes, self._readout, self._structure = rule.passes, readout, structure
+        self._passes, self._readout, self._structure = rule.board.state, readout, structure
         self._loss, self._fisher, self._seed, self._keep_parts = loss, fisher, seed, keep_parts
         self._sampling = False
         self._samples = 0  # N of the last pass
@@ -108,9 +109,9 @@ class Collector:
             diagonal.moment.count += self._samples
         if self._fisher == "empirical":
             return output
-        self._sampling = self._passes.probing = True
+        self._sampling = True
         try:
-            with without_autocast(output):
+            with self._passes.having(probing=True), without_autocast(output):
                 self.draws += 1
                 generator = stream(self._seed, "fisher", self.draws, rank(), device=output.device)
                 if self._fisher == "exact":
@@ -119,7 +120,7 @@ class Collector:
                 else:
                     self._send(laid_out, sampled_error(self._loss, logits, generator))
         finally:
-            self._sampling = self._passes.probing = False
+            self._sampling = False
         return output
 
     def _send(self, output: Tensor, error: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError, require_choice
-from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.attached import AttachedRule, require_attached
 from fa_runner.kfac.collector import Collector
 from fa_runner.kfac.structure import find_structure
 from fa_runner.planning.plan import NAME_THE_OUTPUT
@@ -41,11 +41,7 @@ class KFAC:
         from_activations: bool = False,
         seed: int = 0,
     ) -> None:
-        if not isinstance(rule, AttachedRule):
-            raise SetupError(
-                f"KFAC takes what attach returns, not a {type(rule).__name__}. "
-                'For backprop, give it fa_runner.attach(model, "BP", example=x).'
-            )
+        require_attached(rule, "KFAC")
         require_choice("loss", loss, ("ce", "bce", "mse"))
         require_choice("fisher", fisher, ("sampled", "empirical", "exact"))
         require_choice("factors", factors, ("both", "forward", "backward"))
@@ -58,12 +54,12 @@ class KFAC:
             raise SetupError(f"K-FAC needs the model's logits. {NAME_THE_OUTPUT} (in attach)")
         if loss == "ce" and rule.plan.readout.outputs == 1:
             raise SetupError("One output has no softmax. Give K-FAC loss='bce' or loss='mse'.")
-        if any(path.rule.update_in_forward for path in rule.circuit.direct):
-            raise SetupError("K-FAC needs the graph that update_in_forward frees. Use one of them.")
+        for obstacle in filter(None, (r.kfac_obstacle() for r in rule.plan.assignment.rules())):
+            raise SetupError(obstacle)
         self._damping, self._decay, self._warm_start = damping, decay, warm_start
         self._factor_every, self._inverse_every = factor_every, inverse_every
         self._step_control, self._max_kl = step_control, max_kl
-        self._passes, self._steps = rule.passes, 0
+        self._passes, self._steps = rule.board.state, 0
         self._structure = find_structure(
             rule.model,
             rule.plan.flow,

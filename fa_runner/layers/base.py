@@ -13,6 +13,8 @@ class Layer(ABC):
 
     kind: str
     channel_axis = -1
+    time_major = False  # rows that join batch and time go step by step
+    steps = 0  # 1 if it is called once for each position in turn, and -1 if from the last
 
     def __init__(
         self, name: str, module: nn.Module, weight: str = "weight", bias: str | None = "bias"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.streams import global_streams_restored
+from fa_runner.torch_compat import buffers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -18,6 +19,14 @@ def as_arguments(inputs: Any) -> Arguments:
         return (), dict(inputs)
     # A named tuple, such as a PackedSequence, is one argument.
     return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}
+
+
+def caller(network: Callable[..., Any]) -> Callable[[Any], Any]:
+    def call(inputs: Any) -> Any:
+        args, kwargs = as_arguments(inputs)
+        return network(*args, **kwargs)
+
+    return call
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,21 +73,16 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
-def in_backward() -> bool:
-    """True while activation checkpointing runs a forward pass again."""
-    return torch._C._current_graph_task_id() != -1
-
-
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
     """Code inside leaves the model's buffers and the global random streams as they were."""
     # Swapped, not copied back: a graph that is waiting for its backward pass may hold them.
-    originals = [(module, dict(module._buffers)) for module in model.modules() if module._buffers]
-    for module, buffers in originals:
-        module._buffers.update({k: b.clone() for k, b in buffers.items() if b is not None})
+    originals = [(own, dict(own)) for module in model.modules() if (own := buffers(module))]
+    for own, kept in originals:
+        own.update({name: buffer.clone() for name, buffer in kept.items() if buffer is not None})
     try:
         with global_streams_restored(next(model.parameters()).device):
             yield
     finally:
-        for module, buffers in originals:
-            module._buffers.update(buffers)
+        for own, kept in originals:
+            own.update(kept)

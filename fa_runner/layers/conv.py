@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.nn import grad
 
 from fa_runner.layers.base import Layer, MatrixLayer
+from fa_runner.torch_compat import convolve, padding_of
 
 _INPUT_GRADIENTS = (
     grad.conv1d_input,
@@ -35,7 +36,7 @@ class Conv(MatrixLayer):
         return (*window, conv.padding, conv.padding_mode)
 
     def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
-        return self.module._conv_forward(inputs, matrix, None)
+        return convolve(self.module, inputs, matrix)
 
     def input_gradient(self, delta: Tensor, shape: torch.Size, matrix: Tensor) -> Tensor:
         conv = self.module
@@ -49,7 +50,7 @@ class Conv(MatrixLayer):
     def input_rows(self, inputs: Tensor) -> Tensor:
         conv = self.module
         mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-        patches = F.pad(inputs, conv._reversed_padding_repeated_twice, mode=mode)
+        patches = F.pad(inputs, padding_of(conv), mode=mode)
         if patches.ndim == self.rank + 1:
             patches = patches[None]
         windows = zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)

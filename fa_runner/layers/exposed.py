@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fa_runner.layers.base import Layer
 from fa_runner.layers.linear import Linear
+from fa_runner.torch_compat import has_hooks
 
 
 class Projection(nn.Module):
@@ -49,7 +50,7 @@ class ExposedForward(ABC):
         del self.module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hooked = any(p._forward_hooks or p._forward_pre_hooks for p in self.projections.values())
+        hooked = any(map(has_hooks, self.projections.values()))
         if hooked and torch.is_grad_enabled():
             return self.forward(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 
 from fa_runner import rules
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.rules.base import DirectRule, Rule
+from fa_runner.rules.base import Rule
 
 Mode = str | Rule | type[Rule]
 BUILT_IN: dict[str, type[Rule]] = {
@@ -52,8 +52,15 @@ class Assignment:
         self._named = {default.name.lower(): default}
         self._patterns = {pattern: self._rule(mode) for pattern, mode in patterns.items()}
         self.inner = self._rule(inner)
-        if isinstance(self.inner, DirectRule) or self.inner.freezes:
+        if not self.inner.relays:
             raise SetupError(f"inner must be BP or a layerwise rule, not {self.inner.name}.")
+        for rule in self._patterns.values():
+            if rule.owns_pass and rule is not default:
+                raise SetupError(f"{rule.name} owns the whole pass, so it cannot serve a part.")
+            if default.owns_pass and rule.tapped and rule is not default:
+                raise SetupError(
+                    f"{default.name} owns the whole pass, and has no place for {rule.name}."
+                )
         names = list(names)
         for pattern in patterns:
             if not any(_matches(name, pattern) for name in names):
@@ -66,10 +73,13 @@ class Assignment:
         matching = [pattern for pattern in self._patterns if _matches(name, pattern)]
         return self._patterns[max(matching, key=len)] if matching else self.default
 
+    def accept_backprop(self, name: str) -> None:
+        self._patterns[name] = self._rule("BP")
+
     def passing(self, name: str) -> Rule:
         """The rule by which a signal that reaches this layer goes on to its input."""
         rule = self[name]
-        return self.inner if isinstance(rule, DirectRule) or rule.freezes else rule
+        return rule if rule.relays else self.inner
 
     def rules(self) -> list[Rule]:
         return list(dict.fromkeys([self.default, *self._patterns.values()]))

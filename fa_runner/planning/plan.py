@@ -3,17 +3,19 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import nn
 
 from fa_runner.errors import SetupError, listing
-from fa_runner.graph.dataflow import Dataflow, Node, downstream, upstream
+from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, upstream
 from fa_runner.layers.base import Layer
+from fa_runner.layers.linear import Linear
 from fa_runner.planning.assignment import Assignment
 from fa_runner.planning.readout import Readout, find_readout
 from fa_runner.planning.tap_search import TapSearch
 from fa_runner.planning.taps import Tap
-from fa_runner.rules.base import DirectRule
+from fa_runner.rules.base import Rule
 
 NAME_THE_OUTPUT = "Name the module that gives the logits, as in output='lm_head'."
 
@@ -25,18 +27,55 @@ class Plan:
     layers: list[Layer]  # in the order of their calls; any that the example did not reach come last
     output_layers: list[str]
     readout: Readout | None
-    taps: dict[Tap, DirectRule]
+    taps: dict[Tap, Rule]
     frozen: list[nn.Parameter]
+    samples: int | None  # in the example, if the output shows that
+    feature_reader: Linear | None  # the output layer, if a rule projects the gradient at its input
+
+    @cached_property
+    def first_layers(self) -> set[Layer]:
+        later = downstream(node for node in self.flow.nodes if node.weighted)
+        return set(self.flow.called) - {node.layer for node in later}
 
     def tapped_nodes(self) -> dict[Node, Tap]:
         return {node: tap for tap in self.taps for node in self.flow.visits(tap.name)}
 
-    def passing_layers(self) -> set[Layer]:
-        """The layers with something below them that learns from what they pass down."""
+    def cut_port(self, tap: Tap) -> Port | None:
+        """Where to detach. At a module's input, the caller and its hooks keep the live tensor."""
+        if tap.port.at_input or tap.over_time:
+            return tap.port if tap.port.at_input else None
+        (node,), found = self.flow.visits(tap.name), None
+        while len(node.users) == 1 and node not in self.flow.outputs:
+            (node,) = node.users
+            if node.weighted or node.reads or len(node.inputs) > 1:
+                break
+            if node.port and node.port.at_input and len(self.flow.visits(node.port.name)) == 1:
+                found = node.port
+        return found
+
+    def cut_layers(self) -> list[Layer]:
+        """Those that pass no signal down, as nothing below them would learn from it."""
         tapped = self.tapped_nodes()
         learning = [node for node in self.flow.nodes if node.layer or node.parameter]
-        passing = {node.layer for node in downstream(learning, tapped.__contains__) if node.layer}
-        return passing | (set(self.layers) - set(self.flow.called))
+        passing = {node.layer for node in downstream(learning, tapped.__contains__)}
+        passing |= set(self.layers) - set(self.flow.called)
+        if all(rule.freezes or rule.per_layer for rule in self.assignment.rules()):
+            passing = set()
+        rules = {layer: self.assignment[layer.name] for layer in self.layers}
+        return [ly for ly, r in rules.items() if r.per_layer or not (r.relays or ly in passing)]
+
+    def relaying_layers(self, rule: Rule) -> list[Layer]:
+        cut = set(self.cut_layers())
+        return [
+            ly for ly in self.layers if ly not in cut and self.assignment.passing(ly.name) is rule
+        ]
+
+    def detached_layers(self) -> list[Layer]:
+        """Those whose transposed weights no signal may pass."""
+        cut = set(self.cut_layers())
+        return [
+            ly for ly in self.layers if ly in cut or not self.assignment.passing(ly.name).transports
+        ]
 
 
 def make_plan(
@@ -53,12 +92,17 @@ def make_plan(
     final = flow.final_nodes()
     output_layers = list(dict.fromkeys(n.name for n in flow.nodes if n.layer and n in final))
     found = find_readout(model, flow, output)
-    direct = [rule for rule in assignment.rules() if isinstance(rule, DirectRule)]
-    chosen: dict[Tap, DirectRule] = {}
-    if direct:
-        if found is None:
-            raise SetupError(f"The model does not return its logits alone. {NAME_THE_OUTPUT}")
+    direct = [rule for rule in assignment.rules() if rule.tapped]
+    chosen: dict[Tap, Rule] = {}
+    feature_reader = None
+    if found is None and (direct or assignment.default.owns_pass):
+        raise SetupError(f"The model does not return its logits alone. {NAME_THE_OUTPUT}")
+    if direct and found:
         chosen = _choose_taps(TapSearch(flow, *found), assignment, taps, tap_position)
+        if any(rule.projects_features for rule in direct):
+            feature_reader = _feature_reader(found[1])
+            assignment.accept_backprop(feature_reader.name)
+            chosen = {tap: rule for tap, rule in chosen.items() if not _is_last(tap, flow, final)}
         if chosen and set(flow.outputs) - {found[1], *downstream([found[1]])}:
             warnings.warn(
                 f"Only the error at '{output}' reaches the taps. A loss on the model's other "
@@ -78,17 +122,32 @@ def make_plan(
             raise SetupError("update_in_forward cannot serve a tap that is reached at every step.")
     ordered = list(dict.fromkeys([*flow.called, *layers]))
     frozen = _frozen_parameters(model, flow, assignment)
-    return Plan(flow, assignment, ordered, output_layers, found and found[0], chosen, frozen)
+    readout, samples = (found[0], found[2][0]) if found else (None, None)
+    return Plan(
+        flow, assignment, ordered, output_layers, readout, chosen, frozen, samples, feature_reader
+    )
+
+
+def _feature_reader(node: Node) -> Linear:
+    while node.port:
+        node = node.inputs[0]
+    if not isinstance(node.layer, Linear):
+        raise SetupError("error_at=features needs logits that come straight from a linear layer.")
+    return node.layer
+
+
+def _is_last(tap: Tap, flow: Dataflow, final: set[Node]) -> bool:
+    return all(node in final for node in downstream(flow.visits(tap.name)) if node.weighted)
 
 
 def _choose_taps(
     search: TapSearch, assignment: Assignment, names: Sequence[str] | None, position: str
-) -> dict[Tap, DirectRule]:
+) -> dict[Tap, Rule]:
     chosen = {}
     for tap in search.automatic(position) if names is None else search.named(names):
         below = search.last_weight(tap).name
         rule = assignment[below]
-        if isinstance(rule, DirectRule):
+        if rule.tapped:
             chosen[tap] = rule
         elif names is not None:
             raise SetupError(
@@ -119,7 +178,7 @@ def _refuse_hidden_weights(
 def _frozen_parameters(
     model: nn.Module, flow: Dataflow, assignment: Assignment
 ) -> list[nn.Parameter]:
-    if not any(rule.freezes for rule in assignment.rules()):
+    if not any(rule.freezes or rule.per_layer for rule in assignment.rules()):
         return []
     named = dict(model.named_parameters())
     below_output = upstream(node for node in flow.nodes if node.weighted)
@@ -128,7 +187,12 @@ def _frozen_parameters(
     for node in flow.nodes:
         used = [*(node.layer.parameters() if node.layer else []), *(named[n] for n in node.reads)]
         (in_hidden if node in below_output else in_output).update(map(id, used))
-    frozen = {name: p for name, p in named.items() if assignment[name].freezes}
+    in_layers = {id(parameter) for layer in flow.called for parameter in layer.parameters()}
+    frozen = {
+        name: p
+        for name, p in named.items()
+        if assignment[name].freezes or (assignment[name].per_layer and id(p) not in in_layers)
+    }
     shared = [name for name, p in frozen.items() if id(p) in in_output & in_hidden]
     if shared:
         raise SetupError(

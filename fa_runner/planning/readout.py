@@ -21,6 +21,10 @@ class Readout:
         """A tensor of the output's shape, with one last axis of `outputs` entries."""
         return tensor if self.per_position else tensor.reshape(-1, self.outputs)
 
+    def real_rows(self, leading: torch.Size, mask: Tensor | None) -> Tensor | None:
+        """Which rows are no padding, if the output has the mask's positions."""
+        return mask if self.per_position and mask is not None and mask.shape == leading else None
+
     def shape_for(self, targets: Tensor) -> torch.Size:
         """The output's shape, before it is computed."""
         if targets.is_floating_point():

@@ -1,19 +1,13 @@
 """Choosing taps from the dry run, and checking those that a user names."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, nearest_weights, upstream
+from fa_runner.graph.operations import is_passive
 from fa_runner.planning.readout import Readout
 from fa_runner.planning.taps import Tap
-
-# Operations that pool, drop or rearrange values, as opposed to activations and normalisation.
-_PASSIVE = re.compile(
-    r"^port$|Pool|Mean|Amax|^MaxBackward|Dropout|View|Reshape|Permute|Transpose|Squeeze|Unsqueeze"
-    r"|Select|Slice|Index|Clone|Copy|Expand|Alias|AsStrided|Pad|Upsample"
-)
 
 
 class UnclearBatchAxis(SetupError):
@@ -130,12 +124,7 @@ class TapSearch:
 
 def _passive_between(first: Node, last: Node) -> bool:
     between = upstream([last], lambda node: node is first) - {first}
-    # On the CPU, dropout is a product with a mask that has no gradient.
-    return all(
-        _PASSIVE.search(node.operation)
-        or (node.operation == "MulBackward0" and len(node.inputs) == 1)
-        for node in between
-    )
+    return all(is_passive(node.operation, len(node.inputs)) for node in between)
 
 
 def _is_feature_map(node: Node, port: Port) -> bool:

@@ -53,6 +53,12 @@ def _arriving_signals(plan: Plan) -> dict[Node, Signals]:
     for node in plan.flow.outputs:
         arriving[node]["true gradient", ""] = None
     for node in reversed(plan.flow.nodes):
+        if (
+            node.layer
+            and node.name not in plan.output_layers
+            and plan.assignment[node.name].per_layer
+        ):
+            arriving[node] = {(f"{plan.assignment[node.name].name}'s own signal", ""): None}
         passed = arriving[node]
         if node in tapped:
             passed = {(f"{plan.taps[tapped[node]].name} at tap", tapped[node].name): None}

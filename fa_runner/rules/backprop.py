@@ -1,7 +1,8 @@
-from fa_runner.rules.base import Rule
+from fa_runner.rules.base import DRAWING, LIMITS, PROJECTING, TAPPING, Rule
 
 
 class BP(Rule):
     """Backpropagation: h receives δ′W from the layer above."""
 
-    transports = True
+    relays = transports = True
+    ignores = DRAWING | LIMITS | PROJECTING | TAPPING | {"seed"}

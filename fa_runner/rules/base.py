@@ -6,17 +6,33 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from fa_runner.errors import SetupError, require_choice
 from fa_runner.rules.feedback import Distribution, Feedback
 from fa_runner.rules.limits import Limits
 
+# The options that every rule accepts, by what they concern.
+DRAWING = frozenset({"distribution", "fan", "gain"})
+LIMITS = frozenset({"noise_mean", "noise_std", "feedback_bits", "error_bits", "sparsity"})
+PROJECTING = frozenset({"share_feedback", "error_at"})
+TAPPING = frozenset({"taps", "tap_position", "inner"})
+
 
 class Rule:
-    """Holds the options of the feedback path. Rules without one accept and ignore them."""
+    """What the planner may ask of any rule, and the options of the feedback path."""
 
     name: ClassVar[str]
-    learns_feedback: ClassVar[bool] = False  # an optimizer has to step B
+    ignores: ClassVar[frozenset[str]] = frozenset()  # shared options that have no effect under it
+    relays: ClassVar[bool] = False  # it says how a layer passes its δ down
+    transports: ClassVar[bool] = False  # and that is through Wᵀ
+    tapped: ClassVar[bool] = False  # its signals arrive at taps, where the graph is cut
+    per_layer: ClassVar[bool] = False  # each layer has a signal of its own, and passes none down
     freezes: ClassVar[bool] = False
-    transports: ClassVar[bool] = False  # signals may pass through Wᵀ
+    owns_pass: ClassVar[bool] = False  # one forward and one backward pass are not enough
+    learns_feedback: ClassVar[bool] = False  # an optimizer has to step B
+    needs_targets: ClassVar[bool] = False
+    needs_indices: ClassVar[bool] = False
+    needs_size: ClassVar[bool] = True  # false saves counting the labels that are not ignored
+    update_in_forward = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -32,13 +48,42 @@ class Rule:
         feedback_bits: int | None = None,
         error_bits: int | None = None,
         sparsity: float = 0.0,
+        share_feedback: bool = False,
+        error_at: str = "output",
     ) -> None:
+        require_choice("error_at", error_at, ("output", "features"))
         self.distribution = Distribution(distribution, fan, gain)
         self.limits = Limits(noise_mean, noise_std, feedback_bits, error_bits, sparsity)
+        self.share_feedback = share_feedback
+        self.projects_features = error_at == "features" and "error_at" not in self.ignores
+
+    def check(self) -> None:
+        """Raise SetupError if the rule cannot be used as it stands."""
+
+    def kfac_obstacle(self) -> str | None:
+        """Why K-FAC cannot precondition this rule, if it cannot."""
+        if self.update_in_forward:
+            return "K-FAC needs the graph that update_in_forward frees. Use one of them."
+        return None
+
+    def defines(self, method: str, family: type) -> bool:
+        return getattr(type(self), method) is not getattr(family, method)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        """Share between distributed ranks what each has seen alone."""
 
 
 class LayerwiseRule(Rule):
     """Sends δ to a layer's input through B, where backprop uses W."""
+
+    relays = True
+    ignores = PROJECTING | TAPPING
 
     def refresh(self, matrix: Tensor, weight: Tensor, feedback: Feedback) -> None:
         """Change `matrix`, which is B, in place before a training pass."""
@@ -49,7 +94,7 @@ class LayerwiseRule(Rule):
 
 @dataclass(frozen=True)
 class Batch:
-    """What a direct rule may know about one training pass."""
+    """What a rule may know about one training pass."""
 
     size: int | Tensor  # N: how many rows the loss averages over; ignored labels do not count
     targets: Tensor | None  # t, shaped like the error; labels are one-hot
@@ -62,25 +107,21 @@ class Batch:
 class DirectRule(Rule):
     """Sends one vector of the output's size straight to every tap, through that tap's B."""
 
-    needs_targets: ClassVar[bool] = False
-    needs_indices: ClassVar[bool] = False
-    needs_size: ClassVar[bool] = True  # false saves counting the labels that are not ignored
+    tapped = True
     output_sign: ClassVar[int] = 1  # B at the output, for the weight angle, is this times I
-    update_in_forward = False
 
     def source(self, error: Tensor, batch: Batch) -> Tensor:
         """The vector to project, from e, the mean loss's gradient at the output."""
-        raise NotImplementedError(f"{type(self).__name__} must define source(error, batch).")
+        raise NotImplementedError
 
     def scale(self, width: int) -> float:
         """A factor on the signal at a tap with this many units."""
         return 1.0
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        """Share between distributed ranks what each has seen alone."""
+    def check(self) -> None:
+        if not self.defines("source", DirectRule):
+            raise SetupError(f"{self.name} must define source(error, batch).")
+        if self.projects_features and self.needs_targets:
+            raise SetupError(
+                f"{self.name} needs targets, and the features have none. Use error_at=output."
+            )

@@ -1,3 +1,4 @@
+from fa_runner.rules.backprop import BP
 from fa_runner.rules.base import Rule
 
 
@@ -6,3 +7,4 @@ class Shallow(Rule):
 
     name = "shallow"
     freezes = True
+    ignores = BP.ignores

@@ -13,12 +13,12 @@ from unittest import mock
 
 import torch
 import yaml
+from release import program
+from release.released import COMMANDS, HERE, NAMED, SHARED, write_data
 
 import fa_runner
 from fa_runner import results
 from fa_runner.cli.run import main
-from release import program
-from release.released import COMMANDS, HERE, NAMED, SHARED, write_data
 
 STORED = HERE / "stored"
 

@@ -11,13 +11,13 @@ import torch
 import yaml
 from commands import USER_CONF, read_checkpoint, read_metrics, read_results
 from nets import assert_same
+from release import program
+from release.released import COMMANDS, HERE, NAMED, SHARED, write_data
 
 import fa_runner
 from fa_runner import results
 from fa_runner.cli import report
 from fa_runner.cli.run import main
-from release import program
-from release.released import COMMANDS, HERE, NAMED, SHARED, write_data
 
 STORED = HERE / "stored"
 every_folder = pytest.mark.parametrize("name", COMMANDS)

@@ -109,6 +109,7 @@ def test_the_model_is_unchanged_and_can_be_had_back(mode):
     rule.remove()
     assert_same(gradients(model, None, x, y), backprop, 0)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert not any(p._backward_hooks for p in model.parameters())
 
 
 @pytest.mark.parametrize("mode", ["FA", "KP"])

@@ -1,0 +1,74 @@
+"""Every private API of PyTorch that we use, so that an upgrade has one file to check."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
+
+BatchNorm = _BatchNorm
+
+
+def in_backward() -> bool:
+    """True while activation checkpointing runs a forward pass again."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_transform() -> bool:
+    """True under `vmap`, `grad` and the rest of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def output_shape(node: Any) -> tuple[int, ...]:
+    """Of the first tensor that an autograd node's operation gave."""
+    return tuple(node._input_metadata[0].shape)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was changed in place."""
+    return tensor._version
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own, as a live dict."""
+    return module._buffers
+
+
+def pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
+    return module._forward_pre_hooks.values()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Both generations of FSDP mark the modules that they manage."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, change, value)
+
+
+def convolve(convolution: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    return convolution._conv_forward(inputs, weight, None)
+
+
+def padding_of(convolution: Any) -> list[int]:
+    """In the form that `F.pad` takes."""
+    return convolution._reversed_padding_repeated_twice
+
+
+def make_compiler_notice_hooks() -> None:
+    """By default it reuses a graph for any model of the same class, whatever its hooks."""
+    config = torch._dynamo.config
+    if config.skip_nnmodule_hook_guards:
+        config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()
