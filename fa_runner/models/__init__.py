@@ -1,10 +1,22 @@
 """Plain `nn.Module`s that know nothing of the rules. Configs name them by these paths."""
 
-from fa_runner.models.recurrent import lstm
+from fa_runner.models.causal import transformer
+from fa_runner.models.recurrent import gru, lstm
 from fa_runner.models.residual import resnet
 from fa_runner.models.stack import cnn, lenet, mlp
 from fa_runner.models.topology import topology
-from fa_runner.models.transformer import vit
+from fa_runner.models.vision_transformer import vit
 from fa_runner.models.zoo import torchvision_model
 
-__all__ = ["cnn", "lenet", "lstm", "mlp", "resnet", "topology", "torchvision_model", "vit"]
+__all__ = [
+    "cnn",
+    "gru",
+    "lenet",
+    "lstm",
+    "mlp",
+    "resnet",
+    "topology",
+    "torchvision_model",
+    "transformer",
+    "vit",
+]

@@ -1,0 +1,3 @@
+_target_: fa_runner.models.gru
+width: 128
+depth: 1
