@@ -4,10 +4,13 @@ from fa_runner.data.arrays import npz
 from fa_runner.data.bundled import digits, synth_classification, synth_regression
 from fa_runner.data.folders import folder
 from fa_runner.data.published import cifar10, cifar100, fashion_mnist, mnist
+from fa_runner.data.tables import csv
+from fa_runner.data.texts import text
 
 __all__ = [
     "cifar10",
     "cifar100",
+    "csv",
     "digits",
     "fashion_mnist",
     "folder",
@@ -15,4 +18,5 @@ __all__ = [
     "npz",
     "synth_classification",
     "synth_regression",
+    "text",
 ]

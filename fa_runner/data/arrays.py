@@ -1,96 +1,116 @@
 """A user's NumPy archive."""
 
-import re
-import zipfile
-import zlib
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fa_runner.data.samples import InMemory, Source, gather, split_named
-from fa_runner.data.targets import encode_targets, require_finite
-from fa_runner.errors import SetupError, first_line, listing, require_choice
+from fa_runner.data.archive import Named, read_archive
+from fa_runner.data.positions import are_whole, vocabulary_size
+from fa_runner.data.samples import InMemory, Source, gather
+from fa_runner.data.targets import encode_targets, is_one_hot, labelled_rows, require_finite
+from fa_runner.errors import SetupError, require_choice
 
-_ROLES = {
-    **dict.fromkeys(["x", "images", "inputs", "features", "data"], "x"),
-    **dict.fromkeys(["y", "labels", "targets", "target"], "y"),
-}
+_LAYOUTS = ("auto", "channels_first", "channels_last", "sequence", "tokens")
+_NOTED_RATIO, _REFUSED_RATIO = 4, 30  # between the typical inputs of two splits
 
 
-def npz(path: str, *, task: str = "auto", layout: str = "auto") -> Source:
-    require_choice(
-        "dataset.layout", layout, ("auto", "channels_first", "channels_last", "sequence")
+def npz(
+    path: str,
+    *,
+    task: str = "auto",
+    layout: str = "auto",
+    splits: Mapping[str, Any] | None = None,
+    ignore_label: int | None = None,
+    max_bytes: float = math.inf,
+) -> Source:
+    require_choice("dataset.layout", layout, _LAYOUTS)
+    xs, ys, notes = read_archive(path, splits, max_bytes)
+    for split in xs:
+        _require_alike(xs[split], ys[split], xs["train"], path)
+    x, y = xs["train"].values, ys["train"].values
+    if task == "auto" and _label_each_position(x, y, layout):
+        task = "positions"
+    if task == "positions":
+        layout = _sequence_layout(x, y, layout, path)
+    inputs = {s: _inputs(x.values, layout, f"{path}: {x.key}") for s, x in xs.items()}
+    labels = {split: named.values for split, named in ys.items()}
+    if ignore_label is not None and task != "positions":
+        for split, values in labels.items():
+            rows = labelled_rows(values, ignore_label, path)
+            inputs[split], labels[split] = inputs[split][rows], values[rows]
+            notes.append(f"Left out: {len(values) - len(rows)} unlabelled {split} samples")
+    targets = encode_targets(labels, task, path, ignore_label)
+    vocabulary = None
+    if layout == "tokens":
+        vocabulary = vocabulary_size((part.numpy() for part in inputs.values()), path)
+        notes.append(f"The inputs are tokens from 0 to {vocabulary - 1}.")
+    else:
+        notes += _compare_scales(xs, path, named=splits is not None)
+    return gather(
+        {split: InMemory(inputs[split], targets.values[split]) for split in inputs},
+        targets.classes,
+        path,
+        notes=notes + targets.notes,
+        vocabulary=vocabulary,
+        target_shape=targets.shape,
     )
-    arrays = _read(path)
-    splits = [split for split in ("train", "val", "test") if ("x", split) in arrays]
-    targets, classes = encode_targets({s: arrays["y", s][1] for s in splits}, task, path)
-    parts = {}
-    for split in splits:
-        (key, inputs), (target_key, _) = arrays["x", split], arrays["y", split]
-        if len(inputs) != len(targets[split]):
-            raise SetupError(
-                f"{path}: {key} has {len(inputs)} samples, but {target_key} has "
-                f"{len(targets[split])}."
-            )
-        train_key, train = arrays["x", "train"]
-        if inputs.shape[1:] != train.shape[1:]:
-            raise SetupError(f"{path}: {key} is {inputs.shape}, but {train_key} is {train.shape}.")
-        if inputs.ndim > 2 and (inputs.dtype == np.uint8) != (train.dtype == np.uint8):
-            raise SetupError(
-                f"{path}: {key} is {inputs.dtype}, but {train_key} is {train.dtype}, so their "
-                "scales may differ. Save them alike."
-            )
-        parts[split] = InMemory(_inputs(inputs, layout, f"{path}: {key}"), targets[split])
-    return gather(parts, classes, path)
 
 
-def _read(path: str) -> dict[tuple[str, str], tuple[str, np.ndarray]]:
-    """Each array with its key, by role and split."""
-    arrays: dict[tuple[str, str], tuple[str, np.ndarray]] = {}
-    key = None
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:  # noqa: PTH123
-            keys = list(archive)
-            for key in keys:
-                if meaning := _meaning(key):
-                    if meaning in arrays:
-                        raise SetupError(f"{path}: {arrays[meaning][0]} and {key} mean the same.")
-                    arrays[meaning] = key, np.asarray(archive[key])
-    except SetupError:
-        raise
-    except OSError as error:
-        raise SetupError(f"Cannot read dataset.path={path}: {error.strerror or error}.") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        if "allow_pickle" in str(error):
-            raise SetupError(
-                f"{path}: {key} holds Python objects, which are never unpickled. "
-                "Save it as numbers, or as text with .astype(str)."
-            ) from None
+def _require_alike(inputs: Named, targets: Named, train: Named, path: str) -> None:
+    x, y, first = inputs.values, targets.values, train.values
+    if len(x) != len(y):
         raise SetupError(
-            f"{path} is not a whole .npz archive ({first_line(error)}). Write it with numpy.savez."
-        ) from None
-    # A key such as x_test_clean shows that there is meant to be a test set.
-    splits = {"train", *(split for key in keys if (split := split_named(key)))}
-    missing = sorted(f"{r}_{s}" for s in splits for r in "xy" if (r, s) not in arrays)
-    if missing:
-        raise SetupError(
-            f"{path} has no {' or '.join(missing)}; its keys are {listing(keys, most=8)}. "
-            "Use x_train, y_train, x_test and y_test, or just x and y."
+            f"{path}: {inputs.key} has {len(x)} samples, but {targets.key} has {len(y)}."
         )
-    for key, array in arrays.values():
-        if array.ndim == 0 or array.size == 0:
-            raise SetupError(f"{path}: {key} is empty.")
-    return arrays
+    if x.shape[1:] != first.shape[1:]:
+        raise SetupError(f"{path}: {inputs.key} is {x.shape}, but {train.key} is {first.shape}.")
+    if x.ndim > 2 and (x.dtype == np.uint8) != (first.dtype == np.uint8):
+        raise SetupError(
+            f"{path}: {inputs.key} is {x.dtype}, but {train.key} is {first.dtype}, so their "
+            "scales may differ. Save them alike."
+        )
 
 
-def _meaning(key: str) -> tuple[str, str] | None:
-    words = re.findall(r"^[xy](?=train|test|val|dev)|[a-z]+", key.lower())
-    roles = [_ROLES[word] for word in words if word in _ROLES]
-    split = split_named(key)
-    if len(roles) == 1 and len(words) == 1 + bool(split):
-        return roles[0], split or "train"
-    return None
+def _compare_scales(inputs: dict[str, Named], path: str, named: bool) -> list[str]:
+    sizes = {}
+    for split, array in inputs.items():
+        sample = array.values[:: max(1, array.values.size // 2**20)].astype(np.float64)
+        sizes[split] = float(np.median(np.abs(sample[sample != 0]))) if sample.any() else math.nan
+    notes = []
+    for split, size in sizes.items():
+        ratio = max(size / sizes["train"], sizes["train"] / size)
+        found = (
+            f"{inputs[split].key} holds values of about {size:.3g}, but {inputs['train'].key} of "
+            f"about {sizes['train']:.3g}, so their scales may differ."
+        )
+        if ratio > _REFUSED_RATIO and not named:
+            raise SetupError(
+                f"{path}: {found} Save them alike or, if that is meant, name the arrays with "
+                "dataset.splits."
+            )
+        if ratio > _NOTED_RATIO:
+            notes.append(found)
+    return notes
+
+
+def _label_each_position(x: np.ndarray, y: np.ndarray, layout: str) -> bool:
+    tokens = x.ndim == 2 and x.dtype.kind in "iu" and layout in ("auto", "tokens")
+    steps = x.ndim == 3 and layout in ("auto", "sequence")
+    fits = y.dtype.kind in "iu" and y.shape == x.shape[:2] and y[0].size > 1
+    return (tokens or steps) and fits and not is_one_hot(y)
+
+
+def _sequence_layout(x: np.ndarray, y: np.ndarray, layout: str, path: str) -> str:
+    if x.ndim not in (2, 3) or x.shape[:2] != y.shape:
+        raise SetupError(
+            f"{path}: a target for each position needs inputs of the shape (samples, positions) or "
+            f"(samples, positions, features) and targets of the first; not {x.shape} and {y.shape}."
+        )
+    return layout if layout != "auto" else "tokens" if x.ndim == 2 else "sequence"
 
 
 def _inputs(values: np.ndarray, layout: str, what: str) -> Tensor:
@@ -99,6 +119,10 @@ def _inputs(values: np.ndarray, layout: str, what: str) -> Tensor:
             f"{what} is {values.dtype} of shape {values.shape}. "
             "Inputs must be numbers: feature vectors, sequences or images."
         )
+    if layout == "tokens":
+        if values.ndim != 2 or not are_whole(values):
+            raise SetupError(f"{what} must be whole numbers of the shape (samples, positions).")
+        return torch.from_numpy(values.astype(np.int64, order="C"))
     is_image = values.ndim == 4 or (values.ndim == 3 and layout != "sequence")
     if not (values.dtype == np.uint8 and is_image):
         with np.errstate(over="ignore"):

@@ -1,13 +1,13 @@
 """Samples as they are stored: in tensors, or streamed from a torch `Dataset`.
 
-Images are (batch, rows, columns, channels). Targets are int64 class labels, or float32 rows.
+Images are (batch, rows, columns, channels), and tokens are int64. Targets are int64 class labels,
+one a sample or one a position, or float32 rows.
 """
 
 import hashlib
 import multiprocessing
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from fa_runner.errors import SetupError
 
 Pair = tuple[Tensor, Tensor]
+IGNORED = -100  # the label of a position that does not count, as in PyTorch's losses
 
 
 class Samples(Protocol):
@@ -60,6 +61,7 @@ class Streamed:
     identity: bytes
     workers: int
     device: torch.device | None = None
+    former_identity: bytes | None = None  # as the first release computed it
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -82,7 +84,7 @@ class Streamed:
             yield inputs, targets
 
     def to(self, device: torch.device) -> "Streamed":
-        return Streamed(self.dataset, self.identity, self.workers, device)
+        return replace(self, device=device)
 
     def digest(self) -> bytes:
         return self.identity
@@ -112,25 +114,40 @@ class Source:
     classes: list[str] | None  # None for regression
     origin: str
     val: Samples | None = None
+    notes: list[str] = field(default_factory=list)  # how the files were taken, for the user
+    vocabulary: int | None = None  # how many tokens there are, if the inputs are tokens
+    target_shape: tuple[int, ...] = ()  # of a regression target, which is stored as one row
+    # A loader that splits and encodes by itself gives these two.
+    encoding: dict[str, Any] | None = None  # plain values that turn raw data into inputs
+    content: bytes | None = None  # a digest of the raw data
 
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+@dataclass(frozen=True)
+class Holdout:
+    """The share of all samples that is the test set, and the share of the rest that validates."""
+
+    test: float = 0.2
+    val: float = 0.1
+
+    def sizes(self, total: int, unit: str) -> dict[str, int]:
+        test = max(1, round(self.test * total))
+        val = max(1, round(self.val * (total - test))) if self.val else 0
+        if total - test - val < 2:
+            raise SetupError(
+                f"dataset.test_fraction={self.test} and val_fraction={self.val} leave too few of "
+                f"{total} {unit} to train on."
+            )
+        sizes = {"train": total - test - val, "val": val, "test": test}
+        return {split: size for split, size in sizes.items() if size}
 
 
-def split_named(name: str) -> str | None:
-    """Which of train, val and test a name such as "seg_train" or "Xtest" stands for."""
-    words = (
-        word.removeprefix("x").removeprefix("y") for word in re.findall("[a-z]+", name.lower())
-    )
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
-
-
-def gather(parts: Mapping[str, Samples], classes: list[str] | None, origin: str) -> Source:
+def gather(
+    parts: Mapping[str, Samples], classes: list[str] | None, origin: str, **details: Any
+) -> Source:
     """As for ImageNet, a lone `val` is what results are reported on."""
     if "test" in parts:
-        return Source(parts["train"], parts["test"], classes, origin, parts.get("val"))
-    return Source(parts["train"], parts.get("val"), classes, origin)
+        return Source(parts["train"], parts["test"], classes, origin, parts.get("val"), **details)
+    source = Source(parts["train"], parts.get("val"), classes, origin, **details)
+    if source.test:
+        source.notes.append("With no test set, the val set serves as one.")
+    return source

@@ -1,15 +1,17 @@
 """A data set made ready for a run: split, scaled and on the device."""
 
+import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa_runner.data.samples import InMemory, Pair, Samples, Source
+from fa_runner.data.samples import InMemory, Pair, Samples, Source, Streamed
 from fa_runner.data.transforms import Augmentation, Scaling
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
 _PREPARED_NUMBERS = 2**19
@@ -72,28 +74,66 @@ class Data:
             self._train_rows, self._test_rows = _hold_out(
                 self._train_rows, test_fraction, stream(0, "test split"), "dataset.test_fraction"
             )
-        digest = hashlib.sha256()
-        for part in (source.train, source.val, source.test):
-            digest.update(part.digest() if part else b"-")
-        self.fingerprint = digest.hexdigest()[:16]
+        self.fingerprint = _fingerprint(source, lambda part: part.digest())
+        # Under which the first release stored its runs, where that differs.
+        self.former_fingerprint: str | None = None
+        if isinstance(source.train, Streamed) and source.train.former_identity:
+            self.former_fingerprint = _fingerprint(source, lambda part: part.former_identity)
 
-        stride = 1 if isinstance(source.train, InMemory) else len(source.train) // _STREAMED_SAMPLE
+        streamed = isinstance(source.train, Streamed)
+        sample = _STREAMED_SAMPLE if streamed or source.vocabulary else len(source.train)
         with global_streams_restored(torch.device("cpu")):
             seed_global_streams(0, "statistics")
-            inputs, targets = next(source.train.read([self._train_rows[:: max(1, stride)]]))
-        self.scaling = Scaling.fit(inputs, standardize)
+            rows = self._train_rows[:: max(1, len(source.train) // sample)]
+            inputs, targets = next(source.train.read([rows]))
+        self.vocabulary, self.encoding = source.vocabulary, source.encoding
+        self.scaling = Scaling.fit(inputs, standardize and not (self.vocabulary or self.encoding))
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.outputs = len(self.classes) if self.classes else targets.shape[1]
+        self.target_shape = source.target_shape or tuple(targets.shape[1:])
+        self.task = _task(targets, self.classes)
         self.targets_are_probabilities = bool(
             self.classes or 0 <= targets.min() <= targets.max() <= 1
         )
         self._placed: dict[torch.device, list[Samples | None]] = {}
 
+    @property
+    def notes(self) -> list[str]:
+        """What was found in the files, and what was left out."""
+        if not self.classes or (self.encoding and self.task == "positions"):
+            return self._source.notes
+        kind = "labels" if self.task == "multilabel" else "classes"
+        each = " at each position" if self.task == "positions" else ""
+        found = f"{len(self.classes)} {kind}{each}: {listing(self.classes, most=12)}"
+        return [*self._source.notes, found]
+
+    def no_effect(self, config: Mapping[str, Any]) -> set[str]:
+        """The dotted keys that cannot matter for this data."""
+        source = self._source
+        idle = {
+            "dataset.test_fraction": source.test and not source.encoding,
+            # 0 still turns the data's own validation set off.
+            "val_fraction": source.val and not source.encoding and config["val_fraction"],
+            "dataset.standardize": source.vocabulary,
+        }
+        return {key for key, is_idle in idle.items() if is_idle}
+
+    @property
+    def held_bytes(self) -> int:
+        parts = (self._source.train, self._source.val, self._source.test)
+        return sum(p.inputs.nbytes + p.targets.nbytes for p in parts if isinstance(p, InMemory))
+
+    def scaled_by(self, scaling: Scaling) -> "Data":
+        other = copy.copy(self)
+        other.scaling = scaling
+        return other
+
     def split(self, val_fraction: float, seed: int, device: torch.device) -> Splits:
         source = self._source
         if device not in self._placed:
             parts = (source.train, source.val, source.test)
-            self._placed = {device: [part.to(device) if part else None for part in parts]}
+            self._placed.clear()
+            self._placed[device] = [part.to(device) if part else None for part in parts]
         train, given_val, test = self._placed[device]
         assert train is not None
         scaling = self.scaling.to(device)
@@ -108,6 +148,18 @@ class Data:
         return Splits(
             Split(train, rows, scaling), val, Split(test or train, self._test_rows, scaling)
         )
+
+
+def _fingerprint(source: Source, digest_of: Callable[[Any], bytes]) -> str:
+    parts = (source.train, source.val, source.test)
+    content = source.content or b"".join(digest_of(part) if part else b"-" for part in parts)
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _task(targets: Tensor, classes: list[str] | None) -> str:
+    if targets.is_floating_point():
+        return "multilabel" if classes else "regression"
+    return "classification" if targets.ndim == 1 else "positions"
 
 
 def _hold_out(

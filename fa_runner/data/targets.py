@@ -1,45 +1,67 @@
-"""Turning a user's targets into class labels or regression rows."""
+"""Turning a user's targets into class labels, several labels a sample, or regression rows."""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fa_runner.data.positions import position_labels
 from fa_runner.errors import SetupError, listing, require_choice
+
+TASKS = ("auto", "classification", "regression", "multilabel", "positions")
+_UNLABELLED = (-1, -100)
+
+
+@dataclass
+class Targets:
+    values: dict[str, Tensor]  # by split
+    classes: list[str] | None  # None for regression
+    shape: tuple[int, ...] = ()  # of one regression target
+    notes: list[str] = field(default_factory=list)
 
 
 def encode_targets(
-    splits: dict[str, np.ndarray], task: str, where: str
-) -> tuple[dict[str, Tensor], list[str] | None]:
-    """Each split's targets, and the names of the classes, or None for regression."""
-    require_choice("dataset.task", task, ("auto", "classification", "regression"))
+    splits: dict[str, np.ndarray], task: str, where: str, ignore_label: int | None = None
+) -> Targets:
+    require_choice("dataset.task", task, TASKS)
     for split, values in splits.items():
         require_finite(values, f"{where}: the {split} targets")
+    if task == "positions":
+        return Targets(*position_labels(splits, ignore_label, where))
     rows = {split: values.reshape(len(values), -1) for split, values in splits.items()}
-    if task != "regression":
+    if task in ("auto", "classification"):
         rows = {split: _labels_if_one_hot(values) for split, values in rows.items()}
     if len({values.shape[1] for values in rows.values()}) > 1:
         shapes = ", ".join(f"{split} {values.shape}" for split, values in splits.items())
         raise SetupError(f"{where}: the targets differ in form: {shapes}.")
-    train = rows["train"]
-    if task == "regression" or (task == "auto" and not _are_classes(train, where)):
-        if any(values.dtype.kind in "US" for values in rows.values()):
-            raise SetupError(f"{where}: text cannot be a regression target.")
-        return {s: torch.tensor(v.astype(np.float32)) for s, v in rows.items()}, None
-    if train.shape[1] != 1:
-        raise SetupError(f"{where}: class targets must be labels or one-hot, not {train.shape}.")
-
+    if task == "multilabel":
+        return _several_labels(rows, where)
+    if task == "regression" or (task == "auto" and not _are_classes(rows["train"], where)):
+        return _amounts(rows, splits["train"].shape[1:], task, where)
+    if rows["train"].shape[1] != 1:
+        raise SetupError(
+            f"{where}: class targets must be labels or one-hot, not {rows['train'].shape}. "
+            "Set dataset.task=multilabel or dataset.task=positions if that is what they are."
+        )
     labels = {split: _tidy(values[:, 0]) for split, values in rows.items()}
-    classes = np.unique(labels["train"])
-    if len(classes) < 2:
-        raise SetupError(f"{where}: the training set has only the class {classes[0]}.")
-    for split, values in labels.items():
-        if strangers := sorted(set(values.tolist()) - set(classes.tolist())):
-            raise SetupError(
-                f"{where}: the class {listing(map(repr, strangers))} is in the {split} set but "
-                "not in the training set. If these are no classes, set dataset.task=regression."
-            )
-    encoded = {split: torch.tensor(np.searchsorted(classes, v)) for split, v in labels.items()}
-    return encoded, [str(label) for label in classes]
+    if task == "auto":
+        _refuse_unlabelled(labels, where)
+    return _classes(labels, where)
+
+
+def labelled_rows(targets: np.ndarray, ignore_label: int, where: str) -> np.ndarray:
+    """The numbers of the samples whose label is not the one to ignore."""
+    if targets.size != len(targets) or targets.dtype.kind not in "iuf":
+        raise SetupError(f"{where}: dataset.ignore_label needs labels that are numbers.")
+    rows = np.flatnonzero(targets != ignore_label)
+    if not len(rows):
+        raise SetupError(f"{where}: dataset.ignore_label={ignore_label} leaves no sample.")
+    return rows
+
+
+def is_one_hot(rows: np.ndarray) -> bool:
+    return _are_flags(rows) and rows.shape[1] > 1 and bool((rows.sum(1) == 1).all())
 
 
 def require_finite(values: np.ndarray, what: str) -> None:
@@ -52,33 +74,100 @@ def require_finite(values: np.ndarray, what: str) -> None:
             )
 
 
+def _classes(labels: dict[str, np.ndarray], where: str) -> Targets:
+    classes = np.unique(labels["train"])
+    if len(classes) < 2:
+        raise SetupError(f"{where}: the training set has only the class {classes[0]}.")
+    for split, values in labels.items():
+        if strangers := sorted(set(values.tolist()) - set(classes.tolist())):
+            raise SetupError(
+                f"{where}: the class {listing(map(repr, strangers))} is in the {split} set but "
+                "not in the training set. If these are no classes, set dataset.task=regression."
+            )
+    encoded = {split: torch.tensor(np.searchsorted(classes, v)) for split, v in labels.items()}
+    return Targets(encoded, [str(label) for label in classes])
+
+
+def _several_labels(rows: dict[str, np.ndarray], where: str) -> Targets:
+    if not all(map(_are_flags, rows.values())):
+        raise SetupError(f"{where}: dataset.task=multilabel needs a 0 or a 1 for each label.")
+    flags = {split: torch.tensor(values.astype(np.float32)) for split, values in rows.items()}
+    return Targets(flags, [str(label) for label in range(rows["train"].shape[1])])
+
+
+def _amounts(rows: dict[str, np.ndarray], shape: tuple[int, ...], task: str, where: str) -> Targets:
+    amounts = {}
+    for split, values in rows.items():
+        numbers = _numbers(values)
+        if numbers is None:
+            raise SetupError(f"{where}: text cannot be a regression target.")
+        with np.errstate(over="ignore"):
+            numbers = numbers.astype(np.float32)
+        require_finite(numbers, f"{where}: the {split} targets")
+        amounts[split] = torch.tensor(numbers)
+    note = f"Regression to targets of the shape {shape or (1,)}"
+    if task == "auto" and _are_flags(rows["train"]):
+        note += ". They are all 0 or 1: for several labels a sample, set dataset.task=multilabel."
+    return Targets(amounts, None, shape, [note])
+
+
+def _numbers(values: np.ndarray) -> np.ndarray | None:
+    try:
+        return values.astype(np.float64) if values.dtype.kind in "US" else values
+    except ValueError:
+        return None
+
+
+def _are_flags(rows: np.ndarray) -> bool:
+    return rows.dtype.kind in "biuf" and bool(((rows == 0) | (rows == 1)).all())
+
+
 def _labels_if_one_hot(rows: np.ndarray) -> np.ndarray:
-    numeric = rows.dtype.kind in "biuf"
-    if numeric and rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all():
-        return rows.argmax(1)[:, None]
-    return rows
+    return rows.argmax(1)[:, None] if is_one_hot(rows) else rows
 
 
 def _are_classes(rows: np.ndarray, where: str) -> bool:
     if rows.dtype.kind in "US":
+        distinct, numbers = len(np.unique(rows)), _numbers(rows)
+        amounts = numbers is not None and (numbers != numbers.round()).any()
+        if distinct > 10 and (amounts or distinct > len(rows) // 2):
+            kind = "texts" if numbers is None else "numbers stored as text"
+            raise SetupError(
+                f"{where}: the {len(rows)} targets are {distinct} different {kind}. "
+                "Set dataset.task=classification or, for amounts, dataset.task=regression."
+            )
         return True
     if rows.shape[1] > 1:
         if rows.min() < 0 or np.mean(np.abs(rows.sum(1) - 1) < 1e-3) < 0.9:
             return False
         raise SetupError(
             f"{where}: the targets are nearly one-hot, but not exactly. Save class labels, or set "
-            "dataset.task=regression."
+            "dataset.task=multilabel or dataset.task=regression."
         )
     if rows.dtype.kind == "f" and (rows != rows.round()).any():
         return False
-    distinct = len(np.unique(rows))
-    numbered = rows.min() in (0, 1) and rows.max() <= distinct
-    if distinct > (max(10, len(rows) // 4) if numbered else 10):
+    values = np.unique(rows)
+    values = values[1:] if values[0] in _UNLABELLED and len(values) > 1 else values
+    numbered = values[0] in (0, 1) and values[-1] <= len(values)
+    if len(values) > (max(10, len(rows) // 4) if numbered else 10):
         raise SetupError(
-            f"{where}: {distinct} different whole numbers in {len(rows)} targets could be classes "
-            "or amounts. Set dataset.task=classification or dataset.task=regression."
+            f"{where}: {len(values)} different whole numbers in {len(rows)} targets could be "
+            "classes or amounts. Set dataset.task=classification or dataset.task=regression."
         )
     return True
+
+
+def _refuse_unlabelled(labels: dict[str, np.ndarray], where: str) -> None:
+    """−1 and 1 are the two classes of a binary task, but −1 beside 0, 1, … is often no label."""
+    if any(values.dtype.kind != "i" for values in labels.values()):
+        return
+    found = np.unique(np.concatenate(list(labels.values())))
+    if len(found) > 2 and found[0] in _UNLABELLED and found[1] >= 0:
+        raise SetupError(
+            f"{where}: the label {found[0]} could be a class, or mark samples that have none. "
+            f"Leave them out with dataset.ignore_label={found[0]}, or keep the class with "
+            "dataset.task=classification."
+        )
 
 
 def _tidy(labels: np.ndarray) -> np.ndarray:

@@ -1,0 +1,123 @@
+"""Which folders are splits and which are classes. What could be either is refused."""
+
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from fa_runner.data.folder_tree import Tree
+from fa_runner.data.images import SUFFIXES
+from fa_runner.data.split_names import SPLITS, named_by_user, split_named
+from fa_runner.errors import SetupError, listing, suggestion
+
+_EXAMPLE = "dataset.splits='{train:FOLDER,test:FOLDER}'"
+_SAY_WHICH = f"Name the splits with {_EXAMPLE}, or set dataset.splits=none if these are classes."
+
+
+def find_classes(root: Tree, splits: Any) -> dict[str, dict[str, list[Path]]]:
+    """The images of each class of each split."""
+    if splits is None:
+        places = _guessed(_unwrapped(root))
+    elif splits in ("none", False):
+        places = {"train": root}
+    else:
+        named = named_by_user(splits, _EXAMPLE).items()
+        places = {split: _descend(root, str(name)) for split, name in named}
+    train = _classes(_unwrapped(places.pop("train")))
+    if len(train) < 2:
+        raise SetupError(f"{root.path} needs a folder of images for each of two or more classes.")
+    found = {"train": train}
+    for split, place in places.items():
+        place = _unwrapped(place, train)
+        if split == "test" and splits is None and _is_unlabelled(place, train):
+            continue
+        found[split] = _classes(place)
+        if strangers := sorted(set(found[split]) - set(train)):
+            raise SetupError(
+                f"The class {listing(strangers)} is in the {split} set but not in the training "
+                f"set: {found[split][strangers[0]][0].parent}. Rename or remove it, or leave "
+                f"the split out with {_EXAMPLE}."
+            )
+    return found
+
+
+def _unwrapped(tree: Tree, classes: Collection[str] = ()) -> Tree:
+    """Past the single folders that an archive unpacks into."""
+    while len(tree.filled) == 1 and tree.filled[0].filled and tree.filled[0].name not in classes:
+        tree = tree.filled[0]
+    return tree
+
+
+def _descend(root: Tree, name: str) -> Tree:
+    tree = root
+    for part in Path(name).parts:
+        if tree is root and part not in (folder.path.name for folder in root.folders):
+            tree = _unwrapped(root)
+        inside = {folder.path.name: folder for folder in tree.folders}
+        if part not in inside:
+            raise SetupError(f"{tree.path} has no folder '{part}'. {suggestion(part, inside)}")
+        tree = inside[part]
+    return tree
+
+
+def _inner(tree: Tree) -> set[str]:
+    return {folder.name for folder in _unwrapped(tree).filled}
+
+
+def _is_unlabelled(tree: Tree, classes: Collection[str]) -> bool:
+    """Loose images, or all in one folder such as "images" or "unknown"."""
+    return tree.count > 0 and len(tree.filled) < 2 and not _inner(tree) & set(classes)
+
+
+def _guessed(root: Tree) -> dict[str, Tree]:
+    entries = root.filled
+    named = {entry: split for entry in entries if (split := split_named(entry.name))}
+    # Among other classes, a folder named "train" that holds no classes is the class of trains.
+    if not any(len(_inner(entry)) > 1 for entry in named):
+        if len(named) == len(entries) and len(set(named.values())) > 1:
+            raise SetupError(f"{entries[0].path} has no class folder with images. {_SAY_WHICH}")
+        _refuse_repeated_subfolders(root)
+        return {"train": root}
+    # An empty "test" is more likely a copy that failed than a wish for no test set.
+    named |= {entry: entry.name for entry in root.folders if entry.name in SPLITS}
+    splits: dict[str, Tree] = {}
+    for entry, split in named.items():
+        if splits.setdefault(split, entry) is not entry:
+            raise SetupError(
+                f"Both {splits[split].path} and {entry.path} could be the {split} set. {_SAY_WHICH}"
+            )
+    if "train" not in splits:
+        found = listing(entry.name for entry in splits.values())
+        raise SetupError(f"{root.path} has {found} but no train folder. {_SAY_WHICH}")
+    classes = _inner(splits["train"])
+    confirmed = any(classes & _inner(entry) for entry in named if entry is not splits["train"])
+    for entry in entries:
+        if entry not in named and classes & _inner(entry):
+            raise SetupError(f"{entry.path} looks like a split. {_SAY_WHICH}")
+        if entry not in named and not confirmed:
+            raise SetupError(
+                f"{splits['train'].path} could be the training set, or a class beside "
+                f"{entry.name}. {_SAY_WHICH}"
+            )
+    return splits
+
+
+def _refuse_repeated_subfolders(root: Tree) -> None:
+    counts = Counter(name for entry in root.filled for name in _inner(entry))
+    shared = sorted(name for name, count in counts.items() if count == len(root.filled) > 1)
+    if len(shared) > 1:
+        raise SetupError(
+            f"In {root.path}, {listing(entry.name for entry in root.filled)} each hold "
+            f"{listing(shared)}, so either could be the classes. {_SAY_WHICH}"
+        )
+
+
+def _classes(tree: Tree) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = {}
+    for folder in tree.filled:
+        found.setdefault(folder.name, []).extend(folder.images())
+    if not found:
+        raise SetupError(
+            f"{tree.path} has no class folder with images ({' '.join(sorted(SUFFIXES))})."
+        )
+    return found

@@ -1,0 +1,175 @@
+"""A delimited text file as a frame of text cells, under the names of its columns."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from typing import Any
+
+import pandas as pd
+
+from fa_runner.data.text_files import opened_text
+from fa_runner.errors import SetupError, first_line, listing, suggestion
+
+_SEPARATORS = "\t;|,"  # of two that fit, the comma is the likelier to be part of a cell
+_SAMPLED_LINES = 200
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_SET_HEADER = (
+    "Set dataset.header to the header's line, counted from 0, or to false if there is none."
+)
+
+
+def read_table(
+    path: str, header: Any, encoding: str, targets: list[str | int]
+) -> tuple[pd.DataFrame, list[str]]:
+    """The rows, by their lines' numbers from 1, and notes on the lines that are none."""
+    cells = _cells(path, encoding)
+    filled = (cells.notna() & (cells != "")).sum(axis=1)
+    cells, notes = cells[filled > 0], []
+    if len(cells) < 2:
+        raise SetupError(f"{path} has no rows.")
+    width = int(filled[filled > 0].quantile(0.9, interpolation="higher"))
+    line = _header_line(cells, filled, width, header, targets, path)
+    if line is None:
+        named = cells.iloc[0].dropna()
+        names, rows = [str(place) for place in range(len(named))], cells
+    else:
+        named, rows = cells.loc[line].dropna(), cells.loc[line + 1 :]
+        names = [" ".join(name.split()) for name in named]
+        if line != cells.index[0]:
+            notes.append(f"Left out: what stands above the header on line {line}")
+    if len(longer := rows.index[(rows.iloc[:, len(names) :].fillna("") != "").any(axis=1)]):
+        raise _too_many_cells(path, f"line {longer[0]} has more than {len(names)} cells")
+    rows = rows.iloc[:, : len(names)]
+    repeats = (rows == named).all(axis=1) & (line is not None)
+    remarks = (filled[rows.index] == 1) & (width > 2)
+    for left_out, what in ((repeats, "repeat the header"), (remarks, "have a single cell")):
+        if left_out.any():
+            notes.append(f"Left out: lines that {what} ({_lines(left_out)})")
+    rows = rows[~(repeats | remarks)]
+    kept = [place for place, name in enumerate(names) if name or rows[place].fillna("").any()]
+    rows = rows[kept].set_axis([names[place] or f"unnamed {place}" for place in kept], axis=1)
+    if (short := rows.isna().any(axis=1)).any():
+        notes.append(f"Lines that end early have gaps in their last columns ({_lines(short)})")
+    if twice := [name for name, count in Counter(rows.columns).items() if count > 1]:
+        raise SetupError(f"{path} has two columns named '{twice[0]}'. Rename one. {_SET_HEADER}")
+    return rows.fillna(""), notes
+
+
+def column_named(names: list[str], wanted: str | int, option: str) -> str:
+    """By its name in any letter case, or by its number from 0."""
+    matches = [name for name in names if _key(name) == _key(wanted)]
+    matches = [str(wanted)] if wanted in matches else matches
+    numbered = [names[wanted]] if type(wanted) is int and -len(names) <= wanted < len(names) else []
+    found = list(dict.fromkeys(matches + numbered))
+    if len(found) > 1:
+        raise SetupError(
+            f"{option}={wanted} could be the column '{found[0]}' or '{found[1]}'. Write the name "
+            "exactly, and in quotes if it is a number."
+        )
+    if not found:
+        raise SetupError(f"{option}: there is no column '{wanted}'. {suggestion(wanted, names)}")
+    return found[0]
+
+
+def tidied(cells: pd.Series) -> pd.Series:
+    """One spelling for accents, wide letters and spaces."""
+    return cells.str.normalize("NFKC").str.strip()
+
+
+def _cells(path: str, encoding: str) -> pd.DataFrame:
+    """Cells that a short line lacks are missing; empty ones are ""."""
+    with opened_text(path, encoding) as file:
+        try:
+            lines = list(itertools.islice(filter(str.strip, file), _SAMPLED_LINES))
+            separator, width = _separator(lines, path)
+            file.seek(0)
+            cells = pd.read_csv(
+                file,
+                sep=separator,
+                header=None,
+                names=range(width),
+                dtype=object,
+                na_filter=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                engine="python",
+            )
+        except (pd.errors.ParserError, csv.Error) as error:
+            raise _too_many_cells(path, first_line(error)) from None
+    cells = cells.apply(tidied)
+    return cells.set_axis(cells.index + 1)
+
+
+def _separator(lines: list[str], path: str) -> tuple[str, int]:
+    """The one that gives most lines the same number of cells, and the most cells that it gives."""
+    widths = {
+        mark: [len(row) for row in csv.reader(lines, delimiter=mark, skipinitialspace=True)]
+        for mark in _SEPARATORS
+    }
+    agreeing = {
+        mark: max(Counter(width for width in found if width > 1).values(), default=0)
+        for mark, found in widths.items()
+    }
+    best = max(agreeing, key=agreeing.__getitem__)
+    if agreeing[best] < 2:
+        raise SetupError(
+            f"{path} is no table: it needs rows whose cells are separated by commas, semicolons, "
+            "tabs or bars."
+        )
+    return best, max(widths[best])
+
+
+def _header_line(
+    cells: pd.DataFrame,
+    filled: pd.Series,
+    width: int,
+    header: Any,
+    targets: list[str | int],
+    path: str,
+) -> int | None:
+    if header is None or header is False or header == "none":
+        return None
+    if type(header) is int:
+        if not 0 <= header < cells.index[-1] - 1:
+            raise SetupError(f"dataset.header={header}, but {path} has no rows below that line.")
+        return int(cells.index[cells.index > header][0])
+    if header not in ("auto", True):
+        raise SetupError(f"dataset.header cannot be {header!r}. {_SET_HEADER}")
+    top = cells.iloc[:_SAMPLED_LINES].fillna("")
+    line = int(next((n for n in top.index if 2 * filled[n] > width), top.index[0]))
+    row, below = top.loc[line], top.loc[line + 1 :]
+    wanted = {_key(name) for name in targets if isinstance(name, str)}
+    naming = [n for n, found in top.iterrows() if wanted & set(map(_key, found))]
+    if line in naming:
+        return line
+    if naming:
+        raise SetupError(
+            f"{path}: the target's name is on line {naming[0]}, not on line {line}. If what "
+            f"stands above it is a title, set dataset.header={naming[0] - 1}."
+        )
+    numbered = row.tolist() == [str(place) for place in range(len(row))]
+    data = [c for place, c in row.items() if c and (_NUMBER.fullmatch(c) or c in set(below[place]))]
+    if data and not numbered and header is not True:
+        raise SetupError(
+            f"{path}: line {line} holds {listing(data)}, so it may be a row and not the header. "
+            "Set dataset.header=false and give dataset.target as a number from 0, or set "
+            f"dataset.header={line - 1}."
+        )
+    return line
+
+
+def _too_many_cells(path: str, cause: str) -> SetupError:
+    return SetupError(
+        f"Cannot read {path}: {cause}. A cell that holds the separator or a decimal comma needs a "
+        f"pair of quotes. {_SET_HEADER}"
+    )
+
+
+def _key(name: str | int) -> str:
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+def _lines(marked: pd.Series) -> str:
+    return listing(map(str, marked.index[marked]))

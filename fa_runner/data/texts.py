@@ -1,0 +1,74 @@
+"""A text file, in which each character is the target of the one before it."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fa_runner.data.limits import require_readable
+from fa_runner.data.samples import IGNORED, Holdout, InMemory, Source, gather
+from fa_runner.data.text_files import opened_text
+from fa_runner.errors import SetupError, listing
+
+_BYTES_PER_CHARACTER = 32
+
+
+def text(
+    path: str,
+    *,
+    context: int = 64,
+    encoding: str = "utf-8-sig",
+    holdout: Holdout = Holdout(),  # noqa: B008
+    fitted: Mapping[str, Any] | None = None,
+    max_bytes: float = math.inf,
+) -> Source:
+    """Training, validation and test are three stretches of the text, in that order.
+
+    `fitted` is the encoding of an earlier run, whose numbering of the characters is kept.
+    """
+    require_readable(path, _BYTES_PER_CHARACTER, max_bytes)
+    with opened_text(path, encoding) as file:
+        content = file.read()
+    characters = (fitted or {}).get("characters") or "".join(sorted(set(content)))
+    if len(characters) < 2:
+        raise SetupError(f"{path} has fewer than two different characters.")
+    sizes = holdout.sizes(len(content), "characters")
+    if sizes["train"] <= context or min(sizes.values()) < 2:
+        raise SetupError(
+            f"{path} has {len(content)} characters, too few for three splits and "
+            f"dataset.context={context}. Use a longer text or a shorter context."
+        )
+    stretches = tokens_of(content, characters, path).split(list(sizes.values()))
+    found = ", ".join(f"{split} {size:,}" for split, size in sizes.items())
+    return gather(
+        {split: _windows(part, context) for split, part in zip(sizes, stretches, strict=True)},
+        list(characters),
+        path,
+        notes=[f"Characters, of {len(characters)} kinds: {found}"],
+        vocabulary=len(characters),
+        encoding={"characters": characters},
+        content=hashlib.sha256(content.encode()).digest(),
+    )
+
+
+def tokens_of(content: str, characters: str, where: str) -> Tensor:
+    """Each character's place in `characters`, which is sorted."""
+    if strangers := sorted(set(content) - set(characters)):
+        raise SetupError(
+            f"{where} has {listing(map(repr, strangers), most=8)}, which the model's vocabulary "
+            "lacks. Remove or replace them."
+        )
+    known, codes = (np.frombuffer(s.encode("utf-32-le"), "<u4") for s in (characters, content))
+    return torch.from_numpy(np.searchsorted(known, codes).astype(np.int64, copy=False))
+
+
+def _windows(tokens: Tensor, context: int) -> InMemory:
+    """Every character but the first is a target once; the last window is padded."""
+    padding = (0, -(len(tokens) - 1) % context)
+    inputs, targets = F.pad(tokens[:-1], padding), F.pad(tokens[1:], padding, value=IGNORED)
+    return InMemory(inputs.view(-1, context), targets.view(-1, context))

@@ -1,0 +1,122 @@
+"""Archives and torch data sets whose targets or names could be misread."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from fa_runner import SetupError
+from fa_runner.data import npz
+from fa_runner.data.splits import Data
+from fa_runner.data.torch_data import from_torch
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.random((40, 5)), np.arange(40) % 3
+TOKENS = RANDOM.integers(0, 7, (40, 5))
+
+
+@pytest.fixture
+def load(tmp_path):
+    def saved(options=None, **arrays):
+        np.savez(tmp_path / "data.npz", **arrays)
+        return npz(str(tmp_path / "data.npz"), **(options or {}))
+
+    return saved
+
+
+@pytest.fixture(params=["npz", "torch"])
+def either(request, load):
+    def read(x, y, **options):
+        if request.param == "npz":
+            return load(options, x=x, y=y)
+        return from_torch(TensorDataset(torch.tensor(x), torch.tensor(y)), "mine", **options)
+
+    return read
+
+
+def contents(samples):
+    return next(samples.read([torch.arange(len(samples))]))
+
+
+def test_minus_one_is_a_class_only_if_that_is_clear(either):
+    labels = np.where(np.arange(40) < 4, -1, Y)
+    with pytest.raises(SetupError, match=r"dataset\.ignore_label=-1"):
+        either(X, labels)
+    inputs, targets = contents(either(X, labels, ignore_label=-1).train)
+    assert np.allclose(inputs, X[4:])
+    assert targets.tolist() == Y[4:].tolist()
+    assert either(X, labels, task="classification").classes == ["-1", "0", "1", "2"]
+    assert either(X, np.where(Y, 1, -1)).classes == ["-1", "1"]
+
+
+@pytest.mark.parametrize(("mark", "options"), [(-1, {}), (-100, {}), (99, {"ignore_label": 99})])
+def test_a_target_for_each_position(either, mark, options):
+    source = either(TOKENS, np.where(TOKENS == 0, mark, TOKENS % 4), **options)
+    inputs, targets = contents(source.train)
+    assert (source.vocabulary, len(source.classes)) == (7, 4)
+    assert np.array_equal(inputs, TOKENS)
+    assert np.array_equal(targets, np.where(TOKENS == 0, -100, TOKENS % 4))
+
+
+def test_steps_of_features_with_a_target_for_each(either):
+    data = Data(either(RANDOM.random((40, 5, 2)), TOKENS), standardize=True, test_fraction=0.2)
+    assert (data.task, data.input_shape, data.vocabulary) == ("positions", (5, 2), None)
+
+
+def test_a_sequence_that_is_cut_at_random_keeps_its_own_targets():
+    class Cuts:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            tokens = (torch.randint(9, ()) + torch.arange(4)) % 9
+            return tokens[:-1], tokens[1:]
+
+    inputs, targets = contents(from_torch(Cuts(), "mine").train)
+    assert torch.equal(inputs[:, 1:], targets[:, :-1])
+
+
+def test_rows_of_flags_are_labels_when_the_task_says_so(either):
+    flags = (X > 0.5).astype(int)
+    assert "dataset.task=multilabel" in either(X, flags).notes[-1]
+    source = either(X, flags, task="multilabel")
+    assert np.array_equal(contents(source.train)[1], flags)
+    with pytest.raises(SetupError, match="a 0 or a 1"):
+        either(X, flags * 2, task="multilabel")
+
+
+def test_numbers_stored_as_text(load):
+    with pytest.raises(SetupError, match="40 different numbers stored as text"):
+        load(x=X, y=X[:, 0].astype(str))
+    source = load({"task": "regression"}, x=X, y=X[:, 0].astype(str))
+    assert np.allclose(source.train.targets[:, 0], X[:, 0])
+
+
+def test_splits_on_different_scales(load):
+    arrays = {"x_train": X, "y_train": Y, "x_test": X * 255, "y_test": Y}
+    with pytest.raises(SetupError, match=r"x_test.*scales may differ"):
+        load(**arrays)
+    named = {split: [f"x_{split}", f"y_{split}"] for split in ("train", "test")}
+    assert "scales may differ" in load({"splits": named}, **arrays).notes[0]
+
+
+def test_other_names(load):
+    assert len(load(trainX=X, trainY=Y, testX=X[:7], testY=Y[:7]).test) == 7
+    assert len(load(image=X, label=Y).train) == 40
+    assert load(x=X, y=Y, label=Y[:3], test_size=0.2).notes == [
+        "Left out: the arrays label, test_size"
+    ]
+    with pytest.raises(SetupError, match=r"dataset\.splits"):
+        load(a=X, b=Y)
+    assert load({"splits": {"train": ["a", "b"]}}, a=X, b=Y).train.targets.tolist() == Y.tolist()
+
+
+def test_keys_that_the_data_makes_idle(load):
+    def idle(splits, val_fraction):
+        source = load(**{f"{r}_{s}": v for s in splits for r, v in (("x", X), ("y", Y))})
+        data = Data(source, standardize=True, test_fraction=0.2)
+        return data.no_effect({"val_fraction": val_fraction})
+
+    assert idle(["train"], 0.1) == set()
+    assert idle(["train", "val", "test"], 0) == {"dataset.test_fraction"}
+    assert idle(["train", "val", "test"], 0.1) == {"dataset.test_fraction", "val_fraction"}
