@@ -34,6 +34,9 @@ dry_run: false
 alignment:
   every: 500
 
+search:
+  trials: null
+
 limits:
   jobs: 10000
   parameters: 1e9
@@ -61,6 +64,8 @@ mode:
   error_bits: null
   sparsity: 0.0
   bias_fraction_bits: null
+  share_feedback: false
+  error_at: output
 
 dataset:
   standardize: true

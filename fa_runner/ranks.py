@@ -34,6 +34,14 @@ def average_gradients(parameters: Iterable[torch.Tensor]) -> None:
             gradient.copy_(part.view(gradient.shape))
 
 
+def from_every_rank(value: Value) -> list[Value]:
+    if world_size() == 1:
+        return [value]
+    gathered: list[Any] = [None] * world_size()
+    torch.distributed.all_gather_object(gathered, value)
+    return gathered
+
+
 def from_first_rank(compute: Callable[[], Value]) -> Value:
     """Only rank 0 calls `compute`; every rank gets what it returned."""
     if world_size() == 1:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fa_runner.added_keys import ADDED_KEYS
 from fa_runner.errors import SetupError
 
 FORMAT = 1
@@ -17,10 +18,8 @@ STATUSES = ("finished", "diverged", "failed", "interrupted")
 # Keys that say where or how a run is done and shown, and do not change what it computes.
 INCIDENTAL = re.compile(
     r"(seed|device|data_dir|output_dir|dry_run|tune|threads|checkpoint_seconds|limits\..*|wandb\..*"
-    r"|dataset\.(path|workers|memory_limit_mb)|dataset\.(.*\.)?(root|data_dir))$"
+    r"|stack|search\..*|dataset\.(path|workers|memory_limit_mb)|dataset\.(.*\.)?(root|data_dir))$"
 )
-# A key added after the first release goes here with its default, so that old folders continue.
-ADDED_KEYS: dict[str, Any] = {}
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

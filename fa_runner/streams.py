@@ -6,8 +6,9 @@ to resume one, and drawing from one never moves another.
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,22 @@ def seed_global_streams(seed: int, *name: object) -> None:
     torch.manual_seed(derived)
     random.seed(derived)
     np.random.seed(derived % 2**32)
+
+
+def global_states(device: torch.device) -> dict[str, Any]:
+    """Where the global streams stand, in types that a checkpoint may hold."""
+    name, keys, *rest = np.random.get_state()
+    states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
+    states["numpy"] = (name, np.asarray(keys).tolist(), *rest)
+    return states | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def set_global_states(states: Mapping[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
 
 
 @contextmanager

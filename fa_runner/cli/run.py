@@ -9,11 +9,11 @@ from datetime import datetime
 from pathlib import Path
 
 import yaml
-from hydra._internal.hydra import Hydra
 
 import fa_runner
 from fa_runner.cli.failure import exit_status
 from fa_runner.cli.usage import usage
+from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.sources import CONF, start_hydra
 from fa_runner.config.sweep import Sweep, plan_sweep
 from fa_runner.errors import SetupError

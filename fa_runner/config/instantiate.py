@@ -6,6 +6,7 @@ from typing import Any
 
 import hydra.utils
 
+from fa_runner.config.hydra_compat import import_object
 from fa_runner.errors import SetupError, first_line, suggestion
 
 
@@ -14,7 +15,7 @@ def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
     if not path:
         raise SetupError(f"{group}={spec['name']} needs {group}._target_, a class or a function.")
     try:
-        return hydra.utils._locate(path)
+        return import_object(path)
     except (ImportError, ValueError) as error:
         raise SetupError(
             f"Cannot import {group}._target_={path}: {first_line(error.__cause__ or error)}.\n"

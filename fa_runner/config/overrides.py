@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
@@ -11,8 +10,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.resolve import OWN_VALUES
-from fa_runner.config.schema import GROUPS, SETTINGS
+from fa_runner.config.schema import SETTINGS
+from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.results import flatten
 

@@ -6,17 +6,13 @@ import functools
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
-from hydra.core.global_hydra import GlobalHydra
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fa_runner.config.hydra_compat import FileSource, Hydra, create_hydra
 from fa_runner.config.resolve import OWN_VALUES
-from fa_runner.config.schema import GROUPS
+from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError, first_line
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -24,7 +20,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
-class YamlSource(FileConfigSource):
+class YamlSource(FileSource):
     """Hydra's own reader silently misses a `@package` header that follows a BOM or a comment."""
 
     @staticmethod
@@ -32,7 +28,7 @@ class YamlSource(FileConfigSource):
         return "yaml"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = self.file_of(config_path)
         if not path.is_file():
             raise ConfigLoadError(f"Config not found: {path}")
         config, package = _parse(path, path.read_bytes())
@@ -68,12 +64,6 @@ def _parse(path: Path, content: bytes) -> tuple[DictConfig, str | None]:
 
 
 def start_hydra(config_dir: Path | None) -> Hydra:
-    """Built by hand, because `hydra.main` owns the arguments, the errors and the exit status."""
-    SourcesRegistry.instance().register(YamlSource)
-    search_path = create_config_search_path(f"yaml://{CONF}")
-    if config_dir is not None:
-        if not config_dir.is_dir():
-            raise SetupError(f"--config-dir {config_dir} is not a folder.")
-        search_path.prepend("command-line", f"yaml://{config_dir.resolve()}")
-    GlobalHydra.instance().clear()
-    return Hydra.create_main_hydra2("fa-run", search_path)
+    if config_dir is not None and not config_dir.is_dir():
+        raise SetupError(f"--config-dir {config_dir} is not a folder.")
+    return create_hydra(YamlSource, CONF, config_dir and config_dir.resolve())

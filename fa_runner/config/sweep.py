@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from fa_runner.config.hydra_compat import Hydra, each_combination
 from fa_runner.config.overrides import (
     NoSuchOption,
     compose,
@@ -96,7 +95,7 @@ def _expand(
     preset = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
     swept = [o for o in parsed(parser, preset + overrides) if not o.is_hydra_override()]
     _require_size(swept, master.limits.jobs)
-    each = BasicSweeper.split_arguments(swept, None)[0]
+    each = each_combination(swept)
     common = set(each[0]).intersection(*each)
     searchpath = [override for override in overrides if override.startswith("hydra.searchpath")]
     configs = _job_configs(hydra, parser, [[*job, *searchpath] for job in each])

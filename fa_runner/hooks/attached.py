@@ -25,7 +25,7 @@ Indices = Tensor | Sequence[int] | None
 
 
 class AttachedRule:
-    """`model`, `plan`, `board`, `circuit` and `probing` serve this package, and may change."""
+    """What docs/python.md does not name serves the rest of this package, and may change."""
 
     def __init__(
         self,
@@ -66,6 +66,37 @@ class AttachedRule:
     def wiring(self) -> list[Wire]:
         """Which signal each layer gets."""
         return describe_wiring(self.model, self.plan)
+
+    @property
+    def output_shape(self) -> tuple[int, ...] | None:
+        """For the example. None unless the model returns one tensor."""
+        return self.plan.flow.output_shape
+
+    @property
+    def output_layers(self) -> list[str]:
+        return self.plan.output_layers
+
+    @property
+    def has_unreached_layers(self) -> bool:
+        return len(self.plan.layers) > len(self.plan.flow.called)
+
+    @property
+    def suits_wrappers(self) -> bool:
+        """Whether all gradients come from one backward pass, as DistributedDataParallel needs."""
+        return not any(rule.owns_pass or rule.update_in_forward for rule in self.circuit.paths)
+
+    def needed_modules(self) -> set[str] | None:
+        """Those that every pass has to reach. None if it has to start from the input."""
+        if self.plan.assignment.default.owns_pass:
+            return None
+        return {tap.port.module for tap in self.plan.taps}
+
+    def hidden_weights(self) -> set[Tensor]:
+        """With their Kolen-Pollack twins, which an optimizer has to treat exactly alike."""
+        hidden = {ly.weight for ly in self.plan.layers if ly.name not in self.output_layers}
+        return hidden | {
+            f.matrix for f in self.circuit.links if f.layer and f.layer.weight in hidden
+        }
 
     @property
     def bias_sums(self) -> Mapping[str, Tensor]:

@@ -4,13 +4,11 @@ import ctypes
 import functools
 import os
 import platform
-import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -30,20 +28,20 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def configure(config: Mapping[str, Any], device: torch.device) -> None:
-    if config["threads"]:
-        torch.set_num_threads(config["threads"])
-    deterministic = config["deterministic"]
+def configure(settings: Settings, device: torch.device) -> None:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    deterministic = settings.deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(deterministic)
-    if config["compile"]:
+    if settings.compile:
         torch.compiler.reset()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not deterministic
-        tf32 = config["precision"] != "fp32"
+        tf32 = settings.precision != "fp32"
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     else:
         speed_up_cpu()
@@ -82,25 +80,3 @@ def _multiply_with_onednn() -> None:
 
 def describe_device(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-
-
-def reset_peak_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-    elif sys.platform == "linux":
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
-        try:
-            Path("/proc/self/clear_refs").write_text("5")
-        except OSError:
-            return
-
-
-def peak_memory_mb(device: torch.device) -> float | None:
-    """Allocated by tensors on a GPU; resident in the whole process on the CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    status = Path("/proc/self/status")
-    lines = status.read_text().splitlines() if status.exists() else []
-    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), None)

@@ -1,6 +1,5 @@
 """One job of a sweep: skip it, resume it or start it, and record whatever becomes of it."""
 
-import dataclasses
 import platform
 import secrets
 import time
@@ -16,29 +15,31 @@ import torch
 
 import fa_runner
 from fa_runner import results
+from fa_runner.config.schema import checked
+from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs import backend
 from fa_runner.jobs.display import Display
-from fa_runner.jobs.memory import collected_afterwards
+from fa_runner.jobs.memory import collected_afterwards, peak_memory_mb, reset_peak_memory
 from fa_runner.jobs.run_folder import RunFolder
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import from_first_rank, rank, world_size
 from fa_runner.training.assembly import Assembly, assemble
 from fa_runner.training.datasets import load_data
-from fa_runner.training.loop import Record, Trainer
-from fa_runner.training.step import Learner
+from fa_runner.training.loop import Loop, Record
 
 _SUMMARY = ("status", "error", "test_accuracy", "val_accuracy", "test_loss", "seconds_per_epoch")
 
 
 def run_job(config: Mapping[str, Any]) -> Record:
     """The content of result.json. Only an interruption, or a folder that cannot be used, raises."""
-    device = backend.choose_device(config["device"])
-    backend.configure(config, device)
-    data = load_data(config)
+    settings = checked(config)
+    device = backend.choose_device(settings.device)
+    backend.configure(settings, device)
+    data = load_data(settings)
     with collected_afterwards():
-        return _Job(config, data, device).run()
+        return _Job(settings, data, device).run()
 
 
 def require_same_data(earlier: Record | None, data: Data, folder: Path) -> None:
@@ -50,13 +51,13 @@ def require_same_data(earlier: Record | None, data: Data, folder: Path) -> None:
 
 
 class _Job:
-    def __init__(self, config: Mapping[str, Any], data: Data, device: torch.device) -> None:
-        self._config, self._data, self._device = config, data, device
-        self._name = results.run_name(config, data.fingerprint)
+    def __init__(self, settings: Settings, data: Data, device: torch.device) -> None:
+        self._settings, self._data, self._device = settings, data, device
+        self._name = results.run_name(settings.plain, data.fingerprint)
         self._display = Display(quiet=rank() > 0)
-        output_dir = Path(config["output_dir"])
+        output_dir = Path(settings.output_dir)
         self._folder = RunFolder(output_dir / "runs" / self._name, self._display.warn, rank() == 0)
-        self._tracker = Tracker(config["wandb"], output_dir, self._display.warn)
+        self._tracker = Tracker(settings.plain["wandb"], output_dir, self._display.warn)
         self._result = self._blank_result()
 
     def run(self) -> Record:
@@ -69,7 +70,7 @@ class _Job:
                 return earlier
             self._result["wandb_id"] = (earlier or self._result)["wandb_id"]
             try:
-                self._folder.start(self._config, self._result)
+                self._folder.start(self._settings.plain, self._result)
                 self._train()
                 self._result.update(status="finished", error=None)
             except FloatingPointError as error:
@@ -84,74 +85,55 @@ class _Job:
         return self._result
 
     def _train(self) -> None:
-        config, folder = self._config, self._folder
-        backend.reset_peak_memory(self._device)
+        settings = self._settings
+        reset_peak_memory(self._device)
         if rank() == 0:
             # The group is the name without the seed, so that W&B averages over seeds.
             stem, _, digest = self._name.rsplit("-", 2)
             group, identity = f"{stem}-{digest}", self._result["wandb_id"]
-            self._tracker.start(name=self._name, group=group, id=identity, config=dict(config))
-        parts = assemble(config, self._data, self._device)
-        self._describe(parts)
-        trainer = Trainer(config, Learner(config, parts))
-        if checkpoint := folder.load_checkpoint():
-            trainer.load_state_dict(checkpoint)
-            self._display.say(f"resuming after epoch {trainer.progress.epoch}")
-            del checkpoint
+            self._tracker.start(name=self._name, group=group, id=identity, config=settings.plain)
+        parts = assemble(settings, self._data, self._device)
+        try:
+            self._describe(parts)
+            self._run_loop(Loop(settings, parts, self._log))
+        finally:
+            parts.rule.remove()
 
-        saved_at = time.monotonic()
-        with self._display.training(config["epochs"], trainer.total_steps) as on_step:
+    def _run_loop(self, loop: Loop) -> None:
+        settings, folder = self._settings, self._folder
+        if checkpoint := folder.load_checkpoint():
+            loop.load_state_dict(checkpoint)
+            self._display.say(f"resuming after epoch {loop.progress.epoch}")
+            del checkpoint
+        progress, saved_at = loop.progress, time.monotonic()
+        with self._display.training(settings.epochs, loop.batches.total) as on_step:
             try:
-                while trainer.progress.epoch < config["epochs"]:
-                    record = trainer.run_epoch(self._log, on_step)
-                    angles, outputs = trainer.progress.angles, self._result["output_layers"]
-                    self._display.epoch(record, results.mean_angle(angles, outputs, "gradient"))
-                    due = time.monotonic() - saved_at >= config["checkpoint_seconds"]
-                    if due or trainer.progress.epoch == config["epochs"]:
-                        folder.save_checkpoint(trainer.state_dict() | self._model_recipe())
-                        saved_at = time.monotonic()
+                while not loop.finished:
+                    record = loop.advance()
+                    on_step(progress.step)
+                    if record:
+                        outputs = self._result["output_layers"]
+                        self._display.epoch(
+                            record, results.mean_angle(progress.angles, outputs, "gradient")
+                        )
+                        due = time.monotonic() - saved_at >= settings.checkpoint_seconds
+                        if due or loop.finished:
+                            folder.save_checkpoint(loop.state_dict() | loop.parts.recipe)
+                            saved_at = time.monotonic()
             finally:
-                self._result["epochs"] = trainer.progress.epoch
-        self._score(trainer)
+                self._result["epochs"] = progress.epoch
+        self._result |= loop.summary()
 
     def _log(self, record: Record) -> None:
         self._folder.log(record)
         self._tracker.log(record)
 
     def _describe(self, parts: Assembly) -> None:
-        wires = [dataclasses.asdict(wire) for wire in parts.rule.wiring]
-        if parts.kfac:
-            structure = parts.kfac.structure
-            for wire in wires:
-                own = (
-                    v for k, v in structure.items() if wire["layer"] in (k, k.rpartition(".")[0])
-                )
-                wire["kfac"] = "; ".join(dict.fromkeys(own))
-        self._result.update(wiring=wires, output_layers=parts.rule.plan.output_layers)
+        wires, task = parts.wiring(), parts.task.scoring.stored()
+        self._result.update(task=task, wiring=wires, output_layers=parts.rule.output_layers)
+        for note in parts.notes:
+            self._display.say(note)
         self._display.wiring(wires)
-
-    def _model_recipe(self) -> Record:
-        data = self._data
-        return {
-            "config": dict(self._config),
-            "input_shape": data.input_shape,
-            "outputs": data.outputs,
-            "classes": data.classes,
-            "input_factor": data.scaling.factor,
-            "input_offset": data.scaling.offset,
-        }
-
-    def _score(self, trainer: Trainer) -> None:
-        progress, best = trainer.progress, trainer.progress.best
-        for split in ("test", "val"):
-            for measure in ("accuracy", "loss"):
-                self._result[f"{split}_{measure}"] = best.get(f"{split}/{measure}")
-        self._result.update(
-            best_epoch=best["epoch"],
-            angles=progress.angles,
-            initial_angles=progress.initial_angles,
-            seconds_per_epoch=progress.seconds / progress.epoch,
-        )
 
     def _record_failure(self, error: Exception) -> None:
         known = isinstance(error, SetupError)
@@ -161,22 +143,22 @@ class _Job:
 
     def _close(self) -> None:
         result = self._result
-        result["peak_memory_mb"] = backend.peak_memory_mb(self._device)
+        result["peak_memory_mb"] = peak_memory_mb(self._device)
         result["ended"] = datetime.now(UTC).isoformat(timespec="seconds")
         self._folder.finish(result)
         exit_code = {"finished": 0, "interrupted": 255}.get(result["status"], 1)
         self._tracker.finish({key: result[key] for key in _SUMMARY}, exit_code)
 
     def _blank_result(self) -> Record:
-        config, data = self._config, self._data
+        settings, data = self._settings, self._data
         scores = ("test_accuracy", "val_accuracy", "test_loss", "val_loss", "best_epoch")
         return {
             "format": results.FORMAT,
             "status": "interrupted",
             "error": "The run was stopped, or is still going.",
-            **{group: config[group]["name"] for group in ("mode", "dataset", "model")},
-            "seed": config["seed"],
-            "lr": config["lr"],
+            **{group: getattr(settings, group).name for group in ("mode", "dataset", "model")},
+            "seed": settings.seed,
+            "lr": settings.plain["lr"],
             **dict.fromkeys((*scores, "seconds_per_epoch", "peak_memory_mb", "ended")),
             "epochs": 0,
             "angles": {},
@@ -190,7 +172,7 @@ class _Job:
             "ranks": world_size(),
             "versions": _versions(),
             "wandb_id": secrets.token_hex(8),
-            "config": dict(config),
+            "config": settings.plain,
         }
 
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.resolve import plain_config
 from fa_runner.config.sweep import Sweep
 from fa_runner.errors import first_line

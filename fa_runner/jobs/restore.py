@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from fa_runner.config.schema import checked
 from fa_runner.jobs.run_folder import read_checkpoint
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.assembly import build_model
@@ -17,6 +18,8 @@ def load_model(run_folder: str | PathLike[str]) -> nn.Module:
     """
     checkpoint = read_checkpoint(Path(run_folder))
     with global_streams_restored(checkpoint["input_factor"].device):
-        model = build_model(checkpoint["config"], checkpoint["input_shape"], checkpoint["outputs"])
+        model = build_model(
+            checked(checkpoint["config"]), checkpoint["input_shape"], checkpoint["outputs"]
+        )
     model.load_state_dict(checkpoint["best_model"])
     return model.eval()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import require_choice
-from fa_runner.ranks import world_size
+from fa_runner.ranks import from_every_rank, world_size
 from fa_runner.rules.base import Batch, DirectRule
 
 
@@ -68,9 +68,7 @@ class F3(DirectRule):
         if world_size() == 1:
             return
         indices = self._fresh.nonzero()[:, 0]
-        seen: list[Any] = [None] * world_size()
-        torch.distributed.all_gather_object(seen, (indices.cpu(), self._errors[indices].cpu()))
-        for rows, errors in seen:
+        for rows, errors in from_every_rank((indices.cpu(), self._errors[indices].cpu())):
             if len(rows):
                 errors = errors.to(self._errors.device)
                 self._reserve(int(rows.max()) + 1, errors)

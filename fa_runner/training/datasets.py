@@ -2,10 +2,9 @@
 
 import functools
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from fa_runner.config import instantiate
+from fa_runner.config.settings import Settings
 from fa_runner.data.samples import Source
 from fa_runner.data.splits import Data
 from fa_runner.data.torch_data import from_torch
@@ -14,13 +13,17 @@ from fa_runner.errors import SetupError
 from fa_runner.streams import seed_global_streams
 
 
-def load_data(config: Mapping[str, Any]) -> Data:
-    spec = {key: value for key, value in config["dataset"].items() if key not in ("flip", "crop")}
-    return _load(json.dumps(spec), config["data_dir"])
+def load_data(settings: Settings) -> Data:
+    spec = {
+        key: value
+        for key, value in settings.plain["dataset"].items()
+        if key not in ("flip", "crop")
+    }
+    return _load(json.dumps(spec), settings.data_dir)
 
 
-def augmentation(config: Mapping[str, Any], data: Data) -> Augmentation:
-    chosen = Augmentation(config["dataset"]["flip"], config["dataset"]["crop"])
+def augmentation(settings: Settings, data: Data) -> Augmentation:
+    chosen = Augmentation(settings.dataset.flip, settings.dataset.crop)
     if chosen and (len(data.input_shape) != 3 or chosen.crop >= min(data.input_shape[1:])):
         raise SetupError(
             "dataset.flip and dataset.crop need images larger than the crop, not inputs of shape "

@@ -16,16 +16,17 @@ _VARYING = (nn.Dropout, nn.BatchNorm1d, nn.BatchNorm2d)
 def reuse_frozen_features(assembly: Assembly) -> tuple[int, Splits]:
     """How many of the model's first children to skip, and the splits that then feed it."""
     model, splits = assembly.model, assembly.splits
-    if not isinstance(model, Stack) or assembly.augmentation:
+    needed = assembly.rule.needed_modules()
+    if not isinstance(model, Stack) or assembly.augmentation or needed is None:
         return 0, splits
     start = next(
         index
         for index, child in enumerate(model)
         if isinstance(child, _VARYING) or any(p.requires_grad for p in child.parameters())
     )
-    # Every pass has to reach every tap.
-    taps = {tap.port.module for tap in assembly.rule.plan.taps}
-    start = min([start, *(i for i, (name, _) in enumerate(model.named_children()) if name in taps)])
+    start = min(
+        [start, *(i for i, (name, _) in enumerate(model.named_children()) if name in needed)]
+    )
     frozen = nn.Sequential(*list(model)[:start])
     if not list(frozen.parameters()):
         return 0, splits

@@ -1,22 +1,34 @@
-"""The loop over epochs: what is measured when, and which epoch counts."""
+"""The loop over steps: what is measured when, and which epoch counts.
+
+Its state is whole after every step, so it can stop there and go on to the same result.
+"""
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from fa_runner.config.settings import Settings
+from fa_runner.errors import SetupError
+from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.results import mean_angle
-from fa_runner.training.step import Learner, Tally
+from fa_runner.streams import global_states, set_global_states
+from fa_runner.training.assembly import Assembly
+from fa_runner.training.batches import Batches, StepInput
+from fa_runner.training.frozen import reuse_frozen_features
+from fa_runner.training.measures import Measures
+from fa_runner.training.step import Step
+from fa_runner.training.tally import Sums, Tally
 
 Record = dict[str, Any]
 
 
 @dataclass
 class Progress:
-    epoch: int = 0
+    epoch: int = 0  # how many are complete
     step: int = 0
     seconds: float = 0.0
     best: Record = field(default_factory=dict)  # the record of the best epoch
@@ -24,66 +36,130 @@ class Progress:
     initial_angles: Record = field(default_factory=dict)
 
 
-class Trainer:
-    def __init__(self, config: Mapping[str, Any], learner: Learner) -> None:
-        self._config, self._learner = config, learner
-        self.progress = Progress(seconds=learner.seconds_on_features)
-        self.total_steps = config["epochs"] * len(learner.batch_sizes)
+class Loop:
+    def __init__(self, settings: Settings, parts: Assembly, log: Callable[[Record], None]) -> None:
+        self._settings, self._log = settings, log
+        self.measures = Measures(settings, parts)
+        began = time.perf_counter()
+        self.parts = parts
+        with parts.autocast():
+            parts.skipped, self.splits = reuse_frozen_features(parts)
+        self.progress = Progress(seconds=time.perf_counter() - began)
+        self.batches = Batches(settings, parts, self.splits.train)
+        self.step = Step(settings, parts)
+        self.tally = Tally(parts.task)
+        self._pending: Iterator[StepInput] | None = None
+        self._streams: Record | None = None  # as a checkpoint within an epoch left them
+        self._since: float | None = None
         self._best_weights: dict[str, Tensor] | None = None
 
-    def run_epoch(self, log: Callable[[Record], None], on_step: Callable[[int], None]) -> Record:
-        """Raises FloatingPointError if training has diverged."""
-        config, learner, progress = self._config, self._learner, self.progress
-        started, every = time.perf_counter(), config["alignment"]["every"]
-        if progress.step == 0 and every:
-            log(self._angle_record())
-            progress.initial_angles = progress.angles
-        tally = Tally(learner.parts.device)
-        for batch in learner.batches(progress.epoch):
-            lr = config["lr"] * learner.parts.schedule(progress.step / self.total_steps)
-            learner.step(batch, lr, tally)
-            progress.step += 1
-            if every and (progress.step % every == 0 or progress.step == self.total_steps):
-                log(self._angle_record())
-            on_step(progress.step)
-        learner.parts.rule.synchronize()
+    @property
+    def finished(self) -> bool:
+        return self.progress.epoch >= self._settings.epochs
 
+    def advance(self) -> Record | None:
+        """One step, and the epoch's record if that ends one. Divergence is a FloatingPointError."""
+        batch = self.prepare()
+        self.tally.add(self.step(batch))
+        return self.complete(batch)
+
+    def prepare(self) -> StepInput:
+        progress = self.progress
+        self._since = self._since or time.perf_counter()
+        if self._pending is None:
+            if progress.step == 0 and self._settings.alignment.every:
+                self._measure_angles()
+                progress.initial_angles = progress.angles
+            self._pending = self.batches.of_epoch(progress.epoch)
+            # Read and dropped, so that the workers of a streamed data set draw what they did.
+            for _ in range(progress.step % len(self.batches.sizes)):
+                next(self._pending)
+            if self._streams:
+                set_global_states(self._streams, self.parts.device)
+                self._streams = None
+        return next(self._pending)
+
+    def complete(self, batch: StepInput) -> Record | None:
+        progress, every = self.progress, self._settings.alignment.every
+        progress.step += 1
+        if every and (progress.step % every == 0 or progress.step == self.batches.total):
+            self._measure_angles()
+        return None if progress.step % len(self.batches.sizes) else self._end_epoch(batch.lr)
+
+    def summary(self) -> Record:
+        """The entries of result.json for a run that has finished."""
+        progress, best = self.progress, self.progress.best
+        scores = [key for key in best if key.startswith(("val/", "test/"))]
+        return {
+            **{key.replace("/", "_"): best[key] for key in scores},
+            "best_epoch": best["epoch"],
+            "angles": progress.angles,
+            "initial_angles": progress.initial_angles,
+            "seconds_per_epoch": progress.seconds / progress.epoch,
+        }
+
+    def state_dict(self) -> Record:
+        """Every rank has to call this at the same step."""
+        self._stop_clock()
+        within = {}
+        if self.progress.step % len(self.batches.sizes):
+            self.parts.rule.synchronize()
+            streams = self._streams or global_states(self.parts.device)
+            within["within_epoch"] = from_every_rank(
+                {"sums": self.tally.on_host(), "streams": streams}
+            )
+        state = {name: part.state_dict() for name, part in self.parts.stateful().items()}
+        best = self._best_weights or state["model"]
+        return state | within | {"progress": asdict(self.progress), "best_model": best}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self.parts.stateful().items():
+            part.load_state_dict(state[name])
+        self.progress, self._pending = Progress(**state["progress"]), None
+        self._best_weights = state["best_model"] if self.splits.val and self.progress.best else None
+        if ranks := state.get("within_epoch"):
+            if len(ranks) != world_size():
+                raise SetupError(
+                    f"This run stopped within an epoch, on {len(ranks)} ranks. Go on with as many."
+                )
+            sums: Sums = ranks[rank()]["sums"]
+            device, self._streams = self.parts.device, ranks[rank()]["streams"]
+            self.tally.totals = {
+                k: v.to(device) if isinstance(v, Tensor) else v for k, v in sums.items()
+            }
+
+    def _end_epoch(self, lr: float) -> Record:
+        progress, task, splits = self.progress, self.parts.task, self.splits
+        self.parts.rule.synchronize()
         record: Record = {"step": progress.step, "epoch": progress.epoch + 1, "lr": lr}
-        record |= tally.read("train")
-        if learner.splits.val:
-            record |= learner.evaluate(learner.splits.val, "val")
-        record |= learner.evaluate(learner.splits.test, "test")
+        record |= self.tally.read("train")
+        self.tally, self._pending = Tally(task), None
+        if splits.val:
+            record |= self.measures.evaluate(splits.val, "val")
+        record |= self.measures.evaluate(splits.test, "test")
         progress.epoch += 1
-        record["seconds"] = progress.seconds = progress.seconds + time.perf_counter() - started
-        log(record)
+        self._stop_clock()
+        record["seconds"] = progress.seconds
+        self._log(record)
         if not all(math.isfinite(record[key]) for key in record if key.endswith("/loss")):
             raise FloatingPointError(f"The loss is not finite in epoch {progress.epoch}. Lower lr.")
-        if not progress.best or not learner.splits.val or _score(record) > _score(progress.best):
+        if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record
-            if learner.splits.val:
-                weights = learner.parts.model.state_dict()
+            if splits.val:
+                weights = self.parts.model.state_dict()
                 self._best_weights = {name: tensor.clone() for name, tensor in weights.items()}
         return record
 
-    def state_dict(self) -> dict[str, Any]:
-        state = self._learner.state_dict() | {"progress": asdict(self.progress)}
-        return state | {"best_model": self._best_weights or state["model"]}
+    def _stop_clock(self) -> None:
+        if self._since:
+            self.progress.seconds += time.perf_counter() - self._since
+        self._since = None
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._learner.load_state_dict(state)
-        self.progress = Progress(**state["progress"])
-        self._best_weights = state["best_model"] if self._learner.splits.val else None
-
-    def _angle_record(self) -> Record:
+    def _measure_angles(self) -> None:
         step = self.progress.step
-        angles = self.progress.angles = self._learner.angles()
-        record: Record = {"step": step, "epoch": step / len(self._learner.batch_sizes)}
+        angles = self.progress.angles = self.measures.angles()
+        record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
         for layer, found in angles.items():
             record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}
-        output_layers = self._learner.parts.rule.plan.output_layers
-        kinds = next(iter(angles.values()), {})
-        return record | {f"mean_angle/{k}": mean_angle(angles, output_layers, k) for k in kinds}
-
-
-def _score(record: Record) -> tuple[float, float]:
-    return record["val/accuracy"] or 0.0, -record["val/loss"]
+        outputs, kinds = self.parts.rule.output_layers, next(iter(angles.values()), {})
+        self._log(record | {f"mean_angle/{k}": mean_angle(angles, outputs, k) for k in kinds})

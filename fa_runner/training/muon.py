@@ -4,10 +4,12 @@
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 
 class Muon(torch.optim.AdamW):
@@ -29,15 +31,36 @@ class Muon(torch.optim.AdamW):
         super().__init__(params, lr, weight_decay=weight_decay, fused=fused)
         self._momentum = momentum
 
-    def _init_group(self, group: dict[str, Any], *lists: Any) -> bool:
-        """AdamW's step asks here what to update in a group; a Muon group updates itself."""
-        if not group.get("orthogonalize"):
-            return super()._init_group(group, *lists)
-        with torch.no_grad():
-            for parameter in group["params"]:
-                if parameter.grad is not None:
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if group.get("orthogonalize"):
+                for parameter in stepped:
                     self._step_matrix(parameter, parameter.grad, group)
-        return False
+            else:
+                self._step_others(stepped, group)
+        return loss
+
+    def _step_others(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter].update(
+                    step=torch.zeros((), device=parameter.device if group["fused"] else "cpu"),
+                    exp_avg=torch.zeros_like(parameter),
+                    exp_avg_sq=torch.zeros_like(parameter),
+                )
+        means, squares, steps = (
+            [self.state[parameter][key] for parameter in parameters]
+            for key in ("exp_avg", "exp_avg_sq", "step")
+        )
+        gradients, (beta1, beta2) = [parameter.grad for parameter in parameters], group["betas"]
+        shared = {
+            k: group[k] for k in ("fused", "amsgrad", "lr", "weight_decay", "eps", "maximize")
+        }
+        adamw(parameters, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **shared)
 
     def _step_matrix(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state = self.state[parameter]

@@ -24,3 +24,13 @@ def multistep(
     progress: float, milestones: Sequence[float], gamma: float, warmup: float = 0.0
 ) -> float:
     return _warmed(progress, warmup) * gamma ** sum(progress >= at for at in milestones)
+
+
+def stepwise(
+    progress: float, epochs: int, after: Sequence[int] | None, gamma: float, warmup: float = 0.0
+) -> float:
+    """Times `gamma` after each of these epochs, or after every one, however long the run is."""
+    done = math.floor(progress * epochs + 1e-9)
+    return _warmed(progress, warmup) * gamma ** (
+        done if after is None else sum(done >= at for at in after)
+    )

@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics, read_results
+from loops import settings_for
 from nets import MODES, assert_same
 from sklearn.datasets import load_digits
 
@@ -96,16 +97,16 @@ def test_fa_and_dfa_align_without_becoming_backprop(fa_run):
 
 
 def test_one_seed_gives_every_rule_the_same_weights_split_and_order(fa_run, monkeypatch):
-    from fa_runner.training.step import Learner
+    from fa_runner.training.step import Step
 
-    seen, step = {}, Learner.step
+    seen, step = {}, Step.__call__
 
-    def recording(learner, batch, *rest):
-        start = learner.parts.model.fc1.weight.clone()
-        seen.setdefault(learner.parts.rule.name, [start]).append(batch.inputs)
-        step(learner, batch, *rest)
+    def recording(own, batch):
+        start = own.parts.model.fc1.weight.clone()
+        seen.setdefault(own.parts.rule.name, [start]).append(batch.inputs)
+        return step(own, batch)
 
-    monkeypatch.setattr(Learner, "step", recording)
+    monkeypatch.setattr(Step, "__call__", recording)
     outcome = fa_run("-m", "mode=glob(*)", "dataset.crop=1", "epochs=2", "batch_size=500", SMALL)
     assert sorted(seen) == MODES == sorted(result["mode"] for result in outcome.results)
     assert [len(inputs) for inputs in seen["BP"][1:]] == [500, 500, 294] * 2
@@ -192,8 +193,8 @@ def test_a_users_model_may_call_view(fa_run, tmp_path, channels):
 
 @pytest.mark.parametrize(("width", "channels_last"), [(8, False), (16, True)])
 def test_narrow_strided_shortcuts_stay_out_of_channels_last(width, channels_last):
-    spec = {"name": "resnet", "_target_": "fa_runner.models.resnet", "depth": 8, "width": width}
-    model = build_model({"model": spec, "seed": 0, "limits": {"parameters": 1e9}}, (3, 16, 16), 3)
+    settings = settings_for("model=resnet20", "model.depth=8", f"model.width={width}")
+    model = build_model(settings, (3, 16, 16), 3)
     seen = []
     model.block2.skip[0].register_forward_hook(lambda module, args, output: seen.append(output))
     model(torch.randn(2, 16, 16, 3).permute(0, 3, 1, 2))
@@ -225,6 +226,7 @@ def test_every_optimizer_and_loss_trains_and_differs(fa_run):
         ("linear", [1, 0.75, 0.5, 0.25]),
         ("cosine", [1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5]),
         ("multistep", [1, 1, 0.1, 0.01]),
+        ("stepwise", [1, 0.95, 0.95**2, 0.95**3]),
     ],
 )
 def test_schedules(fa_run, scheduler, factors):

@@ -15,7 +15,7 @@ from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics, re
 from nets import MODES, assert_same
 
 import fa_runner
-from fa_runner.training.step import Learner
+from fa_runner.training.step import Step
 
 TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
 
@@ -76,15 +76,15 @@ def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number
 )
 def test_every_rule_resumes_bit_for_bit(fa_run, monkeypatch, choice):
     command = (*choice.split(), *TROUBLED, "epochs=3", "batch_size=300", "checkpoint_seconds=0")
-    step, steps = Learner.step, iter(range(99))
+    step, steps = Step.__call__, iter(range(99))
 
     def interrupted(*args):
         if next(steps) == 7:
             raise KeyboardInterrupt
-        step(*args)
+        return step(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", interrupted)
+        patch.setattr(Step, "__call__", interrupted)
         stopped = fa_run(*command)
     assert stopped.status == 130
     assert_same_runs(fa_run(*command, into=stopped.folder).results, fa_run(*command).results)
@@ -127,7 +127,7 @@ def test_two_processes_share_one_output_dir(fa_run, tmp_path):
 
 
 def test_a_full_disk_costs_no_result(fa_run, monkeypatch, tmp_path):
-    step, fsync = Learner.step, os.fsync
+    step, fsync = Step.__call__, os.fsync
 
     def full_until_the_reserve_is_freed(descriptor):
         if list(tmp_path.glob("out*/runs/*/.reserve")):
@@ -136,9 +136,9 @@ def test_a_full_disk_costs_no_result(fa_run, monkeypatch, tmp_path):
 
     def filling(*args):
         monkeypatch.setattr(os, "fsync", full_until_the_reserve_is_freed)
-        step(*args)
+        return step(*args)
 
-    monkeypatch.setattr(Learner, "step", filling)
+    monkeypatch.setattr(Step, "__call__", filling)
     outcome = fa_run(*TROUBLED)
     assert "checkpoint.pt: No space left on device" in outcome.err
     assert outcome.result["test_accuracy"] > 0

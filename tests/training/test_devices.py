@@ -6,18 +6,14 @@ import subprocess
 import pytest
 import torch
 from commands import FA_RUN, read_checkpoint, read_results
+from loops import loop_on
 from nets import MODES, assert_same, batch, convnet, gradients, mlp
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_runner
-from fa_runner.config.sources import start_hydra
-from fa_runner.config.sweep import plan_sweep
 from fa_runner.jobs import backend
-from fa_runner.training import assembly
-from fa_runner.training.datasets import load_data
-from fa_runner.training.step import Learner, Tally
 
 META = torch.device("meta")
 SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
@@ -31,11 +27,6 @@ class OneDevice(TorchDispatchMode):
         devices = {tensor.device.type for tensor in tensors if tensor.ndim}
         assert len(devices) <= 1 or "copy_" in str(operation), operation
         return operation(*args, **(kwargs or {}))
-
-
-def learner_on(device, *overrides):
-    (config,) = plan_sweep(start_hydra(None), overrides, False, "unused").jobs
-    return Learner(config, assembly.assemble(config, load_data(config), device))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -59,13 +50,12 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner,
         "dataset.crop=1",
         "batch_size=700",
     )
-    learner = learner_on(META, *chosen, *SMALL, *limits)
-    tally = Tally(META)
+    loop = loop_on(META, *chosen, *SMALL, *limits)
     with OneDevice():
-        for minibatch in learner.batches(0):
-            learner.step(minibatch, 0.1, tally)
-    assert all(matrix.is_meta for matrix in learner.parts.rule.feedback.values())
-    assert learner.parts.model.fc3.weight.grad.is_meta
+        for minibatch in loop.batches.of_epoch(0):
+            loop.tally.add(loop.step(minibatch))
+    assert all(matrix.is_meta for matrix in loop.parts.rule.feedback.values())
+    assert loop.parts.model.fc3.weight.grad.is_meta
 
 
 def test_those_checks_can_fail():
@@ -118,9 +108,9 @@ def test_inductor_trains_as_eager_does(fa_run):
 def test_frozen_features_are_reused_only_where_that_changes_nothing(fa_run, monkeypatch):
     shallow = ("mode=shallow", "model.hidden=[16]", "epochs=2", "optimizer=sgd")
     cpu = torch.device("cpu")
-    assert learner_on(cpu, *shallow).splits.train.head(1)[0].shape == (1, 16)
+    assert loop_on(cpu, *shallow).splits.train.head(1)[0].shape == (1, 16)
     for change in ("dataset.crop=1", "model.dropout=0.1", "mode=DFA"):
-        assert learner_on(cpu, *shallow, change).splits.train.head(1)[0].shape == (1, 1, 8, 8)
+        assert loop_on(cpu, *shallow, change).splits.train.head(1)[0].shape == (1, 1, 8, 8)
     reusing = fa_run(*shallow).weights
     monkeypatch.setattr("fa_runner.training.frozen.LIMIT_BYTES", 0)
     assert_same(reusing, fa_run(*shallow).weights, 1e-6)
@@ -172,12 +162,12 @@ def test_cuda_gives_the_gradients_of_the_cpu(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_cuda_step_never_synchronises(mode):
     device = backend.choose_device("auto")
-    learner, tally = learner_on(device, f"mode={mode}", *SMALL), Tally(device)
-    batches = learner.batches(0)
-    learner.step(next(batches), 1e-3, tally)
+    loop = loop_on(device, f"mode={mode}", *SMALL)
+    batches = loop.batches.of_epoch(0)
+    loop.tally.add(loop.step(next(batches)))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner.step(next(batches), 1e-3, tally)
+        loop.tally.add(loop.step(next(batches)))
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -1,0 +1,11 @@
+"""Config keys that came after the first release, with the value that changes nothing.
+
+At that value a key is left out of a run's name, so that old folders go on.
+"""
+
+from typing import Any
+
+ADDED_KEYS: dict[str, Any] = {
+    "mode.share_feedback": False,
+    "mode.error_at": "output",
+}

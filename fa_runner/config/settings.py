@@ -1,0 +1,212 @@
+"""What each key may hold. It needs no torch, so a typing error is reported at once.
+
+The options of a user's own `_target_` are checked later, against its signature.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+
+GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
+
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Whole = Annotated[int, Field(ge=0, le=2**62)]
+Count = Annotated[int, Field(ge=1, le=2**62)]
+Bits = Annotated[int, Field(ge=1, le=32)]
+Text = Annotated[str, Field(min_length=1)]
+Name = str | int
+Activation = Literal["relu", "leaky_relu", "gelu", "elu", "silu", "tanh", "sigmoid", "identity"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True
+    )
+
+
+class Choice(Section):
+    """One of a group's choices. Its other keys are the options of its `_target_`."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Text
+
+
+class Mode(Choice):
+    distribution: Literal["he_uniform", "he_normal", "xavier", "uniform"]
+    fan: Literal["in", "out"]
+    gain: float
+    seed: Whole | None
+    taps: list[Name] | None = Field(examples=["[act1]"])
+    tap_position: Literal["activation", "input"]
+    inner: Text
+    layers: dict[Name, Any] | None = Field(examples=["{fc1:BP}"])
+    backprop: list[Name] = Field(examples=["[gru]"])
+    output: Text | None
+    noise_mean: float
+    noise_std: NotNegative
+    feedback_bits: Bits | None
+    error_bits: Bits | None
+    sparsity: Fraction
+    bias_fraction_bits: Annotated[int, Field(ge=0, le=62)] | None
+    share_feedback: bool = False
+    error_at: Literal["output", "features"] = "output"
+
+
+class Dataset(Choice):
+    standardize: bool
+    flip: bool
+    crop: Whole
+    test_fraction: Annotated[float, Field(gt=0, lt=1)]
+
+
+class Alignment(Section):
+    every: Whole
+
+
+class Limits(Section):
+    jobs: Positive
+    parameters: Positive
+
+
+class Search(Section):
+    trials: Count | None = None
+
+
+class Wandb(Section):
+    mode: Literal["auto", "online", "offline", "disabled"]
+    project: str | None = Field(pattern=r"^[^/\\#?%:]+$", description="text without / \\ # ? % :")
+    entity: Text | None
+    tags: list[Name] = Field(examples=["[draft]"])
+
+
+class Settings(Section):
+    """One job. A key that came after the first release has a default, for old folders' sake."""
+
+    mode: Mode
+    dataset: Dataset
+    model: Choice
+    optimizer: Choice
+    scheduler: Choice
+    preconditioner: Choice
+
+    lr: Positive
+    epochs: Count
+    batch_size: Count
+    seed: Whole
+    loss: Literal["auto", "ce", "bce", "mse"]
+    val_fraction: Fraction
+    tune: list[Text] = Field(examples=["[lr]"])
+
+    device: str = Field(
+        pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N"
+    )
+    precision: Literal["fp32", "tf32", "bf16"]
+    compile: bool
+    cuda_graphs: bool
+    deterministic: bool
+    threads: Annotated[int, Field(ge=1, le=4096)] | None
+    stack: Count = 1
+
+    data_dir: Text
+    output_dir: Text
+    checkpoint_seconds: NotNegative
+    dry_run: bool
+
+    alignment: Alignment
+    limits: Limits
+    search: Search = Field(default_factory=Search)
+    wandb: Wandb
+
+    _plain: dict[str, Any] = PrivateAttr()
+
+    @property
+    def plain(self) -> dict[str, Any]:
+        """The dict that was checked. It is what is hashed, stored, and passed to a `_target_`."""
+        return self._plain
+
+
+class BuiltInOptions(Section):
+    """These hold for our own targets and PyTorch's; a user's may mean something else by a name."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class ModeOptions(BuiltInOptions):
+    center_targets: bool
+    update_in_forward: bool
+    fixed_head: bool
+    head_inputs: Count
+    head_width: Count
+    sim_share: Annotated[float, Field(ge=0, le=1)]
+    feedback_lr: Positive
+    mirror_rate: NotNegative
+    mirror_decay: NotNegative
+    mirror_samples: Count
+
+
+class DatasetOptions(BuiltInOptions):
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None
+    channels: Literal[1, 3] | None
+    workers: Annotated[int, Field(ge=0, le=256)]
+    memory_limit_mb: NotNegative
+    train_samples: Annotated[int, Field(ge=1, le=10**7)]
+    test_samples: Annotated[int, Field(ge=1, le=10**7)]
+
+
+class ModelOptions(BuiltInOptions):
+    hidden: list[Count] = Field(examples=["[500,500]"])
+    channels: list[Count] = Field(examples=["[32,64]"])
+    activation: Activation
+    output_activation: Activation
+    zero_init: bool
+    freeze_conv: bool
+    peepholes: bool
+    width: Count
+    kernel: Count
+    patch: Count
+    heads: Count
+    depth: Annotated[int, Field(ge=1, le=2000)]
+    dropout: Fraction
+    norm: Literal["none", "batch", "layer"]
+    spec: Text
+    arch: Text
+
+
+class OptimizerOptions(BuiltInOptions):
+    weight_decay: NotNegative
+    eps: NotNegative
+    momentum: Fraction
+    alpha: Fraction
+    betas: list[Fraction] = Field(examples=["[0.9,0.999]"])
+
+
+class SchedulerOptions(BuiltInOptions):
+    warmup: Fraction
+    milestones: list[Fraction] = Field(examples=["[0.5,0.75] (shares of the run)"])
+    after: list[Count] | None = Field(examples=["[60,90]"])
+    gamma: Positive
+
+
+class PreconditionerOptions(BuiltInOptions):
+    damping: NotNegative
+    decay: Fraction
+    factor_every: Count
+    inverse_every: Count
+    warm_start: Whole
+    max_kl: Positive
+    max_forward_block: Count
+    max_backward_block: Count
+    memory_limit_mb: Positive
+    from_activations: bool
+
+
+OPTIONS: dict[str, type[BuiltInOptions]] = {
+    "mode": ModeOptions,
+    "dataset": DatasetOptions,
+    "model": ModelOptions,
+    "optimizer": OptimizerOptions,
+    "scheduler": SchedulerOptions,
+    "preconditioner": PreconditionerOptions,
+}

@@ -1,0 +1,44 @@
+"""Sums over batches, which stay on the device until they are read."""
+
+import torch
+from torch import Tensor
+
+from fa_runner.ranks import from_every_rank
+from fa_runner.training.tasks import Task
+
+Sums = dict[str, Tensor | int]
+
+
+def batch_sums(task: Task, output: Tensor, loss: Tensor, targets: Tensor) -> Sums:
+    """Its "loss" is the batch's mean."""
+    return {"loss": loss, "rows": task.rows(targets), **task.sums(output.detach(), targets)}
+
+
+class Tally:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.totals: Sums = {}
+
+    def add(self, sums: Sums) -> None:
+        totals, rows, loss = self.totals, sums["rows"], torch.as_tensor(sums["loss"])
+        before = totals["loss"] if totals else torch.zeros_like(loss)
+        for name, value in sums.items():
+            if name != "loss":
+                totals[name] = totals[name] + value if name in totals else value
+        if isinstance(rows, Tensor):
+            totals["loss"] = before + loss * rows
+        else:
+            totals["loss"] = torch.add(before, loss, alpha=rows)
+
+    def on_host(self) -> Sums:
+        return {k: v.cpu() if isinstance(v, Tensor) else v for k, v in self.totals.items()}
+
+    def read(self, prefix: str) -> dict[str, float | None]:
+        """The metrics over all ranks."""
+        parts = [part for part in from_every_rank(self.on_host()) if part]
+        totals = {
+            name: torch.stack([torch.as_tensor(part[name]).double() for part in parts]).sum(0)
+            for name in parts[0]
+        }
+        numbers = {name: total if total.ndim else float(total) for name, total in totals.items()}
+        return {f"{prefix}/{name}": value for name, value in self._task.metrics(numbers).items()}

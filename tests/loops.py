@@ -1,0 +1,18 @@
+"""Settings and training loops, from what would be typed after fa-run."""
+
+from fa_runner.config.schema import checked
+from fa_runner.config.sources import start_hydra
+from fa_runner.config.sweep import plan_sweep
+from fa_runner.training.assembly import assemble
+from fa_runner.training.datasets import load_data
+from fa_runner.training.loop import Loop
+
+
+def settings_for(*overrides):
+    (config,) = plan_sweep(start_hydra(None), overrides, False, "unused").jobs
+    return checked(config)
+
+
+def loop_on(device, *overrides, log=lambda record: None):
+    settings = settings_for(*overrides)
+    return Loop(settings, assemble(settings, load_data(settings), device), log)

@@ -1,0 +1,55 @@
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from loops import loop_on
+from nets import MODES, assert_same
+
+CPU = torch.device("cpu")
+SHARED = ("model.hidden=[8,8]", "model.dropout=0.2", "model.norm=batch", "epochs=2")
+SHARED += ("batch_size=400", "alignment.every=3")
+
+
+class Jittered(torch.utils.data.Dataset):
+    """Draws from all three global streams, as a user's transforms may."""
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return torch.randn(3) + random.random() + np.random.rand(), index % 2
+
+
+def trained(overrides, stops=()):
+    records = []
+    loop = loop_on(CPU, *overrides, log=records.append)
+    while not loop.finished:
+        loop.advance()
+        if loop.progress.step in stops:
+            torch.save(loop.state_dict(), file := io.BytesIO())
+            loop = loop_on(CPU, *overrides, log=records.append)
+            loop.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    state = loop.state_dict()
+    timeless = [{k: v for k, v in record.items() if k != "seconds"} for record in records]
+    return timeless, [state[key] for key in ("model", "best_model", "rule")]
+
+
+STREAMED = f"dataset=custom dataset._target_={__name__}.Jittered batch_size=12"
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(f"mode={mode}" for mode in MODES if mode not in ("BP", "DFA", "sDFA", "uSF", "frSF")),
+        "preconditioner=kfac dataset.crop=1",
+        STREAMED,
+        f"{STREAMED} dataset.workers=1",
+    ],
+)
+def test_stopping_within_an_epoch_changes_nothing(choice):
+    overrides = (*SHARED, *choice.split())
+    (records, state), (expected_records, expected) = trained(overrides, (2, 5)), trained(overrides)
+    assert records == expected_records
+    assert_same(state, expected, 0, equal_nan=True)
