@@ -8,4 +8,8 @@ from typing import Any
 ADDED_KEYS: dict[str, Any] = {
     "mode.share_feedback": False,
     "mode.error_at": "output",
+    "model.input_dropout": True,
+    "model.bias": True,
+    "model.init": "default",
+    "model.zero_output": False,
 }

@@ -5,4 +5,8 @@ activation: ${by_dataset:{digits:tanh, default:relu}}
 output_activation: identity
 norm: none
 dropout: 0.0
+input_dropout: true
+bias: true
+init: default
 zero_init: false
+zero_output: false

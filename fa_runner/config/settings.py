@@ -161,6 +161,8 @@ class ModelOptions(BuiltInOptions):
     activation: Activation
     output_activation: Activation
     zero_init: bool
+    zero_output: bool
+    input_dropout: bool
     freeze_conv: bool
     peepholes: bool
     width: Count
@@ -169,7 +171,9 @@ class ModelOptions(BuiltInOptions):
     heads: Count
     depth: Annotated[int, Field(ge=1, le=2000)]
     dropout: Fraction
-    norm: Literal["none", "batch", "layer"]
+    norm: Text
+    bias: bool
+    init: Text
     spec: Text
     arch: Text
 

@@ -31,11 +31,21 @@ class Stack(nn.Sequential):
 class StackBuilder:
     """Adds named layers to a `Stack`, and keeps track of the shape that they give."""
 
-    def __init__(self, shape: Shape, activation: str, dropout: float, norm: str = "none") -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        activation: str,
+        dropout: float,
+        norm: str = "none",
+        *,
+        bias: bool = True,
+        input_dropout: bool = True,
+    ) -> None:
         require_choice("model.activation", activation, ACTIVATIONS)
         require_choice("model.norm", norm, ("none", "batch", "layer"))
         self.shape, self.stack = shape, Stack()
         self._activation, self._dropout, self._norm = ACTIVATIONS[activation], dropout, norm
+        self._bias, self._input_dropout = bias, input_dropout
         self._depth = 0
 
     def conv(self, channels: int, kernel: int, stride: int, padding: int) -> None:
@@ -80,9 +90,9 @@ class StackBuilder:
         self._depth += 1
         if len(self.shape) > 1:
             self.stack.add_module("flatten", nn.Flatten())
-        if self._dropout:
+        if self._dropout and (self._input_dropout or self._depth > 1):
             self._add("drop", nn.Dropout(self._dropout))
-        self._add("fc", nn.Linear(math.prod(self.shape), width))
+        self._add("fc", nn.Linear(math.prod(self.shape), width, self._bias))
         self.shape = (width,)
 
     def _add(self, kind: str, module: nn.Module) -> None:
@@ -112,11 +122,27 @@ def mlp(
     output_activation: str = "identity",
     norm: str = "none",
     dropout: float = 0.0,
+    input_dropout: bool = True,
+    bias: bool = True,
+    init: str = "default",
     zero_init: bool = False,
+    zero_output: bool = False,
 ) -> Stack:
-    builder = StackBuilder(input_shape, activation, dropout, norm)
+    require_choice("model.init", init, ("default", "he_uniform"))
+    if zero_init and init != "default":
+        raise SetupError(f"model.zero_init=true would undo model.init={init}. Choose one.")
+    builder = StackBuilder(
+        input_shape, activation, dropout, norm, bias=bias, input_dropout=input_dropout
+    )
     builder.hidden(hidden)
-    return builder.finish(outputs, zero_init, last=output_activation)
+    stack = builder.finish(outputs, zero_init, last=output_activation)
+    weights = [module.weight for module in stack if isinstance(module, nn.Linear)]
+    if init == "he_uniform":
+        for weight in weights:
+            nn.init.kaiming_uniform_(weight)
+    if zero_output:
+        nn.init.zeros_(weights[-1])
+    return stack
 
 
 def cnn(
