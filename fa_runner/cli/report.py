@@ -9,8 +9,10 @@ from fa_runner.cli.failure import exit_status
 from fa_runner.config.schema import require_tunable
 from fa_runner.errors import SetupError
 from fa_runner.report.comparison import compare
-from fa_runner.report.publish import print_comparison, write_report
+from fa_runner.report.layout import Layout, lay_out
+from fa_runner.report.publish import write_report
 from fa_runner.report.runs import find_runs
+from fa_runner.report.terminal import print_comparison
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,30 +26,51 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--tune",
         metavar="KEYS",
+        type=_keys,
         help="keys whose best values are chosen on the validation set, separated by commas, or "
-        "'none' for a row per value (default: the runs' own `tune`, which is lr)",
+        "'none' for a row per value (default: the runs' own `tune`, which is lr, and what was searched)",
+    )
+    paper = parser.add_argument_group("the layout of paper.tex and paper.md")
+    paper.add_argument(
+        "--rows", metavar="KEYS", type=_keys, help="the keys that go down (default: mode)"
+    )
+    paper.add_argument(
+        "--columns",
+        metavar="KEYS",
+        type=_keys,
+        help="the keys that go across (default: dataset,model)",
+    )
+    paper.add_argument(
+        "--value",
+        help="test_<metric>, val_<metric>, gradient_angle or vs_bp (default: the test score)",
     )
     parser.add_argument("--version", action="version", version=f"fa-runner {fa_runner.__version__}")
     flags = parser.parse_args(argv)
-    return exit_status(lambda: _report(flags.folders, flags.out or flags.folders[0], flags.tune))
+    layout = Layout(flags.rows, flags.columns, flags.value)
+    out = flags.out or flags.folders[0]
+    return exit_status(lambda: _report(flags.folders, out, flags.tune, layout))
 
 
-def _report(folders: list[Path], out: Path, tune: str | None) -> int:
+def _keys(text: str) -> list[str]:
+    return [key.strip() for key in text.split(",") if key.strip() not in ("", "none")]
+
+
+def _report(folders: list[Path], out: Path, tune: list[str] | None, layout: Layout) -> int:
     for folder in folders:
         if not folder.is_dir():
             raise SetupError(f"{folder} is not a folder.")
-    runs, warnings = find_runs(folders)
-    if not runs:
-        cause = warnings[0] if warnings else "Give the output_dir of an fa-run."
+    found = find_runs(folders)
+    if not found.runs:
+        cause = found.warnings[0] if found.warnings else "Give the output_dir of an fa-run."
         raise SetupError(f"No runs under {', '.join(map(str, folders))}. {cause}")
+    configs = [run.result["config"] for run in found.runs]
     if tune is None:
-        keys = list(
-            dict.fromkeys(key for run in runs for key in run.result["config"].get("tune", []))
-        )
+        tune = list(dict.fromkeys(key for config in configs for key in config.get("tune", [])))
+        tune += found.searched_keys
     else:
-        keys = [key.strip() for key in tune.split(",") if key.strip() not in ("", "none")]
-    require_tunable(keys, [run.result["config"] for run in runs])
-    comparison = compare(runs, keys, warnings)
+        require_tunable(tune, configs)
+    comparison = compare(found, tune)
+    for_paper = lay_out(comparison, layout)
     print_comparison(comparison)
-    write_report(comparison, out)
+    write_report(comparison, for_paper, out)
     return 0

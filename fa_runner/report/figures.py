@@ -1,39 +1,20 @@
 """Drawing the charts."""
 
 import io
-import itertools
 import math
 import warnings
-import zlib
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from fa_runner.report.series import Chart, Panel
+from fa_runner.report.charts import Chart, Line, Panel
+from fa_runner.report.groups import Spread
+from fa_runner.report.looks import styles
 
-# The palettes of Okabe and Ito and of Paul Tol. No fourteen colours are distinct to every eye,
-# so the lines have markers too.
-_LOOKS = {
-    "BP": ("#000000", "o"),
-    "FA": ("#0072B2", "s"),
-    "DFA": ("#D55E00", "^"),
-    "sDFA": ("#E69F00", "v"),
-    "DRTP": ("#009E73", "D"),
-    "shallow": ("#999999", "x"),
-    "noisyDFA": ("#CC79A7", "*"),
-    "uSF": ("#56B4E9", "<"),
-    "frSF": ("#332288", ">"),
-    "brSF": ("#44AA99", "p"),
-    "KP": ("#882255", "P"),
-    "WM": ("#999933", "h"),
-    "DKP": ("#AA4499", "X"),
-    "F3": ("#117733", "d"),
-}
-_OTHER_COLOURS = ("#CC6677", "#DDCC77", "#661100", "#6699CC")
-_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 4)))
+_PLAIN = FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−", value < 0))
 _STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -62,56 +43,74 @@ def _draw(chart: Chart) -> Figure:
     rows = math.ceil(len(chart.panels) / columns)
     labels = {line.label: line.mode for panel in chart.panels for line in panel.lines}
     legend_width = 0.7 + 0.07 * min(60, max(map(len, labels)))
-    size = (3.9 * columns + legend_width, max(2.9 * rows, 0.19 * len(labels) + 0.3))
+    size = (3.9 * columns + legend_width, max(2.9 * rows, 0.2 * len(labels) + 0.3))
     figure = Figure(size, layout="constrained")
-    dashes = {mode: itertools.cycle(_DASHES) for mode in labels.values()}
-    styles = {label: _style(mode, next(dashes[mode])) for label, mode in labels.items()}
-    handles = {}
+    by_label, handles = styles(labels), {}
     for index, panel in enumerate(chart.panels):
         axes = figure.add_subplot(rows, columns, index + 1)
+        axes.set(title=panel.title[:70], xlabel=chart.x_label, ylabel=panel.y_label)
+        axes.grid(alpha=0.25)
+        null_at = _x_axis(axes, chart, panel)
+        _y_axis(axes, chart, panel)
         for line in panel.lines:
-            xs, means = [x for x, _ in line.points], [s.mean for _, s in line.points]
-            style = styles[line.label]
-            (handles[line.label],) = axes.plot(xs, means, markevery=max(1, len(xs) // 8), **style)
-            bands = [
-                (s.mean - (s.deviation or 0), s.mean + (s.deviation or 0)) for _, s in line.points
-            ]
-            lows, highs = zip(*bands, strict=True)
-            axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
-        _label(axes, chart, panel)
-    names = [label[:60] for label in handles]
-    figure.legend(list(handles.values()), names, loc="outside right upper", frameon=False)
+            handles[line.label] = _plot(axes, chart, line, by_label[line.label], null_at)
+    shown = [handles[label] for label in labels]
+    figure.legend(shown, [name[:60] for name in labels], loc="outside right upper", frameon=False)
     return figure
 
 
-def _style(mode: str, dashes: Any) -> dict[str, Any]:
-    other = _OTHER_COLOURS[zlib.crc32(mode.encode()) % len(_OTHER_COLOURS)]
-    colour, marker = _LOOKS.get(mode, (other, "+"))
-    return {
-        "color": colour,
-        "marker": marker,
-        "markersize": 3.5,
-        "linestyle": dashes,
-        "linewidth": 1.3,
-    }
+def _plot(axes: Axes, chart: Chart, line: Line, style: dict[str, Any], null_at: float) -> Any:
+    xs, means = [x for x, _ in line.points], [spread.mean for _, spread in line.points]
+    every = max(1, len(xs) // 8) if chart.x_label == "epoch" else 1
+    (handle,) = axes.plot(xs, means, markevery=every, **style)
+    lows, highs = zip(*(_band(axes, spread) for _, spread in line.points), strict=True)
+    axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+    if line.apart:
+        axes.plot([null_at], [line.apart.mean], **style)
+        axes.vlines(null_at, *_band(axes, line.apart), color=style["color"], alpha=0.4)
+    return handle
 
 
-def _label(axes: Axes, chart: Chart, panel: Panel) -> None:
-    axes.set(title=panel.title[:70], xlabel=chart.x_label, ylabel=panel.y_label)
-    axes.grid(alpha=0.25)
-    plain = FuncFormatter(lambda value, _: f"{value:g}")
+def _band(axes: Axes, spread: Spread) -> tuple[float, float]:
+    """A log axis has no room for 0, so there a band stops at the lowest seed."""
+    low, high = (spread.mean + sign * (spread.deviation or 0) for sign in (-1, 1))
+    if axes.get_yscale() == "log":
+        low = max(low, spread.least if spread.least > 0 else spread.mean)
+    return low, high
+
+
+def _x_axis(axes: Axes, chart: Chart, panel: Panel) -> float:
+    """Gives the place of null: one step beyond the last value."""
     xs = sorted({x for line in panel.lines for x, _ in line.points})
-    means = [spread.mean for line in panel.lines for _, spread in line.points]
-    if chart.is_sweep:
-        if xs[0] > 0 and xs[-1] >= 8 * xs[0]:
-            axes.set_xscale("log")
-        axes.set_xticks(xs[:: math.ceil(len(xs) / 7)])
-        axes.xaxis.set_major_formatter(plain)
-        axes.xaxis.set_minor_locator(NullLocator())
-    if panel.y_label.endswith("loss") and min(means) > 0 and max(means) > 100 * min(means):
+    if chart.x_axis == "count":
+        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1, steps=[1, 2, 5]))
+        return xs[-1]
+    null_at = xs[-1] + ((xs[-1] - xs[0]) / 4 or abs(xs[-1]) or 1)
+    ticks = xs
+    if not panel.ticks and xs[0] > 0 and xs[-1] >= 8 * xs[0]:
+        axes.set_xscale("log")
+        null_at = xs[-1] * (xs[-1] / xs[0]) ** 0.25
+    axes.xaxis.set_minor_locator(NullLocator())
+    if not panel.ticks and (len(xs) > 7 or chart.x_label == "parameters"):
+        # Such values are no grid, so round ones are easier to read.
+        steps = (1,) if xs[-1] > 100 * xs[0] else (1, 2, 5)
+        locator = LogLocator(subs=steps) if axes.get_xscale() == "log" else MaxNLocator(6)
+        ticks = [x for x in locator.tick_values(xs[0], xs[-1]) if xs[0] <= x <= xs[-1]] or xs
+    number = EngFormatter(sep="") if chart.x_label == "parameters" else _PLAIN
+    names = [panel.ticks[int(x)] if panel.ticks else number(x) for x in ticks]
+    if any(line.apart for line in panel.lines):
+        ticks, names = [*ticks, null_at], [*names, "null"]
+    crowded = sum(map(len, names)) > 40
+    axes.set_xticks(ticks, names, rotation=40 * crowded, ha="right" if crowded else "center")
+    return null_at
+
+
+def _y_axis(axes: Axes, chart: Chart, panel: Panel) -> None:
+    spreads = [spread for line in panel.lines for _, spread in line.points]
+    means = [spread.mean for spread in (*spreads, *filter(None, (x.apart for x in panel.lines)))]
+    if panel.may_be_log and min(means) > 0 and max(means) > 100 * min(means):
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(plain)
+        axes.yaxis.set_major_formatter(_PLAIN)
         axes.yaxis.set_minor_locator(NullLocator())
-    if chart.name == "angles":
+    if chart.of_angles:
         axes.axhline(90, color="#999999", linewidth=0.8, linestyle=":")
-        axes.set_ylim(-3, max(100, max(means) + 5))

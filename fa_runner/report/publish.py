@@ -1,36 +1,20 @@
-"""Putting a comparison on the screen and on disk."""
+"""Putting a comparison on disk."""
 
 import base64
 import re
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from fa_runner.files import replacing, write_text
-from fa_runner.report import tables
+from fa_runner.report import paper, tables
+from fa_runner.report.captions import caption, notes
 from fa_runner.report.comparison import Comparison
+from fa_runner.report.layout import PaperTable
 from fa_runner.report.series import charts
 
-
-def print_comparison(comparison: Comparison) -> None:
-    header, rows = tables.text_table(comparison)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, name in enumerate(header):
-        table.add_column(name, justify="left" if index < len(comparison.columns) else "right")
-    for row in rows:
-        table.add_row(*row)
-    # Wide enough that no figure is ever shortened; a narrow terminal wraps the lines.
-    console = Console(markup=False, highlight=False, emoji=False, width=1000)
-    console.print()
-    console.print(table)
-    console.print(tables.caption(comparison), style="dim", soft_wrap=True)
-    for note in tables.notes(comparison):
-        console.print(note, style="yellow", soft_wrap=True)
+_FIGURES = ("curves", "angles", "angle-by-depth", "score-by-*")
 
 
-def write_report(comparison: Comparison, folder: Path) -> None:
+def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) -> None:
     import jinja2
 
     from fa_runner.report.figures import render
@@ -39,6 +23,12 @@ def write_report(comparison: Comparison, folder: Path) -> None:
     write_text(folder / "comparison.md", tables.markdown(comparison))
     write_text(folder / "comparison.csv", tables.comma_separated(comparison))
     write_text(folder / "comparison.tex", tables.latex(comparison))
+    write_text(folder / "paper.tex", paper.latex(for_paper, notes(comparison)))
+    write_text(folder / "paper.md", paper.markdown(for_paper, notes(comparison)))
+    # A figure of an earlier table must not pass for one of this.
+    for pattern in (f"{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")):
+        for outdated in (folder / "figures").glob(pattern):
+            outdated.unlink(missing_ok=True)
     figures = []
     for chart in charts(comparison):
         files = render(chart)
@@ -53,8 +43,8 @@ def write_report(comparison: Comparison, folder: Path) -> None:
         header=header,
         rows=rows,
         keys=len(comparison.columns),
-        caption=tables.caption(comparison),
-        notes=tables.notes(comparison),
+        caption=caption(comparison),
+        notes=notes(comparison),
         figures=figures,
     )
     write_text(folder / "report.html", page)

@@ -1,17 +1,23 @@
-"""Finding run folders."""
+"""Finding run folders, and what each one ran."""
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fa_runner import results
 from fa_runner.errors import SetupError, first_line
+from fa_runner.report import searches
+from fa_runner.report.names import MODES
+from fa_runner.report.searches import Search
+from fa_runner.scoring import Scoring
 
 _NEEDED = ("mode", "dataset", "model", "seed", "data", "angles", "output_layers", "test_loss")
+_BUILT_IN_MODES = {mode: mode.lower() for mode in MODES}
 
 
 @dataclass
@@ -27,13 +33,36 @@ class Run:
     def seed(self) -> int:
         return self.result["seed"]
 
+    @property
+    def seeds(self) -> tuple[int, int]:
+        """The run's seed and its feedback's. Runs that differ only in these are averaged."""
+        feedback = self.result["config"]["mode"].get("seed")
+        unused = feedback is None or "mode.seed" in self.no_effect
+        return self.seed, self.seed if unused else feedback
+
+    @property
+    def no_effect(self) -> list[str]:
+        return self.result.get("no_effect", [])
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        return Scoring.of_result(self.result)
+
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Equal for runs that differ in nothing but the seed. Lists are turned into text."""
-        settings = results.settings(self.result["config"]) | {
-            "data": self.result["data"]["fingerprint"]
-        }
-        settings.pop("alignment.every", None)  # measuring changes nothing
+        """Equal for runs that differ in nothing but their seeds. Lists are turned into text."""
+        config = self.result["config"]
+        settings = results.settings(config) | {"data": self.result["data"]["fingerprint"]}
+        for group, options in config.items():
+            if isinstance(options, dict) and "_target_" in options:
+                settings[f"{group}._target_"] = options["_target_"]
+        settings |= {f"{g}._code_": digest for g, digest in self.result.get("code", {}).items()}
+        # A rule that was put in the place of one of ours must not appear under that one's name.
+        target, ours = settings.get("mode._target_"), _BUILT_IN_MODES.get(settings["mode.name"])
+        if target and ours and target.rpartition(".")[2].lower() != ours:
+            settings["mode.name"] = target
+        for key in ("alignment.every", "mode.seed", *self.no_effect):  # measuring changes nothing
+            settings.pop(key, None)
         return {
             key: json.dumps(value, separators=(",", ":"), ensure_ascii=False)
             if isinstance(value, list | dict)
@@ -46,14 +75,34 @@ class Run:
         return results.read_metrics(self.folder)
 
     def score(self, split: str) -> float | None:
-        """Accuracy, or the loss of a regression."""
-        accuracy = self.result.get(f"{split}_accuracy")
-        return self.result.get(f"{split}_loss") if accuracy is None else accuracy
+        return self.result.get(f"{split}_{self.scoring.score.name}")
 
 
-def find_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """The runs under these folders, and a warning for each that cannot be read."""
-    runs, warnings = [], []
+@dataclass
+class Found:
+    runs: list[Run] = field(default_factory=list)
+    searches: list[Search] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # one for each file that cannot be read
+
+    @property
+    def searched_keys(self) -> list[str]:
+        return [key for search in self.searches for key in search.keys]
+
+
+def find_runs(roots: Sequence[Path]) -> Found:
+    found = Found()
+    for place, names in _walk(roots):
+        if results.RESULT in names:
+            with _left_out_if_damaged(place / results.RESULT, found):
+                found.runs.append(_read_run(place))
+        elif place.name == searches.FOLDER:
+            for path in sorted(place.glob("*.json")):
+                with _left_out_if_damaged(path, found):
+                    found.searches.append(Search.read(path))
+    return found
+
+
+def _walk(roots: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
     seen: set[Path] = set()
     for root in roots:
         for place, subfolders, names in os.walk(root, followlinks=True):
@@ -62,17 +111,23 @@ def find_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
                 continue
             seen.add(real)
             subfolders[:] = sorted(n for n in subfolders if n != "wandb" and not n.startswith("."))
-            if results.RESULT not in names:
-                continue
-            try:
-                result = results.read_result(Path(place))
-                if missing := [key for key in _NEEDED if key not in result]:
-                    raise ValueError(f"it has no {missing[0]}")
-                if "name" not in result["config"].get("mode", {}):
-                    raise ValueError("its config is not whole")
-                runs.append(Run(Path(place), result))
-            except SetupError:
-                raise
-            except (OSError, ValueError) as error:
-                warnings.append(f"{Path(place, results.RESULT)} is left out: {first_line(error)}.")
-    return runs, warnings
+            yield Path(place), names
+
+
+def _read_run(folder: Path) -> Run:
+    result = results.read_result(folder)
+    if missing := [key for key in _NEEDED if key not in result]:
+        raise ValueError(f"it has no {missing[0]}")
+    if "name" not in result["config"].get("mode", {}):
+        raise ValueError("its config is not whole")
+    return Run(folder, result)
+
+
+@contextmanager
+def _left_out_if_damaged(path: Path, found: Found) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except (OSError, ValueError) as error:
+        found.warnings.append(f"{path} is left out: {first_line(error)}.")

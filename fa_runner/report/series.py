@@ -1,41 +1,16 @@
-"""What the figures show, as plain numbers."""
+"""The figures of a comparison: learning curves and angles here, and scores in `sweeps`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-
-from fa_runner.report.comparison import Comparison, title
+from fa_runner.report.charts import MOST_PANELS, Chart, Line, Panel, legend
+from fa_runner.report.comparison import Comparison
 from fa_runner.report.groups import Group, Spread, grouped
+from fa_runner.report.sweeps import score_charts
 
-MOST_PANELS, MOST_LINES = 16, 28
-_PANEL_KEYS = ("dataset.name", "model.name", "data")
-
-
-@dataclass
-class Line:
-    mode: str
-    label: str
-    points: list[tuple[float, Spread]]
-
-
-@dataclass
-class Panel:
-    title: str
-    y_label: str
-    lines: list[Line]
-
-
-@dataclass
-class Chart:
-    name: str
-    caption: str
-    x_label: str
-    panels: list[Panel] = field(default_factory=list)
-    is_sweep: bool = False
+_ROUNDING = 0.5  # degrees between two equal gradients in low precision
 
 
 def charts(comparison: Comparison) -> list[Chart]:
-    sweeps = [_sweep(comparison, key) for key in comparison.columns]
-    found = [_learning_curves(comparison), _angles(comparison), *sweeps]
+    found = [_learning_curves(comparison), _angles(comparison), _angle_by_depth(comparison)]
+    found += score_charts(comparison)
     for chart in found:
         for panel in chart.panels:
             panel.lines = [line for line in panel.lines if line.points]
@@ -43,90 +18,75 @@ def charts(comparison: Comparison) -> list[Chart]:
     return [chart for chart in found if chart.panels]
 
 
-def _by_task(
-    groups: list[Group], chart: Chart, most: int = MOST_LINES
-) -> Iterator[tuple[str, list[Group]]]:
-    tasks = grouped(
-        (g for g in groups if g.finished), lambda g: tuple(map(g.settings.get, _PANEL_KEYS))
-    )
-    if len(tasks) > MOST_PANELS or any(len(members) > most for members in tasks):
-        chart.caption += f" Only the first {MOST_PANELS} panels and {MOST_LINES} lines are drawn."
-    for members in tasks[:MOST_PANELS]:
-        settings = members[0].settings
-        yield f"{settings['dataset.name']}, {settings['model.name']}", members[:most]
-
-
 def _over_time(comparison: Comparison, group: Group, key: str) -> Line:
     records = [r for run in group.finished for r in run.metrics if r.get(key) is not None]
-    points = []
-    for alike in grouped(records, lambda record: record["epoch"]):
-        if spread := Spread.of(record[key] for record in alike):
-            points.append((alike[0]["epoch"], spread))
-    return Line(group.mode, comparison.label(group, _PANEL_KEYS), points)
-
-
-def _measure(groups: list[Group], split: str) -> tuple[str, str]:
-    if groups[0].is_regression:
-        return f"{split}/loss", f"{split} loss"
-    return f"{split}/accuracy", f"{split} accuracy (%)"
+    points = [
+        (alike[0]["epoch"], spread)
+        for alike in grouped(sorted(records, key=lambda r: r["epoch"]), lambda r: r["epoch"])
+        if (spread := Spread.of(record[key] for record in alike))
+    ]
+    return Line(group.mode, legend(comparison, group), points)
 
 
 def _learning_curves(comparison: Comparison) -> Chart:
     chart = Chart("curves", "Learning curves. Bands are ± one deviation over seeds.", "epoch")
-    for task, groups in _by_task([row.group for row in comparison.rows], chart):
-        for key, label in (("train/loss", "training loss"), _measure(groups, "test")):
-            chart.panels.append(
-                Panel(task, label, [_over_time(comparison, g, key) for g in groups])
-            )
+    for task, groups in chart.tasks([row.group for row in comparison.rows]):
+        score = groups[0].metric
+        for key, label, falls in (
+            ("train/loss", "training loss", True),
+            (f"test/{score.name}", f"test {score.label}", not score.higher_is_better),
+        ):
+            lines = [_over_time(comparison, group, key) for group in groups]
+            chart.panels.append(Panel(task, label, lines, may_be_log=falls))
     return chart
+
+
+def _hidden_layers(group: Group) -> list[str]:
+    """One name can be a hidden layer of a deep net and the output of a shallow one."""
+    result = group.finished[0].result
+    return [layer for layer in result["angles"] if layer not in result["output_layers"]]
+
+
+def _unlike_backprop(comparison: Comparison) -> list[Group]:
+    """Backprop would be a flat line at 0°."""
+    groups = [row.group for row in comparison.rows]
+    return [
+        group
+        for group in groups
+        if (angle := group.angle("gradient")) and (group.mode != "BP" or angle.mean > _ROUNDING)
+    ]
 
 
 def _angles(comparison: Comparison) -> Chart:
     caption = "The angle between each hidden layer's gradient and backprop's; 90° is chance."
-    chart = Chart("angles", caption, "epoch")
-    tasks = list(_by_task([row.group for row in comparison.rows], chart))
+    chart = Chart("angles", caption, "epoch", of_angles=True)
+    tasks = list(chart.tasks(_unlike_backprop(comparison)))
     for task, groups in tasks:
-        results = [group.finished[0].result for group in groups]
-        layers = list(
-            {n: None for r in results for n in r["angles"] if n not in r["output_layers"]}
-        )
+        layers = list(dict.fromkeys(layer for group in groups for layer in _hidden_layers(group)))
         room = max(1, MOST_PANELS // len(tasks))
         if len(layers) > room:
             chart.caption += f" {room} of the {len(layers)} layers of {task} are drawn."
             layers = [layers[round(i * (len(layers) - 1) / max(1, room - 1))] for i in range(room)]
         for layer in layers:
-            lines = [_over_time(comparison, g, f"angle/gradient/{layer}") for g in groups]
-            chart.panels.append(Panel(f"{task}: {layer}", "angle (°)", lines))
+            having = [group for group in groups if layer in _hidden_layers(group)]
+            lines = [_over_time(comparison, g, f"angle/gradient/{layer}") for g in having]
+            chart.panels.append(Panel(f"{task}: {layer}", "angle to backprop (°)", lines))
     return chart
 
 
-def _sweep(comparison: Comparison, key: str) -> Chart:
-    # A tuned key is shown on the validation set, so that nobody picks it by the test score.
-    tuned = key in comparison.tuned
-    split = "val" if tuned else "test"
-    groups = [g for row in comparison.rows for g in (row.rivals if tuned else [row.group])]
-    groups = [g for g in groups if type(g.settings.get(key)) in (int, float) and g.score(split)]
-    chart = Chart(f"score-by-{key}", f"The {split} score against {key}.", title(key), is_sweep=True)
-
-    def label(group: Group) -> str:
-        return comparison.label(group, (key, *_PANEL_KEYS))
-
-    for task, members in _by_task(groups, chart, most=len(groups)):
+def _angle_by_depth(comparison: Comparison) -> Chart:
+    caption = "The angle to backprop's gradient at the end of training, layer by layer."
+    chart = Chart("angle-by-depth", caption, "hidden layer, from the input", of_angles=True)
+    for task, groups in chart.tasks(_unlike_backprop(comparison)):
         lines = []
-        for alike in grouped(members, label):
-            points = [
-                _best_at(same, key, split) for same in grouped(alike, lambda g: g.settings[key])
+        for group in groups:
+            angles = [run.result["angles"] for run in group.finished]
+            points: list[tuple[float, Spread]] = [
+                (depth, spread)
+                for depth, layer in enumerate(_hidden_layers(group), start=1)
+                if (spread := Spread.of(a.get(layer, {}).get("gradient") for a in angles))
             ]
-            if len(points) > 1:
-                lines.append(
-                    Line(alike[0].mode, label(alike[0]), sorted(points, key=lambda p: p[0]))
-                )
-        chart.panels.append(Panel(task, _measure(members, split)[1], lines[:MOST_LINES]))
+            lines.append(Line(group.mode, legend(comparison, group), points))
+        if any(len(line.points) > 1 for line in lines):
+            chart.panels.append(Panel(task, "angle to backprop (°)", lines))
     return chart
-
-
-def _best_at(groups: list[Group], key: str, split: str) -> tuple[float, Spread]:
-    """There are several only where other keys are tuned too."""
-    scores = [score for group in groups if (score := group.score(split))]
-    best = min if groups[0].is_regression else max
-    return groups[0].settings[key], best(scores, key=lambda score: score.mean)

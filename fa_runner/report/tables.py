@@ -5,51 +5,44 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from fa_runner.report.comparison import Comparison, Row, shown, title
+from fa_runner.report.captions import caption, notes
+from fa_runner.report.comparison import Comparison
 from fa_runner.report.groups import Spread
+from fa_runner.report.markup import for_latex, for_markdown, one_line
+from fa_runner.report.names import title
+from fa_runner.report.tuning import Row
+from fa_runner.scoring import ACCURACY, LOSS, Metric
 
 Table = tuple[list[str], list[list[Any]]]
 NONE = "–"
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "°": r"$^\circ$",
-    "δ": r"$\delta$",
-    NONE: "--",
-}
+ANGLES = ("gradient", "delta", "weight", "preconditioned")
 
 
-def one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+def metrics_of(comparison: Comparison) -> dict[str, Metric]:
+    groups = [row.group for row in comparison.rows if row.group.finished]
+    return {metric.name: metric for group in groups for metric in group.scoring.metrics}
 
 
 def text_table(comparison: Comparison) -> Table:
-    regression = {row.group.is_regression for row in comparison.rows if row.group.finished}
-    unit = "% or loss" if len(regression) > 1 else "loss" if True in regression else "%"
-    measured: dict[str, Callable[[Row], str]] = {
-        "n": _count,
-        f"test {unit}": lambda row: _spread(row.group.score("test"), _digits(row)),
-        f"val {unit}": lambda row: _spread(row.group.score("val"), _digits(row), alone=True),
+    measured: dict[str, Callable[[Row], str]] = {"n": _count}
+    for split in ("test", "val"):
+        for metric in metrics_of(comparison).values():
+            name = "%" if metric == ACCURACY else metric.label
+            measured[one_line(f"{split} {name}")] = partial(_metric, split, metric.name)
+    measured |= {
         "vs BP (95%)": _difference,
         "angle °": lambda row: _spread(row.group.angle("gradient"), ".1f"),
         "δ angle °": lambda row: _spread(row.group.angle("delta"), ".1f", alone=True),
         "K-FAC angle °": lambda row: _spread(row.group.angle("preconditioned"), ".1f", alone=True),
         "s/epoch": lambda row: _spread(row.group.figure("seconds_per_epoch"), ".2f", alone=True),
-        "MB": lambda row: _spread(row.group.figure("peak_memory_mb"), ".0f", alone=True),
+        "peak GPU tensors MB": partial(_memory, True),
+        "peak process MB": partial(_memory, False),
     }
     columns = {
-        title(key): [one_line(shown(r.group, key)) for r in comparison.rows]
+        title(key): [one_line(row.group.shown(key)) or NONE for row in comparison.rows]
         for key in comparison.columns
     }
     for name, cell in measured.items():
@@ -61,67 +54,45 @@ def text_table(comparison: Comparison) -> Table:
 
 def data_table(comparison: Comparison) -> Table:
     keys = list(dict.fromkeys(["mode.name", "dataset.name", "model.name", *comparison.columns]))
+    figures = ("test_accuracy", "test_loss", "val_accuracy", "val_loss")
+    figures_by_metric = (f"{s}_{name}" for name in metrics_of(comparison) for s in ("test", "val"))
+    added = [key for key in figures_by_metric if key not in figures]
     records = []
     for row in comparison.rows:
         group, gap = row.group, row.versus_backprop
         record: dict[str, Any] = {
-            title(key): shown(group, key) if key == "data" else group.settings.get(key)
+            title(key): group.shown(key) if key == "data" else group.settings.get(key)
             for key in keys
         }
         statuses = Counter(run.status for run in group.runs)
         record |= {"n": statuses["finished"]}
         record |= {status: statuses[status] for status in ("diverged", "failed", "interrupted")}
-        scores = ("test_accuracy", "test_loss", "val_accuracy", "val_loss")
-        spreads = {
-            key: group.figure(key) for key in (*scores, "seconds_per_epoch", "peak_memory_mb")
-        }
-        spreads |= {
-            f"{k}_angle": group.angle(k) for k in ("gradient", "delta", "weight", "preconditioned")
-        }
-        for name, spread in spreads.items():
-            record |= {name: spread and spread.mean, f"{name}_std": spread and spread.deviation}
-        records.append(record | {"vs_bp": gap and gap.mean, "vs_bp_ci95": gap and gap.half_width})
+        for key in (*figures, "seconds_per_epoch", "peak_memory_mb"):
+            record |= _fields(key, group.figure(key))
+        for kind in ANGLES:
+            record |= _fields(f"{kind}_angle", group.angle(kind))
+        record |= {"vs_bp": gap and gap.mean, "vs_bp_ci95": gap and gap.half_width}
+        # Later columns come last, for programs that count.
+        record["trials"] = row.trials or None
+        for key in added:
+            record |= _fields(key, group.figure(key))
+        records.append(record)
     return list(records[0]), [list(record.values()) for record in records]
 
 
-def caption(comparison: Comparison) -> str:
-    groups = [row.group for row in comparison.rows]
-    shared = [key for key in ("dataset.name", "model.name") if key not in comparison.columns]
-    sources = {group.runs[0].result["data"]["source"] for group in groups}
-    about = [groups[0].settings[key] for key in shared] + [
-        f"data: {s}" for s in sources if len(sources) == 1
-    ]
-    text = f"{', '.join(about)}. " if about else ""
-    text += "Mean ± sample deviation over n seeds; angles to backprop are means over hidden layers."
-    if any(len(row.rivals) > 1 for row in comparison.rows):
-        text += f" {', '.join(map(title, comparison.tuned))} chosen on the validation set."
-    return one_line(text)
-
-
-def notes(comparison: Comparison) -> list[str]:
-    failures = [f"{r.folder.name} {r.status}: {r.result['error']}" for r in comparison.unfinished]
-    return [one_line(note) for note in (*comparison.warnings, *failures)]
-
-
 def markdown(comparison: Comparison) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"[\\`*\[\]<>|~$&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-
     header, rows = text_table(comparison)
-    lines = [f"| {' | '.join(map(escaped, cells))} |" for cells in (header, *rows)]
+    lines = [f"| {' | '.join(map(for_markdown, cells))} |" for cells in (header, *rows)]
     lines.insert(1, f"|{'---|' * len(header)}")
-    remarks = [f"- {escaped(note)}" for note in notes(comparison)]
+    remarks = [f"- {for_markdown(note)}" for note in notes(comparison)]
     return "\n".join(
-        [*lines, "", escaped(caption(comparison)), *([""] if remarks else []), *remarks, ""]
+        [*lines, "", for_markdown(caption(comparison)), *([""] if remarks else []), *remarks, ""]
     )
 
 
 def latex(comparison: Comparison) -> str:
     header, rows = text_table(comparison)
-    lines = [
-        " & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in cells) + r" \\"
-        for cells in (header, *rows)
-    ]
+    lines = [" & ".join(map(for_latex, cells)) + r" \\" for cells in (header, *rows)]
     alignment = "l" * len(comparison.columns) + "r" * (len(header) - len(comparison.columns))
     return "\n".join(
         [
@@ -145,8 +116,25 @@ def comma_separated(comparison: Comparison) -> str:
     return text.getvalue()
 
 
-def _digits(row: Row) -> str:
-    return ".3g" if row.group.is_regression else ".2f"
+def _fields(name: str, spread: Spread | None) -> dict[str, float | None]:
+    if spread is None:
+        return {name: None, f"{name}_std": None}
+    return {name: spread.mean, f"{name}_std": spread.deviation}
+
+
+def _metric(split: str, name: str, row: Row) -> str:
+    """The score on both splits, and the test value of every other metric but the loss."""
+    group = row.group
+    metric = next((metric for metric in group.scoring.metrics if metric.name == name), None)
+    if metric is None or (metric != group.metric and (split == "val" or name == LOSS.name)):
+        return NONE
+    return _spread(group.figure(f"{split}_{name}"), metric.digits, alone=split == "val")
+
+
+def _memory(on_gpu: bool, row: Row) -> str:
+    results = (run.result for run in row.group.finished)
+    there = (r for r in results if r.get("device", "cpu").startswith("cuda") == on_gpu)
+    return _spread(Spread.of(result.get("peak_memory_mb") for result in there), ".0f", alone=True)
 
 
 def _spread(spread: Spread | None, digits: str, alone: bool = False) -> str:
@@ -157,7 +145,7 @@ def _spread(spread: Spread | None, digits: str, alone: bool = False) -> str:
 
 
 def _difference(row: Row) -> str:
-    gap, digits = row.versus_backprop, _digits(row)
+    gap, digits = row.versus_backprop, row.group.metric.digits
     if gap is None:
         return NONE
     return f"{gap.mean:+{digits}}" + (

@@ -1,8 +1,6 @@
 """fa-report, on run folders whose numbers are made up here."""
 
-import csv
 import itertools
-import json
 from html.parser import HTMLParser
 
 import pytest
@@ -12,59 +10,6 @@ from fa_runner.cli.report import main
 from fa_runner.report.comparison import compare
 from fa_runner.report.runs import find_runs
 from fa_runner.report.series import charts
-
-
-@pytest.fixture
-def add(tmp_path):
-    count = itertools.count()
-
-    def run(mode="BP", seed=0, test=90.0, val=90.0, lr=0.1, under="a", config=None, **changes):
-        groups = {group: {"name": group[0]} for group in ("dataset", "model", "optimizer")}
-        result = {
-            **{"format": 1, "status": "finished", "error": None, "mode": mode, "seed": seed},
-            **{"dataset": "d", "model": "m", "data": {"fingerprint": "f", "source": "s"}},
-            **{
-                "test_accuracy": test,
-                "val_accuracy": val,
-                "test_loss": 1.0,
-                "val_loss": val and 1.0,
-            },
-            "angles": {"a": {"gradient": 40}, "b": {"gradient": 60}, "out": {"gradient": 0}},
-            "output_layers": ["out"],
-            "config": {
-                "mode": {"name": mode},
-                "lr": lr,
-                "seed": seed,
-                "tune": ["lr"],
-                **groups,
-                **(config or {}),
-            },
-        }
-        folder = tmp_path / under / "runs" / f"run{next(count)}"
-        folder.mkdir(parents=True)
-        (folder / "result.json").write_text(json.dumps(result | changes))
-        records = (
-            {"step": e, "epoch": e, "test/accuracy": test - 2 + e, "angle/gradient/a": 60 - e}
-            for e in (1, 2)
-        )
-        (folder / "metrics.jsonl").write_text(
-            "".join(json.dumps(r) + "\n" for r in records) + '{"cut'
-        )
-        return folder
-
-    return run
-
-
-@pytest.fixture
-def report(tmp_path, monkeypatch):
-    def rows(*arguments, figures=False):
-        if not figures:
-            monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
-        folders = sorted(str(path) for path in tmp_path.iterdir())
-        assert main([*folders, "--out", str(tmp_path), *arguments]) == 0
-        return list(csv.DictReader((tmp_path / "comparison.csv").open(encoding="utf-8")))
-
-    return rows
 
 
 def test_statistics_against_scipy(add, report):
@@ -157,13 +102,14 @@ def test_the_charts_show_means_and_deviations(add, tmp_path):
         add(seed=seed, lr=lr, test=80 + seed, val=100 * lr)
     drawn = {
         chart.name: chart.panels[0].lines[0].points
-        for chart in charts(compare(find_runs([tmp_path])[0], ["lr"]))
+        for chart in charts(compare(find_runs([tmp_path]), ["lr"]))
     }
     assert {
         name: [(x, s.mean, s.deviation) for x, s in points] for name, points in drawn.items()
     } == {
         "curves": [(1, 80, 1), (2, 81, 1)],
         "angles": [(1, 59, 0), (2, 58, 0)],
+        "angle-by-depth": [(1, 40, 0), (2, 60, 0)],
         "score-by-lr": [(0.1, 10, 0), (0.2, 20, 0)],
     }
 
@@ -193,7 +139,7 @@ def test_a_users_text_stays_text(add, report, tmp_path, capsys):
     page = Page()
     page.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert name in page.text
-    assert [source[:15] for source in page.sources] == ["data:image/png;"] * 2
+    assert [source[:15] for source in page.sources] == ["data:image/png;"] * 3
 
 
 def test_a_damaged_result_is_left_out_and_a_newer_one_refused(add, report, tmp_path, capsys):
@@ -246,4 +192,75 @@ def test_linked_sweeps_are_found_once(add, tmp_path):
     add(under="paper", seed=1)
     (tmp_path / "paper" / "linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "paper" / "loop").symlink_to(tmp_path / "paper")
-    assert sorted(run.seed for run in find_runs([tmp_path / "paper"])[0]) == [0, 1]
+    assert sorted(run.seed for run in find_runs([tmp_path / "paper"]).runs) == [0, 1]
+
+
+def test_any_metric_is_tuned_and_shown_as_its_task_says(add, report, tmp_path, capsys):
+    metrics = [
+        {"name": "perplexity", "higher_is_better": False, "unit": "", "digits": ".1f"},
+        {"name": "f1", "higher_is_better": True, "unit": "%", "digits": ".0f"},
+        {"name": "loss", "higher_is_better": False, "unit": "", "digits": ".3g"},
+    ]
+    for lr, val in ((1, 30), (2, 20), (3, 25)):
+        scores = {"val_perplexity": val, "test_perplexity": val + 1.25, "test_f1": 40 + lr}
+        add(lr=lr, val=val, task={"name": "mine", "metrics": metrics}, **scores)
+    (row,) = report()
+    assert (row["lr"], row["test_perplexity"], row["test_f1"]) == ("2", "21.25", "42.0")
+    assert list(row)[:10] == [
+        *("mode", "dataset", "model", "lr", "n", "diverged", "failed", "interrupted"),
+        *("test_accuracy", "test_accuracy_std"),
+    ]
+    header, _, cells = (tmp_path / "comparison.md").read_text(encoding="utf-8").splitlines()[:3]
+    assert "| test perplexity | test f1 (%) | val perplexity |" in header
+    assert "| 21.2 | 42 | 20.0 |" in cells
+    assert "Test perplexity" in (tmp_path / "paper.md").read_text(encoding="utf-8")
+
+
+def test_numbers_sort_as_numbers(add, report):
+    sizes = [[50], [200], [200, 30], [200, 100], [1000]]
+    for hidden in sorted(sizes, key=str):
+        add(config={"model": {"name": "m", "hidden": hidden}})
+    assert [row["model.hidden"] for row in report()] == [str(s).replace(" ", "") for s in sizes]
+
+
+def test_the_feedbacks_seed_is_averaged_and_shares_its_baseline(add, report):
+    for seed in (0, 1):
+        add(seed=seed, test=90 + seed)
+        for feedback, test in ((5, 80), (6, 84 + 6 * seed)):
+            add("DFA", seed, test, config={"mode": {"name": "DFA", "seed": feedback}})
+    _, dfa = report()
+    assert (dfa["n"], dfa["test_accuracy"], "mode.seed" in dfa) == ("4", "83.5", False)
+    low, high = stats.ttest_rel([82, 85], [90, 91]).confidence_interval()
+    assert float(dfa["vs_bp_ci95"]) == pytest.approx((high - low) / 2)
+
+
+@pytest.mark.parametrize("options", [1, 6])
+def test_the_table_fits_80_columns_and_loses_no_cell(add, report, capsys, monkeypatch, options):
+    monkeypatch.setenv("COLUMNS", "80")
+    for mode, seed, value in itertools.product(("BP", "noisyDFA"), (0, 1), (0, 1)):
+        config = {f"a_rather_long_option_{index}": value for index in range(options)}
+        config["model"] = {"name": "m", "spec": "FC_1000_" * (value + options)}
+        figures = {"seconds_per_epoch": 1.25, "peak_memory_mb": 700, "device": f"cuda:{seed}"}
+        add(mode, seed, 90 + seed, config=config, **figures)
+    report()
+    table = capsys.readouterr().out.partition("d, m")[0]
+    assert max(map(len, table.splitlines())) <= 80
+    assert [table.count(cell) for cell in ("90.50 ± 0.71", "1.25", "700", "…")] == [4, 4, 4, 0]
+    assert "peak GPU tensors MB" in table
+
+
+def test_a_rule_that_took_a_built_in_ones_place_goes_by_its_own_name(add, report):
+    add("DFA", config={"mode": {"name": "DFA", "_target_": "fa_runner.rules.DFA"}})
+    add("DFA", config={"mode": {"name": "DFA", "_target_": "fa_runner.rules.BP"}})
+    assert [row["mode"] for row in report()] == ["DFA", "fa_runner.rules.BP"]
+
+
+def test_a_seed_that_is_added_to_a_released_sweep_joins_its_row(add, report, capsys):
+    config = {"mode": {"name": "BP", "gain": 1}, "model": {"name": "m", "_target_": "my.Net"}}
+    add(config=config)
+    data = {"fingerprint": "new", "former_fingerprint": "f", "source": "s"}
+    add(seed=1, config=config, code={"model": "aaa"}, no_effect=["mode.gain"], data=data)
+    assert [row["n"] for row in report()] == ["2"]
+    assert "no record of their code" in capsys.readouterr().out
+    add(seed=2, config=config, code={"model": "bbb"}, no_effect=["mode.gain"], data=data)
+    assert [row["n"] for row in report()] == ["1"] * 3

@@ -1,0 +1,66 @@
+"""The order of the rules, and what a paper calls them and the data sets and models."""
+
+import re
+from typing import Any
+
+# Backprop, the layerwise rules, the direct ones, those with no global error, and the control.
+MODES = (
+    *("BP", "FA", "DFA", "sDFA", "DRTP", "noisyDFA", "uSF", "frSF", "brSF", "KP", "WM"),
+    *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim", "shallow"),
+)
+_DISPLAYED = {
+    "mode.name": {
+        "BP": "Backprop",
+        "noisyDFA": "Noisy DFA",
+        "KP": "Kolen–Pollack",
+        "WM": "Weight mirror",
+        "local": "Local (pred)",
+        "predsim": "Local (predsim)",
+        "shallow": "Shallow",
+    },
+    "dataset.name": {
+        "digits": "Digits",
+        "mnist": "MNIST",
+        "fashion_mnist": "Fashion-MNIST",
+        "cifar10": "CIFAR-10",
+        "cifar100": "CIFAR-100",
+        "synth_classification": "Synthetic classes",
+        "synth_regression": "Synthetic regression",
+    },
+    "model.name": {
+        **{name: name.upper() for name in ("mlp", "cnn", "lstm", "gru")},
+        "lenet": "LeNet",
+        "resnet20": "ResNet-20",
+        "resnet56": "ResNet-56",
+        "vit": "ViT",
+        "transformer": "Transformer",
+    },
+    "optimizer.name": {
+        **{name: name.upper() for name in ("sgd", "nag")},
+        "adam": "Adam",
+        "adamw": "AdamW",
+        "rmsprop": "RMSprop",
+        "muon": "Muon",
+    },
+    "preconditioner.name": {"kfac": "K-FAC"},
+}
+
+
+def display_name(key: str, name: str) -> str:
+    return _DISPLAYED.get(key, {}).get(name, name)
+
+
+def title(key: str) -> str:
+    return key.removesuffix(".name").replace("._code_", " code")
+
+
+def order(key: str, value: Any) -> tuple[Any, ...]:
+    """Numbers sort as numbers, also within text such as [200,200] or resnet110."""
+    if key == "mode.name" and value in MODES:
+        return 0, MODES.index(value)
+    if isinstance(value, int | float):
+        return 1, value
+    if value is None:
+        return (3,)
+    pieces = re.split(r"(\d+(?:\.\d+)?(?:e[-+]\d+)?)", str(value).rstrip("]"))
+    return 2, [float(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

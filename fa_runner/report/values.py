@@ -1,0 +1,56 @@
+"""What a cell of the paper's table can hold, and how it is printed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from fa_runner.errors import SetupError, suggestion
+from fa_runner.report.comparison import Comparison
+from fa_runner.report.groups import Spread
+from fa_runner.report.markup import typeset
+from fa_runner.report.tables import ANGLES, metrics_of
+from fa_runner.report.tuning import Row
+from fa_runner.scoring import Metric
+
+_SPLITS = {"test": "test", "val": "validation"}
+Value = Callable[[Row], tuple[Spread | None, Metric]]  # the metric's name is for the reader
+
+
+def choose_value(comparison: Comparison, name: str | None) -> Value:
+    def figure(split: str, metric: Metric) -> Value:
+        named = replace(metric, name=f"{_SPLITS[split]} {metric.name}")
+        return lambda row: (row.group.figure(f"{split}_{metric.name}"), named)
+
+    def angle(kind: str) -> Value:
+        metric = Metric(f"{kind} angle to backprop", False, "°", ".1f")
+        return lambda row: (row.group.angle(kind), metric)
+
+    def difference(row: Row) -> tuple[Spread | None, Metric]:
+        gap, metric = row.versus_backprop, row.group.metric
+        named = replace(metric, name=f"difference from backprop in test {metric.name}")
+        return gap and Spread(gap.mean, gap.deviation, gap.mean), named
+
+    if name is None:
+        return lambda row: figure("test", row.group.metric)(row)
+    metrics = metrics_of(comparison).values()
+    values = {f"{split}_{m.name}": figure(split, m) for m in metrics for split in _SPLITS}
+    values |= {f"{kind}_angle": angle(kind) for kind in ANGLES} | {"vs_bp": difference}
+    if name not in values:
+        raise SetupError(f"Unknown --value '{name}'. {suggestion(name, values)}")
+    if not any(values[name](row)[0] for row in comparison.rows):
+        raise SetupError(f"No run has a {name}.")
+    return values[name]
+
+
+def printed(spread: Spread, metric: Metric) -> str:
+    digits = _aligned(spread, metric.digits)
+    deviation = "" if spread.deviation is None else f" ± {spread.deviation:{digits}}"
+    return typeset(f"{spread.mean:z{digits}}{deviation}")
+
+
+def _aligned(spread: Spread, digits: str) -> str:
+    """A format that gives the mean and its deviation the same number of decimals."""
+    if not digits.endswith("g") or not 1e-4 <= abs(spread.mean) < 1e6:
+        return digits
+    significant = int(digits.strip(".g") or 6)
+    return f".{max(0, significant - 1 - math.floor(math.log10(abs(spread.mean))))}f"

@@ -1,0 +1,62 @@
+"""Run folders whose numbers are made up, and fa-report on them."""
+
+import csv
+import itertools
+import json
+
+import pytest
+
+from fa_runner.cli.report import main
+
+
+@pytest.fixture
+def add(tmp_path):
+    count = itertools.count()
+
+    def run(mode="BP", seed=0, test=90.0, val=90.0, lr=0.1, under="a", config=None, **changes):
+        groups = {group: {"name": group[0]} for group in ("dataset", "model", "optimizer")}
+        result = {
+            **{"format": 1, "status": "finished", "error": None, "mode": mode, "seed": seed},
+            **{"dataset": "d", "model": "m", "data": {"fingerprint": "f", "source": "s"}},
+            **{
+                "test_accuracy": test,
+                "val_accuracy": val,
+                "test_loss": 1.0,
+                "val_loss": val and 1.0,
+            },
+            "angles": {"a": {"gradient": 40}, "b": {"gradient": 60}, "out": {"gradient": 0}},
+            "output_layers": ["out"],
+            "config": {
+                "mode": {"name": mode},
+                "lr": lr,
+                "seed": seed,
+                "tune": ["lr"],
+                **groups,
+                **(config or {}),
+            },
+        }
+        folder = tmp_path / under / "runs" / f"run{next(count)}"
+        folder.mkdir(parents=True)
+        (folder / "result.json").write_text(json.dumps(result | changes))
+        records = (
+            {"step": e, "epoch": e, "test/accuracy": test - 2 + e, "angle/gradient/a": 60 - e}
+            for e in (1, 2)
+        )
+        (folder / "metrics.jsonl").write_text(
+            "".join(json.dumps(r) + "\n" for r in records) + '{"cut'
+        )
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    def rows(*arguments, figures=False):
+        if not figures:
+            monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
+        folders = sorted(str(path) for path in tmp_path.iterdir() if path.is_dir())
+        assert main([*folders, "--out", str(tmp_path), *arguments]) == 0
+        return list(csv.DictReader((tmp_path / "comparison.csv").open(encoding="utf-8")))
+
+    return rows

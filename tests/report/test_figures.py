@@ -1,0 +1,96 @@
+"""What the figures show, and how their axes come out."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+import yaml
+from matplotlib.colors import to_rgb
+
+from fa_runner.config.sources import CONF
+from fa_runner.report.comparison import compare
+from fa_runner.report.figures import _draw
+from fa_runner.report.looks import LOOKS, styles
+from fa_runner.report.names import MODES, display_name
+from fa_runner.report.runs import find_runs
+from fa_runner.report.series import charts
+
+
+@pytest.fixture
+def drawn(tmp_path):
+    return lambda: {chart.name: chart for chart in charts(compare(find_runs([tmp_path]), ["lr"]))}
+
+
+def means(line):
+    return [(x, spread.mean) for x, spread in line.points]
+
+
+def tick_labels(chart):
+    return [label.get_text() for label in _draw(chart).axes[0].get_xticklabels()]
+
+
+def test_every_rule_has_a_place_a_name_and_a_look_of_its_own():
+    assert {path.stem for path in (CONF / "mode").glob("*.yaml")} <= set(MODES) == set(LOOKS)
+    assert len({display_name("mode.name", mode) for mode in MODES}) == len(MODES) == 19
+    assert len({look[1:] for look in LOOKS.values()}) == 19  # in black and white too
+    for first, second in itertools.combinations(LOOKS.values(), 2):
+        assert np.linalg.norm(np.subtract(to_rgb(first[0]), to_rgb(second[0]))) > 0.15
+    labels = {f"{mode} {n}": mode for mode in ("DFA", "mine", "yours") for n in range(8)}
+    assert len({repr(style) for style in styles(labels).values()}) == len(labels)
+
+
+def test_the_built_in_rules_are_known_by_their_classes():
+    """The report relabels a run whose class is not its mode's."""
+    for path in (CONF / "mode").glob("*.yaml"):
+        options = yaml.safe_load(path.read_text(encoding="utf-8"))
+        assert options.get("mode", options)["_target_"].lower().endswith(f".{path.stem.lower()}")
+
+
+def test_angles_leave_out_backprop_and_each_nets_own_output_layer(add, drawn):
+    flat = {name: {"gradient": 0.0} for name in ("a", "b", "out")}
+    add("BP", angles=flat, config={"depth": 2})
+    add("FA", config={"depth": 2})
+    add("DFA", angles={"z": {"gradient": 5}, "a": flat["a"]}, output_layers=["a"])
+    (panel,) = drawn()["angles"].panels
+    assert [line.mode for line in panel.lines] == ["FA"]
+    by_depth = drawn()["angle-by-depth"].panels[0].lines
+    assert list(map(means, by_depth)) == [[(1, 40), (2, 60)], [(1, 5)]]
+
+
+def test_null_keeps_its_point(add, drawn):
+    for bits, test in ((1, 70), (4, 80), (None, 90)):
+        add("DFA", test=test, config={"mode": {"name": "DFA", "bits": bits}})
+    chart = drawn()["score-by-mode.bits"]
+    assert tick_labels(chart) == ["1", "4", "null"]
+    assert [list(line.get_ydata()) for line in _draw(chart).axes[0].lines] == [[70, 80], [90]]
+
+
+def test_the_score_against_a_swept_size(add, drawn):
+    for width, dropout in itertools.product((1000, 30, 200), (0, 0.5)):
+        model = {"name": "m", "hidden": [width] * 2, "dropout": dropout}
+        add(test=width / 10 - dropout, config={"model": model}, parameters=width**2)
+    assert tick_labels(drawn()["score-by-model.hidden"]) == ["2×30", "2×200", "2×1000"]
+    assert list(map(means, drawn()["score-by-parameters"].panels[0].lines)) == [
+        [(900, 3), (40000, 20), (10**6, 100)],
+        [(900, 2.5), (40000, 19.5), (10**6, 99.5)],
+    ]
+
+
+def test_bands_stay_on_a_log_axis_and_epochs_are_whole(add, drawn):
+    for seed, last in enumerate((1e-4, 1e-4, 5e-3)):
+        records = [{"step": e, "epoch": e, "train/loss": v} for e, v in ((1, 2.0), (2, last))]
+        (add(seed=seed) / "metrics.jsonl").write_text("\n".join(map(json.dumps, records)))
+    axes = _draw(drawn()["curves"]).axes[0]
+    assert axes.get_yscale() == "log"
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].min() == 1e-4
+    assert all(tick == round(tick) for tick in axes.get_xticks())
+
+
+def test_a_figure_of_an_earlier_table_is_removed(add, report, tmp_path):
+    add()
+    (tmp_path / "figures").mkdir()
+    for name in ("score-by-lr.png", "mine.png"):
+        (tmp_path / "figures" / name).touch()
+    report()
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.png"]

@@ -1,0 +1,101 @@
+"""paper.md and paper.tex."""
+
+import itertools
+import shutil
+import subprocess
+
+import pytest
+
+from fa_runner.cli.report import main
+
+SCORES = {"BP": (98, 70), "DFA": (97, 72), "shallow": (92, 40)}
+
+
+@pytest.fixture
+def grid(add):
+    for (mode, scores), seed, index in itertools.product(SCORES.items(), (0, 1), (0, 1)):
+        name = ("mnist", "cifar10")[index]
+        config = {"dataset": {"name": name}, "model": {"name": "mlp"}, "epochs": 5 + index}
+        data = {"fingerprint": name, "source": "s"}
+        add(mode, seed, scores[index] + seed, config=config, data=data, seconds_per_epoch=1.5)
+
+
+@pytest.fixture
+def paper(report, tmp_path):
+    def lines(*arguments):
+        report(*arguments)
+        return (tmp_path / "paper.md").read_text(encoding="utf-8").splitlines()
+
+    return lines
+
+
+def test_rules_go_down_and_data_sets_across_with_the_best_in_bold(grid, paper):
+    assert paper() == [
+        "| Rule | CIFAR-10, MLP | MNIST, MLP |",
+        "|:--|--:|--:|",
+        "| Backprop | 70.50 ± 0.71 | **98.50 ± 0.71** |",
+        "| DFA | **72.50 ± 0.71** | 97.50 ± 0.71 |",
+        "| Shallow | 40.50 ± 0.71 | 92.50 ± 0.71 |",
+        "",
+        "Test accuracy (%): mean ± sample deviation over 2 seeds. The best mean is in bold.",
+    ]
+
+
+def test_the_rows_the_columns_and_the_value_can_be_chosen(grid, paper):
+    expected = [
+        "| Data set | Backprop | DFA | Shallow |",
+        "|:--|--:|--:|--:|",
+        "| CIFAR-10 | – | **2.00 ± 0.00** | −30.00 ± 0.00 |",
+        "| MNIST | – | **−1.00 ± 0.00** | −6.00 ± 0.00 |",
+    ]
+    for axes in ("--rows dataset --columns mode", "--rows dataset", "--columns mode"):
+        assert paper(*axes.split(), "--value", "vs_bp")[:4] == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--rows datset", "Did you mean 'dataset'"),
+        ("--rows mode --columns mode", "both"),
+        ("--value accuracy", "_accuracy'"),
+        ("--value weight_angle", "No run has"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused(grid, tmp_path, capsys, arguments, message):
+    assert main([str(tmp_path), *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_no_cell_hides_a_second_setting_or_a_lost_seed(add, paper):
+    for seed, noise in itertools.product((0, 1), (1e-5, 2)):
+        status = "diverged" if (seed, noise) == (1, 2) else "finished"
+        add("DFA", seed, 80, config={"mode": {"name": "DFA", "noise": noise}}, status=status)
+    add("FA", status="diverged")
+    assert paper()[2:5] == [
+        "| FA | – | diverged |",
+        "| DFA | 1×10⁻⁵ | **80.00 ± 0.00** |",
+        "| DFA | 2 | **80.00**† |",
+    ]
+
+
+def test_the_lowest_loss_is_the_best_and_keeps_its_decimals(add, paper):
+    for mode, seed in itertools.product(("BP", "FA"), (0, 1)):
+        loss = {"BP": 0.0100, "FA": 0.2}[mode] + seed * 0.002
+        add(mode, seed, test_accuracy=None, val_accuracy=None, test_loss=loss)
+    assert paper()[2:4] == ["| Backprop | **0.0110 ± 0.0014** |", "| FA | 0.201 ± 0.001 |"]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_latex_compiles_alone_and_within_a_paper(grid, add, paper, tmp_path):
+    add(r"my_rule $\bad{ 5% & #", config={"mode": {"name": r"my_$\bad{ 5% & #", "noise": -1e-5}})
+    paper()
+    (tmp_path / "main.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+        r"\input{paper}\input{comparison}\typeout{went on}\end{document}"
+    )
+    for name in ("paper.tex", "main.tex"):
+        command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", name]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+    assert "went on" in done.stdout
+    assert "1.5" not in (tmp_path / "paper.tex").read_text(encoding="utf-8")
