@@ -97,8 +97,9 @@ def _about_code(groups: list[Group]) -> Iterator[str]:
         for alike in grouped(by_age, lambda g: tuple(map(g.settings.get, identity))):  # noqa: B023
             versions = [group.shown(f"{owner}._code_") or "none recorded" for group in alike]
             if len(set(versions)) > 1:
+                subject = f"{owner}={alike[0].shown(identity[0])}"
                 yield (
-                    f"The code of {owner}={alike[0].settings[identity[0]]} changed between runs, "
+                    f"The code of {subject.rstrip('=')} changed between runs, "
                     f"so each version has its own rows. The last to run was {versions[-1]}."
                 )
 

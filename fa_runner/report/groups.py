@@ -120,8 +120,10 @@ class Group:
 
 
 def varies(key: str, groups: Iterable[Group]) -> bool:
-    """A rule or data set on which the key has no effect has no say."""
-    return len({g.settings.get(key) for g in groups if key not in g.runs[0].no_effect}) > 1
+    """A rule on which one of the shared options has no effect has no say in it."""
+    if key.startswith("mode."):
+        groups = (group for group in groups if key not in group.runs[0].no_effect)
+    return len({group.settings.get(key) for group in groups}) > 1
 
 
 def follows(owners: Sequence[str], key: str, groups: Iterable[Group]) -> bool:
