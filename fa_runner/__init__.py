@@ -5,19 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fa_runner.angles import alignment
+    from fa_runner.callbacks.hugging_face import HuggingFaceCallback as HuggingFaceCallback
+    from fa_runner.callbacks.lightning import LightningCallback as LightningCallback
     from fa_runner.errors import SetupError
     from fa_runner.hooks.attach import attach
     from fa_runner.jobs.restore import load_model
     from fa_runner.kfac.preconditioner import KFAC
     from fa_runner.layers.custom import register_layer
     from fa_runner.rules.base import DirectRule, LayerwiseRule
+    from fa_runner.rules.pass_rule import PassRule
+    from fa_runner.rules.tap_rule import TapRule
 
 __version__ = "0.1.0"
+# Without the two callbacks, whose libraries are extras.
 __all__ = [
     "KFAC",
     "DirectRule",
     "LayerwiseRule",
+    "PassRule",
     "SetupError",
+    "TapRule",
     "alignment",
     "attach",
     "load_model",
@@ -26,10 +33,14 @@ __all__ = [
 
 # Resolved on first use, so that `fa-run --help` and `fa-report` never import torch.
 _HOMES = {
+    "HuggingFaceCallback": "callbacks.hugging_face",
+    "LightningCallback": "callbacks.lightning",
     "KFAC": "kfac.preconditioner",
     "DirectRule": "rules.base",
     "LayerwiseRule": "rules.base",
+    "PassRule": "rules.pass_rule",
     "SetupError": "errors",
+    "TapRule": "rules.tap_rule",
     "alignment": "angles",
     "attach": "hooks.attach",
     "load_model": "jobs.restore",

@@ -7,6 +7,15 @@ from torch.nn import functional as F
 from fa_runner.config.sources import CONF
 
 MODES = sorted(path.stem for path in (CONF / "mode").glob("*.yaml"))
+WITH_HEADS, WHOLE_PASS = ["NDFA", "local", "predsim"], ["FDFA", "PEPITA"]
+MATRIX_MODES = [mode for mode in MODES if mode not in WITH_HEADS + WHOLE_PASS]
+
+
+def usable(mode, **limits):
+    """Those of the hardware limits that mean something under the rule."""
+    if mode == "NDFA":
+        return {key: limits[key] for key in limits.keys() - {"feedback_bits", "sparsity"}}
+    return {} if mode in WITH_HEADS else limits
 
 
 def mlp(*middle):
@@ -37,10 +46,13 @@ def randomised(model):
 
 def gradients(model, rule, x, y, loss_fn=F.cross_entropy):
     model.zero_grad()
-    if rule is not None:
-        rule.set_targets(y, indices=torch.arange(len(y)))
-    output = model(**x) if isinstance(x, dict) else model(*x) if type(x) is tuple else model(x)
-    loss_fn(output, y).backward()
+    if rule is not None and rule.name in WHOLE_PASS:
+        rule.backward(loss_fn, x, y)
+    else:
+        if rule is not None:
+            rule.set_targets(y, indices=torch.arange(len(y)))
+        output = model(**x) if isinstance(x, dict) else model(*x) if type(x) is tuple else model(x)
+        loss_fn(output, y).backward()
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
@@ -57,3 +69,12 @@ def copy_weights_to_feedback(model, rule):
 
 def assert_same(actual, expected, tolerance=1e-10, **options):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, **options)
+
+
+def awake(rule):
+    """Fills the heads and the feedback that start at zero, and so would send no signal."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in (*rule.parameters(), *rule.feedback.values()):
+        if not tensor.any():
+            tensor.data.copy_(torch.randn(tensor.shape, generator=generator) / 3)
+    return rule

@@ -7,16 +7,22 @@ from torch import nn
 from fa_runner.errors import SetupError
 from fa_runner.hooks.cut import Cut
 from fa_runner.hooks.direct import DirectPath
+from fa_runner.hooks.heads import HeadPath
 from fa_runner.hooks.layerwise import LayerwisePath
 from fa_runner.hooks.path import Board, Path, Stateful
+from fa_runner.hooks.whole_pass import WholePassPath
 from fa_runner.rules import BP, Shallow
 from fa_runner.rules.base import DirectRule, LayerwiseRule, Rule
+from fa_runner.rules.pass_rule import PassRule
+from fa_runner.rules.tap_rule import TapRule
 
 FAMILIES: dict[type[Rule], type[Path]] = {
     BP: Path,
     Shallow: Path,
     LayerwiseRule: LayerwisePath,
     DirectRule: DirectPath,
+    TapRule: HeadPath,
+    PassRule: WholePassPath,
 }
 
 
@@ -53,8 +59,7 @@ class Circuit:
             path.begin_pass()
 
     def follow_model(self) -> None:
-        for link in self.links:
-            link.follow(link.layer.weight if link.layer else self._board.reference)
+        self._board.follow_model()
         for path in self.paths.values():
             path.follow_model()
 

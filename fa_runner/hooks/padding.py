@@ -27,8 +27,8 @@ def real_units(tap: Tap, shape: tuple[int, ...], mask: Tensor | None) -> Tensor 
     return real if fits else None
 
 
-def real_rows(layer: Layer, tensor: Tensor, board: Board) -> Tensor | None:
-    """The same for the input or the output of the layer's present call."""
+def real_rows(layer: Layer, tensor: Tensor, board: Board, call: int | None = None) -> Tensor | None:
+    """The same for the input or the output of a call of the layer, by default its latest."""
     mask = board.state.taken.mask
     if mask is None:
         return None
@@ -43,7 +43,7 @@ def real_rows(layer: Layer, tensor: Tensor, board: Board) -> Tensor | None:
             return mask.T[..., None]
         return fitting[0][..., None] if fitting else None
     if layer.steps and tensor.shape[:-1] == (samples,):
-        step = (board.state.called[layer] - 1) % positions
+        step = (board.state.called[layer] - 1 if call is None else call) % positions
         return mask[:, step if layer.steps > 0 else -1 - step, None]
     if tensor.shape[:-1] == (mask.numel(),):
         return (mask.T if layer.time_major else mask).reshape(-1, 1)

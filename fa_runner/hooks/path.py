@@ -10,7 +10,7 @@ from fa_runner.hooks.passes import PassState
 from fa_runner.layers.base import Layer
 from fa_runner.planning.plan import Plan
 from fa_runner.rules.base import Rule
-from fa_runner.rules.feedback import Distribution, Feedback
+from fa_runner.rules.feedback import Feedback
 
 
 class Stateful(Protocol):
@@ -33,18 +33,21 @@ class Board:
         # All that belongs to no layer takes this parameter's device and type.
         self.reference = next(p for p in self.model.parameters() if p.is_floating_point())
 
+    def follow_model(self) -> None:
+        for link in self.feedback.values():
+            link.follow(link.layer.weight if link.layer else self.reference)
+
     def draw(
         self,
         name: str,
         like: Tensor,
         rule: Rule,
         layer: Layer | None = None,
-        distribution: Distribution | None = None,
     ) -> Feedback:
         self.feedback[name] = Feedback(
             name,
             like,
-            distribution or rule.distribution,
+            rule.distribution,
             rule.limits,
             seed=self.seed,
             layer=layer,

@@ -25,7 +25,8 @@ class KroneckerBlock:
     backward: Factor
     feeds_forward: bool = True  # False where another block collects the shared A
 
-    def add_inputs(self, layer: MatrixLayer, inputs: Tensor) -> None:
+    def add_inputs(self, layer: MatrixLayer, inputs: Tensor, real: Tensor | None) -> None:
+        """`real` tells for each row whether it is no padding."""
         if self.forward is None or not self.feeds_forward:
             return
         chunks = [inputs]
@@ -34,6 +35,8 @@ class KroneckerBlock:
             chunks = list(inputs.split(max(1, _PATCH_BUDGET // (inputs[0].numel() * spread))))
         for chunk in chunks:
             rows = self._rows(layer, chunk)
+            if real is not None:
+                rows, real = rows[:, real[: rows.shape[1]]], real[rows.shape[1] :]
             self.forward.add(rows)
             self.forward.count += rows.shape[1]
 

@@ -1,5 +1,6 @@
 """The hooks that feed K-FAC's factors from a training pass."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.padding import real_rows
 from fa_runner.kfac.blocks import KroneckerBlock
 from fa_runner.kfac.fisher import exact_errors, sampled_error, with_random_signs
 from fa_runner.kfac.structure import Structure
@@ -38,7 +40,9 @@ class Collector:
         self.parts: dict[KroneckerBlock, list[tuple[Tensor, Tensor]]] = {}
         self._passes, self._readout, self._structure = rule.board.state, readout, structure
         self._loss, self._fisher, self._seed, self._keep_parts = loss, fisher, seed, keep_parts
-        self._sampling = False
+        self._board, self._sampling = rule.board, False
+        self._calls: Counter[Layer] = Counter()  # in this pass
+        self._uses: Counter[KroneckerBlock] = Counter()  # in this step
         self._samples = 0  # N of the last pass
         self._blocks: dict[Layer, list[KroneckerBlock]] = {}
         for block in structure.kronecker:
@@ -51,6 +55,12 @@ class Collector:
     def remove(self) -> None:
         self._watcher.remove()
         self._handle.remove()
+
+    def take_parts(self) -> dict[KroneckerBlock, list[tuple[Tensor, Tensor]]]:
+        """The input and δ of each block whose gradient is the product of just those two."""
+        whole = {block: parts for block, parts in self.parts.items() if self._uses[block] == 1}
+        self.parts, self._uses = {}, Counter()
+        return whole
 
     def add_real_gradients(self) -> None:
         """The diagonal's empirical estimate, from the gradient of the whole batch."""
@@ -70,10 +80,13 @@ class Collector:
         rows = output.numel() // output.shape[layer.channel_axis]
         blocks = self._blocks[layer]
         kept = [b for b in blocks if self._keep_parts and b.parts_are_cheaper(rows)]
+        self._uses.update(blocks if not in_backward() else ())
         if self.collecting and not in_backward():
+            real = real_rows(layer, output, self._board, self._calls[layer])
+            self._calls[layer] += 1
             with without_autocast(inputs):
                 for block in blocks:
-                    block.add_inputs(layer, inputs)
+                    block.add_inputs(layer, inputs, None if real is None else real.flatten())
         return partial(self._at_delta, layer, inputs, kept) if kept or self.collecting else None
 
     def _at_delta(
@@ -94,6 +107,7 @@ class Collector:
     @torch.compiler.disable
     def _at_readout(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._training and self.collecting and not in_backward():
+            self._calls.clear()
             map_first_output(output, self._collect)
 
     def _collect(self, output: Tensor) -> Tensor:
@@ -101,6 +115,8 @@ class Collector:
         # Cross-entropy takes its classes from axis 1 of a map, such as a segmentation's.
         mapped = self._loss == "ce" and output.ndim > 2 and not self._readout.per_position
         laid_out = output.movedim(1, -1) if mapped else self._readout.rows(output)
+        real = self._readout.real_rows(laid_out.shape[:-1], self._passes.taken.mask)
+        laid_out = laid_out if real is None else laid_out[real]
         logits = laid_out.detach().to(dtype)
         self._samples = logits.numel() // logits.shape[-1]
         for block in self._structure.kronecker:

@@ -7,11 +7,18 @@ from fa_runner.rules.dkp import DKP
 from fa_runner.rules.drtp import DRTP
 from fa_runner.rules.f3 import F3
 from fa_runner.rules.fa import FA
+from fa_runner.rules.fdfa import FDFA
 from fa_runner.rules.kolen_pollack import KP
+from fa_runner.rules.local import Local
+from fa_runner.rules.ndfa import NDFA
 from fa_runner.rules.noisy_dfa import NoisyDFA
+from fa_runner.rules.pass_rule import Network, Trace
+from fa_runner.rules.pepita import PEPITA
+from fa_runner.rules.predsim import PredSim
 from fa_runner.rules.shallow import Shallow
 from fa_runner.rules.sign_dfa import SDFA
 from fa_runner.rules.sign_symmetry import BRSF, FRSF, USF
+from fa_runner.rules.tap_rule import Site, Visit
 from fa_runner.rules.weight_mirror import WM
 
 __all__ = [
@@ -22,12 +29,21 @@ __all__ = [
     "DRTP",
     "F3",
     "FA",
+    "FDFA",
     "FRSF",
     "KP",
+    "NDFA",
+    "PEPITA",
     "SDFA",
     "USF",
     "WM",
     "Batch",
+    "Local",
+    "Network",
     "NoisyDFA",
+    "PredSim",
     "Shallow",
+    "Site",
+    "Trace",
+    "Visit",
 ]

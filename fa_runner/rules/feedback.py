@@ -50,7 +50,35 @@ class Distribution:
         return matrix * self.gain
 
 
-class Feedback:
+class Channel:
+    """The way to one place in the model, with its hardware limits and its random draws."""
+
+    def __init__(self, name: str, limits: Limits, seed: int) -> None:
+        self.name, self.limits, self.seed = name, limits, seed
+        self._draws = 0
+
+    def carry(self, vector: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
+        """`project(vector)`, with the vector's bits limited and with noise."""
+        vector = quantise(vector, self.limits.error_bits)
+        signal = project(vector)
+        if self.limits.noisy:
+            signal = self.limits.add_noise(signal, vector, self.generator(rank(), like=signal))
+        return signal
+
+    def generator(self, *name: object, like: Tensor | None = None) -> torch.Generator:
+        """A new generator, the same on every rank, that no other draw shares."""
+        self._draws += 1
+        device = None if like is None else like.device
+        return stream(self.seed, "draw", self.name, self._draws, *name, device=device)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"seed": torch.tensor(self.seed), "draws": torch.tensor(self._draws)}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.seed, self._draws = int(state["seed"]), int(state["draws"])
+
+
+class Feedback(Channel):
     """`matrix` is B. A rule may keep tensors in `state`, which are saved and moved with it."""
 
     def __init__(
@@ -64,10 +92,9 @@ class Feedback:
         layer: Layer | None,
         learned: bool,
     ) -> None:
-        self.name, self.limits, self.seed = name, limits, seed
+        super().__init__(name, limits, seed)
         self.layer = layer  # None at a tap
         self.state: dict[str, Tensor] = {}
-        self._draws = 0
         # Drawn on the CPU, so that a seed gives the same B on every device.
         shape = tuple(like.shape) if layer else (len(like), like[0].numel())
         drawn = distribution.draw(shape, stream(seed, "feedback", name))
@@ -89,16 +116,20 @@ class Feedback:
 
     def send(self, vector: Tensor, project: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """`project(vector, B)`, within the hardware limits."""
-        vector = quantise(vector, self.limits.error_bits)
-        signal = project(vector, self.effective().to(vector.dtype))
-        if self.limits.noisy:
-            signal = self.limits.add_noise(signal, vector, self.generator(rank()))
-        return signal
+        return self.carry(
+            vector, lambda limited: project(limited, self.effective().to(vector.dtype))
+        )
 
-    def generator(self, *name: object) -> torch.Generator:
-        """A new generator on B's device, the same on every rank, that no other draw shares."""
-        self._draws += 1
-        return stream(self.seed, "draw", self.name, self._draws, *name, device=self.matrix.device)
+    def project(self, rows: Tensor) -> Tensor:
+        """rows · B, within the hardware limits."""
+        return self.send(rows, lambda v, b: (v @ b.flatten(1)).unflatten(-1, b.shape[1:]))
+
+    def generator(self, *name: object, like: Tensor | None = None) -> torch.Generator:
+        """On B's device."""
+        return super().generator(*name, like=self.matrix)
+
+    def normal(self, shape: torch.Size, *name: object) -> Tensor:
+        return self.matrix.new_empty(shape).normal_(generator=self.generator(*name))
 
     def follow(self, parameter: Tensor) -> None:
         """Go where the model has been moved to."""
@@ -109,11 +140,10 @@ class Feedback:
                     tensor.data = tensor.data.to(parameter.device, dtype)
 
     def state_dict(self) -> dict[str, Tensor]:
-        counters = {"seed": torch.tensor(self.seed), "draws": torch.tensor(self._draws)}
-        return {"matrix": self.matrix.detach(), **counters, **self.state}
+        return {"matrix": self.matrix.detach(), **super().state_dict(), **self.state}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.seed, self._draws = int(state["seed"]), int(state["draws"])
+        super().load_state_dict(state)
         for key, tensor in {"matrix": self.matrix, **self.state}.items():
             if state[key].shape != tensor.shape:
                 raise SetupError(

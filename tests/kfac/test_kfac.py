@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from layers.test_architectures import Case
-from nets import MODES, assert_same, batch, convnet, gradients, mlp, randomised
+from nets import MODES, assert_same, awake, batch, convnet, gradients, mlp, randomised
 from planning.test_wiring import Net
 from torch import nn
 from torch.nn import functional as F
@@ -21,7 +21,7 @@ LOSSES = {
 
 def stepped(model, x, y, mode="BP", loss="ce", **options):
     """The preconditioner after one step, with the gradients before and after it."""
-    rule = fa_runner.attach(model, mode, example=x)
+    rule = awake(fa_runner.attach(model, mode, example=x))
     kfac = fa_runner.KFAC(rule, loss=loss, **options)
     raw = gradients(model, rule, x, y, LOSSES[loss])
     kfac.step()
@@ -133,7 +133,7 @@ def test_the_update_is_the_damped_inverse_times_the_gradient(which, max_block):
     assert_same(kept[0] @ joined(update, "2") @ kept[1], joined(raw, "2"))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "PEPITA"])
 @pytest.mark.parametrize("fisher", ["sampled", "empirical"])
 def test_preconditioning_the_parts_equals_preconditioning_their_product(mode, fisher):
     model, (x, y) = mlp(), batch(size=2)
@@ -142,7 +142,7 @@ def test_preconditioning_the_parts_equals_preconditioning_their_product(mode, fi
     assert_same(stepped(twin, x, y, mode, fisher=fisher, from_activations=True)[2], expected)
     assert not torch.allclose(raw["4.weight"], expected["4.weight"])
     if mode != "noisyDFA":  # whose sampled pass takes a draw of the noise
-        assert_same(raw, gradients(plain, fa_runner.attach(plain, mode, example=x), x, y))
+        assert_same(raw, gradients(plain, awake(fa_runner.attach(plain, mode, example=x)), x, y))
 
 
 @pytest.mark.parametrize("mode", ["FA", "DFA", "DRTP"])

@@ -5,7 +5,20 @@ import pickle
 
 import pytest
 import torch
-from nets import MODES, assert_same, batch, convnet, copy_weights_to_feedback, gradients, mlp
+from nets import (
+    MATRIX_MODES,
+    MODES,
+    WHOLE_PASS,
+    WITH_HEADS,
+    assert_same,
+    awake,
+    batch,
+    convnet,
+    copy_weights_to_feedback,
+    gradients,
+    mlp,
+    usable,
+)
 from torch import nn
 from torch.nn import functional as F
 
@@ -36,10 +49,11 @@ def reaching(mode, rule, tap, above, through, e, t, shape):
 
 
 def test_every_mode_has_a_formula():
-    assert set(MODES) == {"BP", "shallow", *LAYERWISE, *DIRECT}
+    """Those of the rules with heads or several passes are in test_beyond_matrices.py."""
+    assert set(MODES) == {"BP", "shallow", *LAYERWISE, *DIRECT, *WITH_HEADS, *WHOLE_PASS}
 
 
-@every_mode
+@pytest.mark.parametrize("mode", MATRIX_MODES)
 @pytest.mark.parametrize("size", [5, 1])
 def test_dense_gradients_follow_the_formula(mode, size):
     model, (x, y) = mlp(), batch(size=size)
@@ -59,7 +73,7 @@ def test_dense_gradients_follow_the_formula(mode, size):
     assert_same(actual, expected)
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "shallow"])
+@pytest.mark.parametrize("mode", [mode for mode in MATRIX_MODES if mode != "shallow"])
 @pytest.mark.parametrize("position", ["activation", "input"])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_conv_gradients_follow_the_formula(mode, position, layout):
@@ -142,15 +156,15 @@ def test_backprops_signal_is_never_computed(mode):
     for layer in (model[2], model[4]):
         layer.register_forward_hook(lambda module, args, output: live.append(args[0].requires_grad))
     gradients(model, rule, x, y)
-    assert live == [False, False]
+    assert live[-2:] == [False, False]  # an earlier pass is one that no gradient follows
 
 
 @every_mode
 def test_repeating_a_batch_changes_nothing(mode):
     model, (x, y) = mlp(), batch()
     twin = copy.deepcopy(model)
-    once = gradients(model, fa_runner.attach(model, mode, example=x, **QUIET), x, y)
-    rule = fa_runner.attach(twin, mode, example=x, **QUIET)
+    once = gradients(model, awake(fa_runner.attach(model, mode, example=x, **QUIET)), x, y)
+    rule = awake(fa_runner.attach(twin, mode, example=x, **QUIET))
     assert_same(gradients(twin, rule, x.repeat(3, 1), y.repeat(3)), once)
 
 
@@ -158,7 +172,7 @@ def test_repeating_a_batch_changes_nothing(mode):
 def test_loss_scale_scales_every_gradient(mode):
     model, (x, y) = mlp(), batch()
     twin = copy.deepcopy(model)
-    rule, scaled = (fa_runner.attach(net, mode, example=x) for net in (model, twin))
+    rule, scaled = (awake(fa_runner.attach(net, mode, example=x)) for net in (model, twin))
     scaled.loss_scale = 8
     for _ in range(2):  # F3 shows a fault only on the second visit
         plain = gradients(model, rule, x, y)
@@ -166,15 +180,51 @@ def test_loss_scale_scales_every_gradient(mode):
         assert_same(larger, {name: 8 * gradient for name, gradient in plain.items()})
 
 
+@every_mode
+def test_backward_is_one_training_pass(mode):
+    model, (x, y) = mlp(), batch()
+    twin = copy.deepcopy(model)
+    expected = gradients(twin, awake(fa_runner.attach(twin, mode, example=x)), x, y)
+    rule = awake(fa_runner.attach(model, mode, example=x))
+    output, loss = rule.backward(F.cross_entropy, x, y, indices=range(5))
+    assert_same({n: p.grad for n, p in model.named_parameters() if p.grad is not None}, expected, 0)
+    with torch.no_grad():
+        assert_same((output, loss), (model(x), F.cross_entropy(model(x), y)), 0)
+
+
+@every_mode
+def test_evaluating_changes_no_state(mode):
+    model, (x, y) = mlp(), batch()
+    rule = fa_runner.attach(model, mode, example=x, **usable(mode, noise_std=0.1))
+    gradients(model, rule, x, y)
+    torch.optim.SGD([*model.parameters(), *rule.parameters()], 1).step()
+    before = copy.deepcopy(rule.state_dict())
+    rule.set_targets(y, indices=range(5))
+    model.eval()(x)
+    with torch.no_grad():
+        model.train()(x)
+    assert_same(rule.state_dict(), before, 0)
+    model(x)  # the targets are still there
+
+
+@every_mode
+def test_a_model_may_train_in_eval_mode(mode):
+    model, (x, y) = mlp(), batch()
+    twin = copy.deepcopy(model).eval()
+    rule, twin_rule = (awake(fa_runner.attach(net, mode, example=x)) for net in (model, twin))
+    for _ in range(2):
+        assert_same(gradients(twin, twin_rule, x, y), gradients(model, rule, x, y), 0)
+
+
 def train(mode, steps=4, between=lambda *_: None, resume_at=None):
     torch.manual_seed(1)
     model, (x, y) = mlp(nn.BatchNorm1d(7), nn.Dropout(0.3)), batch()
-    rule = fa_runner.attach(model, mode, example=x, noise_std=0.1)
+    rule = fa_runner.attach(model, mode, example=x, **usable(mode, noise_std=0.1))
     for step in range(steps):
         if step == resume_at:
             state = pickle.loads(pickle.dumps(rule.state_dict()))
             rule.remove()
-            rule = fa_runner.attach(model, mode, example=x, noise_std=0.1, seed=99)
+            rule = fa_runner.attach(model, mode, example=x, seed=99, **usable(mode, noise_std=0.1))
             rule.load_state_dict(state)
         optimizer = torch.optim.SGD(
             [*model.parameters(), *rule.parameters()], 0.1, weight_decay=0.1
@@ -182,9 +232,12 @@ def train(mode, steps=4, between=lambda *_: None, resume_at=None):
         optimizer.zero_grad()
         rule.set_targets(y, indices=range(5))
         between(rule, x, y)
-        loss = F.cross_entropy(model(x), y)
-        between(rule, x, y)
-        loss.backward()
+        if mode in WHOLE_PASS:
+            rule.backward(F.cross_entropy, x, y)
+        else:
+            loss = F.cross_entropy(model(x), y)
+            between(rule, x, y)
+            loss.backward()
         between(rule, x, y)
         optimizer.step()
     return model.state_dict(), rule.state_dict(), torch.get_rng_state()
@@ -194,7 +247,8 @@ def train(mode, steps=4, between=lambda *_: None, resume_at=None):
 def test_measuring_angles_at_any_moment_does_not_change_training(mode):
     def measure(rule, x, y):
         angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
-        assert angles["6"]["gradient"] == 0
+        # PEPITA's output layer learns from its second pass.
+        assert (angles["6"]["gradient"] == 0) == (mode != "PEPITA")
 
     assert_same(train(mode, between=measure), train(mode), 0)
 
@@ -204,7 +258,7 @@ def test_the_state_dict_holds_all_that_training_depends_on(mode):
     assert_same(train(mode, resume_at=2), train(mode), 0)
 
 
-@every_mode
+@pytest.mark.parametrize("mode", MATRIX_MODES)
 @pytest.mark.parametrize("rank", [2, 3, 4, 5])
 @pytest.mark.parametrize("kind", ["linear", "conv"])
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -238,12 +292,10 @@ def test_the_bias_gradient_sums_delta_over_all_but_the_channels(mode, rank, kind
 def test_bf16_autocast_gives_nearly_the_same_gradients(mode):
     model, (x, y) = convnet().float(), batch(2, 8, 8, size=32)
     twin, x = copy.deepcopy(model), x.float()
-    exact = gradients(model, fa_runner.attach(model, mode, example=x, **QUIET), x, y)
-    rule = fa_runner.attach(twin, mode, example=x, **QUIET)
-    rule.set_targets(y, indices=range(32))
+    exact = gradients(model, awake(fa_runner.attach(model, mode, example=x, **QUIET)), x, y)
+    rule = awake(fa_runner.attach(twin, mode, example=x, **QUIET))
     with torch.autocast("cpu", torch.bfloat16):
-        loss = F.cross_entropy(twin(x), y)
-    loss.backward()
+        rule.backward(F.cross_entropy, x, y, range(32))
     for name, gradient in exact.items():
         assert (
             F.cosine_similarity(twin.get_parameter(name).grad.flatten(), gradient.flatten(), 0)
@@ -254,7 +306,7 @@ def test_bf16_autocast_gives_nearly_the_same_gradients(mode):
 @every_mode
 def test_feedback_follows_a_model_that_is_converted_later(mode):
     model, (x, y) = mlp().float(), batch()
-    rule = fa_runner.attach(model, mode, example=x.float(), sparsity=0.5)
+    rule = fa_runner.attach(model, mode, example=x.float(), **usable(mode, sparsity=0.5))
     gradients(model, rule, x.float(), y)
     model.double()
     assert all(g.dtype == torch.float64 for g in gradients(model, rule, x, y).values())

@@ -1,0 +1,2 @@
+_target_: fa_runner.rules.FDFA
+feedback_lr: 1e-4

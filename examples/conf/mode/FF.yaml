@@ -1,0 +1,2 @@
+_target_: forward_forward.ForwardForward
+threshold: 1.0

@@ -1,0 +1,81 @@
+"""Rules that need more than one forward and one backward pass."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from fa_runner.errors import SetupError
+from fa_runner.rules.base import Batch
+from fa_runner.rules.feedback import Feedback
+from fa_runner.rules.tap_rule import Site, TapRule
+
+AtTap = Callable[[str, Tensor], Tensor]  # from a tap's name and h, to what goes on in h's place
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One forward pass."""
+
+    output: Any  # what the model returned
+    logits: Tensor  # of the shape (rows, outputs), or (batch, positions, outputs)
+    activities: dict[str, Tensor]
+
+
+class Network(Protocol):
+    """The model, as a rule that owns the pass may use it."""
+
+    sites: list[Site]
+    outputs: int
+    input_shape: tuple[int, ...] | None  # None unless it takes real numbers and has one output row
+
+    def draw(self, name: str, shape: tuple[int, ...]) -> Feedback:
+        """A matrix of the shape (outputs, *shape), which becomes `rule.feedback[name]`."""
+
+    def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
+        """A pass that leaves no trace, so the next one has the same dropout masks."""
+
+    def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
+        """A pass to learn from. No gradient crosses a tap, so an activity trains one block."""
+
+    def loss(self, trace: Trace) -> Tensor:
+        """The loop's loss on the loop's targets, with `batch.loss_scale` in it."""
+
+    def error(self, trace: Trace) -> Tensor:
+        """e, the gradient of that loss at the logits."""
+
+    def batch(self, trace: Trace) -> Batch: ...
+
+    def correlate(self, name: str, vector: Tensor, tensor: Tensor) -> Tensor:
+        """The mean over rows of vectorᵀ · tensor, for one shaped as the logits and one as a tap."""
+
+    def backward(self, loss: Tensor, signals: Mapping[str, Tensor] | None = None) -> None:
+        """Add the gradients of `loss`, and of signals sent to activities of the last `run`."""
+
+
+class PassRule(TapRule):
+    """Define `train`. With `per_layer`, activities and signals belong to layers and not to taps."""
+
+    owns_pass = True
+
+    def prepare(self, network: Network) -> None:
+        """Called once. Draw feedback here, or raise SetupError for a model that will not do."""
+
+    def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
+        """One training pass, which returns the output and the loss to report."""
+        raise NotImplementedError
+
+    def predict(self, network: Network, x: Any) -> Any:
+        """Define this only if the prediction is not the model's output."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        if not self.defines("train", PassRule):
+            raise SetupError(f"{self.name} must define train(network, x, y).")
+        super().check()
+
+    def kfac_obstacle(self) -> str | None:
+        if self.teaches_taps:
+            return None
+        return f"K-FAC sends errors back from the output, and {self.name} has no path for them."

@@ -1,0 +1,58 @@
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError
+from fa_runner.rules.local import Local
+from fa_runner.rules.tap_rule import Site, Visit
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class PredSim(Local):
+    """Nøkland and Eidnes 2019: h receives the gradient of 0.01 · pred + 0.99 · sim.
+
+    pred is `local`'s loss. sim is the mean of (S(g(h)) − S(t))², where g is a second head and S
+    gives the correlations between rows.
+    """
+
+    name = "predsim"
+
+    def __init__(self, *, sim_share: float = 0.99, **options: Any) -> None:
+        super().__init__(**options)
+        if self.fixed_head or not 0 <= sim_share <= 1:
+            raise SetupError("predsim needs sim_share from 0 to 1, and has no fixed_head.")
+        self.sim_share = sim_share
+
+    def head(self, site: Site) -> nn.Module:
+        if site.outputs == 1:
+            raise SetupError("predsim correlates rows of targets, so it needs two outputs or more.")
+        width, *sides = site.shape
+        sim: nn.Module = nn.Linear(width, width, bias=False)
+        if sides:
+            sim = _CONVOLUTIONS[len(sides) - 1](width, width, 3, padding=1, bias=False)
+        return nn.ModuleDict({"pred": super().head(site), "sim": sim})
+
+    def objective(self, visit: Visit) -> Tensor:
+        features, targets = visit.head["sim"](visit.activity), visit.batch.targets
+        assert targets is not None
+        # A map of one position has no deviation, and is a vector already.
+        has_positions = math.prod(features.shape[2:]) > 1
+        features = features.flatten(2).std(2) if has_positions else features.flatten(1)
+        counted = targets.any(1, keepdim=True) | (not visit.batch.has_labels)
+        gap = _gram_distance(_unit_rows(features) * counted, _unit_rows(targets))
+        sim = gap / counted.sum().clamp(min=1) ** 2
+        pred = visit.task_loss(visit.head["pred"](visit.activity))
+        return (1 - self.sim_share) * pred + self.sim_share * sim
+
+
+def _unit_rows(rows: Tensor) -> Tensor:
+    return nn.functional.normalize(rows - rows.mean(1, keepdim=True), eps=1e-8)
+
+
+def _gram_distance(a: Tensor, t: Tensor) -> Tensor:
+    """‖aaᵀ − ttᵀ‖². The positions of a batch of sequences are too many for the first form."""
+    if len(a) <= a.shape[1]:
+        return (a @ a.T - t @ t.T).square().sum()
+    return (a.T @ a).square().sum() - 2 * (a.T @ t).square().sum() + (t.T @ t).square().sum()

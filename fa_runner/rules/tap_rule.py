@@ -1,0 +1,89 @@
+"""Rules that work out a signal at each tap, perhaps with a small network of their own there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError
+from fa_runner.rules.base import DRAWING, LIMITS, PROJECTING, Batch, Rule
+from fa_runner.rules.feedback import Channel
+
+
+@dataclass(frozen=True)
+class Site:
+    """A tap, as a rule knows it before training."""
+
+    name: str
+    shape: tuple[int, ...]  # of one row: (features,), or (channels, *positions) for a conv map
+    outputs: int
+
+
+@dataclass
+class Visit:
+    """One tap in one pass. Each position of a sequence is a row, and padding is left out."""
+
+    name: str
+    activity: Tensor  # h, of the shape (rows, *site.shape)
+    head: Any
+    error: Tensor  # e, of the shape (rows, outputs)
+    batch: Batch
+    task_loss: Callable[[Tensor], Tensor]  # of logits of the shape (rows, outputs)
+    channel: Channel
+
+    @cached_property
+    def prediction(self) -> Any:
+        return self.head(self.activity)
+
+    def pull_back(self, result: Tensor, vector: Tensor) -> Tensor:
+        """vector · ∂result/∂h"""
+        return torch.autograd.grad(result, self.activity, vector, retain_graph=True)[0]
+
+
+class TapRule(Rule):
+    """Define `objective`, `signal` or both. The output layer gets its true gradient."""
+
+    tapped = needs_targets = True
+    ignores = DRAWING | PROJECTING
+    refuses: ClassVar[frozenset[str]] = LIMITS  # the hardware limits that have no meaning for it
+    needs_error: ClassVar[bool] = True  # false allows `update_in_forward`
+
+    def __init__(
+        self,
+        *,
+        head_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        update_in_forward: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.head_loss, self.update_in_forward = head_loss, update_in_forward
+
+    def head(self, site: Site) -> nn.Module | None:
+        """A network that the rule owns at this tap. Its initial values follow from the seed."""
+        return None
+
+    def objective(self, visit: Visit) -> Tensor | None:
+        """A mean loss, which trains the head."""
+        return None
+
+    def signal(self, visit: Visit) -> Tensor | None:
+        """What reaches h, if that is not the gradient of `objective`."""
+        return None
+
+    @property
+    def teaches_taps(self) -> bool:
+        return self.defines("objective", TapRule) or self.defines("signal", TapRule)
+
+    def check(self) -> None:
+        if not (self.teaches_taps or self.owns_pass):
+            raise SetupError(f"{self.name} must define objective(visit) or signal(visit).")
+        if self.update_in_forward and (self.needs_error or self.owns_pass):
+            raise SetupError(
+                f"{self.name} needs the output's error, so it cannot update_in_forward."
+            )
+        for option in sorted(self.refuses):
+            if getattr(self.limits, option):
+                raise SetupError(f"{self.name} has no feedback path that {option} could limit.")

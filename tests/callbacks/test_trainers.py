@@ -1,0 +1,148 @@
+"""Lightning and Hugging Face against a plain loop over whole batches."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from nets import assert_same, awake, batch, mlp
+from torch.nn import functional as F
+
+import fa_runner
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def plain_loop(model, rule, loss_fn, batches):
+    optimizer = torch.optim.SGD([*model.parameters(), *rule.parameters()], 0.1)
+    for x, y in batches:
+        optimizer.zero_grad()
+        rule.backward(loss_fn, x, y)
+        optimizer.step()
+    return model.state_dict(), rule.state_dict()
+
+
+def lightning_fit(model, rule, batches, *, resume=None, **options):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([*self.parameters(), *rule.parameters()], 0.1)
+
+    quiet = {f"enable_{part}": False for part in ("checkpointing", "progress_bar", "model_summary")}
+    callbacks = [fa_runner.LightningCallback(rule)]
+    trainer = lightning.Trainer(
+        accelerator="cpu", logger=False, callbacks=callbacks, **quiet, **options
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("mode", ["DRTP", "DKP", "KP", "local"])
+def test_lightning_accumulates_and_resumes(mode, tmp_path):
+    model, (x, y) = mlp(), batch(size=8)
+    twin, halves = copy.deepcopy(model), list(zip(x.chunk(2), y.chunk(2), strict=True))
+    rule = awake(fa_runner.attach(twin, mode, example=x))
+    expected = plain_loop(twin, rule, F.cross_entropy, [(x, y)] * 3)
+
+    rule = awake(fa_runner.attach(model, mode, example=x))
+    first = lightning_fit(model, rule, halves, accumulate_grad_batches=2, max_epochs=1)
+    first.save_checkpoint(tmp_path / "saved.ckpt")
+    rule = fa_runner.attach(model := mlp(), mode, example=x, seed=9)
+    lightning_fit(
+        model, rule, halves, resume=tmp_path / "saved.ckpt", accumulate_grad_batches=2, max_epochs=3
+    )
+    assert_same((model.state_dict(), rule.state_dict()), expected)
+
+
+def test_lightning_with_a_grad_scaler():
+    from lightning.pytorch.plugins import MixedPrecision
+
+    model, (x, y) = mlp().float(), batch()
+    twin, x, start = copy.deepcopy(model), x.float(), model[0].weight.detach().clone()
+    plain_loop(twin, fa_runner.attach(twin, "DRTP", example=x), F.cross_entropy, [(x, y)])
+    precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))
+    rule = fa_runner.attach(model, "DRTP", example=x)
+    lightning_fit(model, rule, [(x, y)], plugins=[precision], max_epochs=1)
+    assert (model[0].weight - twin[0].weight).norm() < 0.01 * (twin[0].weight - start).norm()
+
+
+def hugging_face_case(causal):
+    import transformers
+
+    tokens = torch.randint(1, 11, (4, 5))
+    mask = (torch.arange(5) < torch.tensor([5, 5, 2, 3])[:, None]).long()
+    if causal:
+        still = {f"{part}_pdrop": 0 for part in ("resid", "embd", "attn")}
+        config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=2, n_head=2, **still)
+        model, labels = transformers.GPT2LMHeadModel(config), tokens.where(mask > 0, -100)
+        targets = F.pad(labels[:, 1:], (0, 1), value=-100)
+    else:
+        still = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0)
+        config = transformers.DistilBertConfig(
+            vocab_size=11, dim=8, hidden_dim=8, n_layers=1, n_heads=2, **still
+        )
+        model = transformers.DistilBertForSequenceClassification(config)
+        labels = targets = torch.tensor([0, 1, 1, 0])
+    return model, {"input_ids": tokens, "attention_mask": mask}, labels, targets
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_hugging_face_accumulates_and_resumes(causal, tmp_path):
+    import transformers
+
+    base, x, labels, targets = hugging_face_case(causal)
+    rows = [{k: v[i] for k, v in (x | {"labels": labels}).items()} for i in range(4)]
+
+    def attached(seed=0):
+        model, output = copy.deepcopy(base), "lm_head" if causal else "classifier"
+        return model, fa_runner.attach(model, "DRTP", example=x, output=output, seed=seed)
+
+    def fit(steps, seed=0, **options):
+        model, rule = attached(seed)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
+            **{"max_steps": steps, "save_steps": 1, "max_grad_norm": 0},
+            **{"lr_scheduler_type": "constant", "use_cpu": True, "report_to": "none"},
+        )
+        trainer = transformers.Trainer(
+            model,
+            arguments,
+            train_dataset=rows,
+            optimizers=(torch.optim.SGD(model.parameters(), 0.1), None),
+            callbacks=[fa_runner.HuggingFaceCallback(rule)],
+        )
+        trainer.train(**options)
+        return model.state_dict(), rule.state_dict()
+
+    def loss_fn(output, y):
+        return F.cross_entropy(output.logits.flatten(0, -2), y.flatten())
+
+    fit(1)
+    expected = plain_loop(*attached(), loss_fn, [(x, targets)] * 2)
+    assert_same(fit(2, seed=9, resume_from_checkpoint=True), expected, 1e-3)
+    (tmp_path / "checkpoint-2" / "rule.pt").unlink()
+    with pytest.raises(fa_runner.SetupError, match="resume_from"):
+        fit(3, resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "library"),
+    [
+        ("LightningCallback", "lightning", "lightning.pytorch"),
+        ("HuggingFaceCallback", "hugging_face", "transformers"),
+    ],
+)
+def test_a_missing_library_is_named(monkeypatch, name, module, library):
+    monkeypatch.delitem(sys.modules, f"fa_runner.callbacks.{module}", raising=False)
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ImportError, match=f"the extra `{library.partition('.')[0]}`"):
+        getattr(fa_runner, name)

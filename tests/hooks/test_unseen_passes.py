@@ -1,0 +1,169 @@
+"""A gradient that the rule had no part in is an error, whatever hid the pass from it."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from commands import ONE_THREAD
+from nets import assert_same, batch, gradients, mlp
+from torch import nn
+from torch.nn import functional as F
+
+import fa_runner
+
+both_families = pytest.mark.parametrize("mode", ["FA", "DFA"])
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
+
+
+def through(call, model, x, y):
+    model.zero_grad()
+    F.cross_entropy(call(x), y).backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters()}
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@pytest.fixture
+def compiler_at_its_defaults():
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
+        torch.compiler.reset()
+        yield
+
+
+@both_families
+@pytest.mark.parametrize("compiled", ["module", "function"])
+@pytest.mark.usefixtures("compiler_at_its_defaults")
+def test_a_compiled_graph_is_never_stale(mode, compiled):
+    def fast(model):
+        return torch.compile(model if compiled == "module" else lambda x: model(x), backend="eager")
+
+    early, late, (x, y) = Chain(), Chain(), batch()
+    call = fast(early)
+    backprop = through(call, early, x, y)
+    rule = fa_runner.attach(early, mode, example=x)
+    assert_same(through(call, early, x, y), gradients(early, rule, x, y))
+    rule.remove()
+    assert_same(through(call, early, x, y), backprop)
+    rule = fa_runner.attach(late, mode, example=x)
+    assert_same(through(fast(late), late, x, y), gradients(late, rule, x, y))
+
+
+def by_hand(model, x):
+    return lambda x: F.linear(F.linear(x, model[0].weight).tanh(), model[2].weight)[:, :4]
+
+
+COPIES = {
+    "trace": torch.jit.trace,
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "function": by_hand,
+}
+
+
+@both_families
+@pytest.mark.parametrize("kind", COPIES)
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_copy_without_hooks_is_noticed(mode, kind, has_trained):
+    model, (x, y) = mlp(), batch()
+    call = COPIES[kind](model, x)
+    rule = fa_runner.attach(model, mode, example=x)
+    if has_trained:
+        gradients(model, rule, x, y)
+    with pytest.raises(RuntimeError, match=f"a pass that {mode} did not see"):
+        through(call, model, x, y)
+    with rule.paused():
+        F.cross_entropy(call(x), y).backward()
+
+
+@both_families
+def test_unusual_but_sound_loops_are_let_through(mode):
+    model, (x, y) = mlp(), batch()
+    rule = fa_runner.attach(model, mode, example=x)
+    once, weight = gradients(model, rule, x, y)["0.weight"], model[0].weight
+    model.zero_grad()
+    losses = [F.cross_entropy(model(x), y) for _ in range(2)]
+    weight.square().sum().backward()
+    for loss in (*losses, losses[0]):
+        loss.backward(retain_graph=True)
+    weight.square().sum().backward()
+    assert_same(weight.grad, 3 * once + 4 * weight.detach())
+    with rule.paused():
+        loss = F.cross_entropy(model(x), y)
+    for _ in range(3):
+        model.zero_grad()
+        loss.backward(retain_graph=True)
+
+
+@pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "shallow"])
+@pytest.mark.parametrize("transform", ["vmap", "grad", "jacrev"])
+def test_torch_func_is_right_or_refused_by_name(mode, transform):
+    model, (x, y) = mlp(), batch()
+    expected = gradients(model, None, x, y)["0.weight"]
+    rule = fa_runner.attach(model, mode, example=x)
+
+    def loss(weight):
+        return F.cross_entropy(torch.func.functional_call(model, {"0.weight": weight}, x), y)
+
+    def gradient():
+        weight = model[0].weight.detach()
+        if transform != "vmap":
+            return getattr(torch.func, transform)(loss)(weight)
+        stacked = torch.stack([weight] * 2).requires_grad_()
+        return torch.autograd.grad(torch.vmap(loss)(stacked).sum(), stacked)[0][1]
+
+    with rule.paused():
+        assert_same(gradient(), expected)
+    if mode == "BP":
+        assert_same(gradient(), expected)
+    else:
+        with pytest.raises(RuntimeError, match=rf"{mode} cannot act under vmap"):
+            gradient()
+    assert_same(torch.vmap(model)(x[:, None])[:, 0], model(x))
+
+
+def test_removing_the_last_rule_takes_its_hook_off_the_optimizers():
+    from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
+
+    from fa_runner.hooks.learned import Learned
+
+    for learned in list(Learned._watched):  # other tests' rules
+        learned.remove()
+    model, (x, y) = mlp(), batch()
+    rule = fa_runner.attach(model, "KP", example=x)
+    gradients(model, rule, x, y)
+    during = len(hooks)
+    rule.remove()
+    assert len(hooks) == during - 1
+
+
+def test_fsdp_is_refused_by_name(tmp_path):
+    code = f"""
+import pytest, torch, fa_runner
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=0, world_size=1)
+x, cpu = torch.ones(2, 3), torch.device("cpu")
+mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+for shard in (
+    lambda model: fully_shard(model, mesh=mesh),
+    lambda model: fully_shard(model[0], mesh=mesh) and model,
+    lambda model: FullyShardedDataParallel(model, device_id=cpu),
+):
+    first, second = (torch.nn.Sequential(*map(torch.nn.Linear, (3, 3), (3, 3))) for _ in "ab")
+    with pytest.raises(fa_runner.SetupError, match="FSDP"):
+        fa_runner.attach(shard(first), "FA", example=x)
+    fa_runner.attach(second, "FA", example=x)
+    with pytest.raises(RuntimeError, match="FSDP is not"):
+        shard(second)(x)
+"""
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=ONE_THREAD | loopback, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
