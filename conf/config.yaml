@@ -18,6 +18,13 @@ seed: 0
 loss: auto
 val_fraction: 0.1
 tune: [lr]
+clip_norm: null
+label_smoothing: 0.0
+patience: null
+top_k: null
+lr_scale: null
+metric: null
+init_from: null
 
 device: auto
 precision: fp32
@@ -40,6 +47,7 @@ search:
 limits:
   jobs: 10000
   parameters: 1e9
+  memory_mb: null
 
 wandb:
   mode: auto

@@ -3,6 +3,7 @@
 At that value a key is left out of a run's name, so that old folders go on.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 ADDED_KEYS: dict[str, Any] = {
@@ -12,4 +13,13 @@ ADDED_KEYS: dict[str, Any] = {
     "model.bias": True,
     "model.init": "default",
     "model.zero_output": False,
+    "dataset.splits": None,
+    "dataset.ignore_label": None,
+    "label_smoothing": 0,
+    **dict.fromkeys(["clip_norm", "patience", "top_k", "lr_scale", "metric", "init_from"]),
 }
+
+
+def is_ours(key: str, config: Mapping[str, Any]) -> bool:
+    """A user's own model may have an option of the same name, with another default."""
+    return not key.startswith("model.") or config["model"].get("_target_") == "fa_runner.models.mlp"

@@ -1,7 +1,7 @@
 """How a task's runs are scored. A result stores it, so the report needs no model or data."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 
@@ -23,6 +23,13 @@ class Metric:
 
 LOSS = Metric("loss", higher_is_better=False)
 ACCURACY = Metric("accuracy", higher_is_better=True, unit="%", digits=".2f")
+F1 = Metric("f1", higher_is_better=True, unit="%", digits=".2f")
+PERPLEXITY = Metric("perplexity", higher_is_better=False, digits=".4g")
+R2 = Metric("r2", higher_is_better=True, digits=".3f")
+
+
+def top_accuracy(k: int) -> Metric:
+    return replace(ACCURACY, name=f"top{k}_accuracy")
 
 
 @dataclass(frozen=True)

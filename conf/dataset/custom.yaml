@@ -2,3 +2,4 @@
 _target_: ???
 task: auto
 workers: 0
+ignore_label: null

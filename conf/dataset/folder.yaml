@@ -5,6 +5,7 @@ defaults:
 dataset:
   _target_: fa_runner.data.folder
   path: ???
+  splits: null
   image_size: null
   channels: null
   memory_limit_mb: 4096

@@ -2,3 +2,5 @@ _target_: fa_runner.data.npz
 path: ???
 task: auto
 layout: auto
+splits: null
+ignore_label: null

@@ -31,13 +31,18 @@ def options_of(spec: Mapping[str, Any], *leaving_out: str) -> dict[str, Any]:
     return {key: _built(key, value) for key, value in kept.items()}
 
 
-def accepted(target: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+def accepted(target: Callable[..., Any], /, **offered: Any) -> dict[str, Any]:
     """Those of the offered arguments that the target asks for by name."""
     parameters = inspect.signature(target).parameters
     return {name: value for name, value in offered.items() if name in parameters}
 
 
-def call(group: str, target: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def call(group: str, target: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    require_fit(group, target, *args, **options)
+    return target(*args, **options)
+
+
+def require_fit(group: str, target: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     signature = inspect.signature(target)
     try:
         signature.bind(*args, **options)
@@ -45,11 +50,9 @@ def call(group: str, target: Callable[..., Any], *args: Any, **options: Any) -> 
         known = signature.parameters
         unknown = [name for name in options if name not in known]
         if unknown and all(p.kind is not p.VAR_KEYWORD for p in known.values()):
-            raise SetupError(
-                f"Unknown option {group}.{unknown[0]}. {suggestion(unknown[0], known)}"
-            ) from None
+            hint = suggestion(unknown[0], known) if known else "It takes none."
+            raise SetupError(f"Unknown option {group}.{unknown[0]}. {hint}") from None
         raise SetupError(f"The options of {group} do not fit {target.__name__}: {error}.") from None
-    return target(*args, **options)
 
 
 def _built(key: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Checking a config against its types, and saying in words what is wrong with it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,13 @@ def checked(config: Mapping[str, Any]) -> Settings:
         raise SetupError("Unknown key 'optimizer.lr'. Did you mean 'lr'?")
     if settings.cuda_graphs and not settings.compile:
         raise SetupError("cuda_graphs=true needs compile=true.")
+    if settings.epochs == 0 and not settings.init_from:
+        raise SetupError("epochs must be 1 or more, or 0 to evaluate the run that init_from names.")
+    if settings.patience and not settings.val_fraction:
+        raise SetupError("patience needs a validation split, and val_fraction is 0.")
+    for pattern, factor in results.flatten(settings.lr_scale or {}).items():
+        if type(factor) not in (int, float) or not 0 <= factor < math.inf:
+            raise SetupError(f"lr_scale.{pattern} must be a number of 0 or more, not {factor!r}.")
     settings._plain = dict(config)
     return settings
 
@@ -78,7 +86,8 @@ def _explained(problem: Any, model: type[BaseModel], value: Any, *path: str) -> 
             break
         schema, value, path = schema["properties"][name], value[name], (*path, name)
         schema = sections[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
-    choices = [choice for choice in schema.get("enum", ()) if isinstance(choice, str)]
+    options = (choice for kind in schema.get("anyOf", [schema]) for choice in kind.get("enum", ()))
+    choices = [choice for choice in options if isinstance(choice, str)]
     hint = suggestion(value, choices) if choices else ""
     hint = f" {hint}" if hint.startswith("Did") else ""
     return SetupError(f"{'.'.join(path)} must be {_in_words(schema)}, not {value!r}.{hint}")

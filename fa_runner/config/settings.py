@@ -68,6 +68,7 @@ class Alignment(Section):
 class Limits(Section):
     jobs: Positive
     parameters: Positive
+    memory_mb: Positive | None = None
 
 
 class Search(Section):
@@ -92,12 +93,22 @@ class Settings(Section):
     preconditioner: Choice
 
     lr: Positive
-    epochs: Count
+    epochs: Whole
     batch_size: Count
     seed: Whole
-    loss: Literal["auto", "ce", "bce", "mse"]
+    loss: Literal["auto", "ce", "bce", "mse"] | dict[str, Any] = Field(
+        examples=["{_target_:my.Loss}"]
+    )
     val_fraction: Fraction
     tune: list[Text] = Field(examples=["[lr]"])
+    clip_norm: Positive | None = None
+    label_smoothing: Fraction = 0.0
+    patience: Count | None = None
+    top_k: Count | None = None
+    lr_scale: dict[Any, Any] | None = Field(None, examples=["{fc1:0.1}"])
+    metric: dict[str, Any] | None = Field(None, examples=["{_target_:my.metric}"])
+    init_from: Text | None = None
+    init_digest: Text | None = None  # worked out from init_from, and hashed in its place
 
     device: str = Field(
         pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N"
@@ -151,6 +162,13 @@ class DatasetOptions(BuiltInOptions):
     channels: Literal[1, 3] | None
     workers: Annotated[int, Field(ge=0, le=256)]
     memory_limit_mb: NotNegative
+    context: Count
+    encoding: Text
+    decimal: Text
+    ignore_label: int | None
+    target: Name | list[Name] = Field(description="a column's name or number, or a list of them")
+    drop: Name | list[Name] | None = Field(description="a list of columns, such as [id]")
+    keep: Name | list[Name] | None = Field(description="a list of columns, such as [year]")
     train_samples: Annotated[int, Field(ge=1, le=10**7)]
     test_samples: Annotated[int, Field(ge=1, le=10**7)]
 

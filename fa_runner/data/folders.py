@@ -54,4 +54,5 @@ def folder(
             parts[split] = Streamed(files, identity, workers, former_identity=former)
     counts = ", ".join(f"{split} {len(listed):,}" for split, listed in paths.items())
     described = f"Images of {size[0]}×{size[1]}×{form.channels}: {counts}"
-    return gather(parts, classes, str(root.path), notes=[described, *notes, *omissions(root, used)])
+    notes = [described, *notes, *omissions(root, used)]
+    return gather(parts, classes, str(root.path), notes=notes, encoding={"deep": form.deep})

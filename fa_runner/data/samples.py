@@ -117,9 +117,8 @@ class Source:
     notes: list[str] = field(default_factory=list)  # how the files were taken, for the user
     vocabulary: int | None = None  # how many tokens there are, if the inputs are tokens
     target_shape: tuple[int, ...] = ()  # of a regression target, which is stored as one row
-    # A loader that splits and encodes by itself gives these two.
     encoding: dict[str, Any] | None = None  # plain values that turn raw data into inputs
-    content: bytes | None = None  # a digest of the raw data
+    digest: bytes | None = None  # of the raw data, from a loader that splits and scales by itself
 
 
 @dataclass(frozen=True)

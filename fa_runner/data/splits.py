@@ -87,8 +87,10 @@ class Data:
             rows = self._train_rows[:: max(1, len(source.train) // sample)]
             inputs, targets = next(source.train.read([rows]))
         self.vocabulary, self.encoding = source.vocabulary, source.encoding
-        self.scaling = Scaling.fit(inputs, standardize and not (self.vocabulary or self.encoding))
+        self.scaling = Scaling.fit(inputs, standardize and not (self.vocabulary or source.digest))
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
+        self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
+        self.validation_follows_seed = source.val is None
         self.outputs = len(self.classes) if self.classes else targets.shape[1]
         self.target_shape = source.target_shape or tuple(targets.shape[1:])
         self.task = _task(targets, self.classes)
@@ -100,7 +102,7 @@ class Data:
     @property
     def notes(self) -> list[str]:
         """What was found in the files, and what was left out."""
-        if not self.classes or (self.encoding and self.task == "positions"):
+        if not self.classes or "characters" in (self.encoding or {}):
             return self._source.notes
         kind = "labels" if self.task == "multilabel" else "classes"
         each = " at each position" if self.task == "positions" else ""
@@ -111,9 +113,9 @@ class Data:
         """The dotted keys that cannot matter for this data."""
         source = self._source
         idle = {
-            "dataset.test_fraction": source.test and not source.encoding,
+            "dataset.test_fraction": source.test and not source.digest,
             # 0 still turns the data's own validation set off.
-            "val_fraction": source.val and not source.encoding and config["val_fraction"],
+            "val_fraction": source.val and not source.digest and config["val_fraction"],
             "dataset.standardize": source.vocabulary,
         }
         return {key for key, is_idle in idle.items() if is_idle}
@@ -152,7 +154,7 @@ class Data:
 
 def _fingerprint(source: Source, digest_of: Callable[[Any], bytes]) -> str:
     parts = (source.train, source.val, source.test)
-    content = source.content or b"".join(digest_of(part) if part else b"-" for part in parts)
+    content = source.digest or b"".join(digest_of(part) if part else b"-" for part in parts)
     return hashlib.sha256(content).hexdigest()[:16]
 
 

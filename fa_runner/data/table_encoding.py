@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from fa_runner.data.columns import gaps, numbers_in
+from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError
 
 Column = dict[str, Any]  # a name, and either categories or a fill, a mean and a scale
@@ -34,6 +36,13 @@ def fit_categories(training: pd.Series) -> Column:
     rare = encoder.infrequent_categories_[0]
     common = set(encoder.categories_[0]) - set(() if rare is None else rare)
     return {"name": training.name, "categories": sorted(common)}
+
+
+def target_scaling(encoding: Mapping[str, Any] | None) -> Scaling | None:
+    """From standardised amounts back to the file's units."""
+    if not (columns := (encoding or {}).get("targets")):
+        return None
+    return Scaling(*(torch.tensor([c[key] for c in columns]) for key in ("scale", "mean")))
 
 
 def width_of(columns: list[Column]) -> int:

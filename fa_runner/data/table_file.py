@@ -73,6 +73,10 @@ def column_named(names: list[str], wanted: str | int, option: str) -> str:
     return found[0]
 
 
+def lacks_header(header: Any) -> bool:
+    return header is None or header is False or header == "none"
+
+
 def tidied(cells: pd.Series) -> pd.Series:
     """One spelling for accents, wide letters and spaces."""
     return cells.str.normalize("NFKC").str.strip()
@@ -129,7 +133,7 @@ def _header_line(
     targets: list[str | int],
     path: str,
 ) -> int | None:
-    if header is None or header is False or header == "none":
+    if lacks_header(header):
         return None
     if type(header) is int:
         if not 0 <= header < cells.index[-1] - 1:

@@ -85,7 +85,7 @@ def csv(
         path,
         notes=[*notes, *describe_features(features, columns, left_out), *targets.describe(wanted)],
         encoding={"columns": columns, "decimal": decimal, "targets": scales},
-        content=_digest(features, targets),
+        digest=_digest(features, targets),
     )
 
 

@@ -52,7 +52,7 @@ def text(
         notes=[f"Characters, of {len(characters)} kinds: {found}"],
         vocabulary=len(characters),
         encoding={"characters": characters},
-        content=hashlib.sha256(content.encode()).digest(),
+        digest=hashlib.sha256(content.encode()).digest(),
     )
 
 

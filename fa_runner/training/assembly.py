@@ -14,14 +14,17 @@ from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data, Splits
 from fa_runner.data.transforms import Augmentation
-from fa_runner.errors import SetupError
 from fa_runner.hooks.attach import attach
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.preconditioner import KFAC
-from fa_runner.streams import seed_global_streams
-from fa_runner.training import datasets
-from fa_runner.training.layout import choose_layout
-from fa_runner.training.tasks import Task, choose_task
+from fa_runner.streams import global_streams_restored
+from fa_runner.training import datasets, footprint
+from fa_runner.training.budget import Budget
+from fa_runner.training.networks import build_model, sizes_in, weightless_model
+from fa_runner.training.optimizers import build_optimizer
+from fa_runner.training.starting_point import StartingPoint
+from fa_runner.training.task_choice import choose_task
+from fa_runner.training.tasks import Task
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Assembly:
     augmentation: Augmentation
     device: torch.device
     bf16: bool
+    activations: footprint.Activations
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
     skipped: int = 0  # the model's first children, whose features the batches already hold
@@ -63,56 +67,72 @@ class Assembly:
 
 
 def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
-    task = choose_task(settings, data)
+    start, budget = StartingPoint.of(settings), Budget(settings)
+    if start:
+        data = start.prepared(data)
+    task, recipe = choose_task(settings, data, device), _recipe(settings, data)
+    budget.count("the data", data.held_bytes)
+    weightless = weightless_model(settings, **sizes_in(recipe))
+    weights = footprint.bytes_of(weightless.parameters()) if weightless else 0
+    budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
+
     splits = data.split(settings.val_fraction, settings.seed, device)
-    model = build_model(settings, data.input_shape, data.outputs).to(device).train()
-    rule = _attach_rule(settings, model, splits.train.head(3)[0], task)
+    model = build_model(settings, **sizes_in(recipe))
+    notes = start.load_into(model, settings, data) if start else []
+    # Batch and time are told apart by their lengths.
+    example = splits.train.head(4 if recipe["per_position"] and data.input_shape[0] == 3 else 3)[0]
+    model.to(device).train()
+    activations = footprint.activations(model, example)
+    batch_size = min(settings.batch_size, len(splits.train))
+    budget.count("the activations of batch_size samples", batch_size * activations.total)
+    # If a matrix from the output to every unit might not fit, first see what the rule would draw.
+    if weightless and not budget.has_room(5 * (weights + data.outputs * activations.total)):
+        budget.count("the feedback", _rehearsed_feedback(settings, weightless, example, task))
+
+    rule = _attach_rule(settings, model, example, task)
     task.require_output(rule.output_shape)
+    budget.count("the feedback", footprint.feedback_bytes(rule))
+    budget.count("F3's stored errors", footprint.delayed_error_bytes(rule, len(splits.train)))
+    budget.count("the noise of mode.mirror_samples", footprint.mirror_bytes(rule))
+    kfac = _build_kfac(settings, rule, task)
+    if kfac and task.own_loss:
+        notes.append(f"K-FAC's curvature is that of loss={task.loss_name}, not of your own loss.")
     return Assembly(
         model,
         rule,
-        _build_kfac(settings, rule, task),
-        _build_optimizer(settings, rule, device),
+        kfac,
+        build_optimizer(settings, rule, device),
         _build_schedule(settings),
         task,
         splits,
         datasets.augmentation(settings, data),
         device,
         bf16=settings.precision == "bf16",
-        recipe={
-            "config": settings.plain,
-            "input_shape": data.input_shape,
-            "outputs": data.outputs,
-            "classes": data.classes,
-            "input_factor": data.scaling.factor,
-            "input_offset": data.scaling.offset,
-        },
+        activations=activations,
+        recipe=recipe,
+        notes=notes,
     )
 
 
-def build_model(settings: Settings, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    spec, limit = settings.plain["model"], settings.limits.parameters
-    build = instantiate.locate("model", spec)
+def _recipe(settings: Settings, data: Data) -> dict[str, Any]:
+    described = ("input_shape", "outputs", "classes", "vocabulary", "target_shape", "task")
+    return {
+        "config": settings.plain,
+        **{key: getattr(data, key) for key in (*described, "encoding", "stored_as", "fingerprint")},
+        "per_position": data.task == "positions",
+        "input_factor": data.scaling.factor,
+        "input_offset": data.scaling.offset,
+    }
 
-    def built() -> Any:
-        sizes = instantiate.accepted(build, input_shape=input_shape, outputs=outputs)
-        return instantiate.call("model", build, **(sizes | instantiate.options_of(spec)))
 
-    count = 0
-    # Counted with no memory behind it. A model that cannot be built so is not limited.
-    with contextlib.suppress(Exception), torch.device("meta"):
-        count = sum(parameter.numel() for parameter in built().parameters())
-    if count > limit:
-        raise SetupError(
-            f"The model has {count:,} parameters. Make it smaller, or raise limits.parameters "
-            f"from {limit:,.0f}."
-        )
-    seed_global_streams(settings.seed, "weights")
-    model = built()
-    if not isinstance(model, nn.Module):
-        raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
-    choose_layout(model, may_call_view=not str(spec["_target_"]).startswith("fa_runner."))
-    return model
+def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> int:
+    """0 for a model that cannot run without values. What is truly wrong, the real one shows."""
+    with contextlib.suppress(Exception), global_streams_restored(example.device):
+        rule = _attach_rule(settings, model, example.to("meta"), task)
+        size = footprint.feedback_bytes(rule)
+        rule.remove()
+        return size
+    return 0
 
 
 def _attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> AttachedRule:
@@ -142,27 +162,3 @@ def _build_kfac(settings: Settings, rule: AttachedRule, task: Task) -> KFAC | No
     build = instantiate.locate("preconditioner", spec)
     given = instantiate.accepted(build, loss=task.loss_name, seed=settings.seed)
     return instantiate.call("preconditioner", build, rule, **(given | instantiate.options_of(spec)))
-
-
-def _build_optimizer(
-    settings: Settings, rule: AttachedRule, device: torch.device
-) -> torch.optim.Optimizer:
-    trained: list[Tensor] = [p for p in rule.model.parameters() if p.requires_grad]
-    if not trained:
-        raise SetupError("Every parameter is frozen, so there is nothing to train.")
-    trained += rule.parameters()
-    spec = settings.plain["optimizer"]
-    build = instantiate.locate("optimizer", spec)
-    groups: list[dict[str, Any]] = [{"params": trained}]
-    if getattr(build, "orthogonalizes", False):
-        hidden = rule.hidden_weights()
-        groups = [
-            {"params": [p for p in trained if (p in hidden) == it], "orthogonalize": it}
-            for it in (True, False)
-        ]
-    fused = instantiate.accepted(build, fused=True) if device.type in ("cpu", "cuda") else {}
-    options = fused | instantiate.options_of(spec)
-    try:
-        return instantiate.call("optimizer", build, groups, lr=settings.lr, **options)
-    except ValueError as error:
-        raise SetupError(f"optimizer={settings.optimizer.name}: {error}") from error

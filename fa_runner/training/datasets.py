@@ -2,15 +2,20 @@
 
 import functools
 import json
+from typing import Any
 
 from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
-from fa_runner.data.samples import Source
+from fa_runner.data.samples import Holdout, Source
 from fa_runner.data.splits import Data
 from fa_runner.data.torch_data import from_torch
 from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
 from fa_runner.streams import seed_global_streams
+from fa_runner.training.budget import host_limit
+from fa_runner.training.starting_point import StartingPoint
+
+_READING = ("task", "workers", "ignore_label")  # a user's own loader need not take these
 
 
 def load_data(settings: Settings) -> Data:
@@ -19,7 +24,7 @@ def load_data(settings: Settings) -> Data:
         for key, value in settings.plain["dataset"].items()
         if key not in ("flip", "crop")
     }
-    return _load(json.dumps(spec), settings.data_dir)
+    return _load(json.dumps([spec, _context(settings, spec)]), settings.data_dir)
 
 
 def augmentation(settings: Settings, data: Data) -> Augmentation:
@@ -32,17 +37,37 @@ def augmentation(settings: Settings, data: Data) -> Augmentation:
     return chosen
 
 
+def _context(settings: Settings, spec: dict[str, Any]) -> dict[str, Any]:
+    """What one of our loaders asks for, from outside the data set's own options."""
+    if not str(spec.get("_target_")).startswith("fa_runner."):
+        return {}
+    context = instantiate.accepted(
+        instantiate.locate("dataset", spec),
+        max_bytes=host_limit(settings),
+        standardize=settings.dataset.standardize,
+        holdout=(settings.dataset.test_fraction, settings.val_fraction),
+        fitted=None,
+    )
+    if "fitted" in context and (start := StartingPoint.of(settings)):
+        context["fitted"] = start.checkpoint.get("encoding")
+    return context
+
+
 @functools.lru_cache(maxsize=3)
-def _load(spec_json: str, data_dir: str) -> Data:
-    spec = json.loads(spec_json)
+def _load(arguments: str, data_dir: str) -> Data:
+    spec, context = json.loads(arguments)
     standardize, test_fraction = spec.pop("standardize"), spec.pop("test_fraction")
+    if "holdout" in context:
+        context["holdout"] = Holdout(*context["holdout"])
     seed_global_streams(0, "dataset")
-    reading = {key: spec[key] for key in ("task", "workers") if key in spec}
+    reading = {key: spec[key] for key in _READING if key in spec}
     if spec.get("_target_"):
         loader = instantiate.locate("dataset", spec)
-        options = instantiate.options_of(spec, *reading)
-        options = instantiate.accepted(loader, data_dir=data_dir, **reading) | options
-        built = instantiate.call("dataset", loader, **options)
+        taken = instantiate.accepted(loader, data_dir=data_dir, **reading)
+        options = instantiate.options_of(spec, *reading) | context
+        built = instantiate.call("dataset", loader, **(taken | options))
+        if isinstance(built, Source) and (unused := [key for key in reading if key not in taken]):
+            raise SetupError(f"This data set has no option dataset.{unused[0]}.")
     else:
         built = instantiate.options_of(spec, *reading)
     if not isinstance(built, Source):

@@ -55,10 +55,15 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        return self.progress.epoch >= self._settings.epochs
+        progress, patience = self.progress, self._settings.patience or math.inf
+        if not progress.best:
+            return False
+        return progress.epoch >= min(self._settings.epochs, progress.best["epoch"] + patience)
 
     def advance(self) -> Record | None:
         """One step, and the epoch's record if that ends one. Divergence is a FloatingPointError."""
+        if not self._settings.epochs:
+            return self._evaluate_only()
         batch = self.prepare()
         self.tally.add(self.step(batch))
         return self.complete(batch)
@@ -95,7 +100,8 @@ class Loop:
             "best_epoch": best["epoch"],
             "angles": progress.angles,
             "initial_angles": progress.initial_angles,
-            "seconds_per_epoch": progress.seconds / progress.epoch,
+            "seconds_per_epoch": progress.seconds / max(1, progress.epoch),
+            "warnings": self.parts.task.warnings(best),
         }
 
     def state_dict(self) -> Record:
@@ -129,15 +135,30 @@ class Loop:
             }
 
     def _end_epoch(self, lr: float) -> Record:
-        progress, task, splits = self.progress, self.parts.task, self.splits
+        progress, every = self.progress, self._settings.alignment.every
         self.parts.rule.synchronize()
         record: Record = {"step": progress.step, "epoch": progress.epoch + 1, "lr": lr}
         record |= self.tally.read("train")
-        self.tally, self._pending = Tally(task), None
+        self.tally, self._pending = Tally(self.parts.task), None
+        self._score(record)
+        if self.finished and every and progress.step % every and progress.step < self.batches.total:
+            self._measure_angles()  # patience has run out
+        return record
+
+    def _evaluate_only(self) -> Record:
+        self._since = time.perf_counter()
+        if self._settings.alignment.every:
+            self._measure_angles()
+            self.progress.initial_angles = self.progress.angles
+        self._score(record := {"step": 0, "epoch": 0})
+        return record
+
+    def _score(self, record: Record) -> None:
+        progress, task, splits = self.progress, self.parts.task, self.splits
         if splits.val:
             record |= self.measures.evaluate(splits.val, "val")
         record |= self.measures.evaluate(splits.test, "test")
-        progress.epoch += 1
+        progress.epoch = record["epoch"]
         self._stop_clock()
         record["seconds"] = progress.seconds
         self._log(record)
@@ -148,7 +169,6 @@ class Loop:
             if splits.val:
                 weights = self.parts.model.state_dict()
                 self._best_weights = {name: tensor.clone() for name, tensor in weights.items()}
-        return record
 
     def _stop_clock(self) -> None:
         if self._since:

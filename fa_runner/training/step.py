@@ -15,7 +15,8 @@ from fa_runner.training.tally import Sums, batch_sums
 
 class Step:
     def __init__(self, settings: Settings, parts: Assembly) -> None:
-        self.parts = parts
+        self.parts, self._clip_norm = parts, settings.clip_norm
+        self._weights = list(parts.model.parameters())
         self._network: Any = None
         if parts.rule.suits_wrappers:
             if world_size() > 1:
@@ -29,12 +30,14 @@ class Step:
     def __call__(self, batch: StepInput) -> Sums:
         parts = self.parts
         for group in parts.optimizer.param_groups:
-            group["lr"] = batch.lr
+            group["lr"] = batch.lr * group.get("lr_scale", 1)
             for parameter in group["params"]:
                 parameter.grad = None
         sums = self.gradients(batch.inputs, batch.targets, batch.indices, batch.share)
         if parts.kfac:
             parts.kfac.step()
+        if self._clip_norm:
+            torch.nn.utils.clip_grad_norm_(self._weights, self._clip_norm)
         parts.optimizer.step()
         return sums
 
@@ -44,6 +47,11 @@ class Step:
         loss_fn = task.loss if share == 1 else lambda output, y: task.loss(output, y) * share
         with parts.autocast():
             output, loss = parts.rule.backward(
-                loss_fn, parts.arguments(inputs), targets, indices, through=self._network
+                loss_fn,
+                parts.arguments(inputs),
+                targets,
+                indices,
+                mask=task.mask(targets),
+                through=self._network,
             )
         return batch_sums(task, output, loss if share == 1 else loss / share, targets)

@@ -1,74 +1,200 @@
 """What is to be learned: the output's shape, the loss, the rows that count and the metrics."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fa_runner.config.settings import Settings
-from fa_runner.data.splits import Data
+from fa_runner.data.samples import IGNORED
+from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError
-from fa_runner.scoring import ACCURACY, LOSS, Scoring
-from fa_runner.training.losses import LOSSES
+from fa_runner.scoring import ACCURACY, F1, LOSS, PERPLEXITY, R2, Metric, Scoring, top_accuracy
+from fa_runner.training.losses import LOSSES, Loss, full_precision
+from fa_runner.training.own_code import OwnMetric
+
+Scores = dict[str, float | None]
 
 
+@dataclass
 class Task:
     """`loss`, `rows` and `sums` run in every step, so they must not wait for the device."""
 
-    scoring: Scoring
+    name: ClassVar[str]
+    losses: ClassVar[tuple[str, ...]]  # the first is the default
+    scores: ClassVar[tuple[Metric, ...]]
 
-    def __init__(self, outputs: int, loss_name: str) -> None:
-        self.outputs, self.loss_name = outputs, loss_name
+    shapes: tuple[tuple[int, ...], ...]  # that a model may give for one sample
+    loss_name: str  # with a loss of the user's own, the default: K-FAC and F3 need a name
+    smoothing: float = 0.0
+    top_k: int | None = None
+    own_loss: Loss | None = None
+    own_metric: OwnMetric | None = None
+    target_scaling: Scaling | None = None  # from a target as it is learned to the file's units
+
+    @property
+    def scoring(self) -> Scoring:
+        metrics = self.scores + ((top_accuracy(self.top_k),) if self.top_k else ())
+        if own := self.own_metric:
+            metrics = (own.metric, *metrics) if own.selects else (*metrics, own.metric)
+        return Scoring(self.name, metrics)
 
     def require_output(self, shape: tuple[int, ...] | None) -> None:
-        if shape is None or shape[1:] != (self.outputs,):
+        if shape is None or shape[1:] not in self.shapes:
             given = "no single tensor" if shape is None else f"the shape {shape}"
-            raise SetupError(
-                f"The model gives {given}, but the data needs (batch, {self.outputs})."
-            )
+            needed = (f"(batch, {', '.join(map(str, one))})" for one in dict.fromkeys(self.shapes))
+            raise SetupError(f"The model gives {given}, but the data needs {' or '.join(needed)}.")
 
     def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the rows that count."""
-        return LOSSES[self.loss_name](output, targets)
+        """What is trained on: the mean over the rows that count."""
+        return self._mean_loss(output, targets, self.smoothing)
+
+    def held_out_loss(self, output: Tensor, targets: Tensor) -> Tensor:
+        """Without smoothing, so that runs with and without it compare."""
+        return self._mean_loss(output, targets, 0.0)
 
     def rows(self, targets: Tensor) -> int | Tensor:
         return len(targets)
+
+    def mask(self, targets: Tensor) -> Tensor | None:
+        """False at padding."""
+        return None
 
     def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """What the metrics need, in a form that adds up over batches and ranks."""
         return {}
 
-    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float | None]:
+    def metrics(self, sums: Mapping[str, Any]) -> Scores:
         """From the totals of `sums`, with those of "rows" and "loss"."""
         # Every log and result has had an accuracy since the first release, if only null.
         return {"loss": sums["loss"] / sums["rows"], "accuracy": None}
 
+    def for_own_metric(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and the targets of the rows that count."""
+        return output, targets
+
+    def predictions(self, output: Tensor) -> Tensor:
+        """In the targets' form."""
+        return output.argmax(-1)
+
+    def in_given_units(self, amounts: Tensor) -> Tensor:
+        amounts = self.target_scaling(amounts) if self.target_scaling else amounts
+        return amounts.reshape(-1, *self.shapes[0])
+
     def merit(self, record: Mapping[str, Any]) -> tuple[float, float]:
         """Larger for the better of two epochs. The loss decides a tie."""
         score = self.scoring.score
-        return score.merit(record[f"val/{score.name}"]), LOSS.merit(record["val/loss"])
+        value = record[f"val/{score.name}"]
+        return -math.inf if math.isnan(value) else score.merit(value), -record["val/loss"]
 
+    def warnings(self, record: Mapping[str, Any]) -> list[str]:
+        if (record.get("test/r2") or 0) >= 0:
+            return []
+        return [
+            f"The test R² is {record['test/r2']:.3g}, so the model does worse than predicting the "
+            "mean. Try more epochs, another lr, or targets of about unit size."
+        ]
 
-class Regression(Task):
-    scoring = Scoring("regression", (LOSS,))
+    def _mean_loss(self, output: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        output = full_precision(output)
+        if self.own_loss:
+            shaped = targets.view_as(output) if targets.is_floating_point() else targets
+            return self.own_loss(output, shaped)
+        return LOSSES[self.loss_name](output, targets, smoothing)
 
 
 class Classification(Task):
-    scoring = Scoring("classification", (ACCURACY, LOSS))
+    name, losses, scores = "classification", ("ce", "bce", "mse"), (ACCURACY, LOSS)
 
     def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        return {"correct": (output.argmax(1) == targets).sum()}
+        sums = {"correct": (output.argmax(-1) == targets).sum()}
+        if self.top_k:
+            sums["among_top"] = (output.topk(self.top_k).indices == targets[..., None]).sum()
+        return sums
 
-    def metrics(self, sums: Mapping[str, Any]) -> dict[str, float | None]:
-        return super().metrics(sums) | {"accuracy": 100 * sums["correct"] / sums["rows"]}
+    def metrics(self, sums: Mapping[str, Any]) -> Scores:
+        found = super().metrics(sums) | {"accuracy": 100 * sums["correct"] / sums["rows"]}
+        if self.top_k:
+            found[top_accuracy(self.top_k).name] = 100 * sums["among_top"] / sums["rows"]
+        return found
 
 
-def choose_task(settings: Settings, data: Data) -> Task:
-    loss = settings.loss
-    if loss == "ce" and not data.classes:
-        raise SetupError("loss=ce needs classes, and this data has real targets. Use loss=mse.")
-    if loss == "bce" and not data.targets_are_probabilities:
-        raise SetupError("loss=bce needs classes, or targets from 0 to 1. Use loss=mse.")
-    if data.classes:
-        return Classification(data.outputs, "ce" if loss == "auto" else loss)
-    return Regression(data.outputs, "mse" if loss == "auto" else loss)
+class Positions(Classification):
+    """A class at each position. A row is a position whose target is not ignored."""
+
+    name, losses, scores = "positions", ("ce",), (PERPLEXITY, ACCURACY, LOSS)  # type: ignore[assignment]
+
+    def rows(self, targets: Tensor) -> Tensor:
+        return (targets != IGNORED).sum()
+
+    def mask(self, targets: Tensor) -> Tensor:
+        """An ignored position before the last target is its context, and no padding."""
+        return (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
+
+    def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        sums = super().sums(output, targets)
+        if self.smoothing or self.own_loss:  # or else it is the loss
+            logits = full_precision(output).flatten(0, 1)
+            sums["surprise"] = F.cross_entropy(logits, targets.flatten(), reduction="sum")
+        return sums
+
+    def metrics(self, sums: Mapping[str, Any]) -> Scores:
+        surprise = sums.get("surprise", sums["loss"]) / sums["rows"]
+        return super().metrics(sums) | {"perplexity": math.exp(min(surprise, 700))}
+
+    def for_own_metric(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return output[targets != IGNORED], targets[targets != IGNORED]
+
+    def _mean_loss(self, output: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        # The mean of no rows is NaN, so a batch with none gets labels, and a weight of 0.
+        counts = (targets != IGNORED).any()
+        labels = torch.where(counts, targets, 0).flatten()
+        return super()._mean_loss(output.flatten(0, 1), labels, smoothing) * counts
+
+
+class Multilabel(Task):
+    name, losses, scores = "multilabel", ("bce", "mse"), (F1, ACCURACY, LOSS)
+
+    def predictions(self, output: Tensor) -> Tensor:
+        return output > (0.5 if self.loss_name == "mse" else 0.0)
+
+    def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        predicted, present = self.predictions(output), targets > 0
+        wrong = predicted != present
+        hits, correct = (predicted & present).sum(), (~wrong.any(1)).sum()
+        return {"hits": hits, "wrong": wrong.sum(), "correct": correct}
+
+    def metrics(self, sums: Mapping[str, Any]) -> Scores:
+        f1 = 200 * sums["hits"] / max(1, 2 * sums["hits"] + sums["wrong"])
+        return super().metrics(sums) | {"accuracy": 100 * sums["correct"] / sums["rows"], "f1": f1}
+
+
+class Regression(Task):
+    name, losses, scores = "regression", ("mse", "bce"), (LOSS, R2)
+
+    def predictions(self, output: Tensor) -> Tensor:
+        return output.sigmoid() if self.loss_name == "bce" else output
+
+    def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        # In single precision, a large mean would swallow the variance.
+        actual = targets.double()
+        errors = self.predictions(output).reshape(actual.shape) - actual
+        return {"moments": torch.stack([actual, actual.square(), errors.square()]).sum(1)}
+
+    def metrics(self, sums: Mapping[str, Any]) -> Scores:
+        total, squares, errors = sums["moments"]
+        spread = squares - total.square() / sums["rows"]
+        varies = spread > 1e-13 * squares
+        r2 = float((1 - errors / spread)[varies].mean()) if varies.any() else None
+        return super().metrics(sums) | {"r2": r2}
+
+    def for_own_metric(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return self.in_given_units(output), self.in_given_units(targets)
+
+
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, Positions, Multilabel, Regression)
+}

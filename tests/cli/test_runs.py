@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 import fa_runner
 from fa_runner.config.sources import CONF
 from fa_runner.data.splits import Data
-from fa_runner.training.assembly import build_model
+from fa_runner.training.networks import build_model
 
 SMALL = "model.hidden=[32,32]"
 RUINED_AT_THE_END = (SMALL, "epochs=6", "scheduler=multistep", "scheduler.gamma=100")
@@ -156,6 +156,8 @@ TINY = {
     "resnet20": ["model.width=2"],
     "resnet56": ["model.width=2", "model.depth=8"],
     "vit": ["model.width=8", "model.depth=1"],
+    "gru": ["model.width=4"],
+    "transformer": ["model.width=4", "model.depth=1"],
     "lstm": ["model.width=8", "model.peepholes=true"],
     "torchvision": [
         "model.arch=mobilenet_v2",

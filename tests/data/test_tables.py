@@ -31,7 +31,7 @@ def read(tmp_path):
 
 
 def tensors(source):
-    return source.content, [part.digest() for part in (source.train, source.val, source.test)]
+    return source.digest, [part.digest() for part in (source.train, source.val, source.test)]
 
 
 def test_gaps_and_scales_come_from_the_training_rows_alone(read):

@@ -28,8 +28,8 @@ def test_the_splits_are_stretches_and_each_target_is_the_next_character(read):
 
 
 def test_line_ends_and_a_byte_order_mark_change_nothing(read):
-    assert read("\ufeff" + TEXT.replace("\n", "\r\n")).content == read().content
-    assert read(TEXT.encode("utf-16"), encoding="utf-16").content == read().content
+    assert read("\ufeff" + TEXT.replace("\n", "\r\n")).digest == read().digest
+    assert read(TEXT.encode("utf-16"), encoding="utf-16").digest == read().digest
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /model: transformer
+
+dataset:
+  _target_: fa_runner.data.text
+  path: ???
+  context: 32
+  encoding: utf-8-sig
+  test_fraction: 0.1
+lr: 3e-3
+epochs: 4
+batch_size: 16

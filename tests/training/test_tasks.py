@@ -1,0 +1,156 @@
+"""Each task's figures, worked out again from the loaded model."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from commands import read_metrics
+from loops import loop_on
+from nets import MODES
+from PIL import Image
+from sklearn import metrics
+from torch import nn
+from torch.nn import functional as F
+
+from fa_runner import load_model
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(5, 3, (120, 4))
+TOKENS = RANDOM.integers(0, 6, (60, 5))
+TEXT = "".join(f"{n} is {'odd' if n % 2 else 'even'}\n" for n in range(60))
+SMALL_TEXT = ("dataset=text", "dataset.path=t.txt", "dataset.context=8", "model.width=8")
+
+
+@pytest.fixture
+def on_arrays(fa_run, tmp_path):
+    def run(x, y, *overrides):
+        np.savez(tmp_path / "d.npz", x_train=x[20:], y_train=y[20:], x_test=x[:20], y_test=y[:20])
+        return fa_run("dataset=npz", "dataset.path=d.npz", "batch_size=7", *overrides)
+
+    return run
+
+
+@pytest.mark.parametrize("model", ["transformer", "lstm", "gru"])
+def test_perplexity_is_over_every_character_of_the_stretch(fa_run, tmp_path, model):
+    (tmp_path / "t.txt").write_text(TEXT)
+    result = fa_run(*SMALL_TEXT, f"model={model}", "label_smoothing=0.2").result
+    trained, stretch = load_model(result["folder"], raw=True), TEXT[-round(len(TEXT) / 10) :]
+    surprises = []
+    for start in range(0, len(stretch) - 1, 8):
+        window = stretch[start : start + 9]
+        chances = trained(window[:-1])[0].softmax(1).tolist()
+        following = map(trained.classes.index, window[1:])
+        surprises += [-math.log(row[at]) for row, at in zip(chances, following, strict=True)]
+    assert result["test_perplexity"] == pytest.approx(math.exp(np.mean(surprises)), rel=1e-5)
+    assert result["task"]["metrics"][0]["name"] == "perplexity"
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "PEPITA"])
+def test_ignored_positions_teach_nothing_under_any_rule(tmp_path, mode):
+    """Those after the last target, that is: earlier ones are its context."""
+    np.savez(tmp_path / "d.npz", x=TOKENS, y=np.where(np.arange(5) < 3, TOKENS, -1))
+    overrides = ("dataset=npz", f"dataset.path={tmp_path / 'd.npz'}", f"mode={mode}")
+
+    def gradients(padding, targets=None):
+        loop = loop_on(torch.device("cpu"), *overrides, "model=transformer", "model.width=4")
+        batch = next(loop.batches.of_epoch(0))
+        batch.inputs[:, 3:] = padding
+        loop.step.gradients(batch.inputs, batch.targets.clamp(max=targets or 9), batch.indices, 1)
+        found = [p.grad for p in loop.parts.model.parameters() if p.grad is not None]
+        return torch.cat([gradient.flatten() for gradient in found])
+
+    assert torch.allclose(gradients(0), gradients(5), atol=1e-7)
+    assert not gradients(0, targets=-100).any()
+
+
+def test_scores_at_positions_leave_out_the_ignored(on_arrays):
+    targets = np.where(TOKENS < 2, -1, TOKENS - 2)
+    result = on_arrays(TOKENS, targets, "model=gru", "model.width=4", "top_k=2").result
+    counted = targets[:20] >= 0
+    logits, labels = load_model(result["folder"])(torch.tensor(TOKENS[:20])), targets[:20][counted]
+    chances = logits.detach().softmax(-1).numpy()[counted]
+    assert result["test_loss"] == pytest.approx(metrics.log_loss(labels, chances), rel=1e-5)
+    for k, key in ((1, "test_accuracy"), (2, "test_top2_accuracy")):
+        assert result[key] == pytest.approx(
+            100 * metrics.top_k_accuracy_score(labels, chances, k=k)
+        )
+
+
+def test_several_labels(on_arrays):
+    flags = X[:, :3] > 5
+    result = on_arrays(X, flags, "dataset.task=multilabel", "model.hidden=[8]", "lr=0.02").result
+    trained = load_model(result["folder"], raw=True)
+    predicted, wanted = trained.predict(X[:20]), flags[:20]
+    f1 = metrics.f1_score(wanted, predicted, average="micro")
+    assert 50 < result["test_f1"] == pytest.approx(100 * f1)
+    assert result["test_accuracy"] == pytest.approx(100 * metrics.accuracy_score(wanted, predicted))
+    loss = F.binary_cross_entropy_with_logits(trained(X[:20]), torch.tensor(wanted).float())
+    assert result["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def shaped():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), nn.Unflatten(1, (2, 2)))
+
+
+@pytest.mark.parametrize(
+    "model", ["model.hidden=[8]", f"model=custom model._target_={__name__}.shaped"]
+)
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_regression_to_any_shape(on_arrays, model, offset):
+    amounts = (X - 5).reshape(-1, 2, 2) / 3 + offset
+    outcome = on_arrays(X, amounts, *model.split(), "lr=0.03", "epochs=3")
+    predicted = load_model(outcome.result["folder"], raw=True).predict(X[:20])
+    assert predicted.shape == (20, 2, 2)
+    r2 = metrics.r2_score(amounts[:20].reshape(20, 4), predicted.reshape(20, 4))
+    assert outcome.result["test_r2"] == pytest.approx(r2, rel=1e-3)
+    assert bool(outcome.result["warnings"]) == bool(offset) == (r2 < 0)
+
+
+def test_a_table_predicts_in_its_own_units(fa_run, tmp_path):
+    table = pd.DataFrame({"x": X[:, 0], "flag": X[:, 1] > 5})
+    table["Price"] = 1000 + 50 * table.x + 300 * table.flag
+    table.to_csv(tmp_path / "t.csv", sep=";", index=False)
+    own = "metric={_target_:sklearn.metrics.mean_absolute_error,name:mae,select:min}"
+    table_of = ("dataset=csv", "dataset.path=t.csv", "dataset.target=price")
+    result = fa_run(*table_of, "model.hidden=[]", "lr=0.3", "epochs=25", own).result
+    trained = load_model(result["folder"], raw=True)
+    for raw in (table, tmp_path / "t.csv", table.to_dict("records")):
+        assert trained.predict(raw)[:, 0] == pytest.approx(table.Price.to_numpy(), abs=20)
+    assert trained.predict({"FLAG": None, "x": None}).shape == (1, 1)
+    assert 0 < result["test_mae"] < 5
+    assert result["val_mae"] == min(r["val/mae"] for r in read_metrics(result) if "lr" in r)
+    assert result["test_mae"] > 20 * result["test_loss"] ** 0.5
+
+
+def test_images_are_predicted_from_files_and_arrays(fa_run, tmp_path):
+    pixels = RANDOM.integers(0, 100, (20, 6, 4, 3), dtype=np.uint8)
+    paths = [tmp_path / "p" / ["dark", "light"][n % 2] / f"{n}.png" for n in range(20)]
+    pixels[1::2] += 150
+    for path, image in zip(paths, pixels, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(path)
+    result = fa_run(
+        "dataset=folder", "dataset.path=p", "model=mlp", "val_fraction=0", "epochs=9"
+    ).result
+    trained = load_model(result["folder"], raw=True)
+    assert result["test_accuracy"] == 100
+    for raw in (paths, list(map(Image.open, paths)), pixels, pixels.transpose(0, 3, 1, 2)):
+        assert trained.predict(raw).tolist() == ["dark", "light"] * 10
+        assert abs(trained.encode(raw).std() - 1) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model=mlp", "model=transformer"),
+        ("loss=mse", "does not suit"),
+        ("top_k=99", "top_k=99"),
+        ("model.norm=batch", "model.norm"),
+        ("dataset.task=regression", "task"),
+    ],
+)
+def test_what_has_no_meaning_for_text(fa_run, tmp_path, overrides, message):
+    (tmp_path / "t.txt").write_text(TEXT)
+    assert message in fa_run.error("dataset=text", "dataset.path=t.txt", overrides)
