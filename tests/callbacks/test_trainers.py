@@ -81,7 +81,9 @@ def hugging_face_case(causal):
     mask = (torch.arange(5) < torch.tensor([5, 5, 2, 3])[:, None]).long()
     if causal:
         still = {f"{part}_pdrop": 0 for part in ("resid", "embd", "attn")}
-        config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=2, n_head=2, **still)
+        config = transformers.GPT2Config(
+            vocab_size=11, n_embd=8, n_layer=2, n_head=2, tie_word_embeddings=False, **still
+        )
         model, labels = transformers.GPT2LMHeadModel(config), tokens.where(mask > 0, -100)
         targets = F.pad(labels[:, 1:], (0, 1), value=-100)
     else:
@@ -91,7 +93,7 @@ def hugging_face_case(causal):
         )
         model = transformers.DistilBertForSequenceClassification(config)
         labels = targets = torch.tensor([0, 1, 1, 0])
-    return model, {"input_ids": tokens, "attention_mask": mask}, labels, targets
+    return model.double(), {"input_ids": tokens, "attention_mask": mask}, labels, targets
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -126,9 +128,16 @@ def test_hugging_face_accumulates_and_resumes(causal, tmp_path):
     def loss_fn(output, y):
         return F.cross_entropy(output.logits.flatten(0, -2), y.flatten())
 
-    fit(1)
-    expected = plain_loop(*attached(), loss_fn, [(x, targets)] * 2)
-    assert_same(fit(2, seed=9, resume_from_checkpoint=True), expected, 1e-3)
+    def changes(weights):
+        return {name: weights[name] - start for name, start in base.state_dict().items()}
+
+    (weights, feedback), plain = fit(1), plain_loop(*attached(), loss_fn, [(x, targets)])[0]
+    # Trainer may count more labels than a causal model predicts. The hidden layers must follow.
+    head = "lm_head.weight" if causal else "classifier.weight"
+    factor = changes(weights)[head].norm() / changes(plain)[head].norm()
+    assert float(factor) in [pytest.approx(n, rel=1e-4) for n in ([1, 11 / 15] if causal else [1])]
+    assert_same(changes(weights), {k: factor * v for k, v in changes(plain).items()}, 1e-5)
+    assert_same(fit(2, seed=9, resume_from_checkpoint=True)[1], feedback, 0)
     (tmp_path / "checkpoint-2" / "rule.pt").unlink()
     with pytest.raises(fa_runner.SetupError, match="resume_from"):
         fit(3, resume_from_checkpoint=True)
