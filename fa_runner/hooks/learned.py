@@ -63,10 +63,17 @@ class Learned:
         self._unsettled = set(self._own)
 
     @staticmethod
-    def _before_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for learned in list(Learned._watched):
-            learned._before_step(held)
+    def _before_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        def settle() -> Any:
+            loss = closure() if closure else None  # it makes the passes of this step
+            held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            for learned in list(Learned._watched):
+                learned._before_step(held)
+            return loss
+
+        return (args[:1], {**kwargs, "closure": settle}) if closure else settle()
 
     def _before_step(self, held: set[int]) -> None:
         self._weights_stepped |= any(id(weight) in held for weight in self._weights)
