@@ -49,16 +49,22 @@ def alignment(
     preconditioned = preconditioner.precondition(gradients) if preconditioner else None
     angles = {}
     for layer in rule.plan.flow.called:
-        true_gradient = true_gradients.get(layer.weight)
+        true_gradient = _of_weight(layer, true_gradients)
         angles[layer.name] = {
-            "gradient": angle(gradients.get(layer.weight), true_gradient),
+            "gradient": angle(_of_weight(layer, gradients), true_gradient),
             "delta": angle(deltas.get(layer), true_deltas.get(layer)),
             "weight": weight_angles.get(layer),
         }
         if preconditioned is not None:
-            after = preconditioned.get(layer.weight)
+            after = _of_weight(layer, preconditioned)
             angles[layer.name]["preconditioned"] = angle(after, true_gradient)
     return angles
+
+
+def _of_weight(layer: Layer, gradients: Mapping[Tensor, Tensor]) -> Tensor | None:
+    """A computed weight is updated through all of its parameters together."""
+    parts = [gradients[p].flatten() for p in layer.weight_parameters() if p in gradients]
+    return torch.cat(parts) if parts else None
 
 
 def angle(first: Tensor | None, second: Tensor | None) -> float | None:
@@ -108,11 +114,11 @@ def _measure(
 
 def _weight_angles(rule: AttachedRule) -> dict[Layer, float | None]:
     feedback = rule.circuit.feedback
-    by_weight = {link.layer.weight: link for link in rule.circuit.links if link.layer}
+    by_weight = {link.layer.weight_identity: link for link in rule.circuit.links if link.layer}
     angles = {
-        layer: angle(layer.weight, by_weight[layer.weight].effective())
+        layer: angle(layer.weight, by_weight[layer.weight_identity].effective())
         for layer in rule.plan.layers
-        if layer.weight in by_weight and layer.name in feedback
+        if layer.weight_identity in by_weight and layer.name in feedback
     }
     tapped = rule.plan.tapped_nodes()
     for node in rule.plan.flow.nodes:

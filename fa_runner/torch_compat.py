@@ -1,6 +1,7 @@
 """Every private API of PyTorch that we use, so that an upgrade has one file to check."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -26,6 +27,24 @@ def output_shape(node: Any) -> tuple[int, ...]:
     return tuple(node._input_metadata[0].shape)
 
 
+def selected_index(node: Any) -> int | None:
+    """Which entry an autograd node of `select` took."""
+    return getattr(node, "_saved_index", None) if node.name() == "SelectBackward0" else None
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that see this thread's calls."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def unseen_by_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def version(tensor: Tensor) -> int:
     """How often the tensor was changed in place."""
     return tensor._version
@@ -33,6 +52,11 @@ def version(tensor: Tensor) -> int:
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own, without evaluating any that is computed."""
+    return module._parameters
 
 
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:

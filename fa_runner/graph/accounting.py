@@ -5,14 +5,11 @@ shift or an embedding does not.
 """
 
 import math
-import re
 
-from fa_runner.graph.dataflow import Node
-from fa_runner.graph.operations import mixes_features
+from fa_runner.graph.dataflow import Node, downstream
+from fa_runner.graph.operations import CUSTOM, JOINING, MIXING, NORMALISING, SHIFTING, SUMMING
 
-# These match autograd's names for the operations.
-_JOINING = re.compile(r"^(Cat|Stack|IndexPut|CopySlices)(Backward|$)|Norm")
-_SHIFTING = re.compile(r"^(Add|Sub|Where)Backward")
+_HARMLESS = JOINING | NORMALISING
 
 
 def account_for_parameters(nodes: list[Node], vectors: set[str]) -> None:
@@ -25,7 +22,7 @@ def account_for_parameters(nodes: list[Node], vectors: set[str]) -> None:
             continue
         names, tables = _gather(node, carried), _gather(node, looked_up)
         data = [source for source in node.inputs if source not in carried]
-        mixing = not node.layer and mixes_features(node.operation)
+        mixing = not node.layer and node.operation in MIXING
         if node.inputs and not (data or mixing or node.weighted):
             carried[node] = names
             continue
@@ -38,7 +35,7 @@ def account_for_parameters(nodes: list[Node], vectors: set[str]) -> None:
         if mixing:
             matrices = [name for name in names if name not in vectors]
             node.hidden_weights = [*(matrices or names), *tables]
-        elif names and not node.weighted and not _JOINING.search(node.operation):
+        elif names and not node.weighted and node.operation not in _HARMLESS:
             node.hidden_weights = _weights_in_disguise(node, data, vectors)
 
 
@@ -49,13 +46,15 @@ def _gather(node: Node, names: dict[Node, list[str]]) -> list[str]:
 def _weights_in_disguise(node: Node, data: list[Node], vectors: set[str]) -> list[str]:
     """A product or a distance may be written as a broadcast and a sum."""
     matrices = [name for name in node.reads if name not in vectors]
-    if _SHIFTING.search(node.operation):
+    if node.operation in SHIFTING:
         spreads_data = all(math.prod(source.shape) < math.prod(node.shape) for source in data)
         return matrices if spreads_data else []
     sums_features = any(
-        user.operation.startswith(("Sum", "Mean"))
+        user.operation in SUMMING
         and user.shape in (node.shape[:-1], (*node.shape[:-1], 1))
         and user.shape[-1:] != node.shape[-1:]
-        for user in node.users
+        for user in downstream([node], lambda n: not (n.port and n.port.call))
     )
-    return matrices or (node.reads if sums_features else [])
+    # Nothing is known of a custom function. With a vector it may be a scale, if it keeps the shape.
+    reshapes = node.operation.startswith(CUSTOM) and all(n.shape != node.shape for n in data)
+    return matrices or (node.reads if sums_features or reshapes else [])

@@ -3,20 +3,53 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor, nn
+
+from fa_runner.graph.operations import LOOKUPS
 from fa_runner.layers.base import Layer
+from fa_runner.layers.interception import Interception
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a function, known by the module that returned last before it."""
+
+    after: str
+    anchors: tuple[nn.Module, ...] = field(repr=False)  # what `after` names
+    visit: int  # which return of it, from 1
+    visits: int
+    function: str | None  # None is that return itself, of a weight that has no module of its own
+    ordinal: int  # which call of this function since then, from 1
+    entered: tuple[str, ...]  # the modules that have been entered since then, and not left
+    stepwise: bool  # `visits` may change with the length of a sequence
+
+    @property
+    def name(self) -> str:
+        visit = f"@{self.visit}" if self.visits > 1 else ""
+        ordinal = f".{self.ordinal}" if self.ordinal > 1 else ""
+        return f"{self.after}{visit}:{self.function or 'output'}{ordinal}"
 
 
 @dataclass(frozen=True)
 class Port:
-    """A module's first input or output: a place where a hook can stand."""
+    """Where a hook can stand: at a module's first input or output, or after a `call` inside it."""
 
     module: str
     at_input: bool
     shape: tuple[int, ...]
     channels_last: bool
+    call: Call | None = None
+
+    @staticmethod
+    def at(tensor: Tensor, module: str, at_input: bool = False, call: Call | None = None) -> "Port":
+        channels_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+        return Port(module, at_input, tuple(tensor.shape), channels_last, call)
 
     @property
     def name(self) -> str:
+        if self.call:
+            return self.call.name
         return f"{self.module}:input" if self.at_input else self.module
 
 
@@ -27,6 +60,7 @@ class Node:
     slots: list[int] = field(default_factory=list)  # which output of each input node is read
     users: list["Node"] = field(default_factory=list, repr=False)
     shape: tuple[int, ...] = ()  # of its first output
+    index: int | None = None  # the entry that it selects along an axis
     layer: Layer | None = None
     width: int = 0  # a layer's output channels
     port: Port | None = None
@@ -37,7 +71,7 @@ class Node:
 
     @property
     def is_embedding(self) -> bool:
-        return self.operation.startswith("Embedding")
+        return self.operation in LOOKUPS
 
     @property
     def weighted(self) -> bool:
@@ -53,11 +87,20 @@ class Dataflow:
     nodes: list[Node]  # every node stands after its inputs
     outputs: list[Node]
     output_shape: tuple[int, ...] | None  # None unless the model returns one tensor
+    returned: list[tuple[int, ...]]  # the shapes of all tensors that it returns
     called: list[Layer]  # in the order of their first calls
     vectors: set[str]  # parameters with at most one axis longer than 1
+    interception: Interception  # has to be installed, for the layers that functions apply
 
     def visits(self, port: str) -> list[Node]:
         return [node for node in self.nodes if node.port and node.port.name == port]
+
+    def stands_alone(self, node: Node) -> bool:
+        """Whether this is a port that a pass reaches once, and the cheapest hook on its tensor."""
+        if node.port is None or len(self.visits(node.port.name)) > 1:
+            return False
+        twins = node.users if node.port.call and len(node.users) == 1 else []
+        return not any(map(self.stands_alone, twins))
 
     def final_nodes(self) -> set[Node]:
         """The nodes with no weight between them and the output, on any path."""

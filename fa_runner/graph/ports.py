@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fa_runner.graph.call_hooks import CallHook
 from fa_runner.graph.dataflow import Port
 from fa_runner.layers import calls
 
@@ -18,6 +19,8 @@ def hook_port(model: nn.Module, port: Port, change: Change) -> Any:
     The result has `remove()`.
     """
     module = model.get_submodule(port.module)
+    if port.call:
+        return CallHook(module, port.call, change)
     if port.at_input:
         return module.register_forward_pre_hook(partial(_at_input, change), with_kwargs=True)
     return module.register_forward_hook(partial(_at_output, change))

@@ -1,19 +1,25 @@
 """Attaching a rule to a model."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, require_choice
+from fa_runner.graph.dataflow import Dataflow
 from fa_runner.graph.dry_run import dry_run
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.boundary import has_rule
 from fa_runner.hooks.circuit import family_of
 from fa_runner.hooks.guards import SHARDED
+from fa_runner.hooks.padding import attention_mask
+from fa_runner.layers.calls import tensors_in
 from fa_runner.layers.discovery import find_layers
 from fa_runner.planning.assignment import Assignment, Mode, make_rule
+from fa_runner.planning.notes import inner_note
 from fa_runner.planning.plan import Plan, make_plan
 from fa_runner.planning.tap_search import UnclearBatchAxis
 from fa_runner.torch_compat import is_sharded
@@ -28,7 +34,7 @@ def attach(
     output: str | None = None,
     taps: Sequence[str] | None = None,
     tap_position: str = "activation",
-    inner: Mode = "FA",
+    inner: Mode | None = None,
     layers: Mapping[str, Mode] | None = None,
     backprop: Sequence[str] = (),
     bias_fraction_bits: int | None = None,
@@ -40,44 +46,76 @@ def attach(
     accounts for every weight; one that the rule cannot reach is an error, unless `backprop` names
     it. `layers` gives parts of the model other rules. A direct rule sends its signal to `taps`,
     found by default after each activation (or, with `tap_position="input"`, at the next layer's
-    input) and at the outputs of residual blocks, inside which `inner` applies. `output` names the
-    module that gives the logits. `options` go to the rule.
+    input) and at the outputs of residual blocks, inside which `inner` applies: FA, with a warning,
+    if none is given. `output` names the module that gives the logits. `options` go to the rule.
     """
     _require_attachable(model)
     require_choice("tap_position", tap_position, ("activation", "input"))
     patterns = {**(layers or {}), **dict.fromkeys(_names(backprop), "BP")}
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     names += [name for name, _ in model.named_modules() if name]
-    assignment = Assignment(make_rule(mode, options), patterns, inner, names)
+    assignment = Assignment(make_rule(mode, options), patterns, inner or "FA", names)
     for rule in assignment.rules():
         family_of(rule)
         rule.check()
 
-    found, exposures = find_layers(model)
+    # What may use backprop needs no hooks, and keeps PyTorch's own kernels.
+    left = {name for name in names if assignment.is_named(name) and assignment[name].transports}
+    found, exposures = find_layers(model, left)
+    openings: list[Any] = list(exposures)
     for exposure in exposures:
         exposure.install()
 
     def plan_for(inputs: Any) -> Plan:
-        flow, names = dry_run(model, found, inputs), None if taps is None else _names(taps)
-        return make_plan(
+        flow, names = dry_run(model, found, inputs, left), None if taps is None else _names(taps)
+        plan = make_plan(
             model, found, flow, assignment, output=output, taps=names, tap_position=tap_position
         )
+        plan.samples = plan.samples or _samples(inputs, flow)
+        return plan
 
     try:
         try:
             plan = plan_for(example)
         except UnclearBatchAxis as unclear:
             try:
-                plan = plan_for(_resized(example))
+                plan = plan_for(example := _resized(example))
             except SetupError:
                 raise unclear from None
-        return AttachedRule(
-            model, plan, exposures, seed=seed, bias_fraction_bits=bias_fraction_bits
-        )
+        _tell_batch_from_time(plan, example, lambda x: dry_run(model, found, x, left))
+        if inner is None and taps is None and (note := inner_note(plan)):
+            advice = f"Say inner='{assignment.inner.name}' if that is meant, or name the taps."
+            warnings.warn(f"{note} {advice}", stacklevel=2)
+        openings.insert(0, plan.flow.interception)
+        plan.flow.interception.install()
+        return AttachedRule(model, plan, openings, seed=seed, bias_fraction_bits=bias_fraction_bits)
     except BaseException:
-        for exposure in exposures:
-            exposure.remove()
+        for opening in openings:
+            opening.remove()
         raise
+
+
+def _samples(example: Any, flow: Dataflow) -> int | None:
+    mask = attention_mask(example) if isinstance(example, Mapping) else None
+    shapes = [*([] if mask is None else [mask.shape]), *flow.returned]
+    shapes += [tensor.shape for tensor in tensors_in(example)]
+    return next((shape[0] for shape in shapes if shape), None)
+
+
+def _tell_batch_from_time(plan: Plan, example: Any, run: Callable[[Any], Dataflow]) -> None:
+    """Where the two are equal in size, the layers' input shapes come from a second example."""
+    layers, readout = plan.flow.called, plan.readout
+    shapes = [layer.input_shape or () for layer in layers]
+    if not any(len(shape) == 3 and shape[0] == shape[1] == plan.samples for shape in shapes):
+        return
+    with suppress(SetupError):
+        flow = run(resized := _resized(example))
+        if [layer.name for layer in flow.called] == [layer.name for layer in layers]:
+            shapes = [layer.input_shape or () for layer in flow.called]
+            logits = flow.visits(readout.module) if readout else []
+            plan.samples = logits[0].shape[0] if logits else _samples(resized, flow)
+    for layer, shape in zip(layers, shapes, strict=True):
+        layer.input_shape = shape
 
 
 def _resized(example: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fa_runner.hooks.path import Board
+from fa_runner.layers.advice import accept_backprop
 from fa_runner.layers.calls import tensors_in
 from fa_runner.torch_compat import children, is_sharded
 
@@ -20,7 +21,11 @@ class Guards:
         self._modules = [(n, m, type(m), dict(children(m))) for n, m in model.named_modules()]
         read = {name for node in plan.flow.nodes for name in node.reads}
         accounted = {parameter for name, parameter in model.named_parameters() if name in read}
-        self._layers = [ly for ly in plan.detached_layers() if ly.weight not in accounted]
+        self._layers = [
+            layer
+            for layer in plan.detached_layers()
+            if accounted.isdisjoint(layer.weight_parameters())
+        ]
         self._is_backprop = all(rule.transports for rule in plan.assignment.rules())
 
     def begin_pass(self) -> None:
@@ -40,15 +45,18 @@ class Guards:
 
     def end_pass(self, output: Any) -> None:
         called = self._state.called
-        idle = {layer.weight: layer.name for layer in self._layers if layer not in called}
+        idle = {
+            p: ly.name for ly in self._layers if ly not in called for p in ly.weight_parameters()
+        }
         if not idle:
             return
         for layer in called:
-            idle.pop(layer.weight, None)
+            for parameter in layer.weight_parameters():
+                idle.pop(parameter, None)
         for weight in _leaves(output) & idle.keys():
             raise RuntimeError(
                 f"The weight of '{idle[weight]}' was used without calling that layer, so backprop "
-                f"would pass through it. Accept that with backprop=['{idle[weight]}']."
+                f"would pass through it. {accept_backprop([idle[weight]])}."
             )
 
 

@@ -4,16 +4,19 @@ The input is detached before the layer runs, so the native kernel gives the outp
 weight's gradient, and δW is never computed.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.cut import Detacher
 from fa_runner.hooks.padding import real_rows
 from fa_runner.hooks.path import Board, Path
 from fa_runner.hooks.refusals import refuse_second_derivative
 from fa_runner.layers import calls
+from fa_runner.layers.advice import pasteable
 from fa_runner.layers.base import Layer
 from fa_runner.rules.base import LayerwiseRule
 from fa_runner.rules.feedback import Feedback
@@ -27,17 +30,25 @@ class LayerwisePath(Path):
         super().__init__(rule, board)
         self._relays: list[_Relay] = []
         self._stale = False
-        links: dict[Tensor, Feedback] = {}  # one for each weight, however often it is shared
-        for layer in board.plan.relaying_layers(rule):
-            name = f"{layer.name}.weight" if layer.name in board.feedback else layer.name
-            if layer.weight not in links:
-                link = links[layer.weight] = board.draw(name, layer.weight.detach(), rule, layer)
+        layers, tap_names = board.plan.relaying_layers(rule), set(board.feedback)
+        if rule.learns_feedback:
+            _refuse_computed_weights(rule, layers)
+        links: dict[Hashable, Feedback] = {}  # one for each weight, however often it is shared
+        for layer in layers:
+            name = f"{layer.name}.weight" if layer.name in tap_names else layer.name
+            if (link := links.get(layer.weight_identity)) is None:
+                link = board.draw(name, layer.weight.detach(), rule, layer)
+                links[layer.weight_identity] = link
                 rule.prepare(link.matrix.detach(), layer.weight.detach(), link)
                 link.matrix.data.copy_(link.effective())
-            board.feedback[name] = links[layer.weight]
-            self._relays.append(_Relay(layer, self, links[layer.weight]))
-        self._links = list(links.values()) if rule.defines("refresh", LayerwiseRule) else []
-        self._links += [f for f in links.values() if "mask" in f.state and f not in self._links]
+            board.feedback[name] = link
+            self._relays.append(_Relay(layer, self, link))
+        refreshes = rule.defines("refresh", LayerwiseRule)
+        changing = [link for link in links.values() if refreshes or "mask" in link.state]
+        # A computed weight is known only once a pass has applied it.
+        self._computed = [link for link in changing if link.layer and link.layer.computed]
+        self._links = [link for link in changing if link not in self._computed]
+        self._due: set[Feedback] = set()
 
     def install(self) -> list[Any]:
         return [handle for relay in self._relays for handle in relay.install()]
@@ -45,6 +56,8 @@ class LayerwisePath(Path):
     def begin_pass(self) -> None:
         # A model in eval mode may still be trained, which only a backward pass shows.
         self._stale = True
+        if self._computed:
+            self._due = set(self._computed)
         if self.state.training or torch.compiler.is_compiling():
             self.refresh_if_stale()
 
@@ -54,12 +67,27 @@ class LayerwisePath(Path):
             for link in self._links:
                 self.refresh(link)
 
+    def refresh_if_due(self, link: Feedback) -> None:
+        if self._computed and link in self._due:
+            self._due.remove(link)
+            self.refresh(link)
+
     @torch.no_grad()
     def refresh(self, link: Feedback) -> None:
         assert link.layer is not None
         self.rule.refresh(link.matrix.detach(), link.layer.weight.detach(), link)
         if "mask" in link.state:
             link.matrix.data.mul_(link.state["mask"])
+
+
+def _refuse_computed_weights(rule: LayerwiseRule, layers: list[Layer]) -> None:
+    if names := list(dict.fromkeys(layer.name for layer in layers if layer.computed)):
+        advice = pasteable("layers", dict.fromkeys(names, "FA"))
+        raise SetupError(
+            f"{rule.name} gives B the update of W, but the weight of {listing(names)} is computed "
+            "from other parameters, and has none.\n"
+            f"Give those layers another rule, as in {advice}."
+        )
 
 
 class _ThroughFeedback(torch.autograd.Function):
@@ -77,6 +105,7 @@ class _ThroughFeedback(torch.autograd.Function):
         relay.path.state.witness()
         if not torch.compiler.is_compiling():
             relay.path.refresh_if_stale()
+            relay.path.refresh_if_due(relay.feedback)
         signal = relay.feedback.send(delta, lambda d, b: relay.layer.input_gradient(d, shape, b))
         return delta, signal if ctx.real is None else signal * ctx.real, None, None
 
@@ -109,6 +138,9 @@ class _Relay(Detacher):
                 self.path.refresh(self.feedback)
             else:
                 self.path._stale = True
+                self.path._due.add(self.feedback)
+        elif self.feedback.layer is self.layer and self._state.training and self._state.active:
+            self.path.refresh_if_due(self.feedback)
         return detached
 
     def _join(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:

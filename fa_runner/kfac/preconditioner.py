@@ -1,6 +1,7 @@
 """K-FAC (Martens and Grosse 2015) for any rule."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from fa_runner.errors import SetupError, require_choice
 from fa_runner.hooks.attached import AttachedRule, require_attached
 from fa_runner.kfac.collector import Collector
 from fa_runner.kfac.structure import find_structure
-from fa_runner.planning.plan import NAME_THE_OUTPUT
+from fa_runner.planning.unreached import name_the_output
 from fa_runner.ranks import world_size
 
 
@@ -51,7 +52,9 @@ class KFAC:
         if min(factor_every, inverse_every, max_forward_block, max_backward_block) < 1:
             raise SetupError("K-FAC's intervals and block sizes must be 1 or more.")
         if rule.plan.readout is None:
-            raise SetupError(f"K-FAC needs the model's logits. {NAME_THE_OUTPUT} (in attach)")
+            raise SetupError(
+                f"K-FAC needs the logits, from attach. {name_the_output(rule.plan.flow)}"
+            )
         if loss == "ce" and rule.plan.readout.outputs == 1:
             raise SetupError("One output has no softmax. Give K-FAC loss='bce' or loss='mse'.")
         for obstacle in filter(None, (r.kfac_obstacle() for r in rule.plan.assignment.rules())):
@@ -60,7 +63,8 @@ class KFAC:
         self._factor_every, self._inverse_every = factor_every, inverse_every
         self._step_control, self._max_kl = step_control, max_kl
         self._passes, self._steps = rule.board.state, 0
-        self._structure = find_structure(
+        self._find_structure = partial(
+            find_structure,
             rule.model,
             rule.plan.flow,
             blocks=(
@@ -72,16 +76,18 @@ class KFAC:
         )
         self._untracked = [(n, p) for n, p in rule.model.named_parameters() if not p.requires_grad]
         self._tracked = [p for p in rule.model.parameters() if p.requires_grad]
-        self._collector = Collector(
+        self._make_collector = partial(
+            Collector,
             rule,
             rule.plan.readout,
-            self._structure,
             loss=loss,
             fisher=fisher,
             seed=seed,
             # Other ranks' samples, and a fixed-point sum, are in the gradient but not in a and δ.
             keep_parts=from_activations and world_size() == 1 and not rule.sums_biases_exactly,
         )
+        self._structure = self._find_structure()
+        self._collector = self._make_collector(self._structure)
 
     @property
     def structure(self) -> dict[str, str]:
@@ -95,7 +101,7 @@ class KFAC:
                 raise RuntimeError(f"'{name}' was frozen when this KFAC was made. Make a new one.")
         self._update_curvature()
         gradients: dict[Tensor, Tensor] = {p: p.grad for p in self._tracked if p.grad is not None}
-        parts, self._collector.parts = self._collector.parts, {}
+        parts = self._collector.take_parts()
         updates: dict[Tensor, Tensor] = {}
         for block in self._structure.kronecker:
             if len(parts.get(block, ())) == 1:
@@ -127,13 +133,14 @@ class KFAC:
         return {"steps": self._steps, "draws": self._collector.draws, "moments": moments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        moments, saved = self._structure.moments(), state["moments"]
-        if len(moments) != len(saved) or any(
-            part["mean"] is not None and part["mean"].shape != moment.shape
-            for moment, part in zip(moments, saved, strict=True)
-        ):
-            raise SetupError("The saved K-FAC state is of another model or other options.")
-        for moment, part in zip(moments, saved, strict=True):
+        saved = state["moments"]
+        if not self._structure.fits(saved):
+            older = self._find_structure(native_only=True)
+            if not older.fits(saved):
+                raise SetupError("The saved K-FAC state is of another model or other options.")
+            self._collector.remove()
+            self._structure, self._collector = older, self._make_collector(older)
+        for moment, part in zip(self._structure.moments(), saved, strict=True):
             moment.load_state_dict(part)
         self._steps, self._collector.draws = state["steps"], state["draws"]
         self._schedule()

@@ -1,9 +1,10 @@
 """Finding the Kronecker factors of every parameter in the dry run's graph."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.graph.dataflow import Dataflow, Node
 from fa_runner.kfac.blocks import DiagonalBlock, KroneckerBlock
 from fa_runner.kfac.factor import Factor, Moment
+from fa_runner.layers.advice import pasteable
 from fa_runner.layers.base import Layer, MatrixLayer
 
 _COPIES = 3  # the running mean, its inverse, and the sum on its way into the mean
@@ -24,6 +26,13 @@ class Structure:
     def moments(self) -> list[Moment]:
         factors = [f for block in self.kronecker for f in (block.forward, block.backward) if f]
         return [*dict.fromkeys(factors), *(block.moment for block in self.diagonal)]
+
+    def fits(self, saved: Sequence[Mapping[str, Any]]) -> bool:
+        moments = self.moments()
+        return len(moments) == len(saved) and all(
+            part["mean"] is None or part["mean"].shape == moment.shape
+            for moment, part in zip(moments, saved, strict=True)
+        )
 
     def megabytes(self) -> float:
         sizes = (math.prod(moment.shape) * moment.dtype.itemsize for moment in self.moments())
@@ -45,8 +54,12 @@ def find_structure(
     blocks: tuple[int, int],
     memory_limit_mb: float,
     diagonal: Sequence[str],
+    native_only: bool = False,
 ) -> Structure:
-    """`blocks` are the largest block sizes of A and of G; 0 leaves a factor out."""
+    """`blocks` are the largest block sizes of A and of G; 0 leaves a factor out.
+
+    With `native_only`, the weights of GRUs, RNNs and functions are diagonal, as in older states.
+    """
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     trainable = {p: name for p, name in names.items() if p.requires_grad}
     for pattern in diagonal:
@@ -55,7 +68,13 @@ def find_structure(
                 f"'{pattern}' names no parameter. {suggestion(pattern, names.values())}"
             )
     free = {p for p, n in trainable.items() if not any(fnmatchcase(n, d) for d in diagonal)}
-    members = _kronecker_members(flow, names, free)
+    # The factors of a computed weight are not those of the parameters that take the step.
+    layers = [ly for ly in flow.called if ly.native or not (native_only or ly.computed)]
+    others = {p for ly in flow.called if ly not in layers for p in ly.parameters()}
+    read = {name for node in flow.nodes for name in node.reads}
+    members = _kronecker_members(
+        layers, others | {p for p in names if names[p] in read}, names, free
+    )
     covered = {p for _, weight, bias in members for p in (weight, bias)}
     diagonals = [
         DiagonalBlock(p, Moment(name, tuple(p.shape), p))
@@ -78,23 +97,27 @@ def find_structure(
 Member = tuple[list[MatrixLayer], Tensor | None, Tensor | None]
 
 
-def _kronecker_members(flow: Dataflow, names: dict[Tensor, str], free: set[Tensor]) -> list[Member]:
+def _kronecker_members(
+    called: list[Layer], used_outside: set[Tensor], names: dict[Tensor, str], free: set[Tensor]
+) -> list[Member]:
     """Each block's layers, weight and bias."""
     users: dict[Tensor, list[Layer]] = {}
-    for layer in flow.called:
+    for layer in called:
         for parameter in layer.parameters():
             users.setdefault(parameter, []).append(layer)
-    used_outside = {name for node in flow.nodes for name in node.reads}
     factored: dict[Tensor, list[MatrixLayer]] = {}
     for parameter, layers in users.items():
         if parameter not in free:
             continue
         kinds = {(layer.kind, getattr(layer, "groups", 1)) for layer in layers}
-        if len(kinds) > 1 or names[parameter] in used_outside:
+        if len(kinds) > 1 or parameter in used_outside:
+            if not any(layer.native for layer in layers):
+                continue
+            advice = pasteable("diagonal", [names[parameter]], "preconditioner")
             raise SetupError(
                 f"K-FAC cannot factor '{names[parameter]}': {listing(ly.name for ly in layers)} "
                 "shares it with a different kind of operation.\n"
-                f"Untie it, or approximate it with diagonal=['{names[parameter]}']."
+                f"Untie it, or approximate it with {advice}."
             )
         if matrix_layers := [layer for layer in layers if isinstance(layer, MatrixLayer)]:
             factored[parameter] = matrix_layers

@@ -1,23 +1,29 @@
 """`nn.MultiheadAttention`, with its projections open to hooks."""
 
+from inspect import signature
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fa_runner.layers.exposed import ExposedForward
+from fa_runner.layers.exposed import ExposedForward, is_parameter
 
 _SEPARATE_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+_PARAMETERS = "in_proj_weight in_proj_bias out_proj_weight out_proj_bias bias_k bias_v".split()  # noqa: SIM905
+_OPTIONS = ("key_padding_mask", "need_weights", "attn_mask", "average_attn_weights", "is_causal")
 
 
 class ExposedAttention(ExposedForward):
     def __init__(self, name: str, module: nn.MultiheadAttention) -> None:
         super().__init__(name, module)
-        if module.in_proj_weight is not None:
+        if module.kdim == module.vdim == module.embed_dim:
             self.expose("in_proj_weight", "in_proj_bias")
         else:
             for weight in _SEPARATE_WEIGHTS:
                 self.expose(weight, None)
         self.projections["out_proj"] = module.out_proj
+        self._computes |= not is_parameter(module.out_proj, "weight")
 
     def forward(
         self,
@@ -60,6 +66,23 @@ class ExposedAttention(ExposedForward):
         if not batched:
             return output[:, 0], None if weights is None else weights[0]
         return output.transpose(0, 1) if attention.batch_first else output, weights
+
+    def in_place_of(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is not F.multi_head_attention_forward:
+            return None
+        attention, given = self.module, signature(func).bind(*args, **kwargs).arguments
+        weights = [given.get(name) for name in (*_PARAMETERS, *_SEPARATE_WEIGHTS)]
+        settings = given["num_heads"], given["add_zero_attn"], given["dropout_p"]
+        own = attention.num_heads, attention.add_zero_attn, attention.dropout
+        if settings != own or given["static_k"] is not None or not self.holds(weights):
+            return None
+        inputs = [given[name] for name in ("query", "key", "value")]
+        flipped = attention.batch_first and inputs[0].ndim == 3
+        laid_out = {id(x): x.transpose(0, 1) if flipped else x for x in inputs}
+        query, key, value = (laid_out[id(x)] for x in inputs)
+        options = {name: given[name] for name in _OPTIONS if name in given}
+        output, scores = self.forward(query, key, value, **options)
+        return output.transpose(0, 1) if flipped else output, scores
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:
         if "in_proj_weight" in self.projections:

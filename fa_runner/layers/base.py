@@ -7,12 +7,15 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor, nn
 
+from fa_runner.layers.stand_in import StandIn
+
 
 class Layer(ABC):
     """One weight, applied as a linear map z = W a + b. Hooks go on `module`."""
 
     kind: str
     channel_axis = -1
+    native = True  # a module type that is known as a whole; K-FAC's older states have only these
     time_major = False  # rows that join batch and time go step by step
     steps = 0  # 1 if it is called once for each position in turn, and -1 if from the last
 
@@ -32,7 +35,22 @@ class Layer(ABC):
         return getattr(self.module, self._bias_name, None) if self._bias_name else None
 
     def parameters(self) -> list[Tensor]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+        return self.weight_parameters() + ([] if self.bias is None else [self.bias])
+
+    def weight_parameters(self) -> list[Tensor]:
+        """The weight, or the parameters from which it is computed."""
+        return self.module.sources() if isinstance(self.module, StandIn) else [self.weight]
+
+    @property
+    def computed(self) -> bool:
+        """If so, `weight` is a copy of what the last call applied."""
+        return isinstance(self.module, StandIn) and self.module.computed
+
+    @property
+    def weight_identity(self) -> Hashable:
+        """Equal for layers that share their weight."""
+        part = self.module.origin.part if isinstance(self.module, StandIn) else ()
+        return frozenset(self.weight_parameters()), part, self.weight.shape
 
     @abstractmethod
     def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:

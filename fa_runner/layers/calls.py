@@ -12,6 +12,11 @@ from fa_runner.torch_compat import buffers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_SYNONYMS = {
+    **{f"{side}{name}": name for name in ("add", "sub", "mul", "pow") for side in "ir"},
+    **dict.fromkeys(("truediv", "itruediv", "rtruediv", "idiv", "rdiv"), "div"),
+}
+
 
 def as_arguments(inputs: Any) -> Arguments:
     """A tensor, a tuple of arguments or a dict of keyword arguments."""
@@ -58,6 +63,20 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
     elif hasattr(value, "__dataclass_fields__"):
         yield from tensors_in(vars(value))
+
+
+def function_name(func: Any) -> str:
+    """The same for `F.relu`, `torch.relu`, `Tensor.relu_` and, likewise, an operator's forms."""
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        name = getattr(func.__self__, "__name__", "")
+    return _SYNONYMS.get(name.strip("_"), name.strip("_"))
+
+
+def spellings_of(name: str) -> tuple[str, ...]:
+    """The inverse of `function_name`, for code that the compiler has to follow."""
+    names = [name, *(other for other, meant in _SYNONYMS.items() if meant == name)]
+    return tuple(form.format(it) for it in names for form in ("{}", "{}_", "_{}", "__{}__"))
 
 
 def alias(tensor: Tensor) -> Tensor:

@@ -20,26 +20,27 @@ _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 
 class Conv(MatrixLayer):
-    module: Any
+    """`like` is a convolution with the same window, for a `module` that is none itself."""
 
-    def __init__(self, name: str, module: Any) -> None:
+    def __init__(self, name: str, module: Any, like: Any = None) -> None:
         super().__init__(name, module)
-        self.rank = len(module.kernel_size)
+        self._conv = like or module
+        self.rank = len(self._conv.kernel_size)
         self.kind = f"conv{self.rank}d"
         self.channel_axis = -1 - self.rank
-        self.groups = module.groups
+        self.groups = self._conv.groups
 
     @property
     def geometry(self) -> Hashable:
-        conv = self.module
+        conv = self._conv
         window = (conv.kernel_size, conv.stride, conv.dilation, conv.groups)
         return (*window, conv.padding, conv.padding_mode)
 
     def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
-        return convolve(self.module, inputs, matrix)
+        return convolve(self._conv, inputs, matrix)
 
     def input_gradient(self, delta: Tensor, shape: torch.Size, matrix: Tensor) -> Tensor:
-        conv = self.module
+        conv = self._conv
         plain_padding = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
         if not plain_padding or len(shape) != self.rank + 2:
             return super().input_gradient(delta, shape, matrix)
@@ -48,7 +49,7 @@ class Conv(MatrixLayer):
         )
 
     def input_rows(self, inputs: Tensor) -> Tensor:
-        conv = self.module
+        conv = self._conv
         mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
         patches = F.pad(inputs, padding_of(conv), mode=mode)
         if patches.ndim == self.rank + 1:
@@ -62,15 +63,14 @@ class Conv(MatrixLayer):
 
 
 class ConvTranspose(Layer):
-    module: Any
-
-    def __init__(self, name: str, module: Any) -> None:
+    def __init__(self, name: str, module: Any, like: Any = None) -> None:
         super().__init__(name, module)
-        self.rank = len(module.kernel_size)
+        self._conv = like or module
+        self.rank = len(self._conv.kernel_size)
         self.kind = f"conv{self.rank}d, transposed"
         self.channel_axis = -1 - self.rank
 
     def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
-        conv = self.module
+        conv = self._conv
         geometry = (conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation)
         return _TRANSPOSED[self.rank - 1](inputs, matrix, None, *geometry)

@@ -44,7 +44,7 @@ class CustomLayer(Layer):
         self.kind = type(module).__name__
         self.channel_axis = description.channel_axis
         self._linear_map = description.linear_map
-        if not hasattr(module, description.weight):
+        if description.weight not in dir(module):
             raise SetupError(
                 f"'{name}' has no parameter '{description.weight}'. "
                 "Give its name as register_layer(..., weight=...)."

@@ -1,15 +1,25 @@
 """Opening up modules whose fused kernels hide their weights from hooks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 
 from fa_runner.layers.base import Layer
 from fa_runner.layers.linear import Linear
-from fa_runner.torch_compat import has_hooks
+from fa_runner.torch_compat import function_modes, has_hooks
+
+
+def is_parameter(module: nn.Module, name: str) -> bool:
+    """Reading a computed weight may change the module, as spectral norm's iteration does."""
+    if parametrize.is_parametrized(module, name):
+        return False
+    return isinstance(getattr(module, name, None), nn.Parameter)
 
 
 class Projection(nn.Module):
@@ -38,10 +48,23 @@ class ExposedForward(ABC):
         self.name, self.module = name, module
         self.layers: list[Layer] = []
         self.projections: dict[str, nn.Module] = {}
+        self.overridden = False  # the module is of a subclass with its own `forward`
+        self._computes = False
 
-    def expose(self, weight: str, bias: str | None) -> None:
+    def expose(self, weight: str, bias: str | None) -> Layer:
+        """A weight that is computed is left to interception, which sees its `F.linear`."""
         projection = self.projections[weight] = Projection(self.module, weight, bias)
-        self.layers.append(Linear(f"{self.name}.{weight}".lstrip("."), projection))
+        layer = Linear(f"{self.name}.{weight}".lstrip("."), projection)
+        if is_parameter(self.module, weight):
+            self.layers.append(layer)
+        else:
+            self._computes = True
+        return layer
+
+    def holds(self, tensors: Iterable[Tensor | None]) -> bool:
+        """Whether these are the module's own parameters."""
+        own = {id(parameter) for parameter in self.module.parameters()}
+        return all(tensor is None or id(tensor) in own for tensor in tensors)
 
     def install(self) -> None:
         self.module.forward = self
@@ -50,10 +73,37 @@ class ExposedForward(ABC):
         del self.module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hooked = any(map(has_hooks, self.projections.values()))
-        if hooked and torch.is_grad_enabled():
-            return self.forward(*args, **kwargs)
+        if torch.is_grad_enabled():
+            if self._computes and function_modes():
+                with parametrize.cached():  # once for all steps, as the fused kernel has it
+                    return self._opened(*args, **kwargs)
+            if any(map(has_hooks, self.projections.values())):
+                return self._opened(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _opened(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._rerouted if self.overridden else self.forward)(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _rerouted(self, *args: Any, **kwargs: Any) -> Any:
+        with _Rerouting(self):
+            return type(self.module).forward(self.module, *args, **kwargs)
 
     @abstractmethod
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def in_place_of(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The result, if this is the fused kernel's call that the base class makes. Else None."""
+
+
+class _Rerouting(TorchFunctionMode):
+    """A subclass's `forward` runs as it is, until its base class comes to the fused kernel."""
+
+    def __init__(self, exposure: ExposedForward) -> None:
+        super().__init__()
+        self._exposure = exposure
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._exposure.in_place_of(func, args, kwargs or {})
+        return func(*args, **(kwargs or {})) if result is None else result

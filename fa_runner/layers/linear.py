@@ -35,3 +35,12 @@ class TransposedLinear(Linear):
 
     def as_weight(self, matrix: Tensor) -> Tensor:
         return matrix[0].T
+
+
+class VectorLinear(Linear):
+    """Has one output, and stores its weight as a vector."""
+
+    kind = "linear, vector"
+
+    def as_matrix(self, weight: Tensor) -> Tensor:
+        return weight[None, None]

@@ -1,97 +1,110 @@
-"""`nn.LSTM` and `nn.LSTMCell`, unrolled so that hooks see every step."""
+"""`nn.LSTM`, `nn.GRU` and `nn.RNN`, unrolled so that hooks see every step."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
+from fa_runner.layers.cells import State, has_cell, step_of
 from fa_runner.layers.exposed import ExposedForward
 
-State = tuple[Tensor, Tensor]
+_KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
-def _advance(gates: Tensor, cell: Tensor) -> State:
-    write, forget, candidate, read = gates.chunk(4, -1)
-    cell = forget.sigmoid() * cell + write.sigmoid() * candidate.tanh()
-    return read.sigmoid() * cell.tanh(), cell
-
-
-class ExposedLSTMCell(ExposedForward):
-    def __init__(self, name: str, module: nn.LSTMCell) -> None:
-        super().__init__(name, module)
-        self.expose("weight_ih", "bias_ih")
-        self.expose("weight_hh", "bias_hh")
-
-    def forward(self, input: Tensor, hx: State | None = None) -> State:
-        hidden, cell = hx or (input.new_zeros(*input.shape[:-1], self.module.hidden_size),) * 2
-        gates = self.projections["weight_ih"](input) + self.projections["weight_hh"](hidden)
-        return _advance(gates, cell)
-
-
-class ExposedLSTM(ExposedForward):
-    def __init__(self, name: str, module: nn.LSTM) -> None:
+class ExposedRecurrence(ExposedForward):
+    def __init__(self, name: str, module: nn.RNNBase) -> None:
         super().__init__(name, module)
         directions = ["", "_reverse"] if module.bidirectional else [""]
         self._suffixes = [[f"l{i}{d}" for d in directions] for i in range(module.num_layers)]
         for suffix in (suffix for level in self._suffixes for suffix in level):
-            self.expose(f"weight_ih_{suffix}", f"bias_ih_{suffix}")
-            self.expose(f"weight_hh_{suffix}", f"bias_hh_{suffix}")
+            self.expose(f"weight_ih_{suffix}", f"bias_ih_{suffix}").time_major = True
+            self.expose(f"weight_hh_{suffix}", f"bias_hh_{suffix}").steps = _order(suffix)
             if module.proj_size:
-                self.expose(f"weight_hr_{suffix}", None)
+                self.expose(f"weight_hr_{suffix}", None).steps = _order(suffix)
+        for layer in self.layers:
+            layer.native = has_cell(module)
 
     def forward(
-        self, input: Tensor | PackedSequence, hx: State | None = None
-    ) -> tuple[Tensor | PackedSequence, State]:
-        lstm = self.module
-        if isinstance(input, PackedSequence):
-            start = None if hx is None else lstm.permute_hidden(hx, input.sorted_indices)
-            data, state = self._unroll(input.data, input.batch_sizes.tolist(), start)
-            packed = PackedSequence(data, *input[1:])
-            return packed, lstm.permute_hidden(state, input.unsorted_indices)
-        if input.ndim == 2:
-            start = None if hx is None else (hx[0][:, None], hx[1][:, None])
-            data, (hidden, cell) = self._unroll(input, [1] * len(input), start)
-            return data, (hidden[:, 0], cell[:, 0])
-        steps = input.transpose(0, 1) if lstm.batch_first else input
-        data, state = self._unroll(steps.flatten(0, 1), [steps.shape[1]] * len(steps), hx)
-        output = data.unflatten(0, steps.shape[:2])
-        return output.transpose(0, 1) if lstm.batch_first else output, state
+        self, input: Tensor | PackedSequence, hx: Tensor | State | None = None
+    ) -> tuple[Tensor | PackedSequence, Tensor | State]:
+        output, state = self._run(input, (hx,) if isinstance(hx, Tensor) else tuple(hx or ()))
+        return output, state if has_cell(self.module) else state[0]
 
-    def _unroll(self, data: Tensor, sizes: list[int], start: State | None) -> tuple[Tensor, State]:
+    def in_place_of(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func not in _KERNELS or kwargs:
+            return None
+        packed = isinstance(args[3], list | tuple)
+        start, weights = args[1 + packed], args[2 + packed]
+        if not self.holds(weights):
+            return None
+        start = (start,) if isinstance(start, Tensor) else tuple(start)
+        output, state = (
+            self._unroll(args[0], args[1].tolist(), start) if packed else self._run(args[0], start)
+        )
+        return output, *state
+
+    def _run(
+        self, input: Tensor | PackedSequence, start: State
+    ) -> tuple[Tensor | PackedSequence, State]:
+        if isinstance(input, PackedSequence):
+            start = _reordered(start, input.sorted_indices)
+            data, state = self._unroll(input.data, input.batch_sizes.tolist(), start)
+            return PackedSequence(data, *input[1:]), _reordered(state, input.unsorted_indices)
+        if input.ndim == 2:
+            data, state = self._unroll(input, [1] * len(input), tuple(s[:, None] for s in start))
+            return data, tuple(part[:, 0] for part in state)
+        batch_first = self.module.batch_first
+        steps = input.transpose(0, 1) if batch_first else input
+        data, state = self._unroll(steps.flatten(0, 1), [steps.shape[1]] * len(steps), start)
+        output = data.unflatten(0, steps.shape[:2])
+        return output.transpose(0, 1) if batch_first else output, state
+
+    def _unroll(self, data: Tensor, sizes: list[int], start: State) -> tuple[Tensor, State]:
         """Works on the packed layout: the rows of each step in turn, `sizes[t]` at step t."""
-        lstm = self.module
-        if start is None:
-            shape = (lstm.num_layers * len(self._suffixes[0]), sizes[0])
-            hidden = data.new_zeros(*shape, lstm.proj_size or lstm.hidden_size)
-            start = hidden, data.new_zeros(*shape, lstm.hidden_size)
+        network = self.module
+        shape = (network.num_layers * len(self._suffixes[0]), sizes[0])
+        widths = [network.proj_size or network.hidden_size, network.hidden_size]
+        expected = [(*shape, width) for width in widths[: 1 + has_cell(network)]]
+        start = start or tuple(data.new_zeros(size) for size in expected)
+        if (given := [tuple(part.shape) for part in start]) != expected:
+            raise RuntimeError(f"Expected a hidden state of size {expected}, got {given}.")
         finals: list[State] = []
         for depth, suffixes in enumerate(self._suffixes):
             if depth:
-                data = F.dropout(data, lstm.dropout, lstm.training)
+                data = F.dropout(data, network.dropout, network.training)
             outputs = []
             for suffix in suffixes:
-                state = start[0][len(finals)], start[1][len(finals)]
-                output, state = self._sweep(suffix, data, sizes, state)
+                output, state = self._sweep(
+                    suffix, data, sizes, tuple(s[len(finals)] for s in start)
+                )
                 outputs.append(output)
                 finals.append(state)
             data = torch.cat(outputs, -1)
-        return data, (torch.stack([h for h, _ in finals]), torch.stack([c for _, c in finals]))
+        return data, tuple(torch.stack(parts) for parts in zip(*finals, strict=True))
 
     def _sweep(
         self, suffix: str, data: Tensor, sizes: list[int], state: State
     ) -> tuple[Tensor, State]:
-        order = -1 if suffix.endswith("_reverse") else 1
-        hidden, cell = state
-        outputs = []
+        order, step, outputs = _order(suffix), step_of(self.module), []
+        recurrent = self.projections[f"weight_hh_{suffix}"]
         for drive in self.projections[f"weight_ih_{suffix}"](data).split(sizes)[::order]:
-            active = len(drive)
-            gates = drive + self.projections[f"weight_hh_{suffix}"](hidden[:active])
-            new_hidden, new_cell = _advance(gates, cell[:active])
+            active, all_active = len(drive), len(drive) == len(state[0])
+            new = state if all_active else tuple(part[:active] for part in state)
+            new = step(drive, recurrent(new[0]), new)
             if self.module.proj_size:
-                new_hidden = self.projections[f"weight_hr_{suffix}"](new_hidden)
-            outputs.append(new_hidden)
-            if active < len(hidden):
-                new_hidden = torch.cat([new_hidden, hidden[active:]])
-                new_cell = torch.cat([new_cell, cell[active:]])
-            hidden, cell = new_hidden, new_cell
-        return torch.cat(outputs[::order]), (hidden, cell)
+                new = self.projections[f"weight_hr_{suffix}"](new[0]), *new[1:]
+            outputs.append(new[0])
+            if not all_active:
+                new = tuple(torch.cat([a, b[active:]]) for a, b in zip(new, state, strict=True))
+            state = new
+        return torch.cat(outputs[::order]), state
+
+
+def _order(suffix: str) -> int:
+    return -1 if suffix.endswith("_reverse") else 1
+
+
+def _reordered(state: State, order: Tensor | None) -> State:
+    return state if order is None else tuple(part.index_select(1, order) for part in state)

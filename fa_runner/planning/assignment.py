@@ -73,6 +73,13 @@ class Assignment:
         matching = [pattern for pattern in self._patterns if _matches(name, pattern)]
         return self._patterns[max(matching, key=len)] if matching else self.default
 
+    def is_named(self, name: str) -> bool:
+        return any(_matches(name, pattern) for pattern in self._patterns)
+
+    def accepted(self) -> list[str]:
+        """The patterns of the parts that use backprop."""
+        return [pattern for pattern, rule in self._patterns.items() if rule.transports]
+
     def accept_backprop(self, name: str) -> None:
         self._patterns[name] = self._rule("BP")
 

@@ -9,15 +9,15 @@ from torch import nn
 
 from fa_runner.errors import SetupError, listing
 from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, upstream
+from fa_runner.layers.advice import pasteable
 from fa_runner.layers.base import Layer
 from fa_runner.layers.linear import Linear
 from fa_runner.planning.assignment import Assignment
 from fa_runner.planning.readout import Readout, find_readout
 from fa_runner.planning.tap_search import TapSearch
 from fa_runner.planning.taps import Tap
+from fa_runner.planning.unreached import name_the_output, refuse_hidden_weights
 from fa_runner.rules.base import Rule
-
-NAME_THE_OUTPUT = "Name the module that gives the logits, as in output='lm_head'."
 
 
 @dataclass
@@ -88,7 +88,8 @@ def make_plan(
     taps: Sequence[str] | None,
     tap_position: str,
 ) -> Plan:
-    _refuse_hidden_weights(model, layers, flow, assignment)
+    ordered = list(dict.fromkeys([*flow.called, *layers]))
+    refuse_hidden_weights(model, ordered, flow, assignment)
     final = flow.final_nodes()
     output_layers = list(dict.fromkeys(n.name for n in flow.nodes if n.layer and n in final))
     found = find_readout(model, flow, output)
@@ -96,9 +97,10 @@ def make_plan(
     chosen: dict[Tap, Rule] = {}
     feature_reader = None
     if found is None and (direct or assignment.default.owns_pass):
-        raise SetupError(f"The model does not return its logits alone. {NAME_THE_OUTPUT}")
+        raise SetupError(f"The model does not return its logits alone. {name_the_output(flow)}")
     if direct and found:
-        chosen = _choose_taps(TapSearch(flow, *found), assignment, taps, tap_position)
+        search = TapSearch(flow, *found)
+        chosen = _choose_taps(search, assignment, taps, tap_position)
         if any(rule.projects_features for rule in direct):
             feature_reader = _feature_reader(found[1])
             assignment.accept_backprop(feature_reader.name)
@@ -114,13 +116,12 @@ def make_plan(
             served = [name for name in hidden if assignment[name] is rule]
             if served and rule not in chosen.values():
                 raise SetupError(
-                    f"{rule.name} has no tap for {listing(dict.fromkeys(served))}: no module's "
-                    "output carries all that lies between them and the output layer. "
-                    "Name one with taps=[...], or use a layerwise rule."
+                    f"{rule.name} has no tap for {listing(dict.fromkeys(served))}: no one tensor "
+                    "carries all that lies between them and the output layer. "
+                    f"{_name_taps(search)}, or use a layerwise rule."
                 )
         if any(rule.update_in_forward and tap.over_time for tap, rule in chosen.items()):
             raise SetupError("update_in_forward cannot serve a tap that is reached at every step.")
-    ordered = list(dict.fromkeys([*flow.called, *layers]))
     frozen = _frozen_parameters(model, flow, assignment)
     readout, samples = (found[0], found[2][0]) if found else (None, None)
     return Plan(
@@ -128,9 +129,19 @@ def make_plan(
     )
 
 
+def _name_taps(search: TapSearch) -> str:
+    names = search.in_branches()
+    return (
+        f"Tap each branch with {pasteable('taps', names)}" if names else "Name one with taps=[...]"
+    )
+
+
 def _feature_reader(node: Node) -> Linear:
-    while node.port:
-        node = node.inputs[0]
+    # The bias of `x @ w + b` changes nothing of the gradient at x.
+    while node.port or (node.reads and node.operation == "AddBackward0" and not node.weighted):
+        node = next(
+            (source for source in node.inputs if source.shape == node.shape), node.inputs[0]
+        )
     if not isinstance(node.layer, Linear):
         raise SetupError("error_at=features needs logits that come straight from a linear layer.")
     return node.layer
@@ -156,25 +167,6 @@ def _choose_taps(
     return chosen
 
 
-def _refuse_hidden_weights(
-    model: nn.Module, layers: list[Layer], flow: Dataflow, assignment: Assignment
-) -> None:
-    hidden = [name for node in flow.nodes for name in node.hidden_weights]
-    known = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    seen = flow.vectors | {node.parameter for node in flow.nodes}
-    # A matrix that the example did not use may be used in any way by another input.
-    hidden += [n for n, p in model.named_parameters() if id(p) not in known and n not in seen]
-    everything_frozen = all(rule.freezes for rule in assignment.rules())
-    refused = [name for name in dict.fromkeys(hidden) if not assignment[name].transports]
-    if refused and not everything_frozen:
-        owners = list(dict.fromkeys(name.rpartition(".")[0] or name for name in refused))
-        raise SetupError(
-            f"{assignment[refused[0]].name} cannot reach {listing(refused)}: not applied by a "
-            "layer type that it knows, so backprop would pass through.\n"
-            f"Accept that with backprop={owners[:4]}, or describe the layer with register_layer."
-        )
-
-
 def _frozen_parameters(
     model: nn.Module, flow: Dataflow, assignment: Assignment
 ) -> list[nn.Parameter]:
@@ -194,9 +186,14 @@ def _frozen_parameters(
         if assignment[name].freezes or (assignment[name].per_layer and id(p) not in in_layers)
     }
     shared = [name for name, p in frozen.items() if id(p) in in_output & in_hidden]
-    if shared:
+    # A tied weight learns as the output layer's alone, if no signal passes that layer.
+    last = [node for node in flow.nodes if node.weighted and node not in below_output]
+    if shared and not all(
+        node.layer and not assignment[node.name].relays and not assignment[node.name].tapped
+        for node in last
+    ):
         raise SetupError(
             f"shallow cannot both train and freeze {listing(shared)}, which the output layer "
-            "shares with a hidden one. Untie them."
+            "shares with a hidden one. Untie them, or use shallow for the whole model."
         )
     return [p for p in frozen.values() if p.requires_grad and id(p) not in in_output]

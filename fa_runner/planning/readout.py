@@ -1,7 +1,6 @@
 """Where a model gives its logits, and how errors and targets are laid out there."""
 
 import math
-import re
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.graph.dataflow import Dataflow, Node, nearest_weights
+from fa_runner.graph.operations import RESHAPING, SQUASHING
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def find_readout(
 
 def _final_squashing(node: Node) -> Node | None:
     while len(node.inputs) == 1 and not node.weighted:
-        if re.search("Softmax|Sigmoid", node.operation):
+        if node.operation in SQUASHING:
             return node
         node = node.inputs[0]
     return None
@@ -98,8 +98,8 @@ def _final_squashing(node: Node) -> Node | None:
 def _last_module_output(node: Node) -> str | None:
     while len(node.inputs) == 1 and not node.weighted:
         node = node.inputs[0]
-        if node.port and not node.port.at_input:
+        if node.port and not (node.port.at_input or node.port.call):
             return node.port.name
-        if not re.search(r"^port$|View|Reshape|Squeeze", node.operation):
+        if node.operation not in RESHAPING:
             break
     return None

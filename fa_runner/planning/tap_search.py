@@ -1,11 +1,12 @@
 """Choosing taps from the dry run, and checking those that a user names."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, nearest_weights, upstream
-from fa_runner.graph.operations import is_passive
+from fa_runner.planning.placement import after_activation, at_module, choose_port
 from fa_runner.planning.readout import Readout
 from fa_runner.planning.taps import Tap
 
@@ -24,14 +25,19 @@ class TapSearch:
             if node.port:
                 self._visits.setdefault(node.port.name, []).append(node)
 
-    def automatic(self, position: str) -> Iterator[Tap]:
+    def automatic(self, position: str) -> list[Tap]:
         """One tap between each two layers that no skip connection joins."""
+        return list(self._on_trunk(position)) or list(self._at_every_step(position))
+
+    def _on_trunk(self, position: str) -> Iterator[Tap]:
         seen: set[Node] = set()
-        weights_before, total = {}, 0
+        weights_before, total, merges = {}, 0, set()
         for node in self._flow.bottlenecks(self._end):
             added = ({node} | upstream([node], seen.__contains__)) - seen
             seen |= added
             weights_before[node] = total = total + sum(found.weighted for found in added)
+            if any(found.weighted for found in added):
+                merges.add(node)
         candidates = [
             node
             for node, weights in weights_before.items()
@@ -41,15 +47,65 @@ class TapSearch:
             and self._leading[0] in node.port.shape[: max(1, min(2, len(node.port.shape) - 1))]
         ]
         for _, members in groupby(candidates, weights_before.get):
-            *earlier, chosen = members
-            while position == "activation" and earlier and _passive_between(earlier[-1], chosen):
-                chosen = earlier.pop()
-            yield self._describe([chosen])
+            ports = list(members)
+            if chosen := choose_port(ports, merges, position, self._alike):
+                modules = list(filter(at_module, ports))
+                former = choose_port(modules, merges, position, self._alike)
+                name = former.port.name if former and former.port else None
+                yield replace(self._describe([chosen]), formerly=name)
+
+    def _at_every_step(self, position: str) -> Iterator[Tap]:
+        """For a loop over time that runs all layers in each step, as a spiking network's does."""
+        groups: dict[frozenset[str], list[Node]] = {}
+        for name, visits in self._visits.items():
+            if len(visits) > 1 and at_module(visits[0]) and self._cuts_all_steps(name):
+                feeders = frozenset(node.name for node in nearest_weights(visits[-1]))
+                groups.setdefault(feeders, []).append(visits[-1])
+        for ports in groups.values():
+            ports.sort(key=self._position.__getitem__)
+            chosen = after_activation(ports) if position == "activation" else ports[-1]
+            assert chosen.port is not None
+            yield self._describe(self._visits[chosen.port.name])
+
+    def _cuts_all_steps(self, name: str) -> bool:
+        try:
+            visits = set(self._checked_visits(name))
+        except SetupError:
+            return False
+        below = {node.name for visit in visits for node in nearest_weights(visit)}
+        above = upstream([self._end], visits.__contains__) | {self._end}
+        passed = any(node.weighted and node.name in below for node in above)
+        return not passed and all(node.shape[:1] == self._leading[:1] for node in visits)
+
+    def _alike(self, first: Node, second: Node) -> bool:
+        try:
+            one, other = self._describe([first]), self._describe([second])
+        except UnclearBatchAxis:
+            raise
+        except SetupError:
+            return True
+        return (one.sequence, one.width) == (other.sequence, other.width)
 
     def named(self, names: Sequence[str]) -> list[Tap]:
         taps = [self._describe(self._checked_visits(name)) for name in dict.fromkeys(names)]
         self._refuse_bypasses({node for tap in taps for node in self._visits[tap.name]})
         return taps
+
+    def in_branches(self) -> list[str]:
+        """Names for a model with no trunk: in each branch, a place just before an output layer."""
+        last = [self._end] if self._end.weighted else nearest_weights(self._end)
+        feeding = upstream(last, lambda node: node.weighted)
+        found: dict[frozenset[Node], list[Node]] = {}
+        for node in sorted(feeding, key=self._position.__getitem__):
+            if node.port and len(self._visits[node.port.name]) == 1:
+                found.setdefault(frozenset(nearest_weights(node)), []).append(node)
+        ports = [after_activation(nodes).port for weights, nodes in found.items() if weights]
+        names = [port.name for port in ports if port]
+        try:
+            self.named(names)
+        except SetupError:
+            return []
+        return names
 
     def last_weight(self, tap: Tap) -> Node:
         return max(nearest_weights(self._visits[tap.name][0]), key=self._position.__getitem__)
@@ -58,7 +114,7 @@ class TapSearch:
         visits = self._visits.get(name)
         if not visits:
             raise SetupError(
-                f"Tap '{name}' is no module whose tensor leads to the output. "
+                f"Tap '{name}' names no tensor that leads to the output. "
                 + suggestion(name, self._visits)
             )
         feeders = {frozenset(n.name for n in nearest_weights(visit)) for visit in visits}
@@ -120,11 +176,6 @@ class TapSearch:
                 "Give an example whose batch size differs from its length."
             )
         return matches.index(True)
-
-
-def _passive_between(first: Node, last: Node) -> bool:
-    between = upstream([last], lambda node: node is first) - {first}
-    return all(is_passive(node.operation, len(node.inputs)) for node in between)
 
 
 def _is_feature_map(node: Node, port: Port) -> bool:

@@ -18,6 +18,7 @@ class Wire:
 
 
 Signals = dict[tuple[str, str], None]  # (how, sender) pairs, as an ordered set
+_NONE = ("no signal", "")
 
 
 def describe_wiring(model: nn.Module, plan: Plan) -> list[Wire]:
@@ -27,7 +28,7 @@ def describe_wiring(model: nn.Module, plan: Plan) -> list[Wire]:
         for name, kind, parameters in _parts(model, node):
             reaching = signals.setdefault((name, kind), {})
             if any(parameter.requires_grad for parameter in parameters):
-                reaching.update(arriving[node])
+                reaching.update(arriving[node] or {_NONE: None})
     for layer in plan.layers:
         signals.setdefault((layer.name, layer.kind), {("not reached", ""): None})
     return [Wire(*part, _in_words(found) or "frozen") for part, found in signals.items()]
@@ -48,7 +49,7 @@ def _parts(model: nn.Module, node: Node) -> Iterator[tuple[str, str, list[Tensor
 
 def _arriving_signals(plan: Plan) -> dict[Node, Signals]:
     """What reaches each node's output."""
-    tapped = plan.tapped_nodes()
+    tapped, cut = plan.tapped_nodes(), set(plan.cut_layers())
     arriving: dict[Node, Signals] = {node: {} for node in plan.flow.nodes}
     for node in plan.flow.outputs:
         arriving[node]["true gradient", ""] = None
@@ -62,6 +63,8 @@ def _arriving_signals(plan: Plan) -> dict[Node, Signals]:
         passed = arriving[node]
         if node in tapped:
             passed = {(f"{plan.taps[tapped[node]].name} at tap", tapped[node].name): None}
+        elif node.layer in cut:
+            passed = {}
         elif node.layer or node.hidden_weights:
             rule = plan.assignment.passing(node.name)
             how = "backprop" if rule.transports or not node.layer else rule.name
@@ -73,6 +76,6 @@ def _arriving_signals(plan: Plan) -> dict[Node, Signals]:
 
 def _in_words(signals: Signals) -> str:
     senders: dict[str, list[str]] = {}
-    for how, sender in signals:
+    for how, sender in [pair for pair in signals if pair != _NONE] or signals:
         senders.setdefault(how, []).append(sender)
     return " + ".join(f"{how} {listing(names, most=2)}".strip() for how, names in senders.items())

@@ -29,15 +29,15 @@ class Sequence(nn.Module):
 
 
 class CellLoop(nn.Module):
-    def __init__(self):
+    def __init__(self, kind=nn.LSTMCell):
         super().__init__()
-        self.cell, self.head = nn.LSTMCell(6, 8), nn.Linear(8, 4)
+        self.cell, self.head = kind(6, 8), nn.Linear(8, 4)
 
     def forward(self, x):
         state = None
         for step in x.unbind(1):
             state = self.cell(step, state)
-        return self.head(state[0])
+        return self.head(state[0] if isinstance(state, tuple) else state)
 
 
 def encoder(**options):
@@ -64,6 +64,7 @@ def vgg():
     return model
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* no tap of their own")
 IMAGE, STEPS = (3, 32, 32), (3, 6)
 ARCHITECTURES = {
     "resnet18": (lambda: torchvision.models.resnet18(num_classes=4), IMAGE),
@@ -83,6 +84,10 @@ ARCHITECTURES = {
         STEPS,
     ),
     "nn.LSTMCell": (CellLoop, STEPS),
+    "nn.GRU": (lambda: Sequence(nn.GRU(8, 3, 2, batch_first=True, bidirectional=True), 6), STEPS),
+    "nn.RNN": (lambda: Sequence(nn.RNN(8, 7, 2, dropout=0.2), 7, 0), STEPS),
+    "nn.GRUCell": (lambda: CellLoop(nn.GRUCell), STEPS),
+    "nn.RNNCell": (lambda: CellLoop(nn.RNNCell), STEPS),
     "our lstm": (lambda: models.lstm(STEPS, 4, width=7, depth=2), STEPS),
     "our lstm, peepholes": (lambda: models.lstm(STEPS, 4, width=7, peepholes=True), STEPS),
     "our resnet": (lambda: models.resnet((3, 8, 8), 4, depth=8, width=4), (3, 8, 8)),
@@ -299,18 +304,22 @@ def test_exposed_attention_equals_pytorchs(data):
     )
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 @given(data=st.data())
-def test_exposed_lstm_equals_pytorchs(data):
+def test_exposed_recurrence_equals_pytorchs(kind, data):
     flags = {key: data.draw(st.booleans()) for key in ("bias", "bidirectional", "batch_first")}
-    depth, projected = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([0, 2]))
-    lstm = randomised(nn.LSTM(3, 5, depth, proj_size=projected, **flags))
+    options = {nn.LSTM: {"proj_size": [0, 2]}, nn.RNN: {"nonlinearity": ["tanh", "relu"]}}
+    flags |= {key: data.draw(st.sampled_from(it)) for key, it in options.get(kind, {}).items()}
+    depth, projected = data.draw(st.integers(1, 2)), flags.get("proj_size")
+    network = randomised(kind(3, 5, depth, **flags))
     form = data.draw(st.sampled_from(["batched", "unbatched", "packed"]))
     x = torch.randn((4, 3) if form == "unbatched" else (4, 4, 3), dtype=torch.float64)
     if form == "packed":
         x = pack_padded_sequence(x, [2, 4, 1, 3], enforce_sorted=False)
     leading = (depth * (1 + flags["bidirectional"]), *([] if form == "unbatched" else [4]))
     state = tuple(torch.randn(*leading, size, dtype=torch.float64) for size in (projected or 5, 5))
-    assert_exposed_like_native(lstm, x, data.draw(st.sampled_from([None, state])))
+    state = state if kind is nn.LSTM else state[0]
+    assert_exposed_like_native(network, x, data.draw(st.sampled_from([None, state])))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

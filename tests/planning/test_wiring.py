@@ -27,9 +27,18 @@ class Net(nn.Module):
         return self.head(self._middle[0](self, self.fc1(x)))
 
 
-class Doubling(nn.Linear):
-    def forward(self, x):
-        return F.linear(x, 2 * self.weight)
+class NormView(torch.autograd.Function):
+    """Its name has the words of harmless operations."""
+
+    @staticmethod
+    def forward(ctx, inputs, weight):
+        ctx.save_for_backward(inputs, weight)
+        return inputs @ weight.T
+
+    @staticmethod
+    def backward(ctx, delta):
+        inputs, weight = ctx.saved_tensors
+        return delta @ weight, delta.T @ inputs
 
 
 def square():
@@ -41,20 +50,14 @@ def signals(rule):
 
 
 HIDDEN = {
-    "functional": lambda: Net(lambda m, h: F.linear(h, m.part), part=square()),
-    "frozen": lambda: Net(lambda m, h: h @ m.part, part=square().requires_grad_(False)),
-    "perturbed": lambda: Net(lambda m, h: h @ (m.part + torch.ones(6, 6)), part=square()),
+    "custom function": lambda: Net(lambda m, h: NormView.apply(h, m.part), part=square()),
+    "custom function of a vector": lambda: Net(
+        lambda m, h: NormView.apply(h, m.part).expand(-1, 6), part=nn.Parameter(torch.ones(1, 6))
+    ),
+    "bilinear": lambda: Net(lambda m, h: m.part(h, h), part=nn.Bilinear(6, 6, 6)),
+    "frozen": lambda: Net(lambda m, h: torch.cdist(h, m.part), part=square().requires_grad_(False)),
+    "chosen by the data": lambda: Net(lambda m, h: h @ m.part[h[0].argsort()], part=square()),
     "broadcast": lambda: Net(lambda m, h: (h[:, None] * m.part).sum(2), part=square()),
-    "bypassed module": lambda: Net(lambda m, h: m.part.forward(h), part=nn.Linear(6, 6)),
-    "used twice": lambda: Net(lambda m, h: m.part(h) @ m.part.weight, part=nn.Linear(6, 6)),
-    "subclass": lambda: Net(lambda m, h: m.part(h), part=Doubling(6, 6)),
-    "gru": lambda: Net(lambda m, h: m.part(h[None])[0][0], part=nn.GRU(6, 6)),
-    "weight norm": lambda: Net(
-        lambda m, h: m.part(h), part=nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))
-    ),
-    "embedding as a matrix": lambda: Net(
-        lambda m, h: h @ m.part(torch.arange(6)).T, part=nn.Embedding(6, 6)
-    ),
     "prototypes": lambda: Net(lambda m, h: (h[:, None] - m.part).square().sum(2), part=square()),
     "vector readout": lambda: Net(
         lambda m, h: (h * m.part).sum(1, True).expand(-1, 6), part=nn.Parameter(torch.ones(6))
@@ -218,11 +221,16 @@ def test_a_shared_weight_has_one_feedback_matrix():
     assert_same(gradients(model, rule, x, y), backprop)
 
 
-def test_shallow_refuses_a_head_that_is_tied_to_a_hidden_layer():
-    model = nn.Sequential(nn.Embedding(4, 6), nn.Linear(6, 4))
-    model[1].weight = model[0].weight
+def test_shallow_trains_a_tied_weight_as_the_output_layers_alone():
+    model = nn.Sequential(nn.Embedding(4, 6), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 4)).double()
+    model[3].weight, tokens = model[0].weight, torch.arange(4)
     with pytest.raises(SetupError, match=r"both train and freeze 0\.weight"):
-        fa_runner.attach(model, "shallow", example=torch.arange(4))
+        fa_runner.attach(model, "FA", example=tokens, layers={"0": "shallow"})
+    rule = fa_runner.attach(model, "shallow", example=tokens)
+    found = gradients(model, rule, tokens, tokens)
+    error = (model(tokens).softmax(1) - torch.eye(4)) / 4
+    assert_same(found, {"0.weight": error.T @ model[:3](tokens), "3.bias": error.sum(0)})
+    assert signals(rule) == {"0": "no signal", "1": "frozen", "3": "true gradient"}
 
 
 def test_a_registered_layer():

@@ -1,0 +1,23 @@
+"""Ways out, written so that they can be pasted into Python or after fa-run."""
+
+import json
+import shlex
+from collections.abc import Iterable
+
+
+def pasteable(option: str, value: object, group: str = "mode") -> str:
+    override = shlex.quote(f"{group}.{option}={_in_hydra(value)}")
+    return f"{option}={value!r} (fa-run: {override})"
+
+
+def accept_backprop(names: Iterable[str]) -> str:
+    return f"Accept that with {pasteable('backprop', list(names))}"
+
+
+def _in_hydra(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{item}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_hydra, value))}]"
+    # A bare 0 would be a number.
+    return str(value) if str(value).isidentifier() else json.dumps(value)
