@@ -132,10 +132,11 @@ def test_hugging_face_accumulates_and_resumes(causal, tmp_path):
         return {name: weights[name] - start for name, start in base.state_dict().items()}
 
     (weights, feedback), plain = fit(1), plain_loop(*attached(), loss_fn, [(x, targets)])[0]
-    # Trainer may count more labels than a causal model predicts. The hidden layers must follow.
+    # Trainer may count labels that a causal model does not predict, or leave the division by two
+    # batches to a model that does not do it. Either way the hidden layers must follow the head.
     head = "lm_head.weight" if causal else "classifier.weight"
     factor = changes(weights)[head].norm() / changes(plain)[head].norm()
-    assert float(factor) in [pytest.approx(n, rel=1e-4) for n in ([1, 11 / 15] if causal else [1])]
+    assert float(factor) in [pytest.approx(n, rel=1e-4) for n in (1, 11 / 15 if causal else 2)]
     assert_same(changes(weights), {k: factor * v for k, v in changes(plain).items()}, 1e-5)
     assert_same(fit(2, seed=9, resume_from_checkpoint=True)[1], feedback, 0)
     (tmp_path / "checkpoint-2" / "rule.pt").unlink()
