@@ -44,6 +44,7 @@ def _record(
     with (
         calls.untouched(model),
         _as_in_training(model),
+        _without_kept_graphs(model),
         torch.enable_grad(),
         closing(Recorder(model, layers, left, applied)) as recorder,
     ):
@@ -82,6 +83,27 @@ def _as_in_training(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(False)
 
 
+@contextmanager
+def _without_kept_graphs(model: nn.Module) -> Iterator[None]:
+    """A state or a cache in an attribute brings no graph into the dry run, and takes none out."""
+    before = {module: dict(vars(module)) for module in model.modules()}
+    for module, attributes in before.items():
+        for name, value in attributes.items():
+            if isinstance(value, Tensor) and value.grad_fn:
+                vars(module)[name] = value.detach()
+    try:
+        yield
+    finally:
+        for module, attributes in before.items():
+            for name, value in list(vars(module).items()):
+                changed = value is not attributes.get(name)
+                both = calls.tensors_in((value, attributes.get(name))) if changed else ()
+                if any(tensor.grad_fn for tensor in both):
+                    del vars(module)[name]
+                    if name in attributes:
+                        vars(module)[name] = attributes[name]
+
+
 def _read_graph(model: nn.Module, recorder: Recorder, output: Any, lengths: set[int]) -> Dataflow:
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     ends = [tensor.grad_fn for tensor in calls.tensors_in(output) if tensor.grad_fn]
@@ -115,7 +137,9 @@ def _read_graph(model: nn.Module, recorder: Recorder, output: Any, lengths: set[
     vectors = {n for n, p in model.named_parameters() if sum(s > 1 for s in p.shape) <= 1}
     recorder.functions.finish(lengths)
     account_for_parameters(list(nodes.values()), vectors)
-    mark_steps(list(nodes.values()), recorder.called, lengths)
+    mark_steps(
+        [node for key, node in recorder.marks.items() if key in nodes], recorder.called, lengths
+    )
     return Dataflow(
         nodes=list(nodes.values()),
         outputs=[nodes[end] for end in ends],

@@ -50,10 +50,11 @@ UNBINDING = _nodes("Unbind Split SplitWithSizes")
 # What code writes between its modules, as opposed to an activation or a normalisation.
 ARITHMETIC = MIXING | JOINING | SHIFTING | SCALING | SUMMING | _nodes("Neg MaskedFill ScatterAdd")
 
-_POOLS = ("avg", "max", "lp", "adaptive_avg", "adaptive_max", "fractional_max")
+_POOLS = ("avg", "max", "lp", "adaptive_avg", "adaptive_max")
 # The functions that `nn`'s pooling and dropout modules call.
 THINNING_FUNCTIONS = frozenset(
     {f"{kind}_pool{rank}d" for kind in _POOLS for rank in (1, 2, 3)}
+    | {"fractional_max_pool2d", "fractional_max_pool3d"}
     | {f"dropout{rank}" for rank in ("", "1d", "2d", "3d")}
 )
 

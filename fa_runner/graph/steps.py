@@ -20,7 +20,7 @@ def sequence_lengths(example: Any) -> set[int]:
 
 
 def mark_steps(nodes: list[Node], called: Mapping[Layer, int], lengths: set[int]) -> None:
-    """`called` counts each layer's calls."""
+    """`nodes` are in the order of their making, and `called` counts each layer's calls."""
     for layer, times in called.items():
         rows = layer.channel_axis == -1 and len(layer.input_shape or ()) == 2
         if not (layer.steps or layer.time_major) and rows and times > 1 and times in lengths:

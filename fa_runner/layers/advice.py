@@ -16,8 +16,13 @@ def accept_backprop(names: Iterable[str]) -> str:
 
 def _in_hydra(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{item}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{_key(key)}:{item}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(_in_hydra, value))}]"
     # A bare 0 would be a number.
     return str(value) if str(value).isidentifier() else json.dumps(value)
+
+
+def _key(name: str) -> str:
+    """Hydra takes no quotes here, so a name that reads as a number becomes a glob for itself."""
+    return rf"\[{name[0]}\]{name[1:]}" if name.replace(".", "", 1).isdigit() else name

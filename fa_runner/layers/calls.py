@@ -98,7 +98,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     # Swapped, not copied back: a graph that is waiting for its backward pass may hold them.
     originals = [(own, dict(own)) for module in model.modules() if (own := buffers(module))]
     for own, kept in originals:
-        own.update({name: buffer.clone() for name, buffer in kept.items() if buffer is not None})
+        own.update({name: it.detach().clone() for name, it in kept.items() if it is not None})
     try:
         with global_streams_restored(next(model.parameters()).device):
             yield

@@ -75,7 +75,7 @@ class TapSearch:
         below = {node.name for visit in visits for node in nearest_weights(visit)}
         above = upstream([self._end], visits.__contains__) | {self._end}
         passed = any(node.weighted and node.name in below for node in above)
-        return not passed and all(node.shape[:1] == self._leading[:1] for node in visits)
+        return not passed and all(n.shape and n.shape[0] in self._leading[:2] for n in visits)
 
     def _alike(self, first: Node, second: Node) -> bool:
         try:

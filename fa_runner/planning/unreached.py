@@ -33,8 +33,9 @@ def name_the_output(flow: Dataflow) -> str:
     final = flow.final_nodes()
     last = [node.name for node in flow.nodes if node.layer and node in final]
     named = [name for name in last if len(flow.visits(name)) == 1]
-    example = f", as in {pasteable('output', named[-1])}" if named else " with output=..."
-    return f"Name the module that gives the logits{example}."
+    if not named:
+        return "Wrap it in a module that returns them alone, or name their module with output=..."
+    return f"Name the module that gives the logits, as in {pasteable('output', named[-1])}."
 
 
 def _widest_part(parameter: str, layers: list[Layer], assignment: Assignment) -> str:
