@@ -99,7 +99,7 @@ def _compare_scales(inputs: dict[str, Named], path: str, named: bool) -> list[st
 
 def _label_each_position(x: np.ndarray, y: np.ndarray, layout: str) -> bool:
     tokens = x.ndim == 2 and x.dtype.kind in "iu" and layout in ("auto", "tokens")
-    steps = x.ndim == 3 and layout in ("auto", "sequence")
+    steps = x.ndim == 3 and (layout == "sequence" or (layout == "auto" and x.dtype != np.uint8))
     fits = y.dtype.kind in "iu" and y.shape == x.shape[:2] and y[0].size > 1
     return (tokens or steps) and fits and not is_one_hot(y)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,7 @@ class Assembly:
     device: torch.device
     bf16: bool
     activations: footprint.Activations
+    spare_bytes: float
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
     skipped: int = 0  # the model's first children, whose features the batches already hold
@@ -86,7 +88,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     batch_size = min(settings.batch_size, len(splits.train))
     budget.count("the activations of batch_size samples", batch_size * activations.total)
     # If a matrix from the output to every unit might not fit, first see what the rule would draw.
-    if weightless and not budget.has_room(5 * (weights + data.outputs * activations.total)):
+    if weightless and 5 * (weights + data.outputs * activations.total) > budget.spare:
         budget.count("the feedback", _rehearsed_feedback(settings, weightless, example, task))
 
     rule = _attach_rule(settings, model, example, task)
@@ -94,6 +96,9 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     budget.count("the feedback", footprint.feedback_bytes(rule))
     budget.count("F3's stored errors", footprint.delayed_error_bytes(rule, len(splits.train)))
     budget.count("the noise of mode.mirror_samples", footprint.mirror_bytes(rule))
+    if task.own_metric:
+        held_out = max(len(splits.test), len(splits.val or ()))
+        budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
     kfac = _build_kfac(settings, rule, task)
     if kfac and task.own_loss:
         notes.append(f"K-FAC's curvature is that of loss={task.loss_name}, not of your own loss.")
@@ -109,6 +114,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         device,
         bf16=settings.precision == "bf16",
         activations=activations,
+        spare_bytes=budget.spare,
         recipe=recipe,
         notes=notes,
     )
@@ -128,7 +134,8 @@ def _recipe(settings: Settings, data: Data) -> dict[str, Any]:
 def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> int:
     """0 for a model that cannot run without values. What is truly wrong, the real one shows."""
     with contextlib.suppress(Exception), global_streams_restored(example.device):
-        rule = _attach_rule(settings, model, example.to("meta"), task)
+        with footprint.NothingAllocated():
+            rule = _attach_rule(settings, model, example.to("meta"), task)
         size = footprint.feedback_bytes(rule)
         rule.remove()
         return size

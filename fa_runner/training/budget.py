@@ -18,13 +18,14 @@ class Budget:
         self._limit = _device_limit(settings)
         self._needs: dict[str, float] = {}
 
-    def has_room(self, size: float) -> bool:
-        return sum(self._needs.values()) + size <= self._limit
+    @property
+    def spare(self) -> float:
+        return self._limit - sum(self._needs.values())
 
     def count(self, what: str, size: float) -> None:
         """In place of any earlier figure for the same thing."""
         self._needs[what] = size
-        if not self.has_room(0):
+        if self.spare < 0:
             largest = sorted(self._needs.items(), key=lambda need: -need[1])[:3]
             shares = "; ".join(f"{name} {_mb(size)}" for name, size in largest if size)
             raise SetupError(

@@ -48,6 +48,8 @@ def _context(settings: Settings, spec: dict[str, Any]) -> dict[str, Any]:
         holdout=(settings.dataset.test_fraction, settings.val_fraction),
         fitted=None,
     )
+    if clashing := sorted(context.keys() & spec.keys() - {"standardize"}):
+        raise SetupError(f"This data set has no option dataset.{clashing[0]}.")
     if "fitted" in context and (start := StartingPoint.of(settings)):
         context["fitted"] = start.checkpoint.get("encoding")
     return context

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.layers.calls import untouched
@@ -41,6 +42,15 @@ def activations(model: nn.Module, example: Tensor) -> Activations:
                 stack.enter_context(module.register_forward_hook(record))
             model(example)
     return Activations(math.ceil(max(sizes) / len(example)), sum(kept) // len(example))
+
+
+class NothingAllocated(TorchFunctionMode):
+    """Feedback is drawn on the CPU even for a model on the meta device, unless this is entered."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty:
+            kwargs = {**(kwargs or {}), "device": "meta"}
+        return func(*args, **(kwargs or {}))
 
 
 def feedback_bytes(rule: AttachedRule) -> int:

@@ -33,7 +33,8 @@ def reuse_frozen_features(assembly: Assembly) -> tuple[int, Splits]:
     one = frozen(splits.train.head(1)[0])
     parts = (splits.train, splits.val, splits.test)
     held = all(isinstance(part.samples, InMemory) for part in parts if part)
-    if not held or one.nbytes * sum(len(part) for part in parts if part) > LIMIT_BYTES:
+    room = min(LIMIT_BYTES, assembly.spare_bytes / 2)
+    if not held or one.nbytes * sum(len(part) for part in parts if part) > room:
         return 0, splits
 
     def features(split: Split) -> Split:

@@ -52,7 +52,8 @@ def _built(settings: Settings, input_shape: tuple[int, ...], outputs: int, **seq
     if _is_ours(settings) and not sequence.keys() <= sizes.keys():
         raise SetupError(
             "Tokens, and a target for each position, need model=transformer, model=lstm or "
-            "model=gru."
+            "model=gru. If an archive's numbers are features and amounts, set "
+            "dataset.task=regression."
         )
     return instantiate.call("model", build, **(sizes | instantiate.options_of(spec)))
 

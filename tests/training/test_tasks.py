@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from commands import read_metrics
-from loops import loop_on
+from loops import settings_for
 from nets import MODES
 from PIL import Image
 from sklearn import metrics
@@ -15,6 +15,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fa_runner import load_model
+from fa_runner.training.assembly import assemble
+from fa_runner.training.datasets import load_data
+from fa_runner.training.loop import Loop
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(5, 3, (120, 4))
@@ -52,9 +55,10 @@ def test_ignored_positions_teach_nothing_under_any_rule(tmp_path, mode):
     """Those after the last target, that is: earlier ones are its context."""
     np.savez(tmp_path / "d.npz", x=TOKENS, y=np.where(np.arange(5) < 3, TOKENS, -1))
     overrides = ("dataset=npz", f"dataset.path={tmp_path / 'd.npz'}", f"mode={mode}")
+    settings = settings_for(*overrides, "model=transformer", "model.width=4", "model.depth=1")
 
     def gradients(padding, targets=None):
-        loop = loop_on(torch.device("cpu"), *overrides, "model=transformer", "model.width=4")
+        loop = Loop(settings, assemble(settings, load_data(settings), torch.device("cpu")), print)
         batch = next(loop.batches.of_epoch(0))
         batch.inputs[:, 3:] = padding
         loop.step.gradients(batch.inputs, batch.targets.clamp(max=targets or 9), batch.indices, 1)
