@@ -11,3 +11,6 @@ dataset:
 lr: 3e-3
 epochs: 4
 batch_size: 16
+mode:
+  # Under DFA, a transformer learns much faster with one B than with a B for each tap.
+  share_feedback: ${by_mode:{DFA:true, noisyDFA:true, sDFA:true, DRTP:true, F3:true, default:false}}

@@ -1,0 +1,3 @@
+# @package _global_
+# Chosen on the validation split, for BP, DFA and shallow.
+lr: ${by_mode:{BP:1e-2, shallow:3e-2, default:3e-3}}
