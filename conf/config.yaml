@@ -51,7 +51,7 @@ limits:
 
 wandb:
   mode: auto
-  project: fa-runner
+  project: null
   entity: null
   tags: []
 

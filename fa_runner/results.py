@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fa_runner.added_keys import ADDED_KEYS
+from fa_runner.added_keys import ADDED_KEYS, is_ours
 from fa_runner.errors import SetupError
 
 FORMAT = 1
@@ -18,7 +18,8 @@ STATUSES = ("finished", "diverged", "failed", "interrupted")
 # Keys that say where or how a run is done and shown, and do not change what it computes.
 INCIDENTAL = re.compile(
     r"(seed|device|data_dir|output_dir|dry_run|tune|threads|checkpoint_seconds|limits\..*|wandb\..*"
-    r"|stack|search\..*|dataset\.(path|workers|memory_limit_mb)|dataset\.(.*\.)?(root|data_dir))$"
+    r"|stack|search\..*|init_from|dataset\.(path|workers|memory_limit_mb)"
+    r"|dataset\.(.*\.)?(root|data_dir))$"
 )
 
 
@@ -38,7 +39,7 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in flatten(config).items()
         if not INCIDENTAL.match(key)
-        and not (key in ADDED_KEYS and ADDED_KEYS[key] == value)
+        and not (key in ADDED_KEYS and ADDED_KEYS[key] == value and is_ours(key, config))
         # The group's name already says which of our own classes it is, and they may move.
         and not (
             key.count(".") == 1 and key.endswith("._target_") and value.startswith("fa_runner.")

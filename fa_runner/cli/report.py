@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="KEYS",
         type=_keys,
         help="keys whose best values are chosen on the validation set, separated by commas, or "
-        "'none' for a row per value (default: the runs' own `tune`, which is lr, and what was searched)",
+        "'none' for a row per value (default: the runs' own `tune`, and what was searched)",
     )
     paper = parser.add_argument_group("the layout of paper.tex and paper.md")
     paper.add_argument(

@@ -1,6 +1,7 @@
 """`fa-run`. Heavy imports wait until the configs are known to be good."""
 
 import argparse
+import re
 import secrets
 import shlex
 import sys
@@ -9,15 +10,18 @@ from datetime import datetime
 from pathlib import Path
 
 import yaml
+from hydra.core.utils import env_override
 
 import fa_runner
 from fa_runner.cli.failure import exit_status
 from fa_runner.cli.usage import usage
-from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.sources import CONF, start_hydra
-from fa_runner.config.sweep import Sweep, plan_sweep
+from fa_runner.config.sweep import plan_sweep
 from fa_runner.errors import SetupError
-from fa_runner.jobs.launch import Terminated, launch, process_group, sigterm_interrupts
+from fa_runner.jobs.process import Terminated, process_group, program, sigterm_interrupts
+from fa_runner.jobs.wandb_settings import under_agent
+
+_FOLDER = re.compile(r"\+*(output_dir|hydra\.(run|sweep)\.dir)=")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,11 +40,28 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("-c", "--cfg", action="store_true")
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("--version", action="store_true")
-    flags = parser.parse_intermixed_args(arguments)
+    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise SetupError(_about_flag(unknown[0], arguments))
+    if under_agent():  # which writes its values as Python does
+        flags.overrides = [re.sub(r"=None$", "=null", word) for word in flags.overrides]
     if flags.cfg:
         # Hydra's spelling is `--cfg job`.
         flags.overrides = [word for word in flags.overrides if word != "job"]
     return flags
+
+
+def _about_flag(flag: str, arguments: list[str]) -> str:
+    key, equals, value = flag.lstrip("-").partition("=")
+    following = arguments[arguments.index(flag) + 1 :][:1] if flag in arguments else []
+    if not equals and following and not re.search(r"^-\D|=", following[0]):
+        value = following[0]
+    if not value or key.startswith("config-"):
+        return f"Unknown flag {flag}. See fa-run --help."
+    hint = f"Settings have no dashes: write {key.replace('-', '_')}={value}."
+    if under_agent():
+        hint += "\nIn the W&B sweep's file, put `command: [fa-run, '${args_no_hyphens}']`."
+    return hint
 
 
 def _run(arguments: list[str]) -> int:
@@ -53,17 +74,24 @@ def _run(arguments: list[str]) -> int:
     with process_group():
         sweep = plan_sweep(hydra, flags.overrides, flags.multirun, _new_output_dir())
         if flags.cfg:
-            print(yaml.safe_dump_all(sweep.jobs, sort_keys=False), end="")
+            print(yaml.safe_dump_all([job.config for job in sweep.jobs], sort_keys=False), end="")
             return 0
         import_path = [str(folder) for folder in (*folders, Path.cwd())]
         sys.path += [place for place in import_path if place not in sys.path]
+        started_as = program(arguments)
+        # Before torch is imported, since it reads CUDA_VISIBLE_DEVICES and OMP_NUM_THREADS once.
+        environment = {} if sweep.launcher == "submitit_slurm" else sweep.environment
         try:
-            with sigterm_interrupts():
-                return _train(hydra, sweep, import_path)
+            with sigterm_interrupts(), env_override(environment):
+                from fa_runner.jobs.command import carry_out
+
+                return carry_out(hydra, sweep, import_path)
         except KeyboardInterrupt as interruption:
-            kept = [word for word in arguments if not word.startswith("output_dir=")]
-            command = shlex.join(["fa-run", *kept, f"output_dir={sweep.jobs[0]['output_dir']}"])
-            print(f"\nInterrupted. To go on from here:\n{command}", file=sys.stderr)
+            if started_as:
+                kept = [word for word in arguments if not _FOLDER.match(word)]
+                folder = f"output_dir={sweep.jobs[0].config['output_dir']}"
+                command = shlex.join([*started_as, *kept, folder])
+                print(f"\nInterrupted. To go on from here:\n{command}", file=sys.stderr)
             return 143 if isinstance(interruption, Terminated) else 130
 
 
@@ -74,22 +102,3 @@ def _new_output_dir() -> str:
     from fa_runner.ranks import from_first_rank
 
     return from_first_rank(lambda: name)
-
-
-def _train(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> int:
-    from fa_runner.jobs.closing import close_sweep
-    from fa_runner.jobs.preflight import check_jobs
-    from fa_runner.ranks import rank, world_size
-
-    if world_size() > 1 and sweep.launcher != "basic":
-        raise SetupError("torchrun cannot be combined with a launcher.")
-    names = check_jobs(sweep.jobs, run_here=sweep.launcher != "submitit_slurm")
-    first = sweep.jobs[0]
-    if first["dry_run"]:
-        for name, overrides in zip(names, sweep.varied, strict=True):
-            print(name, *overrides)
-        print(f"{len(names)} job{'s' * (len(names) > 1)}, all valid. Nothing was trained.")
-        return 0
-    Path(first["output_dir"]).mkdir(parents=True, exist_ok=True)
-    known = dict(zip(names, launch(hydra, sweep, import_path), strict=False))
-    return close_sweep(first, names, known) if rank() == 0 else 0

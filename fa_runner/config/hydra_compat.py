@@ -1,9 +1,12 @@
 """Every private API of Hydra that we use. They are why its version is pinned below 1.4."""
 
+import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra.utils
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
@@ -11,13 +14,69 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
 
-__all__ = ["FileSource", "Hydra", "create_hydra", "each_combination", "import_object"]
+from fa_runner.errors import SetupError
+
+__all__ = ["FileSource", "Hydra", "HydrasLoop", "create_hydra", "each_combination", "import_object"]
 
 
 class FileSource(FileConfigSource):
     def file_of(self, config_path: str) -> Path:
-        return Path(self.path, self._normalize_file_name(config_path))
+        """Hydra itself lists a .yml file, and then does not find it."""
+        usual = Path(self.path, self._normalize_file_name(config_path.removesuffix(".yml")))
+        short = usual.with_suffix(".yml")
+        if usual.is_file() and short.is_file():
+            raise SetupError(f"There is both {usual} and {short.name}. Keep one of them.")
+        return short if short.is_file() else usual
+
+    def is_config(self, config_path: str) -> bool:
+        return self.file_of(config_path).is_file()
+
+
+class HydrasLoop:
+    """Hydra's launcher and callbacks, without its sweeper, which takes no jobs in rounds."""
+
+    def __init__(
+        self, hydra: Hydra, overrides: list[str], multirun: bool, task: Callable[[DictConfig], Any]
+    ) -> None:
+        self._config = config = hydra.compose_config("config", overrides, RunMode.MULTIRUN, True)
+        config.hydra.mode = RunMode.MULTIRUN if multirun else RunMode.RUN
+        self._multirun, self._callbacks = multirun, Callbacks(config)
+        context = HydraContext(hydra.config_loader, self._callbacks)
+        self._launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=context, task_function=task, config=config
+        )
+        self.most_at_once: int | None = config.hydra.sweeper.max_batch_size
+        self._last = JobReturn()
+        start = self._callbacks.on_multirun_start if multirun else self._callbacks.on_run_start
+        start(config=config, config_name="config")
+
+    def launch(self, jobs: Sequence[Sequence[str]], first_number: int) -> Sequence[JobReturn]:
+        try:
+            returns = self._launcher.launch(jobs, first_number)
+        except Exception as error:
+            _wait_for_submitted(error)
+            raise
+        self._last = returns[-1]
+        return returns
+
+    def close(self) -> None:
+        if self._multirun:
+            self._callbacks.on_multirun_end(config=self._config, config_name="config")
+        else:
+            self._callbacks.on_run_end(self._config, config_name="config", job_return=self._last)
+
+
+def _wait_for_submitted(error: Exception) -> None:
+    """The submitit launcher gives up at the first lost job, and tells nobody of the rest."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("hydra_plugins.hydra_submitit"):
+            for job in frame.f_locals.get("jobs", ()):
+                job.wait()
 
 
 def create_hydra(source: type[FileSource], built_in: Path, own: Path | None) -> Hydra:

@@ -17,7 +17,7 @@ from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.results import flatten
 
-_PATH_KEYS = ("data_dir", "output_dir", "dataset.path")
+_PATH_KEYS = ("data_dir", "output_dir", "dataset.path", "init_from")
 
 
 class NoSuchOption(SetupError):
@@ -39,7 +39,13 @@ def normalised(hydra: Hydra, argument: str, multirun: bool) -> str:
         key = bare
     elif key == f"+{bare}" and "." in bare and bare.partition(".")[0] in GROUPS:
         key = f"++{bare}"  # a preset, or one choice of a sweep, may have the option already
-    if key in _PATH_KEYS and value and value[0] not in "'\"$":
+    elif bare.startswith(("loss.", "metric.", "lr_scale.")):
+        key = f"++{bare}"  # mappings whose keys are the user's to choose
+    if key == "dataset.decimal" and value == ",":
+        value = "comma"
+    elif key == "dataset.target" and re.fullmatch(r"(?!-?\d+$)[^'\"$\[,][^,]*", value):
+        value = quoted(value)  # a column's name, such as "mass (kg)"
+    elif key in _PATH_KEYS and value and value[0] not in "'\"$":
         # Hydra's grammar has no room for the accents, brackets and = of real paths.
         parts = value.split(",") if multirun and key != "output_dir" else [value]
         value = ",".join(map(quoted, parts))

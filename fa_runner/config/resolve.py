@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from fa_runner.config.origin import pin_origin
 from fa_runner.config.schema import checked
 from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError, first_line
@@ -63,6 +64,7 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dic
     for owner, key in ((config, "data_dir"), (config, "output_dir"), (config["dataset"], "path")):
         if owner.get(key) is not None:
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
+    pin_origin(config)
     checked(config)
     return config
 

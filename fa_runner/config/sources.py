@@ -4,12 +4,14 @@ import codecs
 import copy
 import functools
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fa_runner.config.dotted import nested
 from fa_runner.config.hydra_compat import FileSource, Hydra, create_hydra
 from fa_runner.config.resolve import OWN_VALUES
 from fa_runner.config.settings import GROUPS
@@ -31,9 +33,7 @@ class YamlSource(FileSource):
         path = self.file_of(config_path)
         if not path.is_file():
             raise ConfigLoadError(f"Config not found: {path}")
-        config, package = _parse(path, path.read_bytes())
-        if package is None and config_path.startswith("experiment/"):
-            package = "_global_"
+        config, package = _parse(path, path.read_bytes(), config_path.rpartition("/")[0])
         config = copy.deepcopy(config)
         if package is None and config_path.partition("/")[0] in GROUPS:
             config[OWN_VALUES] = {
@@ -43,7 +43,7 @@ class YamlSource(FileSource):
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(path: Path, content: bytes) -> tuple[DictConfig, str | None]:
+def _parse(path: Path, content: bytes, group: str) -> tuple[DictConfig, str | None]:
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")
@@ -60,7 +60,15 @@ def _parse(path: Path, content: bytes) -> tuple[DictConfig, str | None]:
     comments = (
         line.strip().lstrip("#").split() for line in text.splitlines() if line.lstrip()[:1] == "#"
     )
-    return config, next((w[1] for w in comments if len(w) == 2 and w[0] == "@package"), None)
+    package = next((w[1] for w in comments if len(w) == 2 and w[0] == "@package"), None)
+    if package is None and group.partition("/")[0] == "experiment":
+        package = "_global_"
+    place = (package or group.replace("/", ".")).removeprefix("_global_").lstrip(".")
+    written: Any = OmegaConf.to_container(config)
+    try:
+        return OmegaConf.create(nested(written, place)), package
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from None
 
 
 def start_hydra(config_dir: Path | None) -> Hydra:

@@ -1,18 +1,19 @@
 """From the command line's overrides to the checked config of every job."""
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from fa_runner.config import hydra_keys
 from fa_runner.config.hydra_compat import Hydra, each_combination
+from fa_runner.config.intervals import Interval
 from fa_runner.config.overrides import (
     NoSuchOption,
     compose,
@@ -21,6 +22,7 @@ from fa_runner.config.overrides import (
     parsed,
     quoted,
 )
+from fa_runner.config.planned import Composer, Planned
 from fa_runner.config.resolve import plain_config, register_resolvers
 from fa_runner.config.schema import require_tunable
 from fa_runner.errors import SetupError
@@ -30,98 +32,125 @@ from fa_runner.results import flatten
 @dataclass
 class Sweep:
     overrides: list[str]  # as Hydra takes them
-    jobs: list[dict[str, Any]]
-    varied: list[list[str]]  # for each job, its values of the swept keys
+    multirun: bool
+    composer: Composer
     launcher: str
     workers: int | None  # joblib's n_jobs
+    through_hydra: bool
+    environment: dict[str, str]
+    jobs: list[Planned] = field(default_factory=list)  # with each interval at its middle
+    intervals: list[Interval] = field(default_factory=list)
+
+    def at(self, job: Planned, values: Mapping[Interval, float]) -> Planned:
+        """The same job at other points of its intervals."""
+        keys = {interval.key for interval in values}
+        chosen = [interval.override(value) for interval, value in values.items()]
+        overrides = [o for o in job.overrides if o.partition("=")[0] not in keys] + chosen
+        return Planned(self.composer.config(overrides), overrides, job.varied + chosen)
 
 
 def plan_sweep(hydra: Hydra, arguments: Sequence[str], multirun: bool, new_folder: str) -> Sweep:
     register_resolvers()
     overrides = [normalised(hydra, argument, multirun) for argument in arguments]
-    return (
-        _plan_leniently(hydra, overrides, new_folder)
-        if multirun
-        else _plan(hydra, overrides, False, new_folder)
-    )
+    if multirun:
+        return _plan_leniently(hydra, overrides, new_folder)
+    master = _master(hydra, overrides)
+    if master.hydra.mode == RunMode.MULTIRUN:
+        return plan_sweep(hydra, arguments, True, new_folder)
+    return _plan(hydra, master, overrides, False, new_folder)
 
 
 def _plan_leniently(hydra: Hydra, overrides: list[str], new_folder: str) -> Sweep:
     """In a sweep, it is enough that some of the jobs have an option."""
     try:
-        return _plan(hydra, overrides, True, new_folder)
+        return _plan(hydra, _master(hydra, overrides), overrides, True, new_folder)
     except NoSuchOption as error:
         if not any(override.startswith(f"{error.key}=") for override in overrides):
             raise
         narrowed = only_where_it_applies(hydra, overrides, error.key)
         sweep = _plan_leniently(hydra, narrowed, new_folder)
-        if not any(error.key in flatten(job) for job in sweep.jobs):
+        if not any(error.key in flatten(job.config) for job in sweep.jobs):
             raise
         return sweep
 
 
-def _plan(hydra: Hydra, overrides: list[str], multirun: bool, new_folder: str) -> Sweep:
-    parser = OverridesParser.create(config_loader=hydra.config_loader)
-    for override in parsed(parser, overrides):
+def _master(hydra: Hydra, overrides: list[str]) -> DictConfig:
+    """The config of all that is not swept."""
+    parsed(Composer(hydra, overrides).parser, overrides)  # for its words on what cannot be read
+    return compose(hydra, overrides, RunMode.MULTIRUN)
+
+
+def _plan(
+    hydra: Hydra, master: DictConfig, overrides: list[str], multirun: bool, new_folder: str
+) -> Sweep:
+    composer = Composer(hydra, overrides)
+    for override in parsed(composer.parser, overrides):
         if override.is_sweep_override() and (not multirun or override.key_or_group == "output_dir"):
             fix = "It can have only one." if multirun else "Add -m to sweep over them."
             raise SetupError(f"{override.input_line} gives several values. {fix}")
-        if override.is_sweep_override() and override.key_or_group == "experiment":
+        if override.is_discrete_sweep() and override.key_or_group == "experiment":
             _require_sweeps_named(hydra, list(override.sweep_string_iterator()), overrides)
-    master = compose(hydra, overrides, RunMode.MULTIRUN)
-    if master.output_dir is None:
-        master.output_dir = new_folder
-        overrides = [*overrides, f"output_dir={quoted(new_folder)}"]
+    folder = hydra_keys.asked_folder(master, overrides, multirun)
+    if folder or master.output_dir is None:
+        master.output_dir = str(Path(folder).expanduser()) if folder else new_folder
+        overrides = [*overrides, f"output_dir={quoted(master.output_dir)}"]
     choices = master.hydra.runtime.choices
     if not multirun and choices["hydra/launcher"] != "basic":
         raise SetupError("A launcher runs only sweeps. Add -m.")
 
-    if choices["hydra/sweeper"] != "basic":
-        raise SetupError("Only Hydra's basic sweeper is supported. List the values to try.")
-
-    jobs, varied = (
-        _expand(hydra, parser, master, overrides)
-        if multirun
-        else ([plain_config(master, choices)], [[]])
+    sweep = Sweep(
+        overrides,
+        multirun,
+        composer,
+        choices["hydra/launcher"],
+        master.hydra.launcher.get("n_jobs"),
+        hydra_keys.needs_hydras_loop(master),
+        hydra_keys.shared_environment(master),
     )
-    require_tunable(jobs[0]["tune"], jobs)
-    workers = master.hydra.launcher.get("n_jobs")
-    return Sweep(overrides, jobs, varied, choices["hydra/launcher"], workers)
+    if multirun:
+        _expand(sweep, master)
+    else:
+        own = [o for o in overrides if not o.lstrip("+~").startswith(("hydra.", "hydra/"))]
+        sweep.jobs = [Planned(plain_config(master, choices), own, [])]
+    configs = [job.config for job in sweep.jobs]
+    require_tunable(configs[0]["tune"], configs)
+    _require_budget(sweep)
+    return sweep
 
 
-def _expand(
-    hydra: Hydra, parser: OverridesParser, master: DictConfig, overrides: list[str]
-) -> tuple[list[dict[str, Any]], list[list[str]]]:
+def _expand(sweep: Sweep, master: DictConfig) -> None:
+    composer = sweep.composer
     preset = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
-    swept = [o for o in parsed(parser, preset + overrides) if not o.is_hydra_override()]
-    _require_size(swept, master.limits.jobs)
-    each = each_combination(swept)
+    given = parsed(composer.parser, preset + sweep.overrides)
+    # What is typed beats a preset's interval, as it does a preset's list.
+    last = {override.key_or_group: override for override in given}
+    sweep.intervals = [Interval.of(o) for o in last.values() if o.is_interval_sweep()]
+    listed = [o for o in given if not o.is_hydra_override() and not o.is_interval_sweep()]
+    listed += parsed(composer.parser, [i.override(i.at(0.5)) for i in sweep.intervals])
+    _require_size(listed, master.limits.jobs)
+    each = each_combination(listed)
     common = set(each[0]).intersection(*each)
-    searchpath = [override for override in overrides if override.startswith("hydra.searchpath")]
-    configs = _job_configs(hydra, parser, [[*job, *searchpath] for job in each])
+    try:
+        jobs = [Planned(composer.config(j), j, [o for o in j if o not in common]) for j in each]
+    except SetupError as error:
+        if any(str(error).startswith(f"{i.name} must be a whole") for i in sweep.intervals):
+            raise SetupError(f"{error} Write its interval as int(interval(8,64)).") from None
+        raise
     # Jobs come out the same where a swept variable does not concern them.
-    distinct = {repr(config): (config, job) for config, job in zip(configs, each, strict=True)}
-    varied = [[o for o in job if o not in common] for _, job in distinct.values()]
-    return [config for config, _ in distinct.values()], varied
+    sweep.jobs = list({repr(job.config): job for job in jobs}.values())
 
 
-def _job_configs(
-    hydra: Hydra, parser: OverridesParser, jobs: list[list[str]]
-) -> Iterator[dict[str, Any]]:
-    """Composing is slow, so jobs that differ only in seed and rate share one composition."""
-
-    @functools.lru_cache(maxsize=64)
-    def composed(*overrides: str) -> tuple[DictConfig, Any]:
-        whole = compose(hydra, list(overrides), RunMode.RUN)
-        keys = [str(key) for key in whole if key != "hydra"]
-        return OmegaConf.masked_copy(whole, keys), whole.hydra.runtime.choices
-
-    for overrides in jobs:
-        light = [override for override in overrides if override.startswith(("seed=", "lr="))]
-        config, choices = composed(*(override for override in overrides if override not in light))
-        for override in parsed(parser, light):
-            config[override.key_or_group] = override.value()
-        yield plain_config(config, choices)
+def _require_budget(sweep: Sweep) -> None:
+    budgets = {job.config["search"]["trials"] for job in sweep.jobs}
+    if len(budgets) > 1:
+        raise SetupError("search.trials can have only one value: each row gets the same budget.")
+    (trials,) = budgets
+    if sweep.intervals and not trials:
+        raise SetupError(f"An interval, as for {sweep.intervals[0].name}, needs search.trials=N.")
+    if trials and not sweep.intervals:
+        raise SetupError(
+            "search.trials needs -m and an interval, such as 'lr=tag(log,interval(1e-5,1e-1))'."
+        )
 
 
 def _require_sweeps_named(hydra: Hydra, presets: list[str], overrides: list[str]) -> None:
@@ -142,8 +171,6 @@ def _require_size(overrides: list[Override], limit: Any) -> None:
         return  # the schema says what is wrong with it
     sizes = {}
     for override in overrides:
-        if override.is_sweep_override() and not override.is_discrete_sweep():
-            raise SetupError(f"{override.input_line} is no list of values. Write them out.")
         values = override.sweep_string_iterator() if override.is_sweep_override() else iter("1")
         sizes[override.key_or_group] = sum(1 for _ in itertools.islice(values, int(limit) + 1))
     if not all(sizes.values()):

@@ -1,6 +1,8 @@
 """What a person sees of one run."""
 
 import contextlib
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,34 +11,51 @@ from rich.console import Console
 from rich.table import Table
 
 from fa_runner.results import mean_angle
+from fa_runner.scoring import ACCURACY, LOSS, Metric, Scoring
 
-_SHOWN = ("train/loss", "val/accuracy", "test/accuracy")
+_QUIET_SECONDS = 60  # between two lines of progress in a log
+_LONG_WIRING = 12
 
 
 class Display:
-    def __init__(self, quiet: bool = False) -> None:
+    """`brief` is for a sweep, in which each of many runs gets two lines."""
+
+    def __init__(self, quiet: bool = False, brief: bool = False) -> None:
         # Names and paths are a user's text, never markup.
         self._console = Console(markup=False, highlight=False, emoji=False, quiet=quiet)
         self._errors = Console(markup=False, highlight=False, emoji=False, quiet=quiet, stderr=True)
         self._bar: progress.Progress | None = None
-        self._epochs = 0
+        self.brief = brief
+        self._epochs, self._spoke_at = 0, time.monotonic()
+        self._said: set[str] = set()
 
     def say(self, text: str, style: str | None = None) -> None:
+        self._spoke_at = time.monotonic()
         self._console.print(text, style=style, soft_wrap=True)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
 
     def warn(self, text: str) -> None:
         self._errors.print(text, style="yellow", soft_wrap=True)
 
-    def wiring(self, wires: Sequence[Mapping[str, str]]) -> None:
+    def wiring(self, subject: str, wires: Sequence[Mapping[str, str]]) -> None:
+        shown = _one_of_each_kind(wires) if self.brief and len(wires) > _LONG_WIRING else wires
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         columns = [
             key for key in ("layer", "kind", "signal", "kfac") if any(key in w for w in wires)
         ]
         for column in columns:
             table.add_column("K-FAC" if column == "kfac" else column, overflow="fold")
-        for wire in wires:
+        for wire in shown:
             table.add_row(*(wire.get(column, "") for column in columns))
+        self.say(subject, style="bold")
         self._console.print(table, width=None if self._console.is_terminal else 200, crop=False)
+        if len(shown) < len(wires):
+            self.say(f" and {len(wires) - len(shown)} more like these, which result.json lists")
+        self.say("")
 
     @contextlib.contextmanager
     def training(self, epochs: int, steps: int) -> Iterator[Callable[[int], None]]:
@@ -60,39 +79,61 @@ class Display:
             finally:
                 self._bar = None
 
-    def epoch(self, record: Mapping[str, Any], angle: float | None) -> None:
-        keys = (
-            _SHOWN
-            if record["test/accuracy"] is not None
-            else ("train/loss", "val/loss", "test/loss")
-        )
-        parts = [f"epoch {record['epoch']}/{self._epochs}"]
-        for key in filter(record.__contains__, keys):
-            split, _, kind = key.partition("/")
-            parts.append(
-                f"{split} loss {record[key]:.4g}"
-                if kind == "loss"
-                else f"{split} {record[key]:.2f}%"
-            )
+    def epoch(self, record: Mapping[str, Any], scoring: Scoring, angle: float | None) -> None:
+        epoch, score = record["epoch"], scoring.score
+        parts = [f"epoch {epoch}/{self._epochs}"]
+        if "train/loss" in record:
+            parts.append(f"train loss {record['train/loss']:.4g}")
+        name = "" if score == ACCURACY else f"{score.name} "
+        for split in ("val", "test"):
+            if (value := record.get(f"{split}/{score.name}")) is not None:
+                parts.append(f"{split} {name}{_shown(value, score)}")
+        parts += _other_metrics(scoring, record, "test/")
         line = "  ".join(parts + ([] if angle is None else [f"angle {angle:.1f}°"]))
+        landmark = not self.brief and (epoch.bit_count() == 1 or epoch == self._epochs)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=line)
-        else:
+        elif landmark or time.monotonic() - self._spoke_at > _QUIET_SECONDS:
             self.say(line)
 
     def result(self, result: Mapping[str, Any]) -> None:
         if result["status"] != "finished":
             self.warn(f"{result['status']}: {result['error']}")
             return
-        accuracy = result["test_accuracy"]
-        score = (
-            f"loss {result['test_loss']:.4g}" if accuracy is None else f"accuracy {accuracy:.2f}%"
-        )
-        line = f"finished: test {score} at epoch {result['best_epoch']}"
+        scoring = Scoring.of_result(result)
+        score = scoring.score
+        test, val = (result.get(f"{split}_{score.name}") for split in ("test", "val"))
+        line = f"finished: test {score.name} {_shown(test, score)}"
+        line += "" if val is None else f" (val {_shown(val, score)})"
+        line = ", ".join([line, *_other_metrics(scoring, result, "test_")])
+        line += f" at epoch {result['best_epoch']}"
+        if result["epochs"] < result["config"]["epochs"]:
+            line += f", stopped after {result['epochs']}"
         first, last = (
             mean_angle(result[key], result["output_layers"], "gradient")
             for key in ("initial_angles", "angles")
         )
         if last is not None:
-            line += f", hidden-layer angle {'' if first is None else f'{first:.1f}° → '}{last:.1f}°"
+            line += f", angle {'' if first is None else f'{first:.1f}° → '}{last:.1f}°"
         self.say(line, style="green")
+        for warning in result.get("warnings", ()):
+            self.warn(warning)
+
+
+def _shown(value: float | None, metric: Metric) -> str:
+    return "undefined" if value is None else f"{value:{metric.digits}}{metric.unit}"
+
+
+def _other_metrics(scoring: Scoring, values: Mapping[str, Any], prefix: str) -> list[str]:
+    return [
+        f"{metric.name} {_shown(values.get(prefix + metric.name), metric)}"
+        for metric in scoring.metrics[1:]
+        if metric.name != LOSS.name
+    ]
+
+
+def _one_of_each_kind(wires: Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:
+    kinds: dict[str, Mapping[str, str]] = {}
+    for wire in wires:
+        kinds.setdefault(re.sub(r"\d+", "", f"{wire['kind']} {wire['signal']}"), wire)
+    return list(kinds.values())

@@ -1,182 +1,184 @@
-"""One job of a sweep: skip it, resume it or start it, and record whatever becomes of it."""
+"""The life of one job: lock its folder, skip, resume or start it, and record what becomes of it.
 
-import platform
-import secrets
-import time
+It does not train. Whoever does calls, between `with job` and its end: `begin`, `describe`,
+`resume`, then `stepped` after each step, and `complete` or `fail`.
+"""
+
 import traceback
-from collections.abc import Mapping
+from contextlib import ExitStack
 from datetime import UTC, datetime
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import fa_runner
 from fa_runner import results
-from fa_runner.config.schema import checked
+from fa_runner.config.planned import Planned
 from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, first_line
-from fa_runner.jobs import backend
 from fa_runner.jobs.display import Display
-from fa_runner.jobs.memory import collected_afterwards, peak_memory_mb, reset_peak_memory
-from fa_runner.jobs.run_folder import RunFolder
+from fa_runner.jobs.identity import Identity
+from fa_runner.jobs.memory import peak_memory_mb
+from fa_runner.jobs.record import blank_result
+from fa_runner.jobs.run_folder import RunFolder, earlier_result
+from fa_runner.jobs.saving import Schedule
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import from_first_rank, rank, world_size
-from fa_runner.training.assembly import Assembly, assemble
-from fa_runner.training.datasets import load_data
+from fa_runner.report.runs import Run
+from fa_runner.training.assembly import Assembly
 from fa_runner.training.loop import Loop, Record
 
-_SUMMARY = ("status", "error", "test_accuracy", "val_accuracy", "test_loss", "seconds_per_epoch")
 
+class Job:
+    def __init__(
+        self,
+        planned: Planned,
+        settings: Settings,
+        data: Data,
+        device: torch.device,
+        display: Display,
+    ) -> None:
+        self._planned, self._settings, self._device = planned, settings, device
+        self._identity, self._display = Identity.of(settings, data), display
+        self._result = blank_result(self._identity, device)
+        self._tracker = Tracker(settings.plain["wandb"], Path(settings.output_dir), display.warn)
+        self._schedule = Schedule(settings.checkpoint_seconds)
+        self._earlier: Record | None = None
+        self._checkpoint: Record | None = None
+        self.is_done = False  # already, in an earlier command
 
-def run_job(config: Mapping[str, Any]) -> Record:
-    """The content of result.json. Only an interruption, or a folder that cannot be used, raises."""
-    settings = checked(config)
-    device = backend.choose_device(settings.device)
-    backend.configure(settings, device)
-    data = load_data(settings)
-    with collected_afterwards():
-        return _Job(settings, data, device).run()
+    @property
+    def run(self) -> Run:
+        return Run(self._folder.path, self._result)
 
+    def __enter__(self) -> "Job":
+        while True:
+            with ExitStack() as stack:
+                path = from_first_rank(self._identity.folder)
+                self._folder = RunFolder(path, self._display.warn, writer=rank() == 0)
+                stack.enter_context(self._folder.locked())
+                self._earlier = earlier = from_first_rank(lambda: earlier_result(path))  # noqa: B023
+                # Other code may have taken the plain name while this waited for the lock.
+                if earlier is None or path == from_first_rank(self._identity.folder):
+                    self._identity.require_continues(earlier, path)
+                    self._announce(earlier)
+                    self._lock = stack.pop_all()
+                    return self
 
-def require_same_data(earlier: Record | None, data: Data, folder: Path) -> None:
-    if earlier and earlier["data"]["fingerprint"] != data.fingerprint:
-        raise SetupError(
-            f"{folder} was trained on other data ({earlier['data']['source']}) than there is now "
-            f"({data.origin}). Restore that data, or use a new output_dir."
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            if not self.is_done:
+                self._result["peak_memory_mb"] = peak_memory_mb(self._device)
+                self._result["ended"] = datetime.now(UTC).isoformat(timespec="seconds")
+                finished = self._result["status"] == "finished"
+                self._folder.finish(self._result if finished else self._standing)
+            self._tracker.close(self._result)
+        if not self.is_done and error[0] is None:
+            self._display.result(self._result)
+
+    def begin(self) -> None:
+        self._folder.start(self._settings.plain, self._standing)
+        self._checkpoint = self._folder.load_checkpoint()
+        last_step = self._checkpoint["progress"]["step"] if self._checkpoint else -1
+        self._track(self._folder.log_up_to(last_step))
+
+    def describe(self, parts: Assembly) -> None:
+        self._result.update(
+            task=parts.task.scoring.stored(),
+            wiring=parts.wiring(),
+            output_layers=parts.rule.output_layers,
+            parameters=sum(parameter.numel() for parameter in parts.model.parameters()),
         )
+        for note in parts.notes:
+            self._display.say_once(note)
 
-
-class _Job:
-    def __init__(self, settings: Settings, data: Data, device: torch.device) -> None:
-        self._settings, self._data, self._device = settings, data, device
-        self._name = results.run_name(settings.plain, data.fingerprint)
-        self._display = Display(quiet=rank() > 0)
-        output_dir = Path(settings.output_dir)
-        self._folder = RunFolder(output_dir / "runs" / self._name, self._display.warn, rank() == 0)
-        self._tracker = Tracker(settings.plain["wandb"], output_dir, self._display.warn)
-        self._result = self._blank_result()
-
-    def run(self) -> Record:
-        self._display.say(f"\n{self._name}", style="bold")
-        with self._folder.locked():
-            earlier = from_first_rank(self._folder.earlier_result)
-            require_same_data(earlier, self._data, self._folder.path)
-            if earlier and earlier["status"] in ("finished", "diverged"):
-                self._display.say(f"already {earlier['status']}; skipped")
-                return earlier
-            self._result["wandb_id"] = (earlier or self._result)["wandb_id"]
-            try:
-                self._folder.start(self._settings.plain, self._result)
-                self._train()
-                self._result.update(status="finished", error=None)
-            except FloatingPointError as error:
-                self._result.update(status="diverged", error=str(error))
-            except Exception as error:
-                self._record_failure(error)
-                if world_size() > 1:
-                    raise  # the other ranks are waiting in a collective; torchrun ends them
-            finally:
-                self._close()
-        self._display.result(self._result)
-        return self._result
-
-    def _train(self) -> None:
-        settings = self._settings
-        reset_peak_memory(self._device)
-        if rank() == 0:
-            # The group is the name without the seed, so that W&B averages over seeds.
-            stem, _, digest = self._name.rsplit("-", 2)
-            group, identity = f"{stem}-{digest}", self._result["wandb_id"]
-            self._tracker.start(name=self._name, group=group, id=identity, config=settings.plain)
-        parts = assemble(settings, self._data, self._device)
-        try:
-            self._describe(parts)
-            self._run_loop(Loop(settings, parts, self._log))
-        finally:
-            parts.rule.remove()
-
-    def _run_loop(self, loop: Loop) -> None:
-        settings, folder = self._settings, self._folder
-        if checkpoint := folder.load_checkpoint():
+    def resume(self, loop: Loop) -> None:
+        """From the checkpoint, if there is one."""
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint:
             loop.load_state_dict(checkpoint)
-            self._display.say(f"resuming after epoch {loop.progress.epoch}")
-            del checkpoint
-        progress, saved_at = loop.progress, time.monotonic()
-        with self._display.training(settings.epochs, loop.batches.total) as on_step:
-            try:
-                while not loop.finished:
-                    record = loop.advance()
-                    on_step(progress.step)
-                    if record:
-                        outputs = self._result["output_layers"]
-                        self._display.epoch(
-                            record, results.mean_angle(progress.angles, outputs, "gradient")
-                        )
-                        due = time.monotonic() - saved_at >= settings.checkpoint_seconds
-                        if due or loop.finished:
-                            folder.save_checkpoint(loop.state_dict() | loop.parts.recipe)
-                            saved_at = time.monotonic()
-            finally:
-                self._result["epochs"] = progress.epoch
-        self._result |= loop.summary()
+            self._result.update(epochs=loop.progress.epoch, checkpoint_saved=loop.finished)
+            steps = loop.progress.step % len(loop.batches.sizes)
+            further = f" and {steps} step{'s' * (steps > 1)}" if steps else ""
+            self._display.say(f"resuming after epoch {loop.progress.epoch}{further}")
 
-    def _log(self, record: Record) -> None:
+    def log(self, record: Record) -> None:
         self._folder.log(record)
         self._tracker.log(record)
 
-    def _describe(self, parts: Assembly) -> None:
-        wires, task = parts.wiring(), parts.task.scoring.stored()
-        self._result.update(task=task, wiring=wires, output_layers=parts.rule.output_layers)
-        for note in parts.notes:
-            self._display.say(note)
-        self._display.wiring(wires)
+    def stepped(self, loop: Loop, epoch: Record | None) -> None:
+        """`epoch` is the record of the one that this step ended."""
+        progress = loop.progress
+        if epoch:
+            self._result["epochs"] = progress.epoch
+            angle = results.mean_angle(progress.angles, self._result["output_layers"], "gradient")
+            self._display.epoch(epoch, loop.parts.task.scoring, angle)
+        if loop.finished or self._schedule.is_due(progress.step, ends_epoch=bool(epoch)):
+            with self._schedule.saving():
+                saved = self._folder.save_checkpoint(loop.state_dict() | loop.parts.recipe)
+            self._result["checkpoint_saved"] = saved and loop.finished
 
-    def _record_failure(self, error: Exception) -> None:
+    def complete(self, loop: Loop) -> None:
+        self._result |= loop.summary() | {"status": "finished", "error": None}
+
+    def fail(self, error: Exception) -> None:
+        """Raises it again where no other job can go on."""
+        if type(error).__module__.startswith("submitit."):  # from its handler of Slurm's signal
+            self._result["error"] = f"Slurm stopped it. {error} Repeat the command to go on."
+            raise error
+        if isinstance(error, FloatingPointError):
+            self._result.update(status="diverged", error=str(error))
+            return
         known = isinstance(error, SetupError)
         message = str(error) if known else f"{type(error).__name__}: {first_line(error)}"
         details = None if known else "".join(traceback.format_exception(error))
         self._result.update(status="failed", error=message, traceback=details)
+        if world_size() > 1:
+            raise error  # the other ranks are waiting in a collective; torchrun ends them
 
-    def _close(self) -> None:
-        result = self._result
-        result["peak_memory_mb"] = peak_memory_mb(self._device)
-        result["ended"] = datetime.now(UTC).isoformat(timespec="seconds")
-        self._folder.finish(result)
-        exit_code = {"finished": 0, "interrupted": 255}.get(result["status"], 1)
-        self._tracker.finish({key: result[key] for key in _SUMMARY}, exit_code)
+    @property
+    def _standing(self) -> Record:
+        """A run that trains again only for its checkpoint keeps its result meanwhile."""
+        earlier = self._earlier
+        return earlier if earlier and earlier["status"] == "finished" else self._result
 
-    def _blank_result(self) -> Record:
-        settings, data = self._settings, self._data
-        scores = ("test_accuracy", "val_accuracy", "test_loss", "val_loss", "best_epoch")
-        return {
-            "format": results.FORMAT,
-            "status": "interrupted",
-            "error": "The run was stopped, or is still going.",
-            **{group: getattr(settings, group).name for group in ("mode", "dataset", "model")},
-            "seed": settings.seed,
-            "lr": settings.plain["lr"],
-            **dict.fromkeys((*scores, "seconds_per_epoch", "peak_memory_mb", "ended")),
-            "epochs": 0,
-            "angles": {},
-            "initial_angles": {},
-            "output_layers": [],
-            "wiring": [],
-            "data": {"fingerprint": data.fingerprint, "source": data.origin},
-            "device": str(self._device),
-            "hardware": backend.describe_device(self._device),
-            "threads": torch.get_num_threads(),
-            "ranks": world_size(),
-            "versions": _versions(),
-            "wandb_id": secrets.token_hex(8),
-            "config": settings.plain,
-        }
+    def _announce(self, earlier: Record | None) -> None:
+        path, say = self._folder.path, self._display.say
+        heading = " ".join([path.name, *self._planned.varied])
+        lost = from_first_rank(lambda: earlier is not None and _lacks_checkpoint(earlier, path))
+        if earlier and earlier["status"] in ("finished", "diverged") and not lost:
+            self.is_done, self._result = True, earlier
+            say(f"{heading}: already {earlier['status']}; skipped")
+            if self._tracker.serves_an_agent:  # which waits for this run's score
+                self._track(results.read_metrics(path))
+        else:
+            say(heading, style="bold")
+            if lost:
+                say("Its last checkpoint is missing, so it is trained again.")
+            elif not earlier and path.name == self._identity.name_with_code:
+                say(f"{self._identity.name} is a run of other code, so this is a new one.")
+            self._result["wandb_id"] = (earlier or self._result)["wandb_id"]
+        for doubt in self._identity.doubts_about(earlier) if earlier else ():
+            say(doubt, style="yellow")
+
+    def _track(self, history: list[Record]) -> None:
+        if rank() == 0:
+            # The group is the name without the seed, so that W&B averages over seeds.
+            identity, name = self._identity, self._folder.path.name
+            own = identity.facts["code"] or self._settings.model.name == "custom"
+            stem, _, digest = (identity.name_with_code if own else name).rsplit("-", 2)
+            self._tracker.start(
+                name,
+                id=self._result["wandb_id"],
+                group=f"{stem}-{digest}",
+                config=self._settings.plain,
+                alone=not self._display.brief,
+                history=history,
+            )
+            self._result["wandb_id"] = self._tracker.id or self._result["wandb_id"]
 
 
-@cache
-def _versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "torchvision", "hydra-core", "wandb")}
-    return {"fa-runner": fa_runner.__version__, "python": platform.python_version(), **libraries}
+def _lacks_checkpoint(result: Record, folder: Path) -> bool:
+    if result["status"] != "finished" or "checkpoint_saved" not in result:
+        return False
+    return not (result["checkpoint_saved"] and (folder / results.CHECKPOINT).exists())

@@ -1,100 +1,129 @@
-"""Running the jobs of a sweep: here, under torchrun, or through one of Hydra's launchers."""
+"""Handing jobs to where they run: this process, or one of Hydra's launchers."""
 
-import os
-import signal
+import base64
+import pickle
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from fa_runner.config.hydra_compat import Hydra
-from fa_runner.config.resolve import plain_config
+from fa_runner.config.hydra_compat import Hydra, HydrasLoop
+from fa_runner.config.overrides import quoted
+from fa_runner.config.planned import Planned
+from fa_runner.config.schema import checked
 from fa_runner.config.sweep import Sweep
-from fa_runner.errors import first_line
-
-Result = dict[str, Any]
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, handled as Ctrl-C is."""
-
-
-@contextmanager
-def sigterm_interrupts() -> Iterator[None]:
-    def interrupt(number: int, frame: object) -> None:
-        raise Terminated
-
-    # A launcher that requeues jobs has a handler of its own.
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    ours = in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-@contextmanager
-def process_group() -> Iterator[None]:
-    """Joins the other ranks, if torchrun started this process."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ:
-        yield
-        return
-    import torch
-
-    gpus = torch.cuda.device_count() > int(os.environ["LOCAL_RANK"])
-    if gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
-    try:
-        yield
-    finally:
-        torch.distributed.destroy_process_group()
+from fa_runner.errors import SetupError, first_line
+from fa_runner.jobs.display import Display
+from fa_runner.jobs.identity import Identity
+from fa_runner.jobs.process import sigterm_interrupts
+from fa_runner.jobs.run_folder import earlier_result
+from fa_runner.jobs.running import run_jobs
+from fa_runner.ranks import from_first_rank, rank, world_size
+from fa_runner.report.runs import Run
+from fa_runner.training.datasets import load_data
 
 
 @dataclass
 class _Task:
-    """What a launcher pickles and calls."""
+    """What a launcher pickles and calls.
+
+    The jobs travel whole, so that a YAML file that is edited while they wait changes nothing.
+    """
 
     import_path: list[str]
-    threads: int | None
+    brief: bool
 
-    def __call__(self, composed: DictConfig) -> None:
-        from fa_runner.jobs.job import run_job
-
+    def __call__(self, composed: DictConfig) -> list[Run]:
         sys.path += [place for place in self.import_path if place not in sys.path]
-        config = plain_config(composed, HydraConfig.get().runtime.choices)
-        config["threads"] = config["threads"] or self.threads
+        jobs = pickle.loads(zlib.decompress(base64.b64decode(composed.vars.planned)))
         with sigterm_interrupts():
-            run_job(config)
+            return run_jobs(jobs, Display(quiet=rank() > 0, brief=self.brief))
+
+    @staticmethod
+    def overrides(jobs: Sequence[Planned]) -> list[str]:
+        packed = base64.b64encode(zlib.compress(pickle.dumps(list(jobs)))).decode()
+        return [*jobs[0].overrides, f"++vars.planned={quoted(packed)}"]
 
 
-def launch(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> list[Result]:
-    """The results of the jobs, if they ran in this process."""
-    from fa_runner.jobs.job import run_job
+class Launcher:
+    def __init__(
+        self, hydra: Hydra, sweep: Sweep, import_path: list[str], display: Display
+    ) -> None:
+        self._sweep, self._display = sweep, display
+        self.runs: list[Run | None] = []  # of all the jobs that it was given
+        self._loop: HydrasLoop | None = None
+        if sweep.through_hydra:
+            overrides = sweep.overrides
+            if not any(
+                override.lstrip("+").startswith("hydra.sweep.dir=") for override in overrides
+            ):
+                folder = quoted(sweep.jobs[0].config["output_dir"])
+                overrides = [*overrides, f"hydra.sweep.dir={folder}"]
+            try:
+                task = _Task(import_path, display.brief)
+                self._loop = HydrasLoop(hydra, overrides, sweep.multirun, task)
+            except Exception as error:
+                cause = first_line(error.__cause__ or error)
+                raise SetupError(
+                    f"Hydra cannot start its launcher or callbacks: {cause}"
+                ) from error
 
-    if sweep.launcher == "basic":
-        # Hydra's own loop would compose every config twice more, and stop at the first error.
-        return [run_job(config) for config in sweep.jobs]
-    try:
-        hydra.multirun("config", _Task(import_path, _threads_each(sweep)), sweep.overrides)
-    except Exception as error:
-        # A job records its own errors, so this is a lost worker. The others still get their table.
-        print(f"The launcher stopped: {type(error).__name__}: {first_line(error)}", file=sys.stderr)
-    return []
+    def run(self, jobs: Sequence[Planned]) -> list[Run | None]:
+        """Returns when all have ended. None stands for a job that left no result."""
+        runs: list[Run | None] = []
+        if self._loop is None:
+            runs += run_jobs(jobs, self._display)
+        else:
+            size = self._loop.most_at_once or len(jobs) or 1
+            for start in range(0, len(jobs), size):
+                runs += self._launch(self._loop, jobs[start : start + size], len(self.runs) + start)
+        runs = from_first_rank(lambda: runs)
+        self.runs += runs
+        return runs
+
+    def close(self) -> None:
+        if self._loop:
+            self._loop.close()
+
+    def _launch(self, loop: HydrasLoop, jobs: Sequence[Planned], number: int) -> list[Run | None]:
+        threads = self._threads_each(len(jobs))
+        # A worker is given a list, which it trains with `run_jobs`.
+        shares = [
+            [replace(job, config=job.config | {"threads": job.config["threads"] or threads})]
+            for job in jobs
+        ]
+        try:
+            returns = loop.launch([_Task.overrides(share) for share in shares], number)
+        except Exception as error:
+            # A job records its own errors, so this is a lost worker. The others get their table.
+            self._display.warn(f"The launcher stopped: {type(error).__name__}: {first_line(error)}")
+            return [_on_disk(job) for job in jobs]
+        runs: list[Run | None] = []
+        for share, returned in zip(shares, returns, strict=True):
+            try:
+                runs += returned.return_value
+            except Exception as error:
+                if world_size() > 1:
+                    raise
+                self._display.warn(f"A job stopped: {type(error).__name__}: {first_line(error)}")
+                runs += map(_on_disk, share)
+        return runs
+
+    def _threads_each(self, jobs: int) -> int | None:
+        if self._sweep.launcher not in ("joblib", "submitit_local"):
+            return None
+        import joblib
+
+        workers = joblib.effective_n_jobs(self._sweep.workers) if self._sweep.workers else None
+        # In a search, every round gets as many: the number of threads decides the order of sums.
+        jobs = joblib.cpu_count() if self._sweep.intervals else jobs
+        return max(1, joblib.cpu_count() // min(workers or jobs, jobs))
 
 
-def _threads_each(sweep: Sweep) -> int | None:
-    if sweep.launcher not in ("joblib", "submitit_local"):
-        return None
-    import joblib
-
-    workers = joblib.effective_n_jobs(sweep.workers) if sweep.workers else len(sweep.jobs)
-    return max(1, joblib.cpu_count() // min(workers, len(sweep.jobs)))
+def _on_disk(job: Planned) -> Run | None:
+    settings = checked(job.config)
+    folder = Identity.of(settings, load_data(settings)).folder()
+    result = earlier_result(folder)
+    return Run(folder, result) if result else None

@@ -1,52 +1,85 @@
 """Trying every job's data, model and rule before the first job starts."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fa_runner import results
+from fa_runner.config.planned import Planned
 from fa_runner.config.schema import checked
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs import backend
-from fa_runner.jobs.job import require_same_data
+from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.memory import collected_afterwards
-from fa_runner.jobs.run_folder import RunFolder
-from fa_runner.jobs.tracking import choose_mode
+from fa_runner.jobs.no_effect import notes_on
+from fa_runner.jobs.run_folder import earlier_result
+from fa_runner.jobs.wandb_settings import require_usable
 from fa_runner.ranks import world_size
 from fa_runner.training.assembly import Assembly, assemble
 from fa_runner.training.batches import smallest_batch
 from fa_runner.training.datasets import load_data
 
 
-def check_jobs(configs: Sequence[Mapping[str, Any]], *, run_here: bool) -> list[str]:
-    """The name of each job's folder. Fetches the data. `run_here` is false on a login node."""
-    names, tried = [], set()
-    for config in configs:
-        settings = checked(config)
-        if run_here:
+class Preflight:
+    """`run_here` is false on a login node."""
+
+    def __init__(self, *, run_here: bool) -> None:
+        self._run_here = run_here
+        self._tried: set[str] = set()
+        self._planned: dict[str, dict[str, Any]] = {}
+        self._wirings: dict[str, tuple[dict[str, None], list[dict[str, str]]]] = {}
+        self.about_data: dict[str, None] = {}
+        self.about_options: list[str] = []
+
+    @property
+    def wirings(self) -> list[tuple[str, list[dict[str, str]]]]:
+        """Each one once, with what has it."""
+        return [("; ".join(subjects), wires) for subjects, wires in self._wirings.values()]
+
+    def distinct(self, jobs: Sequence[Planned]) -> list[tuple[Planned, Identity]]:
+        """Checks them all. Of jobs that differ only where it has no effect, the first is kept."""
+        several = len(jobs) > 1 or bool(jobs[0].config["search"]["trials"])
+        require_usable(jobs[0].config["wandb"], several=several)
+        identified = [(job, self.check(job)) for job in jobs]
+        self.about_options = notes_on([(job, i.facts["no_effect"]) for job, i in identified])
+        kept: dict[Any, tuple[Planned, Identity]] = {}
+        for job, identity in identified:
+            kept.setdefault(identity.outcome, (job, identity))
+        return list(kept.values())
+
+    def folder_name(self, identity: Identity) -> str:
+        """Also refuses a folder that the job cannot go on in."""
+        folder = identity.folder(self._planned)
+        identity.require_continues(earlier_result(folder), folder)
+        self._planned.setdefault(folder.name, identity.facts)
+        return folder.name
+
+    def check(self, job: Planned, shown: bool = True) -> Identity:
+        """Fetches the data."""
+        config, settings = job.config, checked(job.config)
+        if self._run_here:
             device = backend.choose_device(settings.device)
             if device.type == "cpu":
                 backend.speed_up_cpu()
             if settings.cuda_graphs and device.type != "cuda":
                 raise SetupError("cuda_graphs=true needs a CUDA GPU.")
-        choose_mode(settings.wandb.mode)
         with _explained(f"dataset={settings.dataset.name}"):
             data = load_data(settings)
-        names.append(results.run_name(config, data.fingerprint))
-        folder = Path(settings.output_dir, "runs", names[-1])
-        require_same_data(RunFolder(folder, print, writer=False).earlier_result(), data, folder)
+        self.about_data |= dict.fromkeys(data.notes)
         shape = json.dumps({k: v for k, v in config.items() if k not in ("seed", "lr", "epochs")})
-        if shape not in tried:
-            tried.add(shape)
-            subject = " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
-            with _explained(subject), collected_afterwards():
-                _check_batches(settings, assemble(settings, data, torch.device("cpu")))
-    return names
+        subject = " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
+        with _explained(subject):
+            identity = Identity.of(settings, data)
+            if shape not in self._tried:
+                self._tried.add(shape)
+                with collected_afterwards():
+                    wires = _wiring(settings, assemble(settings, data, torch.device("cpu")))
+                if shown:
+                    self._wirings.setdefault(repr(wires), ({}, wires))[0][subject] = None
+        return identity
 
 
 @contextmanager
@@ -63,9 +96,15 @@ def _explained(subject: str) -> Iterator[None]:
         ) from error
 
 
-def _check_batches(settings: Settings, parts: Assembly) -> None:
-    least = smallest_batch(parts.model)
-    if min(settings.batch_size, len(parts.splits.train)) < least:
-        normalises = least > world_size()
-        reason = "batch normalisation needs two samples" if normalises else "a sample is needed"
-        raise SetupError(f"batch_size must be at least {least}: {reason} in each process.")
+def _wiring(settings: Settings, parts: Assembly) -> list[dict[str, str]]:
+    try:
+        least = smallest_batch(parts.model)
+        if min(settings.batch_size, len(parts.splits.train)) < least:
+            normalises = least > world_size()
+            reason = "batch normalisation needs two samples" if normalises else "a sample is needed"
+            raise SetupError(f"batch_size must be at least {least}: {reason} in each process.")
+        if settings.search.trials and not parts.splits.val:
+            raise SetupError("A search chooses on the validation set. Set val_fraction above 0.")
+        return parts.wiring()
+    finally:
+        parts.rule.remove()

@@ -1,38 +1,29 @@
 """Writing a run's folder, so that neither a crash nor a full disk loses a result."""
 
 import contextlib
-import io
 import os
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from filelock import FileLock, Timeout
 
 from fa_runner import results
-from fa_runner.errors import SetupError, first_line
+from fa_runner.errors import SetupError
 from fa_runner.files import replacing, write_text
+from fa_runner.training.checkpoints import Damaged, load_verified, serialised
 
 _RESERVED_BYTES = 2**19
 
 
-def read_checkpoint(folder: Path) -> dict[str, Any]:
-    path = folder / results.CHECKPOINT
+def earlier_result(folder: Path) -> dict[str, Any] | None:
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        results.require_format(checkpoint, path)
+        return results.read_result(folder)
     except SetupError:
         raise
-    except FileNotFoundError:
-        raise SetupError(f"{folder} has no {results.CHECKPOINT}.") from None
-    except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
-        raise SetupError(
-            f"{path} is damaged ({first_line(error)[:80]}). Delete it to train this run again."
-        ) from None
-    return checkpoint
+    except (OSError, ValueError):
+        return None
 
 
 class RunFolder:
@@ -61,14 +52,6 @@ class RunFolder:
             self._reserve.unlink(missing_ok=True)
             lock.release()
 
-    def earlier_result(self) -> dict[str, Any] | None:
-        try:
-            return results.read_result(self.path)
-        except SetupError:
-            raise
-        except (OSError, ValueError):
-            return None
-
     def start(self, config: Mapping[str, Any], result: Mapping[str, Any]) -> None:
         """The result says "interrupted" until the run ends, since kill -9 gives no notice."""
         if self._writer:
@@ -79,31 +62,35 @@ class RunFolder:
             self._reserve.write_bytes(os.urandom(_RESERVED_BYTES))
 
     def load_checkpoint(self) -> dict[str, Any] | None:
-        """Also drops what was logged after it, which the run is about to log again."""
-        checkpoint = (
-            read_checkpoint(self.path) if (self.path / results.CHECKPOINT).exists() else None
-        )
-        if self._writer:
-            last_step = checkpoint["progress"]["step"] if checkpoint else -1
-            kept = [r for r in results.read_metrics(self.path) if r["step"] <= last_step]
-            write_text(self.path / results.METRICS, "".join(map(results.strict_json, kept)))
-        return checkpoint
+        path = self.path / results.CHECKPOINT
+        try:
+            return load_verified(path) if path.exists() else None
+        except Damaged as error:
+            self._warn(f"{path} is damaged ({error}), so this run starts again.")
+            return None
+
+    def log_up_to(self, last_step: int) -> list[dict[str, Any]]:
+        """Drops what was logged after that step, which the run is about to log again."""
+        if not self._writer:
+            return []
+        kept = [r for r in results.read_metrics(self.path) if r["step"] <= last_step]
+        write_text(self.path / results.METRICS, "".join(map(results.strict_json, kept)))
+        return kept
 
     def log(self, record: Mapping[str, Any]) -> None:
         if self._writer:
             with self._optional(results.METRICS), (self.path / results.METRICS).open("a") as file:
                 file.write(results.strict_json(record))
 
-    def save_checkpoint(self, state: Mapping[str, Any]) -> None:
+    def save_checkpoint(self, state: Mapping[str, Any]) -> bool:
+        """Whether it is on the disk."""
         if self._writer:
-            # Through a buffer, because torch reports a full disk as an obscure RuntimeError.
-            buffer = io.BytesIO()
-            torch.save({"format": results.FORMAT, **state}, buffer)
-            with (
-                self._optional(results.CHECKPOINT),
-                replacing(self.path / results.CHECKPOINT) as file,
-            ):
-                file.write(buffer.getbuffer())
+            content, path = serialised(state), self.path / results.CHECKPOINT
+            with self._optional(results.CHECKPOINT):
+                with replacing(path) as file:
+                    file.write(content)
+                return True
+        return False
 
     def finish(self, result: Mapping[str, Any]) -> None:
         if self._writer:

@@ -1,106 +1,117 @@
 """Weights & Biases. Nothing that goes wrong here may cost a run."""
 
 import contextlib
-import netrc
-import os
+import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
-from fa_runner.errors import SetupError, first_line
+from fa_runner.errors import first_line
+from fa_runner.jobs.wandb_settings import choose_mode, own_settings, under_agent
 
-_CONNECT_SECONDS = 20
-
-
-def has_credentials() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    places = [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]
-    for place in places:
-        with contextlib.suppress(OSError, netrc.NetrcParseError):
-            if host in netrc.netrc(str(Path(place).expanduser())).hosts:
-                return True
-    return False
-
-
-def choose_mode(mode: str) -> str:
-    if mode == "auto":
-        asked = os.environ.get("WANDB_MODE", "").lower()
-        if asked in ("offline", "dryrun", "disabled"):
-            return "disabled" if asked == "disabled" else "offline"
-        return "online" if has_credentials() else "offline"
-    if mode == "online" and not has_credentials():
-        raise SetupError(
-            "wandb.mode=online needs a key. Run `wandb login`, set WANDB_API_KEY, or use "
-            "wandb.mode=offline."
-        )
-    return mode
+_SUMMARY = ("status", "error", "seconds_per_epoch", "test_", "val_")
+# Our defaults for W&B's settings, where the user has not set them.
+_DEFAULTS = {"project": "fa-runner", "init_timeout": 20, "finish_timeout": 30, "console": "off"}
+Record = Mapping[str, Any]
 
 
 class Tracker:
     _unreachable = False  # one timeout is enough for a whole sweep
 
-    def __init__(
-        self, settings: Mapping[str, Any], directory: Path, warn: Callable[[str], None]
-    ) -> None:
-        self._settings, self._directory, self._warn = settings, directory, warn
+    def __init__(self, options: Record, directory: Path, warn: Callable[[str], None]) -> None:
+        self._options, self._directory, self._warn = options, directory, warn
         self._run: Any = None
 
-    def start(self, **identity: Any) -> None:
-        mode = choose_mode(self._settings["mode"])
-        if mode == "online" and not Tracker._unreachable:
-            with self._guarded("cannot be reached, so it logs offline"):
-                self._init("online", resume="allow", **identity)
-            Tracker._unreachable = self._run is None
-        if mode != "disabled" and self._run is None:
-            with self._guarded("cannot start, so this run is not logged there"):
-                self._init("offline", **identity)
+    @property
+    def id(self) -> str | None:
+        return self._run and self._run.id
 
-    def log(self, record: Mapping[str, Any]) -> None:
+    @property
+    def serves_an_agent(self) -> bool:
+        return under_agent() and self._options["mode"] != "disabled"
+
+    def start(self, name: str, *, alone: bool, history: Sequence[Record], **identity: Any) -> None:
+        """`history` is what the run logged before it was stopped."""
+        if self._options["mode"] == "disabled":
+            return
+        with self._guarded("cannot start, so this run is not logged there"):
+            own = own_settings()
+            mode = choose_mode(self._options["mode"], own)
+            identity |= {"name": name, "group": own.run_group or identity.get("group")}
+            if alone:  # many runs cannot share a name or an id
+                identity |= {"name": own.run_name or name, "id": own.run_id or identity["id"]}
+            if mode not in ("offline", "disabled") and not Tracker._unreachable:
+                with self._guarded("cannot be reached, so it logs offline"):
+                    self._init(mode, own, resume="allow", **identity)
+                if self._run is None:
+                    Tracker._unreachable = True
+                    identity["id"] = secrets.token_hex(8)  # W&B still holds on to the other
+            if mode != "disabled" and self._run is None:
+                self._init("offline", own, **identity)
+            # A server that resumes the run has the earlier steps already.
+            known_up_to = self._run.step if self._run and history else 0
+            for record in history:
+                if record["step"] >= known_up_to:
+                    self.log(record)
+
+    def log(self, record: Record) -> None:
         if self._run:
             with self._guarded("has stopped logging this run"):
                 known = {k: v for k, v in record.items() if v is not None and k != "step"}
-                # An offline run that is resumed would count from 0 again.
                 self._run.log(known, step=record["step"])
 
-    def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def close(self, result: Record) -> None:
+        summary = {key: value for key, value in result.items() if key.startswith(_SUMMARY)}
+        self._finish(summary, {"finished": 0, "interrupted": 255}.get(result["status"], 1))
+
+    def publish(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        """A sweep's table, as a run of its own."""
+        self.start(name, alone=False, history=(), id=secrets.token_hex(8), job_type="comparison")
         if self._run:
             import wandb
 
             with self._guarded("did not take the table"):
                 table = wandb.Table(list(columns), [list(r) for r in rows], allow_mixed_types=True)
-                self._run.log({name: table})
+                self._run.log({"comparison": table})
+        self._finish({}, exit_code=0)
 
-    def finish(self, summary: Mapping[str, Any], exit_code: int) -> None:
+    def _finish(self, summary: Record, exit_code: int) -> None:
         run, self._run = self._run, None
         if run:
             with self._guarded("did not close this run"):
                 run.summary.update(dict(summary))
-                run.finish(exit_code=exit_code)
+                folder = run.settings.sync_dir
+                try:
+                    run.finish(exit_code=exit_code)
+                except TimeoutError:
+                    Tracker._unreachable = True
+                    self._warn(
+                        f"W&B does not answer, so it logs offline. Later: wandb sync {folder}"
+                    )
 
-    def _init(self, mode: Any, **identity: Any) -> None:
-        # Error reports would use the network even in offline mode.
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    def _init(self, mode: Any, own: Any, **identity: Any) -> None:
         import wandb
 
+        told, options = own.model_fields_set, self._options
+        directory = Path(own.root_dir) if "root_dir" in told else self._directory
+        # A resumed run logs its history again, and two folders would sync over each other.
+        for earlier in directory.glob(f"wandb/offline-run-*-{identity['id']}"):
+            shutil.rmtree(earlier, ignore_errors=True)
+        offline = mode == "offline"
+        defaults: dict[str, Any] = _DEFAULTS | {
+            "x_save_requirements": False,
+            **dict.fromkeys(("disable_git", "x_disable_stats", "x_disable_meta"), offline),
+        }
+        settings = {key: value for key, value in defaults.items() if key not in told}
+        settings |= {key: options[key] for key in ("project", "entity") if options[key]}
+        tags = [*(own.run_tags or ()), *(str(tag)[:64] for tag in options["tags"])]
         self._run = wandb.init(
             mode=mode,
-            project=self._settings["project"],
-            entity=self._settings["entity"],
-            tags=[str(tag)[:64] for tag in self._settings["tags"]],
-            dir=self._directory,
+            tags=list(dict.fromkeys(tags)),
+            dir=directory,
             reinit="create_new",
-            settings=wandb.Settings(
-                silent=True,
-                console="off",
-                init_timeout=_CONNECT_SECONDS,
-                disable_git=mode != "online",
-                x_disable_stats=mode != "online",
-                x_disable_meta=mode != "online",
-                x_save_requirements=False,
-            ),
+            settings=wandb.Settings(silent=True, finish_timeout_raises=True, **settings),
             **identity,
         )
 

@@ -54,6 +54,8 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
     for row in rows:
         label = comparison.label(row.group)
         notes += [f"{label}: {warning}" for warning in warnings_about(row, tuned)]
+        own = (run.result.get("warnings", ()) for run in row.group.finished)
+        notes += [f"{label}: {warning}" for warning in next(filter(None, own), ())]
         if len({run.result.get("ranks", 1) for run in row.group.finished}) > 1:
             notes.append(f"{label}: its seeds ran on different numbers of ranks.")
     comparison.warnings = list(dict.fromkeys(notes))

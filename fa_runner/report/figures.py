@@ -13,8 +13,9 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 from fa_runner.report.charts import Chart, Line, Panel
 from fa_runner.report.groups import Spread
 from fa_runner.report.looks import styles
+from fa_runner.report.markup import typeset
 
-_PLAIN = FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−", value < 0))
+_PLAIN = FuncFormatter(lambda value, _: typeset(f"{value:g}"))
 _STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,

@@ -28,7 +28,7 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
     def difference(row: Row) -> tuple[Spread | None, Metric]:
         gap, metric = row.versus_backprop, row.group.metric
         named = replace(metric, name=f"difference from backprop in test {metric.name}")
-        return gap and Spread(gap.mean, gap.deviation, gap.mean), named
+        return Spread(gap.mean, gap.deviation, gap.mean) if gap else None, named
 
     if name is None:
         return lambda row: figure("test", row.group.metric)(row)

@@ -183,12 +183,28 @@ def test_a_users_yaml_as_editors_save_it(configs, tmp_path, save):
         ("lr: 1\nlr: 2\n", "duplicate key"),
         ("defaults:\n  - override /mode: FAA\n", "Did you mean 'FA'"),
         ("lr: ${nothing}\n", "nothing"),
+        ("model.hidden: [2]\nmodel:\n  hidden: [3]\n", "model.hidden is given twice"),
+        ("mode: FA\nmode.gain: 2\n", "override /mode"),
+        ("alignment.evry: 2\n", "Did you mean 'alignment.every'"),
     ],
 )
 def test_a_broken_yaml_is_explained(fa_run, tmp_path, text, message):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "bad.yaml").write_text(text)
     assert message in fa_run.error("--config-dir", str(tmp_path), "experiment=bad")
+
+
+def test_dotted_keys_in_a_file_mean_what_they_do_on_the_command_line(configs, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "dotted.yml").write_text(
+        "model.hidden: [2]\nmodel:\n  dropout: 0.5\n  table: {a.b: 1}\nalignment.every: 7\n"
+        "mode.layers.block.0: BP\nmode.layers: {head.1: FA}\n"
+        "hydra.sweeper:\n  params:\n    mode.gain: 5,6\n"
+    )
+    first, second = configs("-m", "--config-dir", str(tmp_path), "experiment=dotted")
+    assert first["model"].items() >= {"hidden": [2], "dropout": 0.5, "table": {"a.b": 1}}.items()
+    assert first["mode"]["layers"] == {"block.0": "BP", "head.1": "FA"}
+    assert (first["alignment"], second["mode"]["gain"]) == ({"every": 7}, 6)
 
 
 def test_what_the_folder_name_depends_on(configs, monkeypatch):

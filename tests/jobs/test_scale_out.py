@@ -10,6 +10,8 @@ import pytest
 from commands import FA_RUN, ONE_THREAD, QUICK, USER_CONF, read_checkpoint, read_results
 from nets import assert_same
 
+SEARCH = ["lr=interval(0.01,0.1)", "search.trials=2", "seed=0,1"]
+
 
 def table(folder):
     rows = csv.DictReader((folder / "comparison.csv").open(encoding="utf-8"))
@@ -17,10 +19,13 @@ def table(folder):
 
 
 @pytest.mark.parametrize(
-    "launcher",
-    [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]],
+    ("launcher", "search"),
+    [
+        (["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], SEARCH),
+        (["hydra/launcher=submitit_local"], []),
+    ],
 )
-def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher):
+def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher, search):
     sweep = [
         "-m",
         "--config-dir",
@@ -29,6 +34,7 @@ def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher):
         "model=troubled",
         "dataset=blobs",
         "dataset.workers=1",
+        *search,
     ]
     folder = tmp_path / "launched"
     subprocess.run(

@@ -4,6 +4,7 @@ import errno
 import gc
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -15,6 +16,8 @@ from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics, re
 from nets import MODES, assert_same
 
 import fa_runner
+from fa_runner.jobs.process import program
+from fa_runner.jobs.run_folder import RunFolder
 from fa_runner.training.step import Step
 
 TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
@@ -29,6 +32,17 @@ def outcome_of(result):
         result[key] for key in ("status", "test_accuracy", "test_loss", "best_epoch", "angles")
     ]
     return (scores, timeless), [saved[key] for key in ("model", "best_model", "rule")]
+
+
+def stop_at(monkeypatch, count, error):
+    step, steps = Step.__call__, iter(range(999))
+
+    def stopping(*args):
+        if next(steps) == count:
+            raise error
+        return step(*args)
+
+    monkeypatch.setattr(Step, "__call__", stopping)
 
 
 def assert_same_runs(actual, expected):
@@ -76,16 +90,8 @@ def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number
 )
 def test_every_rule_resumes_bit_for_bit(fa_run, monkeypatch, choice):
     command = (*choice.split(), *TROUBLED, "epochs=3", "batch_size=300", "checkpoint_seconds=0")
-    step, steps = Step.__call__, iter(range(99))
-
-    def interrupted(*args):
-        if next(steps) == 7:
-            raise KeyboardInterrupt
-        return step(*args)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Step, "__call__", interrupted)
-        stopped = fa_run(*command)
+    stop_at(monkeypatch, 7, KeyboardInterrupt)
+    stopped = fa_run(*command)
     assert stopped.status == 130
     assert_same_runs(fa_run(*command, into=stopped.folder).results, fa_run(*command).results)
 
@@ -143,6 +149,84 @@ def test_a_full_disk_costs_no_result(fa_run, monkeypatch, tmp_path):
     assert "checkpoint.pt: No space left on device" in outcome.err
     assert outcome.result["test_accuracy"] > 0
     assert not list(outcome.result["folder"].glob(".*.partial"))
+
+
+def test_a_checkpoint_that_a_full_disk_left_behind_is_not_the_reported_model(fa_run, monkeypatch):
+    command = (*TROUBLED, "epochs=3", "batch_size=9999", "val_fraction=0", "checkpoint_seconds=0")
+    save, saves = RunFolder.save_checkpoint, iter([True, False, False])
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save_checkpoint", lambda *a: next(saves) and save(*a))
+        first = fa_run(*command)
+    reported = first.result
+    with pytest.raises(fa_runner.SetupError, match=r"after epoch 1.*model of epoch 3"):
+        fa_runner.load_model(reported["folder"])
+    stop_at(monkeypatch, 1, KeyboardInterrupt)
+    assert fa_run(*command, into=first.folder).results == [reported]  # the result is kept meanwhile
+    assert fa_run(*command, into=first.folder).result["test_loss"] == reported["test_loss"]
+    assert_same(fa_runner.load_model(reported["folder"]).state_dict(), fa_run(*command).weights, 0)
+
+
+def test_a_zeroed_block_is_noticed_and_the_run_can_be_trained_again(fa_run, monkeypatch):
+    def damage(result):
+        path, weight = result["folder"] / "checkpoint.pt", "layers.1.weight"
+        block = read_checkpoint(result)["best_model"][weight].numpy().tobytes()[:512]
+        path.write_bytes(path.read_bytes().replace(block, bytes(512)))
+        return path
+
+    command = (*TROUBLED, "epochs=2", "batch_size=700", "checkpoint_seconds=0")
+    first = fa_run(*command)
+    path = damage(first.result)
+    with pytest.raises(fa_runner.SetupError, match=r"checksum.*delete the file"):
+        fa_runner.load_model(path.parent)
+    path.unlink()
+    assert "trained again" in fa_run(*command, into=first.folder).out
+    stop_at(monkeypatch, 3, KeyboardInterrupt)
+    stopped = fa_run(*command)
+    damage(stopped.results[0])
+    assert "starts again" in fa_run(*command, into=stopped.folder).err
+    assert_same_runs(stopped.results, first.results)
+
+
+def test_a_run_resumes_within_its_first_epoch_but_not_on_other_ranks(fa_run, monkeypatch):
+    command = (*TROUBLED, "batch_size=300", "checkpoint_seconds=0", "mode=noisyDFA")
+    stop_at(monkeypatch, 1, KeyboardInterrupt)
+    stopped = fa_run(*command)
+    path = stopped.results[0]["folder"] / "result.json"
+    record = path.read_text()
+    path.write_text(record.replace('"ranks": 1', '"ranks": 2'))
+    assert "torchrun --nproc-per-node=2" in fa_run.error(*command, into=stopped.folder)
+    path.write_text(record)
+    assert "resuming after epoch 0 and 1 step" in fa_run(*command, into=stopped.folder).out
+    assert_same_runs(stopped.results, fa_run(*command).results)
+
+
+def test_a_trial_that_slurm_times_out_is_interrupted_and_the_search_waits(fa_run, monkeypatch):
+    from submitit.core.utils import UncompletedJobError
+
+    command = ("-m", *TROUBLED, "batch_size=9999", "lr=interval(0.1,0.2)", "search.trials=2")
+    command += ("seed=0,1", "hydra.sweeper.max_batch_size=9")  # through a launcher
+    stop_at(monkeypatch, 0, UncompletedJobError("Job not requeued: timed-out too many times."))
+    stopped = fa_run(*command)
+    statuses = sorted(result["status"] for result in stopped.results)
+    assert (stopped.status, statuses) == (1, ["finished", "interrupted"])
+    assert "The search waits" in stopped.err
+
+
+def test_the_hint_under_torchrun_names_torchrun_once(monkeypatch):
+    for name, value in {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "LOCAL_RANK": 0, "RANK": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    assert shlex.join(program(["lr=1"])) == "torchrun --nnodes=2 --nproc-per-node=2 -m fa_runner"
+    monkeypatch.setenv("RANK", "2")
+    assert program(["lr=1"]) is None
+
+
+def test_a_redirected_log_has_two_lines_a_run(fa_run):
+    command = (*TROUBLED, "epochs=9", "batch_size=9999")
+    lines = [
+        len(fa_run("-m", *command, seeds).out.splitlines()) for seeds in ("seed=0,1", "seed=0,1,2")
+    ]
+    assert lines[1] - lines[0] == 2
+    assert re.findall(r"epoch (\d+)/9", fa_run(*command).out) == ["1", "2", "4", "8", "9"]
 
 
 def test_newer_and_damaged_files_are_refused_and_kept(fa_run):

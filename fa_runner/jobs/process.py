@@ -1,0 +1,68 @@
+"""This process: its signals, and the other ranks that torchrun started beside it."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, handled as Ctrl-C is."""
+
+
+@contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    def interrupt(number: int, frame: object) -> None:
+        raise Terminated
+
+    # A launcher that requeues jobs has a handler of its own.
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    ours = in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    """Joins the other ranks, if torchrun started this process."""
+    if not _under_torchrun():
+        yield
+        return
+    import torch
+
+    gpus = torch.cuda.device_count() > int(os.environ["LOCAL_RANK"])
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def program(arguments: list[str]) -> list[str] | None:
+    """The words that came before the arguments. Of the ranks, only the first has a say."""
+    if not _under_torchrun():
+        return ["fa-run"]
+    if os.environ.get("RANK", "0") != "0":
+        return None
+    parent = Path(f"/proc/{os.getppid()}/cmdline")
+    words = os.fsdecode(parent.read_bytes()).split("\0")[:-1] if parent.exists() else []
+    ends_alike = words[len(words) - len(arguments) :] == arguments
+    if ends_alike and any("torch" in word for word in words[:3]):
+        words = words[: len(words) - len(arguments)]
+        return ["torchrun", *words[2:]] if Path(words[1]).name == "torchrun" else words
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    nodes = int(os.environ["WORLD_SIZE"]) // here
+    return ["torchrun", f"--nnodes={nodes}", f"--nproc-per-node={here}", "-m", "fa_runner"]
+
+
+def _under_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ

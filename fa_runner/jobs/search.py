@@ -1,0 +1,138 @@
+"""A fair search: the same budget for each row on the first seed, then its winner on the others."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fa_runner.config.intervals import Interval
+from fa_runner.config.planned import Planned
+from fa_runner.config.schema import require_tunable
+from fa_runner.config.sweep import Sweep
+from fa_runner.errors import SetupError
+from fa_runner.jobs.display import Display
+from fa_runner.jobs.identity import Identity
+from fa_runner.jobs.launch import Launcher
+from fa_runner.jobs.preflight import Preflight
+from fa_runner.jobs.study import FIRST_ROUND, LATER_ROUNDS, Point, Study
+from fa_runner.ranks import rank
+from fa_runner.report import searches
+from fa_runner.report.captions import counted
+from fa_runner.report.groups import grouped
+from fa_runner.report.runs import Run
+from fa_runner.report.searches import Range, Search, Trial
+
+
+@dataclass
+class SearchedRow:
+    seeds: list[Planned]
+    intervals: list[Interval]  # those that have an effect on it
+    record: Search
+    tried: list[tuple[Point, Run]] = field(default_factory=list)
+
+    def describe(self) -> str:
+        varied = [o for o in self.seeds[0].varied if all(o in job.varied for job in self.seeds)]
+        spans = ", ".join(f"{key} {span}" for key, span in self.record.ranges.items())
+        plan = f"{self.record.budget} trials over {spans}" if spans else "nothing to search"
+        name = self.record.path.stem.rsplit("-", 2)[0]
+        return f"{' '.join([name, *varied])}: {plan}; {counted(len(self.seeds), 'seed')}"
+
+
+def plan_rows(
+    sweep: Sweep, jobs: Sequence[tuple[Planned, Identity]], preflight: Preflight
+) -> list[SearchedRow]:
+    """Checks both ends of each interval."""
+    rows = []
+    for alike in grouped(jobs, lambda pair: frozenset(pair[1].settings.items())):
+        first, identity = alike[0]
+        changed = {i: _changed_by(i, sweep, first, preflight) for i in sweep.intervals}
+        intervals = [interval for interval, keys in changed.items() if keys]
+        keys = list(dict.fromkeys(key for keys in changed.values() for key in keys))
+        ranges = {i.name: Range(i.low, i.high, i.log) for i in intervals}
+        fixed = sorted(item for item in identity.settings.items() if item[0] not in keys)
+        digest = hashlib.sha256(repr([fixed, ranges]).encode()).hexdigest()[:10]
+        name = f"{identity.name.rpartition('-')[0]}-{digest}.json"
+        path = Path(first.config["output_dir"], searches.FOLDER, name)
+        record = Search(path, first.config["search"]["trials"], ranges, keys)
+        rows.append(SearchedRow([job for job, _ in alike], intervals, record))
+    for interval in sweep.intervals:
+        if not any(interval in row.intervals for row in rows):
+            raise SetupError(f"{interval.name} has no effect on any row, so it cannot be searched.")
+    limit = sweep.jobs[0].config["limits"]["jobs"]
+    if count_jobs(rows) > limit:
+        raise SetupError(
+            f"The search has more than {limit:,} jobs. Split it, or raise limits.jobs."
+        )
+    return rows
+
+
+def count_jobs(rows: Sequence[SearchedRow]) -> int:
+    return sum(len(row.seeds) + (row.record.budget - 1) * bool(row.intervals) for row in rows)
+
+
+def _changed_by(interval: Interval, sweep: Sweep, job: Planned, preflight: Preflight) -> list[str]:
+    ends = [sweep.at(job, {interval: end}) for end in (interval.low, interval.high)]
+    low, high = (preflight.check(end, shown=False).settings for end in ends)
+    keys = [key for key in low | high if low.get(key) != high.get(key)]
+    if "data" in keys:
+        raise SetupError(f"Cannot search {interval.name}: it changes the data.")
+    require_tunable(keys, [end.config for end in ends])
+    return keys
+
+
+def search(sweep: Sweep, rows: list[SearchedRow], launcher: Launcher, display: Display) -> None:
+    searched = [row for row in rows if row.intervals]
+    studies = [Study(row.intervals) for row in searched]
+    budget, done = searched[0].record.budget, 0
+    while done < budget:
+        count = min(LATER_ROUNDS if done else FIRST_ROUND, budget - done)
+        display.say(f"\nTrials {done + 1} to {done + count} of {budget}", style="bold")
+        points = [study.ask(count) for study in studies]
+        asked = [(row, p) for row, own in zip(searched, points, strict=True) for p in own]
+        runs = _run_once_each([sweep.at(row.seeds[0], point) for row, point in asked], launcher)
+        if runs is None:
+            display.warn("The search waits for a trial that was stopped. Repeat the command.")
+            return
+        for (row, point), run in zip(asked, runs, strict=True):
+            row.tried.append((point, run))
+        for row, study in zip(searched, studies, strict=True):
+            study.tell([_merit(run) for _, run in row.tried[done:]])
+            _record(row)
+        done += count
+    last = [job for row in rows if not row.intervals for job in row.seeds]
+    for row in searched:
+        if row.record.winner is not None:
+            last += [sweep.at(job, row.tried[row.record.winner][0]) for job in row.seeds[1:]]
+    if last:
+        display.say("\nEach row's winner on the other seeds", style="bold")
+        launcher.run(last)
+
+
+def _run_once_each(jobs: list[Planned], launcher: Launcher) -> list[Run] | None:
+    """None if one has not ended: no later trial may be chosen without its score."""
+    distinct = {repr(job.config): job for job in jobs}
+    runs = launcher.run(list(distinct.values()))
+    ended = {k: r for k, r in zip(distinct, runs, strict=True) if r and r.status != "interrupted"}
+    return [ended[repr(job.config)] for job in jobs] if len(ended) == len(runs) else None
+
+
+def _merit(run: Run) -> float | None:
+    score = run.score("val") if run.status == "finished" else None
+    return None if score is None else run.scoring.score.merit(score)
+
+
+def _record(row: SearchedRow) -> None:
+    """A small validation set gives ties. The lower loss breaks them, then the earlier trial."""
+    record = row.record
+    record.trials = [
+        Trial(run.folder.name, {interval.name: value for interval, value in point.items()})
+        for point, run in row.tried
+    ]
+    ranked = {
+        index: (merit, -run.result["val_loss"])
+        for index, (_, run) in enumerate(row.tried)
+        if (merit := _merit(run)) is not None
+    }
+    record.winner = max(ranked, key=ranked.__getitem__, default=None)
+    if rank() == 0:
+        record.write()

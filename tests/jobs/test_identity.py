@@ -1,0 +1,106 @@
+"""What is recorded is what ran: edited code, swapped targets, and options with no effect."""
+
+import csv
+import importlib
+import json
+import sys
+
+import numpy as np
+import pytest
+
+NET = """from torch import nn
+def Net():
+    {note}
+    from .sizes import WIDTH
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 10))
+"""
+MINE = ("-m", "mode=BP", "model=custom", "model._target_=own_nets.nets.Net", "batch_size=700")
+SMALL = ("model.hidden=[4]", "batch_size=700")
+
+
+def table(outcome):
+    return list(csv.DictReader((outcome.folder / "comparison.csv").open(encoding="utf-8")))
+
+
+@pytest.fixture
+def edit(fa_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own_nets").mkdir()
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("own_nets")]:
+            del sys.modules[name]
+
+    def write(width, note="pass"):
+        (tmp_path / "own_nets" / "nets.py").write_text(NET.format(note=note))
+        (tmp_path / "own_nets" / "sizes.py").write_text(f"WIDTH = {width}")
+        forget()  # as a new command would
+        importlib.invalidate_caches()
+
+    yield write
+    forget()
+
+
+def test_runs_of_edited_code_are_new_runs_in_rows_of_their_own(fa_run, edit):
+    edit(2)
+    folder = fa_run(*MINE).folder
+    edit(2, note='"""Only words."""\n    pass  # and a comment')
+    assert "skipped" in fa_run(*MINE, into=folder).out
+    edit(3)  # in a module that the target's imports
+    edited = fa_run(*MINE, "seed=0,1", into=folder)
+    assert ("skipped" in edited.out, "a run of other code" in edited.out) == (False, True)
+    assert sorted(result["parameters"] for result in edited.results) == [160, 235, 235]
+    assert sorted(row["n"] for row in table(edited)) == ["1", "2"]
+    assert "The code of model=custom changed" in edited.out
+    assert fa_run(*MINE, "seed=0,1", into=folder).out.count("skipped") == 2
+    edit(2)
+    undone = fa_run(*MINE, "seed=0,1", into=folder)
+    assert (undone.out.count("skipped"), [row["n"] for row in table(undone)]) == (1, ["2", "2"])
+
+
+def test_a_run_with_no_record_of_its_code_is_skipped_with_a_word(fa_run, edit):
+    edit(2)
+    first = fa_run(*MINE)
+    path = first.result["folder"] / "result.json"
+    path.write_text(
+        json.dumps({k: v for k, v in first.result.items() if k not in ("code", "folder")})
+    )
+    assert "skipped\nIt has no record of its code" in fa_run(*MINE, into=first.folder).out
+
+
+def test_two_of_our_own_targets_get_two_folders_and_two_rows(fa_run, tmp_path):
+    (tmp_path / "mode").mkdir()
+    (tmp_path / "mode" / "mine.yaml").write_text("_target_: ???")
+    command = ("-m", "-cd", str(tmp_path), *SMALL, "mode=mine")
+    command += ("mode._target_=fa_runner.rules.FA,fa_runner.rules.DFA",)
+    listed = {line.split()[0] for line in fa_run(*command, "dry_run=true").out.splitlines()[:2]}
+    outcome = fa_run(*command)
+    assert {result["folder"].name for result in outcome.results} == listed
+    signals = sorted(result["wiring"][0]["signal"] for result in outcome.results)
+    assert (signals, len(table(outcome))) == (["DFA at tap act1", "FA from fc2"], 2)
+
+
+def test_a_rule_that_a_swept_option_does_not_affect_runs_once(fa_run):
+    outcome = fa_run("-m", *SMALL, "mode=BP,FA", "mode.gain=2,3", "mode.seed=5,6")
+    assert [result["mode"] for result in outcome.results] == ["BP"] + ["FA"] * 4
+    rows = [(row["mode"], row["mode.gain"], row["n"]) for row in table(outcome)]
+    assert rows == [("BP", "", "1"), ("FA", "2", "2"), ("FA", "3", "2")]
+    assert "mode.gain, mode.seed have no effect with mode=BP." in outcome.out
+
+
+def test_an_option_counts_if_a_rule_of_one_layer_uses_it(fa_run):
+    command = ("-m", *SMALL, "mode=BP", "mode.noise_std=1,2", "dry_run=true")
+    assert "1 job," in fa_run(*command).out
+    assert "2 jobs," in (out := fa_run(*command, "mode.layers={fc2:FA}").out)
+    assert "no effect" not in out
+
+
+def test_fractions_have_no_effect_on_data_with_splits_of_its_own(fa_run, tmp_path):
+    arrays = {"x": np.random.default_rng(0).random((30, 4)), "y": np.arange(30) % 3}
+    splits = {f"{k}_{s}": v for s in ("train", "val", "test") for k, v in arrays.items()}
+    np.savez(tmp_path / "own.npz", **splits)
+    data = ("dataset=npz", "dataset.path=own.npz", "dataset.test_fraction=0.2,0.5")
+    outcome = fa_run("-m", *SMALL, *data, "val_fraction=0.1,0.5,0")
+    assert [row["val_fraction"] for row in table(outcome)] == ["0", ""]
+    assert "no effect with dataset=npz" in outcome.out
