@@ -33,6 +33,13 @@ def seed_global_streams(seed: int, *name: object) -> None:
     np.random.seed(derived % 2**32)
 
 
+def global_generator(device: torch.device) -> torch.Generator:
+    """The one that dropout draws from."""
+    if device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[device.index]
+
+
 def global_states(device: torch.device) -> dict[str, Any]:
     """Where the global streams stand, in types that a checkpoint may hold."""
     name, keys, *rest = np.random.get_state()

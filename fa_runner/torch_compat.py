@@ -96,3 +96,17 @@ def make_compiler_notice_hooks() -> None:
     if config.skip_nnmodule_hook_guards:
         config.skip_nnmodule_hook_guards = False
         torch.compiler.reset()
+
+
+def keep_compiled_graphs_reusable() -> None:
+    """K-FAC makes two backward passes, and by default the first would free what both need."""
+    from torch._functorch import config
+
+    config.donated_buffer = False
+
+
+def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    """Inductor alone: `torch.compile` would check its guards in every step."""
+    from torch import _inductor
+
+    return _inductor.compile(module, inputs)

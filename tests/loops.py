@@ -14,5 +14,8 @@ def settings_for(*overrides):
 
 
 def loop_on(device, *overrides, log=lambda record: None):
-    settings = settings_for(*overrides)
+    return loop_of(settings_for(*overrides), device, log)
+
+
+def loop_of(settings, device, log=lambda record: None):
     return Loop(settings, assemble(settings, load_data(settings), device), log)

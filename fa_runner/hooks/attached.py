@@ -13,6 +13,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.boundary import Boundary
 from fa_runner.hooks.circuit import Circuit
 from fa_runner.hooks.fixed_point import FixedPointBiases
+from fa_runner.hooks.moved_taps import with_moved_taps
 from fa_runner.hooks.passes import NOTHING, Given, LossFunction, PassState, Probe
 from fa_runner.hooks.path import Board, Path
 from fa_runner.layers import calls
@@ -93,10 +94,23 @@ class AttachedRule:
 
     def hidden_weights(self) -> set[Tensor]:
         """With their Kolen-Pollack twins, which an optimizer has to treat exactly alike."""
-        hidden = {ly.weight for ly in self.plan.layers if ly.name not in self.output_layers}
-        return hidden | {
-            f.matrix for f in self.circuit.links if f.layer and f.layer.weight in hidden
-        }
+        layers = (layer for layer in self.plan.layers if layer.name not in self.output_layers)
+        hidden = {layer.weight_parameters()[0] for layer in layers}
+        return hidden | {matrix for matrix, weight in self.twins().items() if weight in hidden}
+
+    def twins(self) -> dict[Tensor, Tensor]:
+        """Each learned matrix that takes a weight's gradient, with that weight."""
+        learned = (link for link in self.circuit.links if link.matrix.requires_grad)
+        return {link.matrix: link.layer.weight for link in learned if link.layer}
+
+    def tensors(self) -> list[Tensor]:
+        """The feedback and the heads: the very objects that a pass reads."""
+        self.circuit.follow_model()
+        links = (tensor for f in self.circuit.links for tensor in (f.matrix, *f.state.values()))
+        return [
+            *links,
+            *(tensor for path in self.circuit.paths.values() for tensor in path.tensors()),
+        ]
 
     @property
     def bias_sums(self) -> Mapping[str, Tensor]:
@@ -213,6 +227,7 @@ class AttachedRule:
         return {f"{name}/{k}": v for name, part in parts for k, v in part.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        state = with_moved_taps(state, self.state_dict(), self.plan)
         if differing := sorted(set(state) ^ set(self.state_dict())):
             raise SetupError(f"The state is of another rule or model: {listing(differing)} differ.")
         for name, part in self.circuit.stateful().items():

@@ -59,6 +59,9 @@ class HeadPath(TappedPath):
         named = {f"{tap}/{k}": p for tap, head in heads for k, p in head.named_parameters()}
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
 
+    def tensors(self) -> list[Tensor]:
+        return [t for head in self._heads.values() for t in (*head.parameters(), *head.buffers())]
+
     def stateful(self) -> dict[str, Stateful]:
         heads = {f"head at {name}": _HeadState(head) for name, head in self._heads.items()}
         channels = {f"noise at {name}": channel for name, channel in self._channels.items()}

@@ -77,6 +77,10 @@ class Path:
         """What an optimizer has to step, besides the feedback on the board."""
         return {}
 
+    def tensors(self) -> list[Tensor]:
+        """Those parameters, and whatever else of its own a pass reads."""
+        return []
+
     def stateful(self) -> dict[str, Stateful]:
         return {}
 

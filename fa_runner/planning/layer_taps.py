@@ -24,7 +24,7 @@ def layer_tap(flow: Dataflow, layer: Layer) -> LayerTap:
     stretches = groupby(_chain_from(calls[0]), lambda node: node.shape) if len(calls) == 1 else ()
     for _, stretch in stretches:
         first, *nodes = stretch
-        ports = [n.port for n in nodes if n.port and len(flow.visits(n.port.name)) == 1]
+        ports = [n.port for n in nodes if n.port and flow.stands_alone(n)]
         activates = any(not is_passive(node.operation, len(node.inputs)) for node in nodes)
         if ports and (first.layer or activates):
             found = LayerTap(layer, None if first.layer else ports[0], ports[-1])

@@ -1,6 +1,5 @@
 """Sign-concordant feedback (Liao et al. 2016, Xiao et al. 2019): B = M ⊙ sign(W)."""
 
-import torch
 from torch import Tensor
 
 from fa_runner.rules.base import LayerwiseRule
@@ -17,7 +16,7 @@ class FRSF(LayerwiseRule):
         self.refresh(matrix, weight, feedback)
 
     def refresh(self, matrix: Tensor, weight: Tensor, feedback: Feedback) -> None:
-        torch.mul(feedback.state["magnitude"], weight.sign(), out=matrix)
+        matrix.copy_(weight).sign_().mul_(feedback.state["magnitude"])
 
 
 class USF(FRSF):

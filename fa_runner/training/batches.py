@@ -43,6 +43,12 @@ class Batches:
             lr = rate * parts.schedule(step / self.total)
             yield StepInput(inputs, targets, indices, lr, indices.shape[0] * ranks / size)
 
+    def examples(self) -> list[StepInput]:
+        """They are not augmented, but lie in memory as real ones do."""
+        ranks = world_size()
+        rows = [torch.arange(size)[rank() :: ranks] for size in dict.fromkeys(self.sizes)]
+        return [StepInput(*next(self._train.batches([own])), own, 0.0, 1.0) for own in rows]
+
     def _mine(self, rows: Tensor) -> list[Tensor]:
         batches = rows.split(self.sizes)
         return [b[rank() :: world_size()] for b in batches] if world_size() > 1 else list(batches)

@@ -13,7 +13,7 @@ _VARYING = (nn.Dropout, nn.BatchNorm1d, nn.BatchNorm2d)
 
 
 @torch.no_grad()
-def reuse_frozen_features(assembly: Assembly) -> tuple[int, Splits]:
+def reuse_frozen_features(assembly: Assembly, runs: int) -> tuple[int, Splits]:
     """How many of the model's first children to skip, and the splits that then feed it."""
     model, splits = assembly.model, assembly.splits
     needed = assembly.rule.needed_modules()
@@ -33,7 +33,7 @@ def reuse_frozen_features(assembly: Assembly) -> tuple[int, Splits]:
     one = frozen(splits.train.head(1)[0])
     parts = (splits.train, splits.val, splits.test)
     held = all(isinstance(part.samples, InMemory) for part in parts if part)
-    room = min(LIMIT_BYTES, assembly.spare_bytes / 2)
+    room = min(LIMIT_BYTES, assembly.spare_bytes / 2) / runs
     if not held or one.nbytes * sum(len(part) for part in parts if part) > room:
         return 0, splits
 

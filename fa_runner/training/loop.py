@@ -15,13 +15,15 @@ from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.results import mean_angle
-from fa_runner.streams import global_states, set_global_states
+from fa_runner.streams import global_states, global_streams_restored, set_global_states
 from fa_runner.training.assembly import Assembly
 from fa_runner.training.batches import Batches, StepInput
 from fa_runner.training.frozen import reuse_frozen_features
 from fa_runner.training.measures import Measures
 from fa_runner.training.step import Step
 from fa_runner.training.tally import Sums, Tally
+from fa_runner.training.traced.graphs import Untraceable
+from fa_runner.training.traced.step import TracedStep
 
 Record = dict[str, Any]
 
@@ -37,16 +39,20 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, settings: Settings, parts: Assembly, log: Callable[[Record], None]) -> None:
-        self._settings, self._log = settings, log
+    def __init__(
+        self, settings: Settings, parts: Assembly, log: Callable[[Record], None], runs: int = 1
+    ) -> None:
+        """`runs` is how many share the memory."""
+        self.settings, self._log = settings, log
         self.measures = Measures(settings, parts)
         began = time.perf_counter()
         self.parts = parts
         with parts.autocast():
-            parts.skipped, self.splits = reuse_frozen_features(parts)
+            parts.skipped, self.splits = reuse_frozen_features(parts, runs)
         self.progress = Progress(seconds=time.perf_counter() - began)
         self.batches = Batches(settings, parts, self.splits.train)
         self.step = Step(settings, parts)
+        self._do_step: Callable[[StepInput], Sums] | None = None
         self.tally = Tally(parts.task)
         self._pending: Iterator[StepInput] | None = None
         self._streams: Record | None = None  # as a checkpoint within an epoch left them
@@ -55,24 +61,67 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        progress, patience = self.progress, self._settings.patience or math.inf
+        progress, patience = self.progress, self.settings.patience or math.inf
         if not progress.best:
             return False
-        return progress.epoch >= min(self._settings.epochs, progress.best["epoch"] + patience)
+        return progress.epoch >= min(self.settings.epochs, progress.best["epoch"] + patience)
 
     def advance(self) -> Record | None:
         """One step, and the epoch's record if that ends one. Divergence is a FloatingPointError."""
-        if not self._settings.epochs:
+        if not self.settings.epochs:
             return self._evaluate_only()
+        if self._do_step is None:
+            self.warm_up()
+        assert self._do_step is not None
+        self.start_clock()
         batch = self.prepare()
-        self.tally.add(self.step(batch))
+        self.tally.add(self._do_step(batch))
         return self.complete(batch)
+
+    def warm_up(self) -> str | None:
+        """Compiles, and lets cuDNN choose its kernels, off the clock. May return a remark."""
+        self._do_step, remark = self.step, None
+        if self.settings.compile and self.settings.epochs:
+            try:
+                traced = TracedStep([self.step], self.examples(), self.settings)
+                self._do_step = lambda batch: traced([batch])
+            except Untraceable as cause:
+                part = "Only the model" if self.step.compile_model() else "Nothing"
+                graphs = ", and no CUDA graph is captured" * self.settings.cuda_graphs
+                remark = f"{part} is compiled{graphs}, because {cause}."
+        if self.parts.device.type == "cuda":
+            self.rehearse()
+        return remark
+
+    def rehearse(self) -> None:
+        """Makes every kind of pass once, and changes nothing."""
+        parts, splits = self.parts, self.splits
+        weights: list[Tensor] = [p for p in parts.model.parameters() if p.requires_grad]
+        for inputs, targets, indices, *_ in self.examples():
+            with parts.rule.probing(weights), parts.autocast():
+                parts.rule.backward(parts.task.loss, parts.arguments(inputs), targets, indices)
+        with global_streams_restored(parts.device):
+            for split in filter(None, (splits.val, splits.test)):
+                self.measures.evaluate(split, "rehearsal")
+
+    def examples(self) -> list[StepInput]:
+        """A batch of each size, the usual one first."""
+        with global_streams_restored(self.parts.device):
+            return self.batches.examples()
+
+    def suspend(self) -> None:
+        """Lets other code use the global streams until the next step."""
+        self._stop_clock()
+        if self._pending is not None:
+            self._streams, self._pending = global_states(self.parts.device), None
+
+    def start_clock(self) -> None:
+        self._since = self._since or time.perf_counter()
 
     def prepare(self) -> StepInput:
         progress = self.progress
-        self._since = self._since or time.perf_counter()
         if self._pending is None:
-            if progress.step == 0 and self._settings.alignment.every:
+            if progress.step == 0 and self.settings.alignment.every:
                 self._measure_angles()
                 progress.initial_angles = progress.angles
             self._pending = self.batches.of_epoch(progress.epoch)
@@ -85,7 +134,7 @@ class Loop:
         return next(self._pending)
 
     def complete(self, batch: StepInput) -> Record | None:
-        progress, every = self.progress, self._settings.alignment.every
+        progress, every = self.progress, self.settings.alignment.every
         progress.step += 1
         if every and (progress.step % every == 0 or progress.step == self.batches.total):
             self._measure_angles()
@@ -121,7 +170,7 @@ class Loop:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self.parts.stateful().items():
             part.load_state_dict(state[name])
-        self.progress, self._pending = Progress(**state["progress"]), None
+        self.progress, self._pending, self._do_step = Progress(**state["progress"]), None, None
         self._best_weights = state["best_model"] if self.splits.val and self.progress.best else None
         if ranks := state.get("within_epoch"):
             if len(ranks) != world_size():
@@ -135,7 +184,7 @@ class Loop:
             }
 
     def _end_epoch(self, lr: float) -> Record:
-        progress, every = self.progress, self._settings.alignment.every
+        progress, every = self.progress, self.settings.alignment.every
         self.parts.rule.synchronize()
         record: Record = {"step": progress.step, "epoch": progress.epoch + 1, "lr": lr}
         record |= self.tally.read("train")
@@ -146,8 +195,8 @@ class Loop:
         return record
 
     def _evaluate_only(self) -> Record:
-        self._since = time.perf_counter()
-        if self._settings.alignment.every:
+        self.start_clock()
+        if self.settings.alignment.every:
             self._measure_angles()
             self.progress.initial_angles = self.progress.angles
         self._score(record := {"step": 0, "epoch": 0})

@@ -1,0 +1,100 @@
+"""The tensors of several runs, joined along a new first axis.
+
+Each run's own tensors become views of the joint ones, so it is evaluated and saved as ever.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_runner.training.assembly import Assembly
+from fa_runner.training.traced.gradients import state_of
+from fa_runner.training.traced.updates import moments_of, update_of
+
+
+@dataclass
+class Trained:
+    place: int  # in the state
+    group: dict[str, Any]  # the optimizer's
+    moments: list[Tensor]
+
+
+class JointState:
+    def __init__(self, runs: Sequence[Assembly], trained: Sequence[int]) -> None:
+        self._optimizer, self._views = runs[0].optimizer, []  # type: ignore[var-annotated]
+        self.update = update_of(self._optimizer)
+        states = [state_of(run) for run in runs]
+        groups = {p: group for group in self._optimizer.param_groups for p in group["params"]}
+        self.tensors = [self._joined(alike) for alike in zip(*states, strict=True)]
+        self.trained = []
+        for place in trained:
+            group = groups[states[0][place]]
+            each = [
+                moments_of(r.optimizer, group, s[place]) for r, s in zip(runs, states, strict=True)
+            ]
+            self.trained.append(
+                Trained(place, group, list(map(self._joined, zip(*each, strict=True))))
+            )
+        self.with_moments = [*self.tensors, *(m for one in self.trained for m in one.moments)]
+
+    def optimizer(self, rates: Sequence[float]) -> "JointOptimizer":
+        return JointOptimizer(self, self._optimizer, rates)
+
+    def release(self) -> None:
+        """Gives each run tensors of its own again, laid out as they were."""
+        for tensor, strides in self._views:
+            tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.data)
+        self._views = []
+
+    def _joined(self, alike: Sequence[Tensor]) -> Tensor:
+        if len(alike) == 1:
+            return alike[0].detach()
+        joint = torch.stack([tensor.detach() for tensor in alike]).contiguous()
+        for tensor, view in zip(alike, joint, strict=True):
+            self._views.append((tensor, tensor.stride()))
+            tensor.data = view
+        return joint
+
+
+class JointOptimizer:
+    """PyTorch's own fused kernels, with one call for each stretch of runs that share a rate."""
+
+    def __init__(
+        self, state: JointState, own: torch.optim.Optimizer, rates: Sequence[float]
+    ) -> None:
+        sizes = [len(list(same)) for _, same in itertools.groupby(rates)]
+        self._sizes, self._firsts = sizes, [0, *itertools.accumulate(sizes[:-1])]
+        self._parameters = [state.tensors[one.place].split(sizes) for one in state.trained]
+        self._steps = [
+            one.moments[0] for one in state.trained if "step" in state.update.moments(one.group)
+        ]
+        groups: dict[tuple[int, int], dict[str, Any]] = {}
+        moments: dict[Tensor, dict[str, Tensor]] = {}
+        for one, stretches in zip(state.trained, self._parameters, strict=True):
+            keys = state.update.moments(one.group)
+            for first, parameter in zip(self._firsts, stretches, strict=True):
+                blank = one.group | {"params": [], "run": first}
+                groups.setdefault((first, id(one.group)), blank)["params"].append(parameter)
+                moments[parameter] = {
+                    key: joint[first].clone() if key == "step" else joint[first:][: len(parameter)]
+                    for key, joint in zip(keys, one.moments, strict=True)
+                }
+        self._inner = type(own)(list(groups.values()))  # type: ignore[call-arg]
+        self._inner.state.update(moments)
+
+    def step(self, gradients: Sequence[Tensor], rates: Sequence[float]) -> None:
+        for stretches, gradient in zip(self._parameters, gradients, strict=True):
+            # The fused kernels take for granted that it lies in memory as its parameter does.
+            gradient = gradient.contiguous()
+            parts = gradient.split(self._sizes) if len(stretches) > 1 else (gradient,)
+            for parameter, part in zip(stretches, parts, strict=True):
+                parameter.grad = part
+        for group in self._inner.param_groups:
+            group["lr"] = rates[group["run"]] * group.get("lr_scale", 1)
+        self._inner.step()
+        for steps in self._steps:
+            steps.add_(1)

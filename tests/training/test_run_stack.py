@@ -1,0 +1,181 @@
+"""Runs that are stacked or compiled end as they do alone, up to rounding."""
+
+import functools
+import io
+import random
+
+import pytest
+import torch
+from loops import loop_of, settings_for
+from nets import assert_same
+from torch import nn
+
+from fa_runner.config.schema import checked
+from fa_runner.training.run_stack import RunStack
+from fa_runner.training.traced.graphs import Untraceable
+
+CPU = torch.device("cpu")
+# Adam would turn the rounding error of a bias before a batch norm into whole steps.
+SHARED = ("epochs=2", "batch_size=647", "alignment.every=0", "optimizer=sgd")
+MLP = "model.hidden=[8,8]"
+CNN = "model=cnn model.channels=[3,4] model.hidden=[8] model.activation=tanh dataset.crop=1"
+MEMBERS = ((0, 0.02), (1, 0.02), (1, 0.005))  # seed and rate
+
+
+@functools.cache
+def config_of(choice):
+    return settings_for(*SHARED, *choice.split()).plain
+
+
+def loops_for(choice, members=MEMBERS):
+    plain = config_of(choice)
+    return [loop_of(checked(plain | {"seed": seed, "lr": lr}), CPU) for seed, lr in members]
+
+
+def finished(loop):
+    while not loop.finished:
+        loop.advance()
+    return loop
+
+
+def outcome(loop, state=None):
+    state = state or loop.state_dict()
+    losses = {key: value for key, value in loop.progress.best.items() if key.endswith("/loss")}
+    return losses, state["model"], state["rule"], state["optimizer"]["state"]
+
+
+def assert_as_alone(loops, choice, members=MEMBERS):
+    for loop, alone in zip(loops, loops_for(choice, members), strict=True):
+        assert_same(outcome(loop), outcome(finished(alone)), 2e-5)
+
+
+def stacked(loops):
+    stack = RunStack(loops)
+    while not loops[0].finished:
+        stack.advance()
+    stack.dissolve()
+    return loops
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(f"mode={m} {net}" for m in ("BP", "FA", "DRTP", "local") for net in (MLP, CNN)),
+        *(f"mode={m} {MLP}" for m in ("sDFA", "shallow", "uSF", "DKP", "predsim", "PEPITA")),
+        *(f"mode={m} {CNN}" for m in ("DFA", "NDFA")),
+        f"{MLP} optimizer=adam model.dropout=0.3 loss=bce",
+        f"{MLP} optimizer=adamw mode=KP clip_norm=0.1 lr_scale={{fc1:0.5}}",
+        f"{MLP} optimizer=rmsprop dataset=synth_regression dataset.train_samples=700",
+    ],
+)
+def test_each_member_ends_as_it_does_alone(choice):
+    assert_as_alone(stacked(loops_for(choice)), choice)
+
+
+def test_a_stack_stops_within_an_epoch_and_goes_on_stacked_or_singly():
+    choice = f"{MLP} optimizer=adam model.dropout=0.3 batch_size=500"  # the last batch is short
+    stack, files = RunStack(loops_for(choice)), [io.BytesIO() for _ in MEMBERS]
+    for _ in range(4):
+        stack.advance()
+    resumed = loops_for(choice)
+    for old, new, file in zip(stack.loops, resumed, files, strict=True):
+        torch.save(stack.state_dict(old), file)
+        new.load_state_dict(saved := torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        weight = saved["model"]["fc1.weight"]
+        assert weight.untyped_storage().nbytes() == weight.nbytes
+    assert_as_alone([*stacked(resumed[:2]), finished(resumed[2])], choice)
+    stack.dissolve()
+    assert_as_alone([finished(stack.loops[0]), *stacked(stack.loops[1:])], choice)
+
+
+@pytest.mark.parametrize("net", [MLP, CNN])
+def test_a_member_that_diverges_does_not_disturb_the_others(net):
+    choice, members = f"mode=BP {net} loss=mse epochs=1", ((0, 0.01), (0, 1e30), (1, 0.01))
+    stack = RunStack(loops := loops_for(choice, members))
+    outcomes = [stack.advance() for _ in range(2)][-1]
+    assert [type(one) for one in outcomes] == [dict, FloatingPointError, dict]
+    assert_as_alone(loops[::2], choice, members[::2])
+
+
+class Wayward(nn.Module):
+    def __init__(self, habit):
+        super().__init__()
+        self.first, self.last, self.habit, self.calls = nn.Linear(64, 8), nn.Linear(8, 10), habit, 0
+        self.mixing = torch.rand(8)
+        self.slope = random.random() if habit == "differs" else 1.0
+
+    def forward(self, x):
+        h = self.first(x.flatten(1)).tanh() * self.slope
+        self.calls += self.habit == "counts" and self.training
+        if self.habit == "branches" and h.sum() > 0:
+            h = -h
+        if self.habit == "gambles" and random.random() > 2:
+            h = -h
+        return self.last(h * self.mixing if self.habit == "hides" else h)
+
+
+WAYWARD = f"model=custom model._target_={__name__}.Wayward +model.habit"
+
+
+@pytest.mark.parametrize(
+    ("choice", "cause"),
+    [
+        (f"{MLP} preconditioner=kfac", "K-FAC"),
+        (f"{MLP} optimizer=muon", "Muon is none of"),
+        (f"{MLP} mode=noisyDFA", "draws noise"),
+        (f"{MLP} mode=F3", "value in Python|no weight or buffer"),
+        (f"{MLP} mode=PEPITA model.dropout=0.5", "do not give its gradients"),
+        (f"{WAYWARD}=counts", "keeps a state"),
+        (f"{WAYWARD}=gambles", "draws noise"),
+        (f"{WAYWARD}=branches", "value in Python"),
+        (f"{WAYWARD}=hides", "no weight or buffer"),
+        (f"{WAYWARD}=differs", "differ in more than their tensors"),
+    ],
+)
+def test_what_cannot_be_stacked_says_why_and_is_left_as_it_was(choice, cause):
+    loops = loops_for(choice, MEMBERS[:2])
+    with pytest.raises(Untraceable, match=cause):
+        RunStack(loops)
+    assert_same(
+        outcome(finished(loops[0])),
+        outcome(finished(loops_for(choice, MEMBERS[:1])[0])),
+        0,
+        equal_nan=True,
+    )
+
+
+def test_a_users_own_model_is_stacked():
+    assert_as_alone(stacked(loops_for(f"{WAYWARD}=none")), f"{WAYWARD}=none")
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Runs the very graph that Inductor would get, which takes a tenth of the time."""
+    graphs = []
+    monkeypatch.setattr("fa_runner.training.traced.compiling._COMPILED", {})
+    monkeypatch.setattr(
+        "fa_runner.training.traced.compiling.compile_graph",
+        lambda module, inputs: graphs.append(module) or module,
+    )
+    return graphs
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        f"{MLP} optimizer=adam optimizer.weight_decay=0.1 model.dropout=0.3",
+        f"{MLP} optimizer=adamw mode=KP clip_norm=0.1 lr_scale={{fc1:0.5}}",
+        f"{MLP} optimizer=rmsprop optimizer.momentum=0.5",
+        f"{MLP} optimizer.momentum=0",
+        f"{CNN} optimizer=nag mode=NDFA",
+    ],
+)
+def test_the_whole_step_is_one_graph_for_all_seeds_and_rates(choice, uncompiled):
+    assert_as_alone(list(map(finished, loops_for(f"{choice} compile=true"))), choice)
+    assert len(uncompiled) == 1
+
+
+def test_a_compiled_stack(uncompiled):
+    choice = f"{MLP} optimizer=adam model.dropout=0.3 mode=DRTP"
+    assert_as_alone(stacked(loops_for(f"{choice} compile=true")), choice)
+    assert len(uncompiled) == 1
