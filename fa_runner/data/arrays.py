@@ -57,6 +57,7 @@ def npz(
         notes=notes + targets.notes,
         vocabulary=vocabulary,
         target_shape=targets.shape,
+        per_position=task == "positions",
     )
 
 
@@ -105,10 +106,11 @@ def _label_each_position(x: np.ndarray, y: np.ndarray, layout: str) -> bool:
 
 
 def _sequence_layout(x: np.ndarray, y: np.ndarray, layout: str, path: str) -> str:
-    if x.ndim not in (2, 3) or x.shape[:2] != y.shape:
+    if x.ndim not in (2, 3) or x.shape[:2] != y.shape[:2]:
         raise SetupError(
             f"{path}: a target for each position needs inputs of the shape (samples, positions) or "
-            f"(samples, positions, features) and targets of the first; not {x.shape} and {y.shape}."
+            f"(samples, positions, features) and targets that begin alike; not {x.shape} and "
+            f"{y.shape}."
         )
     return layout if layout != "auto" else "tokens" if x.ndim == 2 else "sequence"
 

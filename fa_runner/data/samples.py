@@ -117,6 +117,7 @@ class Source:
     notes: list[str] = field(default_factory=list)  # how the files were taken, for the user
     vocabulary: int | None = None  # how many tokens there are, if the inputs are tokens
     target_shape: tuple[int, ...] = ()  # of a regression target, which is stored as one row
+    per_position: bool = False  # each step of a sequence has a target
     encoding: dict[str, Any] | None = None  # plain values that turn raw data into inputs
     digest: bytes | None = None  # of the raw data, from a loader that splits and scales by itself
 

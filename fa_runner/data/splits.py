@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Split:
     samples: Samples
     rows: Tensor
     scaling: Scaling | None
+    amounts: tuple[int, ...] | None = None  # the shape to give targets that are stored as rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,6 +48,8 @@ class Split:
                 inputs = augmentation(inputs, torch.cat(list(draws[at : at + together])))
             if self.scaling:
                 inputs = self.scaling(inputs)
+            if self.amounts:
+                targets = targets.unflatten(1, self.amounts)
             sizes = [len(batch) for batch in positions[at : at + together]]
             yield from zip(inputs.split(sizes), targets.split(sizes), strict=True)
 
@@ -59,6 +62,10 @@ class Splits:
     train: Split
     val: Split | None
     test: Split
+
+    def with_amounts(self, shape: tuple[int, ...]) -> "Splits":
+        train, test = replace(self.train, amounts=shape), replace(self.test, amounts=shape)
+        return Splits(train, replace(self.val, amounts=shape) if self.val else None, test)
 
 
 class Data:
@@ -91,8 +98,10 @@ class Data:
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
         self.validation_follows_seed = source.val is None
-        self.outputs = len(self.classes) if self.classes else targets.shape[1]
         self.target_shape = source.target_shape or tuple(targets.shape[1:])
+        self.per_position = source.per_position
+        amounts = self.target_shape[-1:] if self.per_position else targets.shape[1:]
+        self.outputs = len(self.classes) if self.classes else amounts[0]
         self.task = _task(targets, self.classes)
         self.targets_are_probabilities = bool(
             self.classes or 0 <= targets.min() <= targets.max() <= 1

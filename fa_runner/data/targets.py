@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa_runner.data.positions import position_labels
+from fa_runner.data.positions import are_whole, position_labels
 from fa_runner.errors import SetupError, listing, require_choice
 
 TASKS = ("auto", "classification", "regression", "multilabel", "positions")
@@ -27,6 +27,9 @@ def encode_targets(
     require_choice("dataset.task", task, TASKS)
     for split, values in splits.items():
         require_finite(values, f"{where}: the {split} targets")
+    train = splits["train"]
+    if task == "positions" and train.ndim > 1 and (train.ndim == 3 or not are_whole(train)):
+        return _amounts_at_positions(splits, ignore_label, where)
     if task == "positions":
         return Targets(*position_labels(splits, ignore_label, where))
     rows = {split: values.reshape(len(values), -1) for split, values in splits.items()}
@@ -109,6 +112,15 @@ def _amounts(rows: dict[str, np.ndarray], shape: tuple[int, ...], task: str, whe
     if task == "auto" and _are_flags(rows["train"]):
         note += ". They are all 0 or 1: for several labels a sample, set dataset.task=multilabel."
     return Targets(amounts, None, shape, [note])
+
+
+def _amounts_at_positions(
+    splits: dict[str, np.ndarray], ignore_label: int | None, where: str
+) -> Targets:
+    if ignore_label is not None:
+        raise SetupError(f"{where}: dataset.ignore_label needs classes, and these are amounts.")
+    rows = {s: values.reshape(*values.shape[:2], -1) for s, values in splits.items()}
+    return encode_targets(rows, "regression", where)
 
 
 def _numbers(values: np.ndarray) -> np.ndarray | None:

@@ -51,6 +51,7 @@ def text(
         path,
         notes=[f"Characters, of {len(characters)} kinds: {found}"],
         vocabulary=len(characters),
+        per_position=True,
         encoding={"characters": characters},
         digest=hashlib.sha256(content.encode()).digest(),
     )

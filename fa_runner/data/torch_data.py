@@ -1,7 +1,8 @@
 """A user's own torch `Dataset`s. They are streamed, so their random transforms stay random."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,9 @@ def from_torch(
     for split, dataset in given.items():
         # A sequence may be cut afresh at each reading, so its targets are read with it.
         fixed = None if task == "positions" else targets.values[split]
+        convert = partial(with_ignored, ignore_label=ignore_label) if targets.classes else _as_row
         name = f"the {split} set of {origin}"
-        adapted = _Adapted(dataset, rows[split], fixed, ignore_label, name)
+        adapted = _Adapted(dataset, rows[split], fixed, convert, name)
         identity = hashlib.sha256(targets.values[split].numpy().tobytes())
         for row in range(0, len(adapted), max(1, len(adapted) // _FINGERPRINTED)):
             identity.update(adapted[row][0].double().numpy().tobytes())
@@ -62,6 +64,7 @@ def from_torch(
         notes=notes + targets.notes,
         vocabulary=vocabulary,
         target_shape=targets.shape,
+        per_position=task == "positions",
     )
 
 
@@ -124,17 +127,21 @@ def _as_tensor(inputs: Any) -> Tensor:
     return inputs.movedim(0, -1) if channels_first else inputs
 
 
+def _as_row(amounts: np.ndarray) -> Tensor:
+    return torch.from_numpy(amounts.astype(np.float32).ravel())
+
+
 class _Adapted:
     def __init__(
         self,
         dataset: Any,
         rows: Sequence[int],
         targets: Tensor | None,
-        ignore_label: int | None,
+        convert: Callable[[np.ndarray], Tensor],
         name: str,
     ) -> None:
         self._dataset, self._rows, self._name = dataset, rows, name
-        self._targets, self._ignore_label = targets, ignore_label
+        self._targets, self._convert = targets, convert
         self._shape: torch.Size | None = None
 
     def __len__(self) -> int:
@@ -150,5 +157,5 @@ class _Adapted:
         if inputs.is_floating_point() and not inputs.isfinite().all():
             raise SetupError(f"Sample {row} of {self._name} holds NaN or infinity.")
         if self._targets is None:
-            return inputs, with_ignored(np.asarray(item[1]), self._ignore_label)
+            return inputs, self._convert(np.asarray(item[1]))
         return inputs, self._targets[index]

@@ -82,7 +82,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     model = build_model(settings, **sizes_in(recipe))
     notes = start.load_into(model, settings, data) if start else []
     # Batch and time are told apart by their lengths.
-    example = splits.train.head(4 if recipe["per_position"] and data.input_shape[0] == 3 else 3)[0]
+    example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
     model.to(device).train()
     activations = footprint.activations(model, example)
     batch_size = min(settings.batch_size, len(splits.train))
@@ -93,6 +93,8 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
 
     rule = _attach_rule(settings, model, example, task)
     task.require_output(rule.output_shape)
+    if data.task == "regression" and rule.output_shape:
+        splits = splits.with_amounts(rule.output_shape[1:])
     budget.count("the feedback", footprint.feedback_bytes(rule))
     budget.count("F3's stored errors", footprint.delayed_error_bytes(rule, len(splits.train)))
     budget.count("the noise of mode.mirror_samples", footprint.mirror_bytes(rule))
@@ -125,7 +127,7 @@ def _recipe(settings: Settings, data: Data) -> dict[str, Any]:
     return {
         "config": settings.plain,
         **{key: getattr(data, key) for key in (*described, "encoding", "stored_as", "fingerprint")},
-        "per_position": data.task == "positions",
+        "per_position": data.per_position,
         "input_factor": data.scaling.factor,
         "input_offset": data.scaling.offset,
     }

@@ -27,7 +27,7 @@ def choose_task(settings: Settings, data: Data, device: torch.device) -> Task:
     if kind is Positions:
         shapes = ((*data.target_shape, data.outputs),)
     elif kind is Regression:
-        shapes = (data.target_shape, *shapes)
+        shapes = (data.target_shape,) if data.per_position else (data.target_shape, *shapes)
     task = kind(
         shapes,
         name,

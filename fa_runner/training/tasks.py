@@ -180,7 +180,7 @@ class Regression(Task):
 
     def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         # In single precision, a large mean would swallow the variance.
-        actual = targets.double()
+        actual = targets.flatten(1).double()
         errors = self.predictions(output).reshape(actual.shape) - actual
         return {"moments": torch.stack([actual, actual.square(), errors.square()]).sum(1)}
 

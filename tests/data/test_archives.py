@@ -63,6 +63,13 @@ def test_steps_of_features_with_a_target_for_each(either):
     assert (data.task, data.input_shape, data.vocabulary) == ("positions", (5, 2), None)
 
 
+def test_amounts_for_each_position(either):
+    source = either(X[..., None], X, task="positions")
+    data = Data(source, standardize=True, test_fraction=0.2)
+    assert (data.task, data.outputs, data.target_shape) == ("regression", 1, (5, 1))
+    assert np.allclose(contents(source.train)[1], X)
+
+
 def test_a_sequence_that_is_cut_at_random_keeps_its_own_targets():
     class Cuts:
         def __len__(self):

@@ -112,6 +112,14 @@ def test_regression_to_any_shape(on_arrays, model, offset):
     assert bool(outcome.result["warnings"]) == bool(offset) == (r2 < 0)
 
 
+def test_amounts_at_each_position(on_arrays):
+    steps, early = (X[..., None] - 5) / 3, ("mode=DRTP", "mode.update_in_forward=true")
+    sums = steps.cumsum(1)[..., 0]
+    result = on_arrays(steps, sums, "dataset.task=positions", "model=gru", *early).result
+    predicted = load_model(result["folder"], raw=True).predict(steps[:20])
+    assert result["test_r2"] == pytest.approx(metrics.r2_score(sums[:20], predicted[..., 0]), 1e-4)
+
+
 def test_a_table_predicts_in_its_own_units(fa_run, tmp_path):
     table = pd.DataFrame({"x": X[:, 0], "flag": X[:, 1] > 5})
     table["Price"] = 1000 + 50 * table.x + 300 * table.flag
