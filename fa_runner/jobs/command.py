@@ -42,8 +42,9 @@ def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> int:
 
     launcher = Launcher(hydra, sweep, import_path, display)
     Path(config["output_dir"]).mkdir(parents=True, exist_ok=True)
-    for subject, wires in preflight.wirings:
-        display.wiring(subject, wires)
+    for subject, wires in preflight.wirings if display.brief else ():  # a single run shows its own
+        display.say(subject, style="bold")
+        display.wiring(wires)
     if sweep.intervals:
         search.search(sweep, rows, launcher, display)
     else:

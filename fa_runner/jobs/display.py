@@ -41,7 +41,7 @@ class Display:
     def warn(self, text: str) -> None:
         self._errors.print(text, style="yellow", soft_wrap=True)
 
-    def wiring(self, subject: str, wires: Sequence[Mapping[str, str]]) -> None:
+    def wiring(self, wires: Sequence[Mapping[str, str]]) -> None:
         shown = _one_of_each_kind(wires) if self.brief and len(wires) > _LONG_WIRING else wires
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         columns = [
@@ -51,7 +51,6 @@ class Display:
             table.add_column("K-FAC" if column == "kfac" else column, overflow="fold")
         for wire in shown:
             table.add_row(*(wire.get(column, "") for column in columns))
-        self.say(subject, style="bold")
         self._console.print(table, width=None if self._console.is_terminal else 200, crop=False)
         if len(shown) < len(wires):
             self.say(f" and {len(wires) - len(shown)} more like these, which result.json lists")

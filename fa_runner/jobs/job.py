@@ -91,6 +91,8 @@ class Job:
         )
         for note in parts.notes:
             self._display.say_once(note)
+        if not self._display.brief:
+            self._display.wiring(self._result["wiring"])
 
     def resume(self, loop: Loop) -> None:
         """From the checkpoint, if there is one."""
