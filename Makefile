@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export WANDB_ERROR_REPORTING := false
 
-.PHONY: run install test test-zoo lint smoke bench
+.PHONY: run install test test-zoo lint smoke bench gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/fa-run -m mode=BP,FA,DFA,sDFA,DRTP,shallow seed=0,1,2
@@ -38,3 +38,7 @@ smoke: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps biotorch==0.0.16
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Writes gpu-report.md, in under 8 minutes.
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import profiles, scaling, steps
+from benchmarks import profiles, scaling, stacks, steps
 from benchmarks.workloads import Bench
 from fa_runner.jobs import backend
 
@@ -15,6 +15,7 @@ ALL = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(steps.epochs, steps.biotorch, steps.rules, steps.angles, steps.kfac, profiles.profiles),
+        *(steps.heads, stacks.stacked_command, stacks.stacked_training, stacks.operators),
         *(scaling.activations, scaling.startup, scaling.sweep, scaling.samples),
     )
 }

@@ -16,12 +16,12 @@ from torchvision import datasets, transforms
 @contextlib.contextmanager
 def stock_products() -> Iterator[None]:
     """Takes back the runner's choice of oneDNN, which would otherwise speed up its rivals too."""
-    matmul = torch.backends.mkldnn.matmul
-    ours, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    ours = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        matmul.fp32_precision = ours
+        torch.set_float32_matmul_precision(ours)
 
 
 def plain_loop(data_dir: Path, device: torch.device) -> Callable[[], None]:
@@ -42,6 +42,33 @@ def plain_loop(data_dir: Path, device: torch.device) -> Callable[[], None]:
             optimizer.step()
         with torch.no_grad():
             sum(int((model(x.to(device)).argmax(1).cpu() == y).sum()) for x, y in test)
+
+    return epoch
+
+
+def careful_drtp_loop(data_dir: Path, device: torch.device) -> Callable[[], None]:
+    """The same epoch under DRTP, written for this one network: data in memory, and fused Adam.
+
+    It gets the runner's choice of kernels, so only the runner's overhead is compared.
+    """
+    (x, y), (test_x, test_y) = (
+        ((part.data.flatten(1) / 255).to(device), part.targets.to(device))
+        for part in (datasets.MNIST(data_dir, train=train) for train in (True, False))
+    )
+    hidden, output = nn.Linear(784, 1000).to(device), nn.Linear(1000, 10).to(device)
+    feedback, t = torch.randn(10, 1000, device=device) / 22, F.one_hot(y, 10).float()
+    optimizer = torch.optim.Adam([*hidden.parameters(), *output.parameters()], 1.5e-4, fused=True)
+
+    def epoch() -> None:
+        for rows in torch.randperm(len(x), device=device).split(60):
+            optimizer.zero_grad()
+            h, targets = hidden(x[rows]).tanh(), t[rows]
+            loss = F.binary_cross_entropy_with_logits(output(h.detach()), targets)
+            torch.autograd.backward([loss, h], [None, targets @ feedback])
+            optimizer.step()
+        with torch.no_grad():
+            pairs = zip(test_x.split(1000), test_y.split(1000), strict=True)
+            int(sum((output(hidden(a).tanh()).argmax(1) == b).sum() for a, b in pairs))
 
     return epoch
 

@@ -11,7 +11,7 @@ from torch.profiler import profile
 from benchmarks.steps import DEEP
 from benchmarks.timing import report
 from benchmarks.workloads import Bench
-from fa_runner.training.step import Learner, Tally
+from fa_runner.training.loop import Loop
 
 _KINDS = {"aten::mm": "products", "aten::addmm": "products", "aten::_fused_adam_": "Adam"}
 _WORK = {
@@ -23,9 +23,9 @@ _WORK = {
 
 def profiles(bench: Bench) -> None:
     """On a GPU this is the host's side: the time to launch each kernel."""
-    learners = {name: bench.learner(*overrides) for name, (overrides, _) in _WORK.items()}
+    loops = {name: bench.loop(*overrides) for name, (overrides, _) in _WORK.items()}
     rounds = [
-        {name: _milliseconds(learners[name], steps) for name, (_, steps) in _WORK.items()}
+        {name: _milliseconds(loops[name], steps) for name, (_, steps) in _WORK.items()}
         for _ in range(9)
     ]
     for name in _WORK:
@@ -34,13 +34,13 @@ def profiles(bench: Bench) -> None:
         report(f"Profile of a step: {name}", f"{sum(ms.values()):.2f} ms", "", None, detail)
 
 
-def _milliseconds(learner: Learner, steps: int) -> dict[str, float]:
-    batches, tally = learner.batches(0), Tally(learner.parts.device)
-    learner.step(next(batches), 1e-4, tally)
+def _milliseconds(loop: Loop, steps: int) -> dict[str, float]:
+    batches = loop.batches.of_epoch(0)
+    loop.step(next(batches))
     with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         started = time.perf_counter()
         for batch in itertools.islice(batches, steps):
-            learner.step(batch, 1e-4, tally)
+            loop.tally.add(loop.step(batch))
         seconds = time.perf_counter() - started
     spent = collections.Counter({"products": 0.0, "Adam": 0.0, "other kernels": 0.0})
     for event in profiler.key_averages():

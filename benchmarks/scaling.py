@@ -4,44 +4,22 @@ import itertools
 import json
 import shutil
 import statistics
-import subprocess
-import sys
 import time
 import weakref
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from benchmarks.timing import at_most, interleaved
-from benchmarks.workloads import Bench
-from fa_runner.training.step import Tally
-
-
-def _command(name: str, *arguments: str) -> Callable[[], object]:
-    path = str(Path(sys.executable).with_name(name))
-    # Status 2 is a refused config, which is one of the things that are timed.
-    expected = 2 if "lr=abc" in arguments else 0
-
-    def run() -> None:
-        done = subprocess.run([path, *arguments], capture_output=True, text=True)
-        if done.returncode != expected:
-            raise RuntimeError(done.stderr)
-
-    return run
-
-
-def _results(folder: Path) -> list[dict]:
-    found = (json.loads(path.read_text()) for path in folder.glob("runs/*/result.json"))
-    return sorted(found, key=lambda result: result["seed"])
+from benchmarks.workloads import Bench, command, one_step, results_in
+from fa_runner.training.traced.gradients import state_of
 
 
 def activations(bench: Bench) -> None:
     def peak(depth: int, *overrides: str) -> float:
         """The most that autograd holds at one time for the backward pass, weights aside."""
-        learner = bench.learner("batch_size=1024", f"model.hidden={[256] * depth}", *overrides)
-        weights = {p.untyped_storage().data_ptr() for p in learner.parts.model.parameters()}
+        loop = bench.loop("batch_size=1024", f"model.hidden={[256] * depth}", *overrides)
+        weights = {p.untyped_storage().data_ptr() for p in state_of(loop.parts)}
         held: weakref.WeakSet[Tensor] = weakref.WeakSet()
         peaks = []
 
@@ -52,16 +30,23 @@ def activations(bench: Bench) -> None:
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            learner.step(next(learner.batches(0)), 1e-4, Tally(learner.parts.device))
+            one_step(loop)()
         return max(peaks) / 2**20
 
-    deep, shallow = (peak(depth, "mode=DRTP", "mode.update_in_forward=true") for depth in (64, 4))
-    detail = f"{deep:.1f} MB against {shallow:.1f}; BP at 64 layers holds {peak(64, 'mode=BP'):.1f}"
-    at_most("DRTP's activation memory, 64 layers over 4", deep / shallow, 1.2, detail)
+    backprop = peak(64, "mode=BP")
+    for mode in ("DRTP", "local", "predsim"):
+        deep, few = (
+            peak(depth, f"mode={mode}", "mode.update_in_forward=true") for depth in (64, 4)
+        )
+        detail = f"{deep:.1f} MB against {few:.1f}; BP at 64 layers holds {backprop:.1f}"
+        at_most(f"{mode}'s activation memory, 64 layers over 4", deep / few, 1.2, detail)
 
 
 def startup(bench: Bench) -> None:
-    commands = {f"`fa-run {word}`": _command("fa-run", word) for word in ("--help", "lr=abc")}
+    commands = {
+        f"`fa-run {word}`": command("fa-run", word, status=status)
+        for word, status in (("--help", 0), ("lr=abc", 2))
+    }
     for name, seconds in interleaved(commands, rounds=3).items():
         at_most(name, seconds, 1, "", " s")
 
@@ -71,9 +56,9 @@ def sweep(bench: Bench) -> None:
         folder = bench.folder / f"sweep{jobs}"
         grid = ("-m", "mode=BP,DFA", f"seed=range({jobs // 2})", "epochs=1", "wandb.mode=offline")
         started = time.perf_counter()
-        _command("fa-run", *grid, *bench.common, f"output_dir={folder}")()
+        command("fa-run", *grid, *bench.common, f"output_dir={folder}")()
         spent = time.perf_counter() - started
-        return spent - sum(r["seconds_per_epoch"] for r in _results(folder)), _results(folder)
+        return spent - sum(r["seconds_per_epoch"] for r in results_in(folder)), results_in(folder)
 
     (few, _), (many, results) = timed(2), timed(100)
     at_most("Fixed cost of a further job", (many - few) / 98, 0.5, "with offline W&B", " s")
@@ -93,7 +78,7 @@ def sweep(bench: Bench) -> None:
         result = json.loads((target / "result.json").read_text())
         result["config"]["lr"] *= 2**index
         (target / "result.json").write_text(json.dumps(result))
-    seconds = interleaved({"": _command("fa-report", str(copies))}, rounds=1, warm_up=0)[""]
+    seconds = interleaved({"": command("fa-report", str(copies))}, rounds=1, warm_up=0)[""]
     at_most("`fa-report` on 1,000 runs", seconds, 15, "", " s")
 
 
@@ -103,8 +88,8 @@ def samples(bench: Bench) -> None:
         folder = bench.folder / f"samples{count}"
         sizes = (f"dataset.train_samples={count}", f"dataset.test_samples={count // 5}")
         task = ("dataset=synth_regression", "batch_size=200", "epochs=2", "wandb.mode=disabled")
-        _command("fa-run", *task, *sizes, *bench.common, f"output_dir={folder}")()
-        measured += _results(folder)
+        command("fa-run", *task, *sizes, *bench.common, f"output_dir={folder}")()
+        measured += results_in(folder)
     for what, key, unit in (("Time", "seconds_per_epoch", "s"), ("Memory", "peak_memory_mb", "MB")):
         small, large = (result[key] for result in measured)
         at_most(

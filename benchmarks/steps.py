@@ -3,35 +3,28 @@
 import copy
 import functools
 import statistics
-from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from benchmarks import peers
-from benchmarks.timing import at_least, at_most, interleaved
-from benchmarks.workloads import Bench, run_epoch
-from fa_runner.training.assembly import build_model
-from fa_runner.training.step import Learner, Tally
+from benchmarks.timing import at_least, at_most, interleaved, report
+from benchmarks.workloads import Bench, first_batch, one_step, run_epoch
+from fa_runner.training.networks import build_model
 
 DEEP = ("dataset=mnist", "model.hidden=[1000,1000,1000,1000]", "batch_size=256")
 CONV = "model.spec=CONV_64_3_1_1_CONV_256_3_1_1_FC_1000_FC_1000_FC_10"
 
 
-def _step(learner: Learner) -> Callable[[], None]:
-    batch, tally = next(learner.batches(0)), Tally(learner.parts.device)
-    return lambda: learner.step(batch, 1e-4, tally)
-
-
 def _against_biotorch(bench: Bench, name: str, target: float, calls: int, *overrides: str) -> None:
-    learner = bench.learner("mode=DFA", *overrides)
-    batch = next(learner.batches(0))
-    plain = build_model(bench.config(*overrides), tuple(batch.inputs.shape[1:]), 10)
+    loop = bench.loop("mode=DFA", *overrides)
+    batch = first_batch(loop)
+    plain = build_model(bench.settings(*overrides), tuple(batch.inputs.shape[1:]), 10)
     plain.to(batch.inputs.device)
     floor = peers.products_alone(plain, batch.inputs)
     theirs = peers.biotorch_step(_in_default_layout(plain), batch.inputs, batch.targets)
-    rivals = {"ours": _step(learner), "theirs": peers.stock_products()(theirs), "floor": floor}
-    if torch.backends.mkldnn.matmul.fp32_precision == "bf16":
+    rivals = {"ours": one_step(loop), "theirs": peers.stock_products()(theirs), "floor": floor}
+    if torch.get_float32_matmul_precision() == "medium":
         rivals["helped"] = theirs
     ms = {k: 1e3 * v for k, v in interleaved(rivals, rounds=15, calls=calls).items()}
     detail = f"{ms['ours']:.1f} ms against {ms['theirs']:.1f}; floor {ms['floor']:.1f}"
@@ -54,7 +47,7 @@ def rules(bench: Bench) -> None:
     for activation in ("relu", "tanh"):
         network = (*DEEP, f"model.activation={activation}")
         steps = {
-            m: _step(bench.learner(f"mode={m}", *network)) for m in ("BP", "DFA", "DRTP", "FA")
+            m: one_step(bench.loop(f"mode={m}", *network)) for m in ("BP", "DFA", "DRTP", "FA")
         }
         seconds = interleaved(steps, rounds=21, calls=4)
         for mode, limit in (("DFA", 0.8), ("DRTP", 0.8), ("FA", 1.1)):
@@ -63,31 +56,49 @@ def rules(bench: Bench) -> None:
             at_most(f"{mode} step over our BP step, {activation}", ratio, limit, detail)
 
 
+def heads(bench: Bench) -> None:
+    targets = {"local": 1.0, "NDFA": 1.2, "PEPITA": 1.5, "FDFA": 2.0, "predsim": None}
+    network = (*DEEP, "model.activation=relu")
+    steps = {m: one_step(bench.loop(f"mode={m}", *network)) for m in ("BP", *targets)}
+    seconds = interleaved(steps, rounds=15, calls=4)
+    for mode, limit in targets.items():
+        what, ratio = f"{mode} step over our BP step", seconds[mode] / seconds["BP"]
+        detail = f"{1e3 * seconds[mode]:.1f} ms against {1e3 * seconds['BP']:.1f}"
+        at_most(what, ratio, limit, detail) if limit else report(
+            what, f"{ratio:.2f}", "", None, detail
+        )
+
+
 def epochs(bench: Bench) -> None:
-    trainers = {
-        m: bench.trainer("experiment=drtp_mnist", f"mode={m}") for m in ("DRTP", "BP", "shallow")
+    shared = ("experiment=drtp_mnist", "mode=DRTP")
+    compiling = ("compile=true", f"cuda_graphs={bench.device != 'cpu'}")
+    loops = {
+        "eager": bench.loop(*shared),
+        "compiled": bench.loop(*shared, *compiling),
+        **{mode: bench.loop(*shared, f"mode={mode}") for mode in ("BP", "shallow")},
     }
-    features = trainers["shallow"].progress.seconds
-    rivals = {mode: functools.partial(run_epoch, trainer) for mode, trainer in trainers.items()}
-    learner = bench.learner("experiment=drtp_mnist", "mode=DRTP")
-    rivals["plain"] = peers.plain_loop(bench.folder, learner.parts.device)
+    features, device = loops["shallow"].progress.seconds, loops["BP"].parts.device
+    compilation = interleaved({"": loops["compiled"].warm_up}, rounds=1, warm_up=0)[""]
+    rivals = {name: functools.partial(run_epoch, loop) for name, loop in loops.items()}
+    rivals["plain"] = peers.plain_loop(bench.folder, device)
+    rivals["careful"] = peers.careful_drtp_loop(bench.folder, device)
     seconds = interleaved(rivals, rounds=3, warm_up=0)
-    floor = peers.products_alone(
-        build_model(bench.config("experiment=drtp_mnist"), (1, 28, 28), 10).to(
-            learner.parts.device
-        ),
-        next(learner.batches(0)).inputs,
-    )
+    for ours, rival, target in (
+        *(("eager", "plain", 5), ("compiled", "plain", 7)),
+        *(("eager", "careful", 0.9), ("compiled", "careful", 1.5)),
+    ):
+        detail = f"{seconds[ours]:.2f} s against {seconds[rival]:.2f}"
+        detail += f"; compiling takes {compilation:.0f} s" * (ours == "compiled")
+        what = f"`drtp_mnist` epoch, {ours}, against the {rival} loop"
+        at_least(what, seconds[rival] / seconds[ours], target, detail)
+
+    plain = build_model(bench.settings(*shared), (1, 28, 28), 10).to(device)
+    floor = peers.products_alone(plain, first_batch(loops["eager"]).inputs)
     parts = interleaved(
-        {"floor": floor, "optimizer": _optimizer_step(learner)}, rounds=5, calls=100
+        {"floor": floor, "Adam": loops["eager"].parts.optimizer.step}, rounds=5, calls=100
     )
-    detail = (
-        f"{seconds['DRTP']:.2f} s against {seconds['plain']:.2f}; products alone "
-        f"{1000 * parts['floor']:.2f}, Adam alone {1000 * parts['optimizer']:.2f}"
-    )
-    at_least(
-        "`drtp_mnist` epoch against the plain loop", seconds["plain"] / seconds["DRTP"], 6, detail
-    )
+    detail = f"products {1000 * parts['floor']:.2f}, fused Adam {1000 * parts['Adam']:.2f}"
+    report("That epoch's kernels alone", f"{1000 * sum(parts.values()):.2f} s", "", None, detail)
     shallow = seconds["shallow"] + features / 100
     detail = (
         f"{shallow:.2f} s against {seconds['BP']:.2f}; "
@@ -96,15 +107,12 @@ def epochs(bench: Bench) -> None:
     at_most("Shallow epoch over a BP epoch", shallow / seconds["BP"], 0.3, detail)
 
 
-def _optimizer_step(learner: Learner) -> Callable[[], object]:
-    _step(learner)()
-    return learner.parts.optimizer.step
-
-
 def angles(bench: Bench) -> None:
     overrides = ("experiment=drtp_mnist", "mode=DRTP")
-    learner, every = bench.learner(*overrides), bench.config(*overrides)["alignment"]["every"]
-    seconds = interleaved({"step": _step(learner), "angles": learner.angles}, rounds=5, calls=20)
+    loop, every = bench.loop(*overrides), bench.settings(*overrides).alignment.every
+    seconds = interleaved(
+        {"step": one_step(loop), "angles": loop.measures.angles}, rounds=5, calls=20
+    )
     detail = (
         f"{1e3 * seconds['angles']:.1f} ms once in {every} steps of {1e3 * seconds['step']:.2f} ms"
     )
@@ -118,10 +126,10 @@ def kfac(bench: Bench) -> None:
     shared = ("experiment=kfac_mnist", "mode=DFA", "epochs=3")
 
     def run(preconditioner: str) -> None:
-        trainer = bench.trainer(*shared, f"preconditioner={preconditioner}")
+        loop = bench.loop(*shared, f"preconditioner={preconditioner}")
         for _ in range(3):
-            run_epoch(trainer)
-        spent[preconditioner].append(trainer.progress.seconds / 3)
+            run_epoch(loop)
+        spent[preconditioner].append(loop.progress.seconds / 3)
 
     spent: dict[str, list[float]] = {"none": [], "kfac": []}
     for _ in range(3):

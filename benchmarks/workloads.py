@@ -1,18 +1,24 @@
 """Our own trainer, on random data of the real sizes."""
 
+import json
 import struct
+import subprocess
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from fa_runner.config.schema import checked
+from fa_runner.config.settings import Settings
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.jobs import backend
 from fa_runner.training.assembly import assemble
+from fa_runner.training.batches import StepInput
 from fa_runner.training.datasets import load_data
-from fa_runner.training.loop import Trainer
-from fa_runner.training.step import Learner
+from fa_runner.training.loop import Loop
 
 
 @dataclass
@@ -37,18 +43,41 @@ class Bench:
     def common(self) -> list[str]:
         return [f"data_dir={self.folder}", f"device={self.device}"]
 
-    def config(self, *overrides: str) -> dict:
-        return plan_sweep(start_hydra(None), [*self.common, *overrides], False, "unused").jobs[0]
+    def settings(self, *overrides: str) -> Settings:
+        (job,) = plan_sweep(start_hydra(None), [*self.common, *overrides], False, "unused").jobs
+        return checked(job.config)
 
-    def learner(self, *overrides: str) -> Learner:
-        config = self.config(*overrides)
-        device = backend.choose_device(self.device)
-        backend.configure(config, device)
-        return Learner(config, assemble(config, load_data(config), device))
-
-    def trainer(self, *overrides: str) -> Trainer:
-        return Trainer(self.config(*overrides), self.learner(*overrides))
+    def loop(self, *overrides: str) -> Loop:
+        settings, device = self.settings(*overrides), backend.choose_device(self.device)
+        backend.configure(settings, device)
+        return Loop(settings, assemble(settings, load_data(settings), device), lambda record: None)
 
 
-def run_epoch(trainer: Trainer) -> None:
-    trainer.run_epoch(lambda record: None, lambda step: None)
+def first_batch(loop: Loop) -> StepInput:
+    return next(loop.batches.of_epoch(0))._replace(lr=1e-4)
+
+
+def one_step(loop: Loop) -> Callable[[], None]:
+    batch = first_batch(loop)
+    return lambda: loop.tally.add(loop.step(batch))
+
+
+def run_epoch(loop: Loop) -> None:
+    while not loop.advance():
+        pass
+
+
+def command(name: str, *arguments: str, status: int = 0) -> Callable[[], object]:
+    path = str(Path(sys.executable).with_name(name))
+
+    def run() -> None:
+        done = subprocess.run([path, *arguments], capture_output=True, text=True)
+        if done.returncode != status:
+            raise RuntimeError(done.stderr)
+
+    return run
+
+
+def results_in(folder: Path) -> list[dict]:
+    found = (json.loads(path.read_text()) for path in folder.glob("runs/*/result.json"))
+    return sorted(found, key=lambda result: result["seed"])

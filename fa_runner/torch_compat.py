@@ -109,4 +109,4 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callabl
     """Inductor alone: `torch.compile` would check its guards in every step."""
     from torch import _inductor
 
-    return _inductor.compile(module, inputs)
+    return _inductor.compile(module, [*inputs])

@@ -9,8 +9,8 @@ from fa_runner.training.loop import Loop
 
 
 def settings_for(*overrides):
-    (config,) = plan_sweep(start_hydra(None), overrides, False, "unused").jobs
-    return checked(config)
+    (job,) = plan_sweep(start_hydra(None), overrides, False, "unused").jobs
+    return checked(job.config)
 
 
 def loop_on(device, *overrides, log=lambda record: None):

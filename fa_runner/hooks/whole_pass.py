@@ -44,13 +44,13 @@ class WholePassPath(HeadPath):
             super()._require(given)
 
     def train(self, call: Callable[[Any], Any], inputs: Any) -> tuple[Any, Tensor]:
-        given = self.state.offered
-        assert given.targets is not None
+        given, targets = self.state.offered, self.state.offered.targets
+        assert targets is not None
         if given.mask is None:
             given = given._replace(mask=attention_mask(calls.as_arguments(inputs)[1]))
         self.board.follow_model()
         with self.state.having(driven=True):
-            return self.rule.train(_Network(self, call, given), inputs, given.targets)
+            return self.rule.train(_Network(self, call, given), inputs, targets)
 
     def predict(self, call: Callable[[Any], Any], inputs: Any) -> Any:
         if not self.rule.defines("predict", PassRule):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from fa_runner.config.settings import Settings
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, first_line
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -22,6 +22,11 @@ def choose_device(name: str) -> torch.device:
         return device
     if not torch.cuda.is_available():
         raise SetupError(f"device={name}, but PyTorch finds no CUDA GPU. Use device=auto or cpu.")
+    if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise SetupError(
+            f"device={name} would put every rank on one GPU. Use device=cuda, and choose the "
+            "GPUs with CUDA_VISIBLE_DEVICES."
+        )
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
     if index >= torch.cuda.device_count():
         raise SetupError(f"There is no GPU {index}: PyTorch finds {torch.cuda.device_count()}.")
@@ -36,19 +41,34 @@ def configure(settings: Settings, device: torch.device) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(deterministic)
-    if settings.compile:
-        torch.compiler.reset()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not deterministic
         tf32 = settings.precision != "fp32"
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = tf32
     else:
         speed_up_cpu()
 
 
-@functools.cache
+def why_unusable(device: torch.device) -> str | None:
+    """After a device-side assert, every later call on a GPU fails until the process ends."""
+    try:
+        if device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return first_line(error)
+    return None
+
+
 def speed_up_cpu() -> None:
+    _prepare_process()
+    if _onednn_keeps_float32():
+        torch.set_float32_matmul_precision("medium")
+
+
+@functools.cache
+def _prepare_process() -> None:
     # Threads inherit this when they start, so it has to come before the first parallel op.
     torch.set_flush_denormal(True)
     if platform.libc_ver()[0] == "glibc":
@@ -56,8 +76,6 @@ def speed_up_cpu() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
-    if _is_amd() and torch.backends.mkldnn.is_available():
-        _multiply_with_onednn()
 
 
 def _is_amd() -> bool:
@@ -65,17 +83,19 @@ def _is_amd() -> bool:
     return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
 
 
-def _multiply_with_onednn() -> None:
+@functools.cache
+def _onednn_keeps_float32() -> bool:
     """MKL leaves half of an AMD core idle. Permitting bf16 hands float32 products to oneDNN.
 
     oneDNN takes up the permission only with AMX, which the check below would notice.
     """
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    if not (_is_amd() and torch.backends.mkldnn.is_available()):
+        return False
+    torch.set_float32_matmul_precision("medium")
     square = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    exact = square.double() @ square.double()
-    if (square @ square - exact).norm() > 1e-6 * exact.norm():
-        matmul.fp32_precision = before
+    exact, product = square.double() @ square.double(), square @ square
+    torch.set_float32_matmul_precision("highest")
+    return bool((product - exact).norm() <= 1e-6 * exact.norm())
 
 
 def describe_device(device: torch.device) -> str:

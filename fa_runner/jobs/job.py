@@ -5,6 +5,7 @@ It does not train. Whoever does calls, between `with job` and its end: `begin`, 
 """
 
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
@@ -74,6 +75,8 @@ class Job:
                 self._folder.finish(self._result if finished else self._standing)
             self._tracker.close(self._result)
         if not self.is_done and error[0] is None:
+            if self._result.get("stacked", 1) > 1:  # its heading is far above
+                self._display.say(self._folder.path.name)
             self._display.result(self._result)
 
     def begin(self) -> None:
@@ -82,8 +85,9 @@ class Job:
         last_step = self._checkpoint["progress"]["step"] if self._checkpoint else -1
         self._track(self._folder.log_up_to(last_step))
 
-    def describe(self, parts: Assembly) -> None:
+    def describe(self, parts: Assembly, stacked: int) -> None:
         self._result.update(
+            stacked=stacked,
             task=parts.task.scoring.stored(),
             wiring=parts.wiring(),
             output_layers=parts.rule.output_layers,
@@ -108,8 +112,8 @@ class Job:
         self._folder.log(record)
         self._tracker.log(record)
 
-    def stepped(self, loop: Loop, epoch: Record | None) -> None:
-        """`epoch` is the record of the one that this step ended."""
+    def stepped(self, loop: Loop, epoch: Record | None, state: Callable[[], Record]) -> None:
+        """`epoch` is the record of the one that this step ended. `state` gives the loop's."""
         progress = loop.progress
         if epoch:
             self._result["epochs"] = progress.epoch
@@ -117,7 +121,7 @@ class Job:
             self._display.epoch(epoch, loop.parts.task.scoring, angle)
         if loop.finished or self._schedule.is_due(progress.step, ends_epoch=bool(epoch)):
             with self._schedule.saving():
-                saved = self._folder.save_checkpoint(loop.state_dict() | loop.parts.recipe)
+                saved = self._folder.save_checkpoint(state() | loop.parts.recipe)
             self._result["checkpoint_saved"] = saved and loop.finished
 
     def complete(self, loop: Loop) -> None:

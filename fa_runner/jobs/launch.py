@@ -20,6 +20,8 @@ from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.process import sigterm_interrupts
 from fa_runner.jobs.run_folder import earlier_result
 from fa_runner.jobs.running import run_jobs
+from fa_runner.jobs.stacks import stacks_of
+from fa_runner.jobs.workers import Seating
 from fa_runner.ranks import from_first_rank, rank, world_size
 from fa_runner.report.runs import Run
 from fa_runner.training.datasets import load_data
@@ -34,10 +36,12 @@ class _Task:
 
     import_path: list[str]
     brief: bool
+    seating: Seating | None
 
-    def __call__(self, composed: DictConfig) -> list[Run]:
+    def __call__(self, composed: DictConfig) -> list[Run | None]:
         sys.path += [place for place in self.import_path if place not in sys.path]
         jobs = pickle.loads(zlib.decompress(base64.b64decode(composed.vars.planned)))
+        jobs = self.seating.seat(jobs) if self.seating else jobs
         with sigterm_interrupts():
             return run_jobs(jobs, Display(quiet=rank() > 0, brief=self.brief))
 
@@ -62,7 +66,8 @@ class Launcher:
                 folder = quoted(sweep.jobs[0].config["output_dir"])
                 overrides = [*overrides, f"hydra.sweep.dir={folder}"]
             try:
-                task = _Task(import_path, display.brief)
+                seating = Seating.here(sweep.jobs[0].config["output_dir"])
+                task = _Task(import_path, display.brief, seating if self._is_local else None)
                 self._loop = HydrasLoop(hydra, overrides, sweep.multirun, task)
             except Exception as error:
                 cause = first_line(error.__cause__ or error)
@@ -76,9 +81,14 @@ class Launcher:
         if self._loop is None:
             runs += run_jobs(jobs, self._display)
         else:
-            size = self._loop.most_at_once or len(jobs) or 1
-            for start in range(0, len(jobs), size):
-                runs += self._launch(self._loop, jobs[start : start + size], len(self.runs) + start)
+            stacks = stacks_of(jobs)
+            ended: dict[int, Run | None] = {}
+            size = self._loop.most_at_once or len(stacks) or 1
+            for start in range(0, len(stacks), size):
+                some = stacks[start : start + size]
+                found = self._launch(self._loop, some, len(self.runs) + start)
+                ended |= zip((id(job) for stack in some for job in stack), found, strict=True)
+            runs += (ended[id(job)] for job in jobs)
         runs = from_first_rank(lambda: runs)
         self.runs += runs
         return runs
@@ -87,19 +97,24 @@ class Launcher:
         if self._loop:
             self._loop.close()
 
-    def _launch(self, loop: HydrasLoop, jobs: Sequence[Planned], number: int) -> list[Run | None]:
-        threads = self._threads_each(len(jobs))
+    def _launch(
+        self, loop: HydrasLoop, stacks: Sequence[list[Planned]], number: int
+    ) -> list[Run | None]:
+        threads = self._threads_each(len(stacks))
         # A worker is given a list, which it trains with `run_jobs`.
         shares = [
-            [replace(job, config=job.config | {"threads": job.config["threads"] or threads})]
-            for job in jobs
+            [
+                replace(job, config=job.config | {"threads": job.config["threads"] or threads})
+                for job in stack
+            ]
+            for stack in stacks
         ]
         try:
             returns = loop.launch([_Task.overrides(share) for share in shares], number)
         except Exception as error:
             # A job records its own errors, so this is a lost worker. The others get their table.
             self._display.warn(f"The launcher stopped: {type(error).__name__}: {first_line(error)}")
-            return [_on_disk(job) for job in jobs]
+            return [_on_disk(job) for stack in stacks for job in stack]
         runs: list[Run | None] = []
         for share, returned in zip(shares, returns, strict=True):
             try:
@@ -111,8 +126,12 @@ class Launcher:
                 runs += map(_on_disk, share)
         return runs
 
+    @property
+    def _is_local(self) -> bool:
+        return self._sweep.launcher in ("joblib", "submitit_local")
+
     def _threads_each(self, jobs: int) -> int | None:
-        if self._sweep.launcher not in ("joblib", "submitit_local"):
+        if not self._is_local:
             return None
         import joblib
 

@@ -37,10 +37,12 @@ def process_group() -> Iterator[None]:
         return
     import torch
 
-    gpus = torch.cuda.device_count() > int(os.environ["LOCAL_RANK"])
+    # Every rank has to come to the same answer.
+    gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+    nccl = gpus and torch.distributed.is_nccl_available()
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
     try:
         yield
     finally:

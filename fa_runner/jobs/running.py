@@ -1,57 +1,54 @@
 """Training a list of jobs in this process. Every job of every launcher comes through here."""
 
 from collections.abc import Sequence
-
-import torch
+from contextlib import ExitStack
 
 from fa_runner.config.planned import Planned
 from fa_runner.config.schema import checked
-from fa_runner.config.settings import Settings
-from fa_runner.data.splits import Data
 from fa_runner.jobs import backend
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.job import Job
 from fa_runner.jobs.memory import collected_afterwards, reset_peak_memory
+from fa_runner.jobs.stacks import obstacle_to_stacking, stacks_of
+from fa_runner.jobs.together import Member, train
 from fa_runner.report.runs import Run
-from fa_runner.training.assembly import assemble
 from fa_runner.training.datasets import load_data
-from fa_runner.training.loop import Loop
 
 
-def run_jobs(jobs: Sequence[Planned], display: Display) -> list[Run]:
-    """In the order given. Only an interruption, or a folder that cannot be used, raises."""
-    return [_run_job(planned, display) for planned in jobs]
+def run_jobs(jobs: Sequence[Planned], display: Display) -> list[Run | None]:
+    """None for a job that was not tried. Only an interruption or an unusable folder raises."""
+    runs: dict[int, Run] = {}
+    pending = stacks_of(jobs)
+    while pending:
+        stack = pending.pop(0)
+        settings = checked(stack[0].config)
+        device = backend.choose_device(settings.device)
+        if cause := backend.why_unusable(device):
+            display.warn(
+                f"{device} cannot be used again in this process ({cause}), so "
+                f"{len(jobs) - len(runs)} of the jobs were not tried. Repeat the command for them."
+            )
+            break
+        backend.configure(settings, device)
+        if len(stack) > 1 and (cause := obstacle_to_stacking(stack, device)):
+            display.say_once(f"Runs of mode={settings.mode.name} train singly, because {cause}.")
+            pending[:0] = [[job] for job in stack]
+        else:
+            runs |= zip(map(id, stack), _run_stack(stack, display), strict=True)
+    return [runs.get(id(job)) for job in jobs]
 
 
-def _run_job(planned: Planned, display: Display) -> Run:
-    settings = checked(planned.config)
-    device = backend.choose_device(settings.device)
-    backend.configure(settings, device)
-    data = load_data(settings)
-    with Job(planned, settings, data, device, display) as job:
-        if not job.is_done:
+def _run_stack(stack: Sequence[Planned], display: Display) -> list[Run]:
+    members = []
+    with ExitStack() as everything:
+        for planned in stack:
+            settings = checked(planned.config)
+            data, device = load_data(settings), backend.choose_device(settings.device)
+            own = everything.enter_context(ExitStack())
+            job = own.enter_context(Job(planned, settings, data, device, display))
+            members.append(Member(job, settings, data, device, close=own.close))
+        if due := [member for member in members if not member.job.is_done]:
             with collected_afterwards():
-                try:
-                    _train(job, settings, data, device, display)
-                except Exception as error:
-                    job.fail(error)
-    return job.run
-
-
-def _train(
-    job: Job, settings: Settings, data: Data, device: torch.device, display: Display
-) -> None:
-    reset_peak_memory(device)
-    job.begin()
-    parts = assemble(settings, data, device)
-    try:
-        job.describe(parts)
-        loop = Loop(settings, parts, job.log)
-        job.resume(loop)
-        with display.training(settings.epochs, loop.batches.total) as on_step:
-            while not loop.finished:
-                job.stepped(loop, loop.advance())
-                on_step(loop.progress.step)
-        job.complete(loop)
-    finally:
-        parts.rule.remove()
+                reset_peak_memory(device)
+                train(due, display)
+    return [member.job.run for member in members]

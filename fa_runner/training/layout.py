@@ -5,11 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fa_runner.config.settings import Settings
 
-def choose_layout(model: nn.Module, *, may_call_view: bool) -> None:
-    """Channels-last, which is faster, where it is safe."""
+
+def channels_last_pays(settings: Settings) -> bool:
+    """cuDNN gains from it on tensor cores, which float32 does not use."""
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    return not on_gpu or settings.precision != "fp32"
+
+
+def choose_layout(model: nn.Module, *, may_call_view: bool, pays: bool = True) -> None:
+    """Channels-last, where it pays and is safe."""
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    if may_call_view or any(map(_corrupts_memory, convolutions)):
+    if may_call_view or (convolutions and not pays) or any(map(_corrupts_memory, convolutions)):
         model.register_forward_pre_hook(_in_default_layout)
         return
     for convolution in convolutions:

@@ -112,6 +112,7 @@ class Loop:
     def suspend(self) -> None:
         """Lets other code use the global streams until the next step."""
         self._stop_clock()
+        self._do_step = None  # a stack may move the tensors that a compiled one holds
         if self._pending is not None:
             self._streams, self._pending = global_states(self.parts.device), None
 

@@ -21,14 +21,20 @@ Outcome = Record | FloatingPointError | None
 class RunStack:
     """The loops must stand at the same step. If this raises Untraceable, they are unchanged."""
 
-    def __init__(self, loops: Sequence[Loop]) -> None:
+    def __init__(self, loops: Sequence[Loop], every_size: bool = True) -> None:
+        """Without `every_size` it only shows that the loops can be stacked."""
         self.loops, first = list(loops), loops[0]
+        if not first.settings.epochs:
+            raise Untraceable("they only evaluate")
         if not isinstance(first.splits.train.samples, InMemory):
             raise Untraceable("its data is streamed")
-        self._step = TracedStep([loop.step for loop in loops], first.examples(), first.settings)
+        examples = first.examples()[: None if every_size else 1]
+        self._step = TracedStep([loop.step for loop in loops], examples, first.settings)
         self._tally, self._device = Tally(first.parts.task), first.parts.device
         self._since: float | None = None
         self._starting = True
+        if self._device.type == "cuda":
+            first.rehearse()
 
     def advance(self) -> list[Outcome]:
         """For each run, what `Loop.advance` would return or raise."""

@@ -1,13 +1,13 @@
 """Placement and speed-ups: shown without a GPU where that can be done, and on one otherwise."""
 
+import contextlib
 import copy
-import subprocess
 
 import pytest
 import torch
-from commands import FA_RUN, read_checkpoint, read_results
+from commands import read_checkpoint
 from loops import loop_on
-from nets import MODES, assert_same, batch, convnet, gradients, mlp
+from nets import MODES, assert_same, batch, convnet, gradients, mlp, usable
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,12 +38,10 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner,
         "fa_runner.kfac.factor.Factor.invert", lambda f, _: setattr(f, "inverse", f.mean)
     )
     monkeypatch.setattr("fa_runner.kfac.factor.Moment._require_finite", lambda _: None)
-    limits = (
-        "mode.noise_std=0.1",
-        "mode.error_bits=4",
-        "mode.feedback_bits=1",
-        "mode.sparsity=0.5",
-    )
+    if (mode, preconditioner) == ("PEPITA", "kfac"):
+        pytest.skip("K-FAC is refused")
+    values = usable(mode, noise_std=0.1, error_bits=4, feedback_bits=1, sparsity=0.5)
+    limits = [f"mode.{name}={value}" for name, value in values.items()]
     chosen = (
         f"mode={mode}",
         f"preconditioner={preconditioner}",
@@ -91,18 +89,15 @@ def test_compiling_gives_one_graph_and_the_same_gradients(mode):
             assert_same(gradients(twin, twin_rule, x, y), gradients(model, rule, x, y))
 
 
-def test_inductor_trains_as_eager_does(fa_run):
-    shared = (
-        "-m",
-        "mode=FA,DFA,DRTP",
-        "model.hidden=[8,8]",
-        "optimizer=sgd",
-        "batch_size=647",
-        "epochs=2",
-    )
-    compiled, eager = (fa_run(*shared, f"compile={on}").results for on in (True, False))
-    for first, second in zip(compiled, eager, strict=True):
-        assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-5)
+@pytest.mark.parametrize(
+    ("options", "remark"),
+    [("stack=1", ""), ("preconditioner=kfac", "Only the model is compiled, because K-FAC")],
+)
+def test_inductor_trains_as_eager_does(fa_run, options, remark):
+    shared = ("mode=DRTP", "model.hidden=[8]", "batch_size=647", "epochs=2", options)
+    compiled, eager = (fa_run(*shared, f"compile={on}") for on in (True, False))
+    assert_same(compiled.weights, eager.weights, 1e-5)
+    assert ("is compiled" in compiled.out, remark in compiled.out) == (bool(remark), True)
 
 
 def test_frozen_features_are_reused_only_where_that_changes_nothing(fa_run, monkeypatch):
@@ -148,7 +143,7 @@ def test_bf16_comes_close_to_float32(fa_run):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", [m for m in MODES if m not in ("noisyDFA", "brSF", "WM")])
+@pytest.mark.parametrize("mode", [m for m in MODES if m not in ("noisyDFA", "brSF", "WM", "FDFA")])
 def test_cuda_gives_the_gradients_of_the_cpu(mode):
     model, (x, y) = mlp(), batch()
     twin = copy.deepcopy(model)
@@ -180,12 +175,41 @@ def test_a_cuda_step_never_synchronises(mode):
         "precision=tf32",
         "precision=bf16",
         "preconditioner=kfac",
-        "compile=true cuda_graphs=true",
+        "stack=2",
     ],
 )
-def test_runs_on_cuda(tmp_path, options):
-    sweep = ["-m", "mode=BP,FA,DFA,DRTP", "epochs=10", "wandb.mode=disabled", *options.split()]
-    subprocess.run([FA_RUN, *sweep, f"output_dir={tmp_path}"], check=True)
-    for result in read_results(tmp_path):
-        assert result["device"].startswith("cuda")
-        assert result["test_accuracy"] > 85
+def test_runs_on_cuda(fa_run, options):
+    sweep = ("-m", "mode=BP,FA,DFA,DRTP", "seed=0,1", "epochs=10", "device=cuda")
+    results = fa_run(*sweep, *options.split()).results
+    torch.use_deterministic_algorithms(False)
+    assert [result["device"] for result in results] == ["cuda:0"] * 8
+    assert min(result["test_accuracy"] for result in results) > 85
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("stack", [1, 2])
+def test_a_captured_step_trains_as_the_eager_one_does(fa_run, stack):
+    sweep = ("-m", "mode=DRTP", "seed=0,1", "optimizer=sgd", "device=cuda")
+    captured = fa_run(*sweep, "compile=true", "cuda_graphs=true", f"stack={stack}")
+    assert "is compiled" not in captured.out
+    for first, second in zip(captured.results, fa_run(*sweep).results, strict=True):
+        assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-4)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("choice", ["mode=F3", "mode=NDFA preconditioner=kfac", "mode=FDFA"])
+def test_a_checkpoint_loads_onto_another_device(choice, device):
+    here, there = (
+        loop_on(d, *choice.split(), *SMALL, "alignment.every=0")
+        for d in (torch.device("cpu"), backend.choose_device(device))
+    )
+    here.advance()
+    there.load_state_dict(here.state_dict())
+    if there.parts.kfac:
+        there.parts.kfac._steps = 11  # an inversion would wait for values
+    for group in there.parts.optimizer.param_groups:
+        group["fused"] = group["fused"] and device != "meta"  # which has no such kernel
+    with OneDevice() if device == "meta" else contextlib.nullcontext():
+        there.advance()
+    moments = there.parts.optimizer.state.values()
+    assert {state["exp_avg"].device.type for state in moments} == {device}

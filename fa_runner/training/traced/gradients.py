@@ -1,5 +1,6 @@
 """A step's gradients as a graph, with the proof that it does what the step does."""
 
+import pickle
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -94,7 +95,7 @@ def trace_gradients(step: Step, batch: StepInput) -> GradientGraph:
 
 def _host_state(parts: Assembly) -> list[Any]:
     draws = [int(value) for key, value in parts.rule.state_dict().items() if key.endswith("/draws")]
-    return [python_state(parts), draws, random.getstate(), repr(np.random.get_state()[2:])]
+    return [python_state(parts), draws, random.getstate(), pickle.dumps(np.random.get_state())]
 
 
 @torch.no_grad()

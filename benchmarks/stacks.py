@@ -1,0 +1,61 @@
+"""Many runs at once against one after another."""
+
+import time
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.timing import at_least, report
+from benchmarks.workloads import Bench, command, results_in
+from fa_runner.training.run_stack import RunStack
+
+_TINY = ("mode=DRTP", "model.hidden=[32,32]", "batch_size=32")
+
+
+def _sweep(bench: Bench, name: str, runs: int, stack: int, *overrides: str) -> tuple[float, float]:
+    """The seconds of the whole command, and those that its runs report as training."""
+    folder = bench.folder / f"{name}-{stack}"
+    sweep = ("-m", f"seed=range({runs})", f"stack={stack}", "wandb.mode=disabled", *overrides)
+    started = time.perf_counter()
+    command("fa-run", *sweep, *bench.common, f"output_dir={folder}")()
+    whole, results = time.perf_counter() - started, results_in(folder)
+    assert [result["stacked"] for result in results] == [stack] * runs
+    return whole, sum(result["seconds_per_epoch"] * result["epochs"] for result in results)
+
+
+def stacked_command(bench: Bench) -> None:
+    small = ("dataset=mnist", "mode=DRTP", "model.hidden=[100,100]", "batch_size=64", "epochs=5")
+    (single, _), (stacked, _) = (_sweep(bench, "mnist", 16, stack, *small) for stack in (1, 16))
+    what = "16 runs of 784-100-100-10, the whole command, stacked against singly"
+    at_least(what, single / stacked, 2.5, f"{stacked:.1f} s against {single:.1f}, 5 epochs")
+
+
+def stacked_training(bench: Bench) -> None:
+    for name, every in (("without", 0), ("with", 100)):
+        overrides = (*_TINY, f"alignment.every={every}")
+        (_, single), (_, stacked) = (_sweep(bench, name, 32, n, *overrides) for n in (1, 32))
+        what = f"32 runs of 64-32-32-10, training time {name} angles, stacked against singly"
+        at_least(what, single / stacked, 8, f"{stacked:.1f} s against {single:.1f}, 30 epochs")
+
+
+class _Counter(TorchDispatchMode):
+    """Counts the operators that compute or copy, and not those that only make a view."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += not operation.is_view and operation.namespace == "aten"
+        return operation(*args, **(kwargs or {}))
+
+
+def operators(bench: Bench) -> None:
+    """Over one epoch's steps, with the preparation of their batches."""
+    loops = [bench.loop(*_TINY, "alignment.every=0", f"seed={seed}") for seed in range(33)]
+    steps, counts = len(loops[0].batches.sizes) - 1, []
+    for advance, runs in ((loops[0].advance, 1), (RunStack(loops[1:]).advance, 32)):
+        with _Counter() as counter:
+            for _ in range(steps):
+                advance()
+        counts.append(counter.count / steps / runs)
+    ratio, detail = counts[0] / counts[1], f"{counts[1]:.2f} against {counts[0]:.1f}"
+    what = "Operators for each run and step, in a stack of 32 over singly"
+    report(what, f"1/{ratio:.0f}", "≤ 1/15", ratio >= 15, detail)

@@ -1,0 +1,66 @@
+"""`stack=N` through fa-run."""
+
+import pytest
+from commands import read_checkpoint, read_metrics
+from nets import assert_same
+
+from fa_runner.training.traced.step import TracedStep
+
+SWEEP = ("-m", "seed=0,1", "model.hidden=[8]", "model.dropout=0.2", "batch_size=647", "epochs=3")
+
+
+def assert_same_runs(actual, expected):
+    assert [r["folder"].name for r in actual] == [r["folder"].name for r in expected]
+    for first, second in zip(actual, expected, strict=True):
+        assert (first["status"], first["epochs"]) == (second["status"], second["epochs"])
+        if first["status"] == "finished":
+            assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-4)
+            for mine, theirs in zip(read_metrics(first), read_metrics(second), strict=True):
+                assert mine == pytest.approx(
+                    theirs | {k: mine[k] for k in mine.keys() & {"seconds"}}, rel=1e-3
+                )
+
+
+def test_a_stacked_sweep_has_the_folders_and_results_of_a_plain_one(fa_run):
+    sweep = (*SWEEP, "mode=DRTP,noisyDFA", "lr=0.01,1e30", "loss=mse", "optimizer=sgd")
+    stacked = fa_run(*sweep, "stack=4", "wandb.mode=offline")
+    assert_same_runs(stacked.results, fa_run(*sweep).results)
+    assert {(r["mode"], r["stacked"]) for r in stacked.results} == {("DRTP", 4), ("noisyDFA", 1)}
+    assert {r["status"] for r in stacked.results} == {"finished", "diverged"}
+    assert stacked.out.count("mode=noisyDFA train singly, because it draws noise") == 1
+    for result in stacked.results:
+        assert list(stacked.folder.glob(f"wandb/offline-run-*-{result['wandb_id']}"))
+
+
+@pytest.mark.parametrize("stack", [1, 3])
+def test_a_stack_that_was_stopped_goes_on_stacked_or_singly(fa_run, monkeypatch, stack):
+    step, steps = TracedStep.__call__, iter(range(99))
+
+    def interrupted(*args):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+        return step(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TracedStep, "__call__", interrupted)
+        patch.setattr("fa_runner.jobs.saving._SAVING_SHARE", 1e9)
+        stopped = fa_run(*SWEEP, "stack=2", "checkpoint_seconds=0")
+    assert [result["status"] for result in stopped.results] == ["interrupted"] * 2
+    longer = ("-m", "seed=0,1,2", *SWEEP[2:])  # the new run has to catch up first
+    resumed = fa_run(*longer, f"stack={stack}", into=stopped.folder)
+    assert resumed.out.count("resuming after epoch 1 and 1 step") == 2
+    assert_same_runs(resumed.results, fa_run(*longer).results)
+
+
+def test_a_member_whose_patience_runs_out_leaves_the_others_to_go_on(fa_run):
+    sweep = (*SWEEP, "lr=1e-30,0.01", "patience=1")
+    stacked = fa_run(*sweep, "stack=4").results
+    assert sorted(result["epochs"] for result in stacked) == [2, 2, 3, 3]
+    assert_same_runs(stacked, fa_run(*sweep).results)
+
+
+def test_a_search_is_stacked(fa_run):
+    search = ("-m", *SWEEP[2:], "lr=tag(log,interval(1e-3,1e-1))", "search.trials=3")
+    stacked = fa_run(*search, "stack=8").results
+    assert [result["stacked"] for result in stacked] == [3] * 3
+    assert_same_runs(stacked, fa_run(*search).results)
