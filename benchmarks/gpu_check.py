@@ -71,7 +71,7 @@ def table(bench: Bench, seconds: float, epochs: int) -> Section:
     epoch = sum(result["seconds_per_epoch"] for result in results_in(folder))
     return True, (
         f"Six modes, ten seeds and {epochs} epochs of drtp_mnist took {whole:.0f} s, {epoch:.2f} s "
-        f"for each epoch.\nAt that rate 100 epochs would take {whole + (100 - epochs) * epoch:.0f} s."
+        f"for each epoch.\nAt that rate 100 would take {whole + (100 - epochs) * epoch:.0f} s."
     )
 
 
