@@ -22,10 +22,10 @@ _OBSTACLES: dict[str, str | None] = {}
 def stacks_of(jobs: Sequence[Planned]) -> list[list[Planned]]:
     """At most `stack` jobs each, which differ only in seed or rate. Single ones keep order."""
     stacks = []
-    for alike in grouped(jobs, lambda job: _kind(job) if job.config["stack"] > 1 else id(job)):
+    for alike in grouped(jobs, lambda job: _kind(job) if _most(job) > 1 else id(job)):
         # Equal rates share a call of the optimizer; and every process locks folders in one order.
         alike.sort(key=lambda job: (job.config["lr"], job.config["seed"]))
-        count = -(-len(alike) // alike[0].config["stack"])
+        count = -(-len(alike) // _most(alike[0]))
         bounds = [len(alike) * index // count for index in range(count + 1)]
         stacks += [alike[start:end] for start, end in itertools.pairwise(bounds)]
     return stacks
@@ -62,3 +62,7 @@ def _kind(job: Planned) -> str:
     return json.dumps(
         {key: value for key, value in job.config.items() if key not in ("seed", "lr")}
     )
+
+
+def _most(job: Planned) -> int:
+    return job.config.get("stack", 1)  # a user's own config.yaml may be older than the key
