@@ -32,6 +32,7 @@ compile: false
 cuda_graphs: false
 deterministic: false
 threads: null
+stack: 1
 
 data_dir: data
 output_dir: null
