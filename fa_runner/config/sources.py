@@ -3,6 +3,7 @@
 import codecs
 import copy
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,10 @@ def _parse(path: Path, content: bytes, group: str) -> tuple[DictConfig, str | No
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")
+        # YAML takes it for a letter, so it would show as some other fault.
+        if space := re.search(r"^(?:[ ]*|[^#'\"\n]*[:-])\xa0", text, re.MULTILINE):
+            number = text.count("\n", 0, space.start()) + 1
+            raise SetupError(f"{path}, line {number} has a no-break space. Type a plain one.")
         config = OmegaConf.create(text)
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8. Save it in that encoding.") from None

@@ -1,7 +1,7 @@
 """The rows and columns of a comparison, and each row's difference from BP."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fa_runner.report.earlier import completed
@@ -16,9 +16,9 @@ class Comparison:
     rows: list[Row]
     columns: list[str]  # the keys that tell the rows apart, then the tuned ones
     tuned: list[str]
-    naming: list[str]
-    unfinished: list[Run]
-    warnings: list[str]
+    naming: list[str] = field(default_factory=list)
+    unfinished: list[Run] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def label(self, group: Group, leaving_out: Sequence[str] = ()) -> str:
         keys = [key for key in self.naming if key not in leaving_out]
@@ -46,9 +46,12 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
     columns = list(dict.fromkeys([*names, "mode.name", *varied, "lr"]))
     tuned = [key for key in columns if any(varies(key, row.rivals) for row in rows)]
     columns.sort(key=lambda key: (key in tuned, key == "lr"))
-    rows.sort(key=lambda row: [order(key, row.group.settings.get(key)) for key in columns])
-    comparison = Comparison(rows, columns, tuned, [], _unfinished(rows), [])
+    comparison = Comparison(rows, columns, tuned)
     comparison.naming = comparison.telling_apart(["mode.name"])
+    # What only comes along with a rule, as an optimizer may, does not move it from its place.
+    leading = [key for key in columns if key in ("mode.name", *comparison.naming)]
+    rows.sort(key=lambda row: [order(k, row.group.settings.get(k)) for k in (*leading, *columns)])
+    comparison.unfinished = _unfinished(rows)
     notes = [*found.warnings, *notes, *untunable, *_about_code(groups)]
     notes += _add_differences(comparison)
     for row in rows:

@@ -40,7 +40,7 @@ def render(chart: Chart) -> dict[str, bytes]:
 
 
 def _draw(chart: Chart) -> Figure:
-    columns = min(len(chart.panels), 4 if len(chart.panels) > 4 else 2)
+    columns = min(len(chart.panels), 2 if len(chart.panels) == 4 else 4)
     rows = math.ceil(len(chart.panels) / columns)
     labels = {line.label: line.mode for panel in chart.panels for line in panel.lines}
     legend_width = 0.7 + 0.07 * min(60, max(map(len, labels)))
@@ -48,24 +48,28 @@ def _draw(chart: Chart) -> Figure:
     figure = Figure(size, layout="constrained")
     by_label, handles = styles(labels), {}
     for index, panel in enumerate(chart.panels):
-        axes = figure.add_subplot(rows, columns, index + 1)
+        first = figure.axes[0] if chart.of_angles and index else None
+        axes = figure.add_subplot(rows, columns, index + 1, sharey=first)
         axes.set(title=panel.title[:70], xlabel=chart.x_label, ylabel=panel.y_label)
         axes.grid(alpha=0.25)
         null_at = _x_axis(axes, chart, panel)
         _y_axis(axes, chart, panel)
+        shade = min(0.18, 1.2 / len(panel.lines))  # many bands would hide their lines
         for line in panel.lines:
-            handles[line.label] = _plot(axes, chart, line, by_label[line.label], null_at)
+            handles[line.label] = _plot(axes, chart, line, by_label[line.label], shade, null_at)
     shown = [handles[label] for label in labels]
     figure.legend(shown, [name[:60] for name in labels], loc="outside right upper", frameon=False)
     return figure
 
 
-def _plot(axes: Axes, chart: Chart, line: Line, style: dict[str, Any], null_at: float) -> Any:
+def _plot(
+    axes: Axes, chart: Chart, line: Line, style: dict[str, Any], shade: float, null_at: float
+) -> Any:
     xs, means = [x for x, _ in line.points], [spread.mean for _, spread in line.points]
     every = max(1, len(xs) // 8) if chart.x_label == "epoch" else 1
     (handle,) = axes.plot(xs, means, markevery=every, **style)
     lows, highs = zip(*(_band(axes, spread) for _, spread in line.points), strict=True)
-    axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+    axes.fill_between(xs, lows, highs, color=style["color"], alpha=shade, linewidth=0)
     if line.apart:
         axes.plot([null_at], [line.apart.mean], **style)
         axes.vlines(null_at, *_band(axes, line.apart), color=style["color"], alpha=0.4)

@@ -183,6 +183,7 @@ def test_a_users_yaml_as_editors_save_it(configs, tmp_path, save):
         ("lr: 1\nlr: 2\n", "duplicate key"),
         ("defaults:\n  - override /mode: FAA\n", "Did you mean 'FA'"),
         ("lr: ${nothing}\n", "nothing"),
+        ("model:\n  dropout:\xa00.1\n", "line 2 has a no-break space"),
         ("model.hidden: [2]\nmodel:\n  hidden: [3]\n", "model.hidden is given twice"),
         ("mode: FA\nmode.gain: 2\n", "override /mode"),
         ("alignment.evry: 2\n", "Did you mean 'alignment.every'"),
@@ -190,7 +191,7 @@ def test_a_users_yaml_as_editors_save_it(configs, tmp_path, save):
 )
 def test_a_broken_yaml_is_explained(fa_run, tmp_path, text, message):
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "bad.yaml").write_text(text)
+    (tmp_path / "experiment" / "bad.yaml").write_text(text, encoding="utf-8")
     assert message in fa_run.error("--config-dir", str(tmp_path), "experiment=bad")
 
 
