@@ -1,6 +1,7 @@
 """Standing after one call of a function while a model runs."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fa_runner.graph.dataflow import Call
-from fa_runner.layers.calls import spellings_of
+from fa_runner.layers.calls import map_first_output, spellings_of
 from fa_runner.layers.scope import Scope, Visit
+from fa_runner.torch_compat import in_backward
 
 
 class CallHook:
@@ -32,6 +34,9 @@ class CallHook:
 
     def _at_anchor(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self._lookout.open:
+            if not in_backward():
+                # The call cannot be found from here, so let the hook's owner refuse this pass.
+                map_first_output(output, self.change)
             return None
         self.visits += 1
         due = self.visits == self.call.visit
@@ -51,18 +56,16 @@ class _Lookout(TorchFunctionMode):
         self.visit = Visit(module, self._watch)
 
     def _watch(self, call: Callable[[], Any]) -> Any:
-        if not torch.is_grad_enabled():
-            return call()
         for hook in self.hooks:
             hook.visits = hook.to_come = 0
         self.open = True
         try:
-            with self:
+            with self if torch.is_grad_enabled() else nullcontext():
                 output = call()
         finally:
             self.open = False
         for hook in self.hooks:
-            if hook.visits and hook.visits != hook.call.visits:
+            if torch.is_grad_enabled() and hook.visits and hook.visits != hook.call.visits:
                 raise RuntimeError(
                     f"'{hook.call.after}' ran {hook.visits} times in this pass and "
                     f"{hook.call.visits} for the example, so tap '{hook.call.name}' is out of "

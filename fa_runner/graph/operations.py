@@ -41,14 +41,15 @@ NORMALISING = _nodes(
     "MiopenBatchNorm NativeBatchNormLegitNoTraining BatchNormNoUpdate BatchNormWithUpdate "
     "FusedRmsNorm"
 )
-SHIFTING = _nodes("Add Sub Rsub Addcmul Addcdiv Where")
+SHIFTING = _nodes("Add Sub Rsub Where")
 SCALING = _nodes("Mul Div")
 SUMMING = _nodes("Sum Mean")
 SQUASHING = _nodes("Softmax LogSoftmax SafeSoftmax Sigmoid LogSigmoid")
 LOOKUPS = _nodes("Embedding EmbeddingBag")
 UNBINDING = _nodes("Unbind Split SplitWithSizes")
+_ELEMENTWISE = _nodes("Neg Addcmul Addcdiv MaskedFill ScatterAdd")
 # What code writes between its modules, as opposed to an activation or a normalisation.
-ARITHMETIC = MIXING | JOINING | SHIFTING | SCALING | SUMMING | _nodes("Neg MaskedFill ScatterAdd")
+ARITHMETIC = MIXING | JOINING | SHIFTING | SCALING | SUMMING | _ELEMENTWISE
 
 _POOLS = ("avg", "max", "lp", "adaptive_avg", "adaptive_max")
 # The functions that `nn`'s pooling and dropout modules call.

@@ -51,7 +51,7 @@ class WeightSearch:
         """A hook may have computed the module's weight, and left it in an attribute."""
         for attribute, value in vars(module).items():
             origin = self.origins.of(value)
-            if origin and origin.within is not None:
+            if origin and not origin.is_root:
                 self._plant((module, attribute), value, Origin(origin.parameters, origin.part))
 
     def intercept(

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from fa_runner.layers.base import Layer
+from fa_runner.layers.calls import tensors_in
 from fa_runner.layers.linear import Linear
 from fa_runner.torch_compat import function_modes, has_hooks
 
@@ -73,13 +75,20 @@ class ExposedForward(ABC):
         del self.module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and self._is_differentiated(args, kwargs):
             if self._computes and function_modes():
                 with parametrize.cached():  # once for all steps, as the fused kernel has it
                     return self._opened(*args, **kwargs)
             if any(map(has_hooks, self.projections.values())):
                 return self._opened(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _is_differentiated(self, args: Any, kwargs: Any) -> bool:
+        """A frozen module that no derivative passes has nothing to show to a hook."""
+        if any(parameter.requires_grad for parameter in self.module.parameters()):
+            return True
+        inputs = tensors_in((args, kwargs))
+        return any(x.requires_grad or unpack_dual(x).tangent is not None for x in inputs)
 
     def _opened(self, *args: Any, **kwargs: Any) -> Any:
         return (self._rerouted if self.overridden else self.forward)(*args, **kwargs)

@@ -30,6 +30,10 @@ class Origin:
     spread: bool = False  # it was repeated, perhaps over the batch
     transposes: Tensor | None = field(default=None, compare=False, repr=False)
 
+    @property
+    def is_root(self) -> bool:
+        return self.within is None
+
 
 class Origins:
     """A tensor that has none here is data."""
@@ -61,20 +65,25 @@ class Origins:
         for operand in tensors_in(args[:1] if name in _LIKE else (args, kwargs)):
             if (origin := self.of(operand)) is None:
                 for tensor in results:
-                    if not isinstance(tensor, nn.Parameter):
+                    if not self._is_parameter(tensor):
                         self._known.pop(id(tensor), None)
                 return
             origins.append(origin)
         joined = _join(origins, stack, name in _SPREADING)
         for index, tensor in enumerate(results):
             origin = joined
-            if isinstance(tensor, nn.Parameter):
+            if self._is_parameter(tensor):
                 continue
             if name in _SELECTING and joined.parameters:
                 origin = replace(joined, part=(*joined.part, _selection(args, kwargs, index)))
             elif name in _TRANSPOSING and _is_transpose(tensor, args):
                 origin = replace(joined, transposes=args[0])
             self.plant(tensor, origin)
+
+    def _is_parameter(self, tensor: Tensor) -> bool:
+        """Or what stands in its place. It stays one when a function changes or returns it."""
+        origin = self.of(tensor)
+        return bool(origin and origin.is_root and origin.parameters)
 
 
 def common_start(stacks: Iterable[tuple[Frame, ...] | None]) -> tuple[Frame, ...]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fa_runner.layers.forms import Contraction, Convolution, Dense
 from fa_runner.layers.origins import Origin, Origins
@@ -39,7 +39,7 @@ def weighted_products(
         if origin and origin.transposes is not None and isinstance(product.form, Dense):
             # `x @ w.T` applies w, so that B has the shape of w.
             weight, base = origin.transposes, origins.of(origin.transposes)
-            if base and (isinstance(weight, nn.Parameter) or not product.declared):
+            if base and (base.is_root or not product.declared):
                 product = product._replace(weight=weight, form=Dense(not product.form.transposed))
                 origin = replace(base, within=origin.within)
         if not origin or not origin.parameters or not isinstance(product.inputs, Tensor):

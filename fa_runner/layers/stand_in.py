@@ -55,8 +55,8 @@ class StandIn(nn.Module):
             return output
         # Any other bias is a shift like any other, and has to stay in the graph as one.
         with unseen_by_modes():
-            spatial = [1] * getattr(self.form, "rank", 0)
-            return output + bias.view(*bias.shape, *spatial).to(output.dtype)
+            spatial = (1,) * getattr(self.form, "rank", 0)
+            return output + bias.reshape(bias.shape + spatial).to(output.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.form(inputs, *self._operands)

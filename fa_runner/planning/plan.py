@@ -61,10 +61,17 @@ class Plan:
         passing |= set(self.layers) - set(self.flow.called)
         if all(rule.freezes or rule.per_layer for rule in self.assignment.rules()):
             passing = set()
-        rules = {layer: self.assignment[layer.name] for layer in self.layers}
+        layers = self.layers
+        if all(rule.freezes for rule in self.assignment.rules()):
+            # A cut between frozen layers does nothing, and would cost these their fast path.
+            ends = {*self.output_layers, *(layer.name for layer in self.first_layers)}
+            layers = [layer for layer in layers if layer.native or layer.name in ends]
+        rules = {layer: self.assignment[layer.name] for layer in layers}
         return [ly for ly, r in rules.items() if r.per_layer or not (r.relays or ly in passing)]
 
     def relaying_layers(self, rule: Rule) -> list[Layer]:
+        if all(other.freezes for other in self.assignment.rules()):
+            return []
         cut = set(self.cut_layers())
         return [
             ly for ly in self.layers if ly not in cut and self.assignment.passing(ly.name) is rule
@@ -72,10 +79,11 @@ class Plan:
 
     def detached_layers(self) -> list[Layer]:
         """Those whose transposed weights no signal may pass."""
-        cut = set(self.cut_layers())
-        return [
-            ly for ly in self.layers if ly in cut or not self.assignment.passing(ly.name).transports
-        ]
+        cut, rules = set(self.cut_layers()), [*self.assignment.rules(), self.assignment.inner]
+        relaying = {
+            ly for rule in rules if not rule.transports for ly in self.relaying_layers(rule)
+        }
+        return [layer for layer in self.layers if layer in cut or layer in relaying]
 
 
 def make_plan(

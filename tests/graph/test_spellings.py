@@ -175,6 +175,8 @@ def test_a_tap_after_a_function_survives_a_copy_a_whole_graph_and_removal():
     torch.compile(compiled, backend="aot_eager", fullgraph=True)(x)
     compiled.compile(backend="aot_eager", fullgraph=True)
     assert_same(seeded_gradients(compiled, x, y), expected)
+    with pytest.raises(RuntimeError, match="outside a call of the model"):
+        LeNet.forward(model, x)
     with rule.paused():
         assert_same(seeded_gradients(model, x, y), backprop)
     rule.remove()

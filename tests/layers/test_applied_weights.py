@@ -367,3 +367,16 @@ def test_a_weight_that_a_function_and_a_module_share_has_one_feedback():
     assert_same(gradients(model, rule, x, y), backprop)
     with pytest.raises(SetupError, match=r"K-FAC cannot factor 'a\.weight'"):
         fa_runner.KFAC(rule)
+
+
+@pytest.mark.parametrize("mode", ["BP", "shallow"])
+@pytest.mark.parametrize("part", [lambda: Doubling(12, 5), lambda: Recurring(nn.GRU(4, 5))])
+def test_rules_without_feedback_leave_these_layers_their_own_kernels(part, mode, monkeypatch):
+    model, (x, y) = Between(part()), batch()
+    backprop = gradients(model, None, x, y)
+    rule = fa_runner.attach(model, mode, example=x)
+    for layer in rule.plan.layers[1:-1]:
+        monkeypatch.setattr(layer.module, "forward", None)
+    found = gradients(model, rule, x, y)
+    assert_same(found, {name: backprop[name] for name in found})
+    assert len(found) == (2 if mode == "shallow" else len(backprop))

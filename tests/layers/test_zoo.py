@@ -110,6 +110,6 @@ def test_a_graph_convolutional_network():
     graph, y = (x, torch.randint(9, (2, 20))), torch.randint(4, (9,))
     assert_reached(copy.deepcopy(model), graph, y)
     assert list(fa_runner.attach(model, "DFA", example=graph).feedback) == [
-        "convs.0:relu",
-        "convs.1:relu",
+        "convs.1:input",
+        "convs.2:input",
     ]
