@@ -35,6 +35,7 @@ class Samples(Protocol):
 class InMemory:
     inputs: Tensor
     targets: Tensor
+    sent_to: torch.device | None = None  # where batches go, if the whole stays on the host
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -43,7 +44,13 @@ class InMemory:
         # One transfer for the whole epoch, so that no step waits for the host.
         rows = torch.cat(list(batches)).to(self.inputs.device)
         for batch in rows.split([len(batch) for batch in batches]):
-            yield self.inputs.index_select(0, batch), self.targets.index_select(0, batch)
+            inputs, targets = (
+                self.inputs.index_select(0, batch),
+                self.targets.index_select(0, batch),
+            )
+            if self.sent_to:
+                inputs, targets = inputs.to(self.sent_to), targets.to(self.sent_to)
+            yield inputs, targets
 
     def to(self, device: torch.device) -> "InMemory":
         return InMemory(self.inputs.to(device), self.targets.to(device))

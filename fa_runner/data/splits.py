@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa_runner.data.placement import held_bytes, placed
 from fa_runner.data.samples import InMemory, Pair, Samples, Source, Streamed
 from fa_runner.data.transforms import Augmentation, Scaling
 from fa_runner.errors import SetupError, listing
@@ -63,6 +64,12 @@ class Splits:
     val: Split | None
     test: Split
 
+    @property
+    def notes(self) -> list[str]:
+        if isinstance(self.train.samples, InMemory) and self.train.samples.sent_to:
+            return ["The data would take half of the GPU's free memory, so it is sent in batches."]
+        return []
+
     def with_amounts(self, shape: tuple[int, ...]) -> "Splits":
         train, test = replace(self.train, amounts=shape), replace(self.test, amounts=shape)
         return Splits(train, replace(self.val, amounts=shape) if self.val else None, test)
@@ -106,7 +113,7 @@ class Data:
         self.targets_are_probabilities = bool(
             self.classes or 0 <= targets.min() <= targets.max() <= 1
         )
-        self._placed: dict[torch.device, list[Samples | None]] = {}
+        self.held_bytes = held_bytes(source)
 
     @property
     def notes(self) -> list[str]:
@@ -129,23 +136,13 @@ class Data:
         }
         return {key for key, is_idle in idle.items() if is_idle}
 
-    @property
-    def held_bytes(self) -> int:
-        parts = (self._source.train, self._source.val, self._source.test)
-        return sum(p.inputs.nbytes + p.targets.nbytes for p in parts if isinstance(p, InMemory))
-
     def scaled_by(self, scaling: Scaling) -> "Data":
         other = copy.copy(self)
         other.scaling = scaling
         return other
 
     def split(self, val_fraction: float, seed: int, device: torch.device) -> Splits:
-        source = self._source
-        if device not in self._placed:
-            parts = (source.train, source.val, source.test)
-            self._placed.clear()
-            self._placed[device] = [part.to(device) if part else None for part in parts]
-        train, given_val, test = self._placed[device]
+        train, given_val, test = placed(self._source, device)
         assert train is not None
         scaling = self.scaling.to(device)
         rows, val = self._train_rows, None

@@ -73,14 +73,15 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     if start:
         data = start.prepared(data)
     task, recipe = choose_task(settings, data, device), _recipe(settings, data)
-    budget.count("the data", data.held_bytes)
+    if not budget.is_a_gpus:  # what does not fit there stays on the host
+        budget.count("the data", data.held_bytes)
     weightless = weightless_model(settings, **sizes_in(recipe))
     weights = footprint.bytes_of(weightless.parameters()) if weightless else 0
     budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
 
     splits = data.split(settings.val_fraction, settings.seed, device)
     model = build_model(settings, **sizes_in(recipe))
-    notes = start.load_into(model, settings, data) if start else []
+    notes = splits.notes + (start.load_into(model, settings, data) if start else [])
     # Batch and time are told apart by their lengths.
     example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
     model.to(device).train()

@@ -15,7 +15,8 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 class Budget:
     def __init__(self, settings: Settings) -> None:
-        self._limit = _device_limit(settings)
+        gpu = _gpu_limit(settings)
+        self.is_a_gpus, self._limit = gpu is not None, gpu or host_limit(settings)
         self._needs: dict[str, float] = {}
 
     @property
@@ -50,14 +51,14 @@ def host_limit(settings: Settings) -> float:
     return min(limit for limit in limits if limit > 0)
 
 
-def _device_limit(settings: Settings) -> float:
+def _gpu_limit(settings: Settings) -> float | None:
     if settings.limits.memory_mb or settings.device == "cpu":
-        return host_limit(settings)
+        return None
     if torch.cuda.is_available():
         cards = range(torch.cuda.device_count())
         return max(torch.cuda.get_device_properties(card).total_memory for card in cards)
     # A login node knows nothing of the card that the job will get.
-    return host_limit(settings) if settings.device == "auto" else math.inf
+    return None if settings.device == "auto" else math.inf
 
 
 def _mb(size: float) -> str:

@@ -11,7 +11,7 @@ from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 from fa_runner.streams import seed_global_streams
-from fa_runner.training.layout import choose_layout
+from fa_runner.training.layout import channels_last_pays, choose_layout
 
 
 def sizes_in(recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def build_model(
     model = _built(settings, input_shape, outputs, **sequence)
     if not isinstance(model, nn.Module):
         raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
-    choose_layout(model, may_call_view=not _is_ours(settings))
+    choose_layout(model, may_call_view=not _is_ours(settings), pays=channels_last_pays(settings))
     return model
 
 

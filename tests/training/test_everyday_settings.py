@@ -47,7 +47,7 @@ def doubled(output, targets, factor=1):
 
 
 def test_a_loss_of_ones_own_and_smoothing():
-    own = first_step(f"loss={{_target_:{__name__}.doubled,factor:2}}")
+    own = first_step(f"loss._target_={__name__}.doubled", "loss.factor=2")
     assert_same(own, {name: 2 * move for name, move in first_step().items()}, 1e-6)
     torchs = first_step("loss={_target_:torch.nn.CrossEntropyLoss,label_smoothing:0.3}")
     assert_same(first_step("label_smoothing=0.3"), torchs, 1e-7)
@@ -123,7 +123,7 @@ def test_a_text_keeps_the_first_runs_vocabulary(fa_run, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("lr_scale={fc9:2}", "'fc9' names no parameter"),
+        ("lr_scale.fc9=2", "'fc9' names no parameter"),
         ("lr_scale={fc1:fast}", "lr_scale.fc1 must be a number"),
         ("patience=2 val_fraction=0", "needs a validation split"),
         ("epochs=0", "init_from"),

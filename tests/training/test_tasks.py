@@ -61,7 +61,7 @@ def test_ignored_positions_teach_nothing_under_any_rule(tmp_path, mode):
         loop = Loop(settings, assemble(settings, load_data(settings), torch.device("cpu")), print)
         batch = next(loop.batches.of_epoch(0))
         batch.inputs[:, 3:] = padding
-        loop.step.gradients(batch.inputs, batch.targets.clamp(max=targets or 9), batch.indices, 1)
+        loop.step.gradients(batch._replace(targets=batch.targets.clamp(max=targets or 9)))
         found = [p.grad for p in loop.parts.model.parameters() if p.grad is not None]
         return torch.cat([gradient.flatten() for gradient in found])
 
@@ -109,7 +109,7 @@ def test_regression_to_any_shape(on_arrays, model, offset):
     assert predicted.shape == (20, 2, 2)
     r2 = metrics.r2_score(amounts[:20].reshape(20, 4), predicted.reshape(20, 4))
     assert outcome.result["test_r2"] == pytest.approx(r2, rel=1e-3)
-    assert bool(outcome.result["warnings"]) == bool(offset) == (r2 < 0)
+    assert ("worse than predicting the mean" in outcome.err) == bool(offset) == (r2 < 0)
 
 
 def test_amounts_at_each_position(on_arrays):
@@ -123,9 +123,9 @@ def test_amounts_at_each_position(on_arrays):
 def test_a_table_predicts_in_its_own_units(fa_run, tmp_path):
     table = pd.DataFrame({"x": X[:, 0], "flag": X[:, 1] > 5})
     table["Price"] = 1000 + 50 * table.x + 300 * table.flag
-    table.to_csv(tmp_path / "t.csv", sep=";", index=False)
+    table.to_csv(tmp_path / "t.csv", sep=";", decimal=",", index=False)
     own = "metric={_target_:sklearn.metrics.mean_absolute_error,name:mae,select:min}"
-    table_of = ("dataset=csv", "dataset.path=t.csv", "dataset.target=price")
+    table_of = ("dataset=csv", "dataset.path=t.csv", "dataset.target=price", "dataset.decimal=,")
     result = fa_run(*table_of, "model.hidden=[]", "lr=0.3", "epochs=25", own).result
     trained = load_model(result["folder"], raw=True)
     for raw in (table, tmp_path / "t.csv", table.to_dict("records")):
