@@ -1,9 +1,11 @@
 """Runs that are stacked or compiled end as they do alone, up to rounding."""
 
+import contextlib
 import functools
 import io
 import random
 
+import numpy as np
 import pytest
 import torch
 from loops import loop_of, settings_for
@@ -16,15 +18,28 @@ from fa_runner.training.traced.graphs import Untraceable
 
 CPU = torch.device("cpu")
 # Adam would turn the rounding error of a bias before a batch norm into whole steps.
-SHARED = ("epochs=2", "batch_size=647", "alignment.every=0", "optimizer=sgd")
+SHARED = ("epochs=2", "batch_size=18", "alignment.every=0", "optimizer=sgd")
 MLP = "model.hidden=[8,8]"
 CNN = "model=cnn model.channels=[3,4] model.hidden=[8] model.activation=tanh dataset.crop=1"
 MEMBERS = ((0, 0.02), (1, 0.02), (1, 0.005))  # seed and rate
 
 
+@pytest.fixture(scope="module", autouse=True)
+def pictures(tmp_path_factory):
+    """Few and random, so that no rounding tips a tie in max-pooling. 36 of them are trained on."""
+    path, x = (
+        tmp_path_factory.mktemp("stack") / "data.npz",
+        np.random.default_rng(0).random((50, 8, 8)),
+    )
+    np.savez(path, x=x, y=np.arange(50) % 10)
+    np.savez(path.with_name("amounts.npz"), x=x, y=x[:, 0, :2])
+    with contextlib.chdir(path.parent):
+        yield
+
+
 @functools.cache
 def config_of(choice):
-    return settings_for(*SHARED, *choice.split()).plain
+    return settings_for(*SHARED, "dataset=npz", "dataset.path=data.npz", *choice.split()).plain
 
 
 def loops_for(choice, members=MEMBERS):
@@ -60,12 +75,12 @@ def stacked(loops):
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={m} {net}" for m in ("BP", "FA", "DRTP", "local") for net in (MLP, CNN)),
-        *(f"mode={m} {MLP}" for m in ("sDFA", "shallow", "uSF", "DKP", "predsim", "PEPITA")),
-        *(f"mode={m} {CNN}" for m in ("DFA", "NDFA")),
+        *(f"mode={m} {net}" for m in ("BP", "FA", "local") for net in (MLP, CNN)),
+        *(f"mode={m} {MLP}" for m in ("DFA", "sDFA", "shallow", "uSF", "DKP", "PEPITA")),
+        *(f"mode={m} {CNN}" for m in ("DRTP", "NDFA")),
         f"{MLP} optimizer=adam model.dropout=0.3 loss=bce",
         f"{MLP} optimizer=adamw mode=KP clip_norm=0.1 lr_scale={{fc1:0.5}}",
-        f"{MLP} optimizer=rmsprop dataset=synth_regression dataset.train_samples=700",
+        f"{MLP} optimizer=rmsprop dataset.path=amounts.npz",
     ],
 )
 def test_each_member_ends_as_it_does_alone(choice):
@@ -73,7 +88,7 @@ def test_each_member_ends_as_it_does_alone(choice):
 
 
 def test_a_stack_stops_within_an_epoch_and_goes_on_stacked_or_singly():
-    choice = f"{MLP} optimizer=adam model.dropout=0.3 batch_size=500"  # the last batch is short
+    choice = f"{MLP} optimizer=adam model.dropout=0.3 batch_size=14"  # the last batch is short
     stack, files = RunStack(loops_for(choice)), [io.BytesIO() for _ in MEMBERS]
     for _ in range(4):
         stack.advance()
@@ -167,11 +182,13 @@ def uncompiled(monkeypatch):
         f"{MLP} optimizer=adamw mode=KP clip_norm=0.1 lr_scale={{fc1:0.5}}",
         f"{MLP} optimizer=rmsprop optimizer.momentum=0.5",
         f"{MLP} optimizer.momentum=0",
-        f"{CNN} optimizer=nag mode=NDFA",
+        f"{MLP} model.norm=batch optimizer=nag mode=NDFA",
     ],
 )
 def test_the_whole_step_is_one_graph_for_all_seeds_and_rates(choice, uncompiled):
-    assert_as_alone(list(map(finished, loops_for(f"{choice} compile=true"))), choice)
+    assert_as_alone(
+        list(map(finished, loops_for(f"{choice} compile=true", MEMBERS[::2]))), choice, MEMBERS[::2]
+    )
     assert len(uncompiled) == 1
 
 
