@@ -91,6 +91,9 @@ def _axes(comparison: Comparison, layout: Layout) -> tuple[list[str], list[str]]
             across.append(key)
         elif key in comparison.columns:
             down.append(key)
+    # Runs with no validation set have a row for each value of a key that others tune.
+    groups = [row.group for row in comparison.rows]
+    down += [key for key in comparison.tuned if not follows([*down, *across], key, groups)]
     # Data that differ under one name are told apart beneath that name.
     if not given:
         across.sort(key=lambda key: key.startswith("model"))

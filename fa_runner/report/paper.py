@@ -9,8 +9,8 @@ from fa_runner.report.markup import for_latex, for_markdown
 # LaTeX lets \@nodocument be \relax once a document has begun.
 _OPENING = r"""% \input this file, with \usepackage{booktabs}, or compile it alone to see it.
 \expandafter\ifx\csname @nodocument\endcsname\relax \def\faRunnerEnd{}\else
-  \documentclass{article}\usepackage{booktabs}\pagestyle{empty}
-  \def\faRunnerEnd{\end{document}}\begin{document}\fi"""
+  \documentclass{article}\usepackage{booktabs}\usepackage[landscape,margin=1cm]{geometry}
+  \pagestyle{empty}\def\faRunnerEnd{\end{document}}\begin{document}\fi"""
 
 
 def latex(table: PaperTable, notes: Sequence[str]) -> str:

@@ -47,8 +47,8 @@ def _blocks(
     if _width([*keys, *figures]) <= width:
         return [[*keys, *figures]]
     if _width(repeated) > width // 2:
-        repeated = [["#", *map(str, range(1, len(keys[0])))]]
-        keys = [*repeated, *keys]
+        keys = [["#", *map(str, range(1, len(keys[0])))], *keys]
+        repeated = [column for column in keys if column[0] in ("#", "mode")]
     # The first block has all that names a row, and as many other keys as fit.
     blocks = [[column for column in keys if column in repeated or _width(keys) <= width]]
     for column in (c for c in (*keys, *figures) if c not in blocks[0]):

@@ -7,6 +7,7 @@ import sys
 
 import joblib
 import pytest
+import submitit
 from commands import FA_RUN, ONE_THREAD, QUICK, USER_CONF, read_checkpoint, read_results
 from nets import assert_same
 
@@ -78,3 +79,20 @@ def test_two_ranks_match_one_process(fa_run, tmp_path):
         assert shared["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-4)
         for part in ("model", "rule"):
             assert_same(read_checkpoint(shared)[part], read_checkpoint(alone)[part], 1e-4)
+
+
+def test_the_table_waits_for_slurms_other_jobs_when_one_is_lost(fa_run, monkeypatch):
+    waited = []
+
+    class Lost:
+        def results(self):
+            raise submitit.core.utils.UncompletedJobError("timed out")
+
+        def wait(self):
+            waited.append(self)
+
+    monkeypatch.setattr(submitit.AutoExecutor, "map_array", lambda *args: [Lost(), Lost()])
+    folder = fa_run("model.hidden=[4]").folder
+    command = ("-m", "model.hidden=[4]", "seed=0,1", "hydra/launcher=submitit_local")
+    outcome = fa_run(*command, into=folder)
+    assert (outcome.status, len(waited), "1 job left no result" in outcome.out) == (1, 2, True)

@@ -99,3 +99,14 @@ def test_the_latex_compiles_alone_and_within_a_paper(grid, add, paper, tmp_path)
         assert done.returncode == 0, done.stdout
     assert "went on" in done.stdout
     assert "1.5" not in (tmp_path / "paper.tex").read_text(encoding="utf-8")
+
+
+def test_rates_that_could_not_be_tuned_keep_their_rows_beside_tuned_ones(add, paper):
+    for lr in (1, 2):
+        add("BP", lr=lr, val=80 + lr, test=90 + lr)
+        add("FA", lr=lr, val=None, test=70 + lr)
+    assert paper()[2:5] == [
+        "| Backprop | 2 | **92.00** |",
+        "| FA | 1 | 71.00 |",
+        "| FA | 2 | 72.00 |",
+    ]
