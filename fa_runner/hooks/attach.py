@@ -75,13 +75,7 @@ def attach(
         return plan
 
     try:
-        try:
-            plan = plan_for(example)
-        except UnclearBatchAxis as unclear:
-            try:
-                plan = plan_for(example := _resized(example))
-            except SetupError:
-                raise unclear from None
+        plan, example = _plan_with_clear_batch(plan_for, example)
         _tell_batch_from_time(plan, example, lambda x: dry_run(model, found, x, left))
         if inner is None and taps is None and (note := inner_note(plan)):
             advice = f"Say inner='{assignment.inner.name}' if that is meant, or name the taps."
@@ -92,6 +86,17 @@ def attach(
     except BaseException:
         for opening in openings:
             opening.remove()
+        raise
+
+
+def _plan_with_clear_batch(plan_for: Callable[[Any], Plan], example: Any) -> tuple[Plan, Any]:
+    try:
+        return plan_for(example), example
+    except UnclearBatchAxis:
+        # The first new size may equal that of another axis.
+        for resized in (_resized(example), _resized(_resized(example))):
+            with suppress(SetupError):
+                return plan_for(resized), resized
         raise
 
 

@@ -8,16 +8,17 @@ from functools import cached_property
 from torch import nn
 
 from fa_runner.errors import SetupError, listing
-from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, upstream
+from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream
 from fa_runner.layers.advice import pasteable
 from fa_runner.layers.base import Layer
 from fa_runner.layers.linear import Linear
 from fa_runner.planning.assignment import Assignment
+from fa_runner.planning.freezing import frozen_parameters
 from fa_runner.planning.readout import Readout, find_readout
 from fa_runner.planning.tap_search import TapSearch
 from fa_runner.planning.taps import Tap
 from fa_runner.planning.unreached import name_the_output, refuse_hidden_weights
-from fa_runner.rules.base import Rule
+from fa_runner.rules.base import DirectRule, Rule
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Plan:
     readout: Readout | None
     taps: dict[Tap, Rule]
     frozen: list[nn.Parameter]
-    samples: int | None  # in the example, if the output shows that
+    samples: int | None  # in the example, as its output or its mask shows
     feature_reader: Linear | None  # the output layer, if a rule projects the gradient at its input
 
     @cached_property
@@ -107,7 +108,7 @@ def make_plan(
     if found is None and (direct or assignment.default.owns_pass):
         raise SetupError(f"The model does not return its logits alone. {name_the_output(flow)}")
     if direct and found:
-        search = TapSearch(flow, *found)
+        search = TapSearch(flow, *found, flattens=all(isinstance(r, DirectRule) for r in direct))
         chosen = _choose_taps(search, assignment, taps, tap_position)
         if any(rule.projects_features for rule in direct):
             feature_reader = _feature_reader(found[1])
@@ -117,7 +118,7 @@ def make_plan(
             warnings.warn(
                 f"Only the error at '{output}' reaches the taps. A loss on the model's other "
                 "outputs stops at the first tap below them.",
-                stacklevel=4,
+                stacklevel=5,
             )
         hidden = [node.name for node in flow.nodes if node.weighted and node not in final]
         for rule in direct:
@@ -130,7 +131,7 @@ def make_plan(
                 )
         if any(rule.update_in_forward and tap.over_time for tap, rule in chosen.items()):
             raise SetupError("update_in_forward cannot serve a tap that is reached at every step.")
-    frozen = _frozen_parameters(model, flow, assignment)
+    frozen = frozen_parameters(model, flow, assignment)
     readout, samples = (found[0], found[2][0]) if found else (None, None)
     return Plan(
         flow, assignment, ordered, output_layers, readout, chosen, frozen, samples, feature_reader
@@ -173,35 +174,3 @@ def _choose_taps(
                 f"Tap '{tap.name}' follows '{below}', whose rule {rule.name} is not a direct one."
             )
     return chosen
-
-
-def _frozen_parameters(
-    model: nn.Module, flow: Dataflow, assignment: Assignment
-) -> list[nn.Parameter]:
-    if not any(rule.freezes or rule.per_layer for rule in assignment.rules()):
-        return []
-    named = dict(model.named_parameters())
-    below_output = upstream(node for node in flow.nodes if node.weighted)
-    in_output: set[int] = set()
-    in_hidden: set[int] = set()
-    for node in flow.nodes:
-        used = [*(node.layer.parameters() if node.layer else []), *(named[n] for n in node.reads)]
-        (in_hidden if node in below_output else in_output).update(map(id, used))
-    in_layers = {id(parameter) for layer in flow.called for parameter in layer.parameters()}
-    frozen = {
-        name: p
-        for name, p in named.items()
-        if assignment[name].freezes or (assignment[name].per_layer and id(p) not in in_layers)
-    }
-    shared = [name for name, p in frozen.items() if id(p) in in_output & in_hidden]
-    # A tied weight learns as the output layer's alone, if no signal passes that layer.
-    last = [node for node in flow.nodes if node.weighted and node not in below_output]
-    if shared and not all(
-        node.layer and not assignment[node.name].relays and not assignment[node.name].tapped
-        for node in last
-    ):
-        raise SetupError(
-            f"shallow cannot both train and freeze {listing(shared)}, which the output layer "
-            "shares with a hidden one. Untie them, or use shallow for the whole model."
-        )
-    return [p for p in frozen.values() if p.requires_grad and id(p) not in in_output]

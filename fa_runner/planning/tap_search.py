@@ -16,7 +16,12 @@ class UnclearBatchAxis(SetupError):
 
 
 class TapSearch:
-    def __init__(self, flow: Dataflow, readout: Readout, end: Node, shape: tuple[int, ...]) -> None:
+    """With `flattens`, the rule sees no difference between a conv map and the same as a vector."""
+
+    def __init__(
+        self, flow: Dataflow, readout: Readout, end: Node, shape: tuple[int, ...], flattens: bool
+    ) -> None:
+        self._flattens = flattens
         self._flow, self._readout, self._end = flow, readout, end
         self._leading = shape[:-1] if readout.per_position else shape[:1]
         self._position = {node: index for index, node in enumerate(flow.nodes)}
@@ -84,7 +89,8 @@ class TapSearch:
             raise
         except SetupError:
             return True
-        return (one.sequence, one.width) == (other.sequence, other.width)
+        same = one.width == other.width if self._flattens else one.units == other.units
+        return same and one.sequence == other.sequence
 
     def named(self, names: Sequence[str]) -> list[Tap]:
         taps = [self._describe(self._checked_visits(name)) for name in dict.fromkeys(names)]

@@ -128,6 +128,8 @@ def test_a_modules_port_keeps_its_name_where_it_is_the_same_place():
     ):
         rule = fa_runner.attach(LeNet(), "DFA", example=x, tap_position=position)
         assert list(rule.feedback) == names
+    # A head reads a map otherwise than a vector.
+    assert fa_runner.attach(LeNet(), "predsim", example=x).wiring[1].signal.endswith("conv2:relu")
     assert "fc1:tanh" in fa_runner.attach(LeNet(), "DFA", example=x, taps=["fc1:tanh"]).feedback
 
 

@@ -380,3 +380,23 @@ def test_rules_without_feedback_leave_these_layers_their_own_kernels(part, mode,
     found = gradients(model, rule, x, y)
     assert_same(found, {name: backprop[name] for name in found})
     assert len(found) == (2 if mode == "shallow" else len(backprop))
+
+
+def test_the_error_at_the_features_of_bare_parameters():
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = nn.ParameterList(torch.randn(shape) for shape in ((6, 8), (8, 7), (7, 4)))
+            self.b = nn.ParameterList(torch.randn(size) for size in (8, 7, 4))
+
+        def forward(self, x):
+            for index, (w, b) in enumerate(zip(self.w, self.b, strict=True)):
+                x = (x.tanh() if index else x) @ w + b
+            return x
+
+    model, (x, y) = Bare().double(), batch()
+    rule = fa_runner.attach(model, "DFA", example=x, error_at="features", inner="FA")
+    error = (model(x).softmax(1) - F.one_hot(y, 4)) / 5
+    slope = 1 - (x @ model.w[0] + model.b[0]).tanh() ** 2
+    delta = error @ model.w[2].T @ rule.feedback["w.0:tanh"] * slope
+    assert_same(gradients(model, rule, x, y)["w.0"], x.T @ delta)

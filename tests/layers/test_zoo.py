@@ -1,7 +1,10 @@
 """Models of other libraries, unedited: with B = W, FA is backprop, and with another B it is not."""
 
 import copy
+import runpy
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from nets import gradients, randomised
@@ -113,3 +116,16 @@ def test_a_graph_convolutional_network():
         "convs.1:input",
         "convs.2:input",
     ]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_cora_example_learns_a_graph_of_two_communities(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch_geometric")
+    y, nodes = np.arange(30) % 2, np.arange(30)
+    splits = {f"{name}_idx": nodes[i::3] for i, name in enumerate(("train", "val", "test"))}
+    edges = np.stack([nodes, (nodes + 2) % 30])
+    np.savez(tmp_path / "graph.npz", x=np.eye(2)[y], y=y, edge_index=edges, **splits)
+    script = Path(__file__).parents[2] / "examples" / "gcn_cora.py"
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "graph.npz"), "--seeds=1", "--epochs=30"])
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out.split() == ["BP", "100.0", "DFA", "100.0", "shallow", "100.0"]
