@@ -1,14 +1,15 @@
 """The rows and columns of a comparison, and each row's difference from BP."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fa_runner.report.earlier import completed
-from fa_runner.report.groups import Group, follows, group_runs, grouped, varies
+from fa_runner.report.groups import Group, follows, group_runs, varies
 from fa_runner.report.names import order, title
 from fa_runner.report.runs import Found, Run
 from fa_runner.report.tuning import CHOICES, Row, choose_rows, warnings_about
+from fa_runner.report.versions import about_code, without_mended
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Comparison:
 
 def compare(found: Found, tune: Sequence[str]) -> Comparison:
     runs, notes = completed(found.runs)
-    groups = group_runs(runs)
+    groups = group_runs(without_mended(runs))
     keys = list(dict.fromkeys(key for group in groups for key in group.settings))
     tunable = {key for key in keys if _is_tuned(key, tune)}
     rows, untunable = choose_rows(groups, tunable, found.searches)
@@ -52,7 +53,7 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
     leading = [key for key in columns if key in ("mode.name", *comparison.naming)]
     rows.sort(key=lambda row: [order(k, row.group.settings.get(k)) for k in (*leading, *columns)])
     comparison.unfinished = _unfinished(rows)
-    notes = [*found.warnings, *notes, *untunable, *_about_code(groups)]
+    notes = [*found.warnings, *notes, *untunable, *about_code(groups)]
     notes += _add_differences(comparison)
     for row in rows:
         label = comparison.label(row.group)
@@ -92,21 +93,6 @@ def _follows_names(key: str, groups: Sequence[Group]) -> bool:
     if not dot or (owner == "mode" and is_shared):
         return not varies(key, groups)
     return follows([f"{owner}.name"], key, groups)
-
-
-def _about_code(groups: list[Group]) -> Iterator[str]:
-    owners = {key.partition(".")[0] for g in groups for key in g.settings if key.endswith("_code_")}
-    by_age = sorted(groups, key=lambda g: max(run.result.get("ended") or "~" for run in g.runs))
-    for owner in sorted(owners):
-        identity = (f"{owner}.name", f"{owner}._target_")
-        for alike in grouped(by_age, lambda g: tuple(map(g.settings.get, identity))):  # noqa: B023
-            versions = [group.shown(f"{owner}._code_") or "none recorded" for group in alike]
-            if len(set(versions)) > 1:
-                subject = f"{owner}={alike[0].shown(identity[0])}"
-                yield (
-                    f"The code of {subject.rstrip('=')} changed between runs, "
-                    f"so each version has its own rows. The last to run was {versions[-1]}."
-                )
 
 
 def _add_differences(comparison: Comparison) -> list[str]:

@@ -264,3 +264,11 @@ def test_a_seed_that_is_added_to_a_released_sweep_joins_its_row(add, report, cap
     assert "no record of their code" in capsys.readouterr().out
     add(seed=2, config=config, code={"model": "bbb"}, no_effect=["mode.gain"], data=data)
     assert [row["n"] for row in report()] == ["1"] * 3
+
+
+def test_a_crash_leaves_the_table_once_edited_code_has_done_the_job(add, report):
+    add(code={"model": "aaa"}, status="failed", ended="2026-01-01")
+    add(code={"model": "bbb"}, ended="2026-01-02")
+    assert [row["n"] for row in report()] == ["1"]
+    add(code={"model": "ccc"}, status="failed", ended="2026-01-03")
+    assert [(row["model code"], row["failed"]) for row in report()] == [("bbb", "0"), ("ccc", "1")]
