@@ -32,7 +32,7 @@ every_model = pytest.mark.parametrize(
 @pytest.mark.parametrize("training", [True, False])
 def test_no_position_sees_a_later_one(name, options, training):
     model = built(name, **options).train(training)
-    fa_runner.attach(model, "DFA", example=TOKENS)
+    fa_runner.attach(model, "DFA", example=TOKENS, inner="FA")
     with torch.set_grad_enabled(training):
         for position in range(6):
             changed = TOKENS.clone()
