@@ -89,8 +89,7 @@ class TapSearch:
             raise
         except SetupError:
             return True
-        same = one.width == other.width if self._flattens else one.units == other.units
-        return same and one.sequence == other.sequence
+        return one.width == other.width if self._flattens else one.units == other.units
 
     def named(self, names: Sequence[str]) -> list[Tap]:
         taps = [self._describe(self._checked_visits(name)) for name in dict.fromkeys(names)]

@@ -201,3 +201,16 @@ def test_a_tap_inside_a_loop_of_another_length_raises():
     model.times = 3
     with pytest.raises(RuntimeError, match="'fc' ran 3 times in this pass and 2"):
         model(x)
+
+
+def test_a_sequence_of_one_position_is_the_same_place_as_its_vector():
+    class OneStep(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.gru, self.head = nn.Linear(6, 7), nn.GRU(7, 7), nn.Linear(7, 4)
+
+        def forward(self, x):
+            return self.head(self.gru(self.fc(x).tanh()[None])[0][0])
+
+    rule = fa_runner.attach(OneStep().double(), "DFA", example=batch()[0], backprop=["gru"])
+    assert list(rule.feedback) == ["gru:input"]
