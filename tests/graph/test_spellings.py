@@ -213,4 +213,4 @@ def test_a_sequence_of_one_position_is_the_same_place_as_its_vector():
             return self.head(self.gru(self.fc(x).tanh()[None])[0][0])
 
     rule = fa_runner.attach(OneStep().double(), "DFA", example=batch()[0], backprop=["gru"])
-    assert list(rule.feedback) == ["gru:input"]
+    assert list(rule.feedback) == ["gru:input", "head"]
