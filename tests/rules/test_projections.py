@@ -1,5 +1,7 @@
 """Launay et al.'s two changes to DFA: one matrix for all taps, and the error at the features."""
 
+import itertools
+
 import pytest
 import torch
 from nets import assert_same, batch, gradients
@@ -11,9 +13,7 @@ import fa_runner
 
 def deep():
     widths = (6, 8, 8, 7)
-    hidden = (
-        m for a, b in zip(widths, widths[1:], strict=False) for m in (nn.Linear(a, b), nn.Tanh())
-    )
+    hidden = (m for a, b in itertools.pairwise(widths) for m in (nn.Linear(a, b), nn.Tanh()))
     return nn.Sequential(*hidden, nn.Linear(7, 4)).double()
 
 
