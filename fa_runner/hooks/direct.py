@@ -9,6 +9,7 @@ from fa_runner.hooks.padding import real_units
 from fa_runner.hooks.passes import Given
 from fa_runner.hooks.path import Board
 from fa_runner.hooks.tapped import Arrival, TappedPath
+from fa_runner.layers import calls
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.base import DirectRule
 from fa_runner.rules.feedback import Feedback
@@ -39,7 +40,7 @@ class DirectPath(TappedPath):
         rows = self.readout.rows(error)
         if self._last:
             rows = rows @ self._last.as_matrix(self._last.weight.detach())[0].to(rows.dtype)
-        source = self.rule.source(rows, self.batch(error, given)).to(error.dtype)
+        source = calls.as_type(self.rule.source(rows, self.batch(error, given)), error.dtype)
         signals, updates = [], []
         for tap, shape, activity in arrivals:
             real, vector = real_units(tap, shape, given.mask), tap.fold(source)

@@ -47,11 +47,17 @@ class TappedPath(Path):
         return []
 
     def install(self) -> list[Any]:
-        model, handles = self.board.model, []
+        model, plan, handles = self.board.model, self.board.plan, []
+        detaching = {layer.module for layer in plan.cut_layers()}
         for tap in self.taps:
-            cut = self.board.plan.cut_port(tap)
-            handles.append(hook_port(model, tap.port, partial(self._at_tap, tap, cut)))
-            if cut and cut != tap.port:
+            cut = plan.cut_port(tap)
+            bare = cut is not None and plan.is_untouched_until(tap, cut)
+            handles.append(hook_port(model, tap.port, partial(self._at_tap, tap, cut, bare)))
+            if (
+                cut
+                and cut != tap.port
+                and (cut.call or model.get_submodule(cut.module) not in detaching)
+            ):
                 handles.append(hook_port(model, cut, self._at_cut))
         last = model.get_submodule(self.readout.module)
         return [*handles, last.register_forward_hook(self._at_readout)]
@@ -73,7 +79,9 @@ class TappedPath(Path):
         counted = readout.real_rows(leading, given.mask)
         targets, has_labels = None, False
         if given.targets is not None:
-            offered = given.targets.to(error.device)
+            offered = given.targets
+            if offered.device != error.device:
+                offered = offered.to(error.device)
             has_labels = readout.is_labels(offered)
             if rule.needs_targets:
                 targets = readout.target_rows(offered, error.shape, dtype)
@@ -95,7 +103,7 @@ class TappedPath(Path):
                 "Pass indices=... to rule.set_targets and to alignment."
             )
 
-    def _at_tap(self, tap: Tap, cut: Any, activity: Tensor) -> Tensor:
+    def _at_tap(self, tap: Tap, cut: Any, bare: bool, activity: Tensor) -> Tensor:
         state = self.state
         if not state.active:
             return activity
@@ -106,9 +114,10 @@ class TappedPath(Path):
                 f"Tap '{tap.name}' was reached outside a call of the model, where it can get no "
                 "signal. Call model(x), or run this part under torch.no_grad() or rule.paused()."
             )
-        compiling = torch.compiler.is_compiling()
-        if cut is tap.port or not activity.requires_grad or (compiling and cut is None):
+        if cut is tap.port or (cut is None and torch.compiler.is_compiling()):
             return activity.detach()
+        if not activity.requires_grad or (bare and not self._updates_now):
+            return activity
         gated = spent_gate(activity) if self._updates_now else gate(activity)
         if cut is None and state.open:
             state.gatekeeper.watch(gated)
@@ -122,10 +131,11 @@ class TappedPath(Path):
         return self.rule.update_in_forward and self.state.training and not self.state.probing
 
     def _visit(self, tap: Tap, activity: Tensor) -> None:
-        if tap.name in self._reached and not tap.over_time:
-            raise RuntimeError(f"Tap '{tap.name}' was reached twice in one pass.")
+        name = tap.name
+        if name in self._reached and not tap.over_time:
+            raise RuntimeError(f"Tap '{name}' was reached twice in one pass.")
         tap.check(activity)
-        visits = self._reached.setdefault(tap.name, [])
+        visits = self._reached.setdefault(name, [])
         if not torch.compiler.is_compiling():
             self.state.gatekeeper.shut_from(activity)
         if activity.requires_grad and self._updates_now:

@@ -87,6 +87,11 @@ def alias(tensor: Tensor) -> Tensor:
     return tensor.clone() if torch.compiler.is_compiling() else tensor.detach()
 
 
+def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In a small step, calls that do nothing add up to a tenth of the time."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """For arithmetic that a hook does on its own account, inside the user's autocast region."""
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)

@@ -54,6 +54,13 @@ class Plan:
                 found = node.port
         return found
 
+    def is_untouched_until(self, tap: Tap, cut: Port) -> bool:
+        """Whether no operation, which might work in place, lies between the two."""
+        (node,) = self.flow.visits(tap.name)
+        while node.port and node.port != cut:
+            node = node.users[0]
+        return node.port == cut
+
     def cut_layers(self) -> list[Layer]:
         """Those that pass no signal down, as nothing below them would learn from it."""
         tapped = self.tapped_nodes()

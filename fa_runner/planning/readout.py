@@ -19,7 +19,8 @@ class Readout:
 
     def rows(self, tensor: Tensor) -> Tensor:
         """A tensor of the output's shape, with one last axis of `outputs` entries."""
-        return tensor if self.per_position else tensor.reshape(-1, self.outputs)
+        as_it_is = self.per_position or tensor.shape[1:] == (self.outputs,)
+        return tensor if as_it_is else tensor.reshape(-1, self.outputs)
 
     def real_rows(self, leading: torch.Size, mask: Tensor | None) -> Tensor | None:
         """Which rows are no padding, if the output has the mask's positions."""

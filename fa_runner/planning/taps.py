@@ -34,6 +34,8 @@ class Tap:
 
     def project(self, vector: Tensor, matrix: Tensor, shape: torch.Size) -> Tensor:
         """vector · B, in the tapped tensor's shape."""
+        if len(shape) == 2:
+            return vector @ matrix
         if self.port.channels_last and not self.sequence:
             # Same numbers; the backward kernels are far slower on mixed layouts.
             matrix = matrix.movedim(1, -1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.layers.base import Layer
+from fa_runner.layers.calls import as_type
 from fa_runner.ranks import rank
 from fa_runner.rules.limits import Limits, quantise
 from fa_runner.streams import global_streams_restored, stream
@@ -109,7 +110,7 @@ class Feedback(Channel):
 
     def effective(self) -> Tensor:
         """B as the hardware holds it. `matrix` keeps full precision, so that it can be learned."""
-        matrix = self.matrix.detach()
+        matrix = self.matrix.detach() if self.matrix.requires_grad else self.matrix
         if "mask" in self.state:
             matrix = matrix * self.state["mask"]
         return quantise(matrix, self.limits.feedback_bits)
@@ -117,7 +118,7 @@ class Feedback(Channel):
     def send(self, vector: Tensor, project: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """`project(vector, B)`, within the hardware limits."""
         return self.carry(
-            vector, lambda limited: project(limited, self.effective().to(vector.dtype))
+            vector, lambda limited: project(limited, as_type(self.effective(), vector.dtype))
         )
 
     def project(self, rows: Tensor) -> Tensor:

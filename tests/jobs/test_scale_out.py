@@ -50,7 +50,7 @@ def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher, search):
 def test_two_ranks_match_one_process(fa_run, tmp_path):
     sweep = [
         "-m",
-        "mode=BP,FA,DFA,DRTP,KP,DKP,F3,WM,shallow",
+        "mode=BP,FA,DFA,DRTP,KP,DKP,F3,WM,shallow,local,NDFA",
         "preconditioner=kfac,none",
         "optimizer=sgd",
     ]
