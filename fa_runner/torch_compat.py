@@ -22,6 +22,14 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def checkpoint_in_force() -> object:
+    """Differs within each activation checkpoint, of either kind, from what it is around it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    ours = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return hooks[0] if ours else None, in_function
+
+
 def output_shape(node: Any) -> tuple[int, ...]:
     """Of the first tensor that an autograd node's operation gave."""
     return tuple(node._input_metadata[0].shape)

@@ -133,7 +133,7 @@ class _Relay(Detacher):
             if rule.learns_feedback:
                 raise RuntimeError(f"{rule.name} can learn only in a call of the whole model.")
             self.feedback.follow(self.layer.weight)
-            self._state.pending = True
+            self._state.unwatched = True
             if self.path.board.model.training:
                 self.path.refresh(self.feedback)
             else:

@@ -60,6 +60,11 @@ class Learned:
         for name in self._stepped:
             self._own[name].grad = None  # `model.zero_grad()` does not know of them
         self._stepped.clear()
+        left = [p for p in self._own.values() if p.grad is not None]
+        if left and all(weight.grad is None for weight in self._weights):
+            for parameter in left:  # a GradScaler has skipped the step that would clear them
+                if parameter.grad is not None and not parameter.grad.isfinite().all():
+                    parameter.grad = None
         self._unsettled = set(self._own)
 
     @staticmethod

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fa_runner.hooks.path import Board
@@ -15,7 +16,18 @@ def attention_mask(kwargs: Mapping[str, Any]) -> Tensor | None:
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         return None
     # An encoder's mask says nothing of the decoder's positions, even if they are as many.
-    return None if any(key.startswith("decoder_") for key in kwargs) else mask == 1
+    if any(key.startswith("decoder_") for key in kwargs):
+        return None
+    # An additive mask is 0 where it is real. Otherwise 0 is padding, and the rest may be segments.
+    real = mask if mask.dtype == torch.bool else torch.where(mask.min() < 0, mask > -1, mask > 0)
+    if not torch.compiler.is_compiling() and not real.any(1).all():
+        if mask.is_floating_point() and not mask.any():
+            return None  # additive, with no padding
+        raise RuntimeError(
+            "attention_mask leaves a sample no real position, so it may mean the opposite. "
+            "Give the rule one that is false at padding: rule.set_targets(y, mask=...)."
+        )
+    return real
 
 
 def real_units(tap: Tap, shape: tuple[int, ...], mask: Tensor | None) -> Tensor | None:

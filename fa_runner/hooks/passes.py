@@ -48,7 +48,7 @@ class PassState:
     offered: Given = NOTHING  # by `set_targets`, until a pass takes it
     taken: Given = NOTHING
     driven: bool = False  # the rule itself is making the passes
-    pending: bool = False  # a forward pass has been seen, and no backward pass since
+    unwatched: bool = False  # the last pass was compiled, or of a part of the model
     witnessed: bool = False  # the rule has had a part in the backward pass under way
     called: Counter[Layer] = field(default_factory=Counter)  # how often in this pass, so far
     gatekeeper: Gatekeeper = field(default_factory=Gatekeeper)

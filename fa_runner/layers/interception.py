@@ -1,6 +1,7 @@
 """Sending the weights that functions apply through their stand-ins, while a model runs."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from fa_runner.layers.origins import Origin, Origins, Root
 from fa_runner.layers.products import Product, weighted_products
 from fa_runner.layers.scope import Visit
 from fa_runner.layers.stand_in import StandIn
-from fa_runner.torch_compat import function_modes, has_hooks
+from fa_runner.torch_compat import checkpoint_in_force, function_modes, has_hooks
 
 
 @dataclass
@@ -74,10 +75,12 @@ class Interception:
         mode = active or _Mode(self)
         for root, origin in host.roots.items():
             mode.origins.plant(getattr(*root, None), origin)
-        if active:
-            return call()
-        with mode:
-            return call()
+        outer, mode.checkpoint = mode.checkpoint, checkpoint_in_force()
+        try:
+            with nullcontext() if active else mode:
+                return call()
+        finally:
+            mode.checkpoint = outer
 
     def _share(self, call: Callable[[], Any]) -> Any:
         """Its own hooks see this call, which must not count twice."""
@@ -99,15 +102,21 @@ class _Mode(TorchFunctionMode):
     def __init__(self, interception: Interception) -> None:
         super().__init__()
         self.interception, self.origins, self.muted = interception, Origins(), False
+        self.checkpoint: object = None  # as the innermost host was entered
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.muted:
             return func(*args, **kwargs)
         for product, origin, sure in weighted_products(func, args, kwargs, self.origins):
+            stand_in = self.interception.find(product, origin)
+            if stand_in and sure and checkpoint_in_force() != self.checkpoint:
+                raise RuntimeError(
+                    f"A checkpointed function applies {listing(sorted(origin.parameters))}, and "
+                    "the rule cannot see it when it runs again. Checkpoint the whole module."
+                )
             if not torch.is_grad_enabled():
                 break
-            stand_in = self.interception.find(product, origin)
             if stand_in and (sure or stand_in.takes_constants):
                 return through(stand_in, product, self.origins)
             if sure and product.inputs.requires_grad and self.interception.knows(origin.parameters):

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fa_runner.errors import SetupError
+from fa_runner.layers.calls import without_autocast
 from fa_runner.ranks import average_over_ranks, rank
 from fa_runner.rules.feedback import Feedback
 from fa_runner.rules.pass_rule import Network, PassRule
@@ -38,7 +39,7 @@ class FDFA(PassRule):
         return self.feedback[visit.name].project(visit.error)
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
-        jacobians = self._estimate_jacobians(network, x)
+        jacobians = self._estimate_jacobians(network, x) if self.feedback else {}
         trace = network.run(x)
         network.backward(loss := network.loss(trace))
         if not network.batch(trace).probing:
@@ -55,7 +56,8 @@ class FDFA(PassRule):
             v = noise[name] = self.feedback[name].normal(h.shape, rank()).to(h.dtype)
             return forward_ad.make_dual(h.detach(), v if tangent is None else tangent.detach() + v)
 
-        with forward_ad.dual_level():
+        # Under autocast, a normalisation's tangent gets another type than its value.
+        with forward_ad.dual_level(), without_autocast(next(iter(self.feedback.values())).matrix):
             d = forward_ad.unpack_dual(network.observe(x, perturb).logits).tangent
         return {name: network.correlate(name, d.detach(), v) for name, v in noise.items()}
 

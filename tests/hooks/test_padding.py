@@ -48,7 +48,14 @@ MODELS = {
 }
 
 
-def trained(base, mode, length, *, kfac=False, by_keyword=False, **options):
+FORMS = {
+    "ones": lambda real: real.long(),
+    "additive": lambda real: ~real * -1e9,
+    "segments": lambda real: real * (1 + torch.arange(real.shape[1]) // 2),
+}
+
+
+def trained(base, mode, length, *, kfac=False, by_keyword=None, **options):
     """With a length of 5, batch and time have the same size."""
     model, mask = copy.deepcopy(base), torch.arange(length) < LENGTHS[:, None]
     tokens = (1 + torch.arange(5)[:, None] + torch.arange(length)) * mask
@@ -63,7 +70,7 @@ def trained(base, mode, length, *, kfac=False, by_keyword=False, **options):
         return F.cross_entropy(output.flatten(0, -2), y.flatten())
 
     if by_keyword:
-        rule.backward(loss_fn, {"tokens": tokens, "attention_mask": mask.long()}, y, range(5))
+        rule.backward(loss_fn, {"tokens": tokens, "attention_mask": by_keyword(mask)}, y, range(5))
     else:
         rule.set_targets(y, range(5), mask)
         loss_fn(model(tokens), y).backward()
@@ -89,15 +96,21 @@ def test_padding_changes_no_factor(name, mode):
 
 @pytest.mark.parametrize("mode", ["DFA", "local"])
 @pytest.mark.parametrize("name", ["pooled", "per position"])
-def test_the_models_attention_mask_serves_when_none_is_given(name, mode):
+@pytest.mark.parametrize("form", FORMS)
+def test_the_models_attention_mask_serves_when_none_is_given(name, mode, form):
     base = MODELS[name]().double()
-    assert_same(trained(base, mode, 7, by_keyword=True), trained(base, mode, 3))
+    assert_same(trained(base, mode, 7, by_keyword=FORMS[form]), trained(base, mode, 3))
 
 
 @pytest.mark.parametrize("mode", ["FA", "DFA"])
 def test_no_noise_lands_on_padding(mode):
     (embedding, *_), _ = trained(Encoder(False).double(), mode, 7, noise_std=1.0)
     assert (bool(embedding[0].any()), bool(embedding[1].all())) == (False, True)
+
+
+def test_an_attention_mask_that_is_true_at_padding_is_refused():
+    with pytest.raises(RuntimeError, match="may mean the opposite"):
+        trained(Encoder(False).double(), "DFA", 3, by_keyword=torch.logical_not)
 
 
 def test_a_mask_of_another_shape_is_refused():

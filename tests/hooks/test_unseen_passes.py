@@ -1,5 +1,6 @@
 """A gradient that the rule had no part in is an error, whatever hid the pass from it."""
 
+import copy
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from commands import ONE_THREAD
 from nets import assert_same, batch, gradients, mlp
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fa_runner
 
@@ -86,19 +88,74 @@ def test_a_copy_without_hooks_is_noticed(mode, kind, has_trained):
 def test_unusual_but_sound_loops_are_let_through(mode):
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, mode, example=x)
-    once, weight = gradients(model, rule, x, y)["0.weight"], model[0].weight
+    once, weight = gradients(model, rule, x, y)["2.weight"], model[2].weight
     model.zero_grad()
+    weight.abs().sum().backward()
     losses = [F.cross_entropy(model(x), y) for _ in range(2)]
-    weight.square().sum().backward()
+    (weight - 1).square().sum().backward()
     for loss in (*losses, losses[0]):
         loss.backward(retain_graph=True)
-    weight.square().sum().backward()
-    assert_same(weight.grad, 3 * once + 4 * weight.detach())
+    (weight - 1).square().sum().backward()
+    assert_same(weight.grad, 3 * once + (weight.sign() + 4 * (weight - 1)).detach())
     with rule.paused():
         loss = F.cross_entropy(model(x), y)
     for _ in range(3):
         model.zero_grad()
         loss.backward(retain_graph=True)
+
+
+@both_families
+@pytest.mark.parametrize("twist", ["frozen", "copied", "also called"])
+def test_the_watch_is_not_switched_off_by_accident(mode, twist):
+    model, (x, y) = mlp(), batch()
+    fa_runner.attach(model, mode, example=x)
+    model[0].requires_grad_(twist != "frozen")
+    model = copy.deepcopy(model) if twist == "copied" else model
+    with pytest.raises(RuntimeError, match="did not see"):
+        for _ in range(2):
+            model.zero_grad()
+            if twist != "frozen":
+                model(x)
+            F.cross_entropy(by_hand(model, x)(x), y).backward()
+
+
+def test_backward_passes_that_meet_no_node_of_the_rule_are_let_through():
+    model, (x, y) = mlp(), batch()
+    rule = fa_runner.attach(model, "FA", example=x, layers={"4": "BP"})
+    once = gradients(model, rule, x, y)["2.weight"]
+    for loss in [F.cross_entropy(model(x), y) for _ in range(3)]:
+        loss.backward()
+    assert_same(model[2].weight.grad, 4 * once)
+    for _ in range(3):
+        model[:3](x).sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_of_a_weight_is_refused(reentrant):
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.w, self.saves = nn.Linear(6, 4), nn.Parameter(torch.randn(4, 4)), False
+
+        def forward(self, x):
+            h, product = self.first(x).tanh(), lambda h: h @ self.w
+            return checkpoint(product, h, use_reentrant=reentrant) if self.saves else product(h)
+
+    model, (x, y) = Bare().double(), batch()
+    rule = fa_runner.attach(model, "FA", example=x)
+    expected = gradients(model, rule, x, y)
+    assert_same(through(lambda x: checkpoint(model, x, use_reentrant=False), model, x, y), expected)
+    model.saves = True
+    with pytest.raises(RuntimeError, match="Checkpoint the whole module"):
+        model(x)
+
+
+def test_an_overflow_does_not_stay_in_the_rules_own_gradients():
+    model, (x, y) = mlp(), batch()
+    rule = fa_runner.attach(model, "DKP", example=x)
+    gradients(model, rule, x, y, lambda output, y: F.cross_entropy(output, y) * torch.inf)
+    gradients(model, rule, x, y)  # after a step that a GradScaler has skipped
+    assert all(matrix.grad.isfinite().all() for matrix in rule.parameters())
 
 
 @pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "shallow"])

@@ -296,6 +296,16 @@ def test_a_fixed_head_is_random_saved_and_not_trained(mode):
     assert rule.state_dict()["head at 1/1.weight"].all()
 
 
+@pytest.mark.parametrize("mode", NEW)
+def test_bf16_with_a_normalisation_after_a_tap(mode):
+    model = nn.Sequential(*mlp()[:3], nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, 4)).float()
+    x, y = batch()
+    rule = awake(fa_runner.attach(model, mode, example=x.float()))
+    with torch.autocast("cpu", torch.bfloat16):
+        rule.backward(F.cross_entropy, x.float(), y)
+    assert model[0].weight.grad.abs().sum() > 0
+
+
 def test_heads_that_are_not_stepped_raise():
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, "local", example=x)

@@ -117,6 +117,7 @@ class Wayward(nn.Module):
         super().__init__()
         self.first, self.last, self.habit, self.calls = nn.Linear(64, 8), nn.Linear(8, 10), habit, 0
         self.mixing = torch.rand(8)
+        self.register_buffer("mean", torch.zeros(8))
         self.slope = random.random() if habit == "differs" else 1.0
 
     def forward(self, x):
@@ -124,6 +125,10 @@ class Wayward(nn.Module):
         self.calls += self.habit == "counts" and self.training
         if self.habit == "branches" and h.sum() > 0:
             h = -h
+        if self.habit == "averages":
+            self.mean = self.mean + h.detach().mean(0)
+        if self.habit == "constrains":
+            self.last.weight.data = self.last.weight.data.renorm(2, 0, 0.1)
         if self.habit == "gambles" and random.random() > 2:
             h = -h
         return self.last(h * self.mixing if self.habit == "hides" else h)
@@ -143,6 +148,8 @@ WAYWARD = f"model=custom model._target_={__name__}.Wayward +model.habit"
         (f"{WAYWARD}=counts", "keeps a state"),
         (f"{WAYWARD}=gambles", "draws noise"),
         (f"{WAYWARD}=branches", "value in Python"),
+        (f"{WAYWARD}=averages", "replaces a weight or a buffer"),
+        (f"{WAYWARD}=constrains", "replaces a weight or a buffer"),
         (f"{WAYWARD}=hides", "no weight or buffer"),
         (f"{WAYWARD}=differs", "differ in more than their tensors"),
     ],

@@ -1,7 +1,9 @@
 """A step's gradients as a graph, with the proof that it does what the step does."""
 
+import contextlib
 import pickle
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor, fx, nn
 from fa_runner.errors import first_line
 from fa_runner.ranks import world_size
 from fa_runner.streams import global_streams_restored
+from fa_runner.torch_compat import buffers, parameters
 from fa_runner.training.assembly import Assembly
 from fa_runner.training.batches import StepInput
 from fa_runner.training.step import Step
@@ -76,9 +79,11 @@ def trace_gradients(step: Step, batch: StepInput) -> GradientGraph:
 
     before, rule_state = _host_state(parts), parts.rule.state_dict()
     try:
-        with preserved(state), global_streams_restored(parts.device):
+        with preserved(state), _in_place_only(parts), global_streams_restored(parts.device):
             graph.module = record(gradients, [batch.inputs, batch.targets])
             changed = _host_state(parts) != before
+    except Untraceable:
+        raise
     except Exception as error:
         if "data-dependent" in str(error) or "_local_scalar_dense" in str(error):
             raise Untraceable("it reads a tensor's value in Python") from error
@@ -91,6 +96,28 @@ def trace_gradients(step: Step, batch: StepInput) -> GradientGraph:
     graph.draws = with_state_as_inputs(graph.module, state)
     _require_same_results(graph, parts, batch, expected)
     return graph
+
+
+@contextlib.contextmanager
+def _in_place_only(parts: Assembly) -> Iterator[None]:
+    """A graph repeats what is written into a tensor, but not that another takes its place."""
+    modules = list(parts.model.modules())
+    tables: list[Any] = [table for m in modules for table in (parameters(m), buffers(m))]
+    held, storage = list(map(dict, tables)), [(t, t.data) for t in state_of(parts)]
+    try:
+        yield
+        now = state_of(parts)
+        kept = len(now) == len(storage) and all(
+            tensor is own and tensor.data_ptr() == data.data_ptr()
+            for tensor, (own, data) in zip(now, storage, strict=True)
+        )
+    finally:
+        for table, entries in zip(tables, held, strict=True):
+            table.update(entries)
+        for tensor, data in storage:
+            tensor.data = data
+    if not kept:
+        raise Untraceable("it replaces a weight or a buffer, and does not change it in place")
 
 
 def _host_state(parts: Assembly) -> list[Any]:
