@@ -13,7 +13,10 @@ _GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "\\n"}
 _GAPS_AMONG_NUMBERS = _GAPS | {"none", "-", "--", "–", "—", ".", "n.a.", "missing"}
 _COMMA_NUMBER = r"[+-]?[\d.]*,\d+([eE][+-]?\d+)?"
 _DRESSED_NUMBER = r"[(+-]?[$€£¥]?\s*-?\d[\d.,'’\s]*(%|[$€£¥])?[)-]?"
+_WITH_UNIT = r"[+-]?\d[\d.,'’\s]*(°|[^\W\d_])[^\s\d]{0,11}[23]?|[A-Z]{3}\s-?\d[\d.,'’]*"
+_DATE = r"\d{1,4}\.\s?\d{1,2}\.\s?\d{1,4}\.?(\s[\d.]+)?"
 _MOSTLY = 0.9
+_FEW = 10  # so few values with letters, as in "1st" or "36 months", serve well as categories
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|index|idx|uuid)$|^unnamed\b)|[a-z](Id|ID)$")
 
 
@@ -30,8 +33,10 @@ def numbers_in(cells: pd.Series, decimal: str) -> pd.Series | None:
     odd = given[~np.isfinite(numbers)]
     if odd.empty:
         return numbers.reindex(cells.index)
-    dressed = odd.str.fullmatch(_DRESSED_NUMBER).sum()
-    if len(given) - len(odd) + dressed < _MOSTLY * len(given):
+    dressed = odd.str.fullmatch(_DRESSED_NUMBER) & ~odd.str.fullmatch(_DATE)
+    if given.nunique() > _FEW:
+        dressed |= odd.str.fullmatch(_WITH_UNIT)
+    if len(given) - len(odd) + dressed.sum() < _MOSTLY * len(given):
         return None
     fix = "Write plain numbers there, or name the column in dataset.drop."
     if decimal == "." and odd.str.fullmatch(_COMMA_NUMBER).all():
@@ -82,7 +87,7 @@ def reason_to_leave_out(column: pd.Series, is_first: bool) -> str | None:
     distinct = values.nunique()
     if distinct == 0:
         return "empty"
-    if column.nunique() == 1:
+    if column.nunique(dropna=False) == 1:
         return "always the same"
     varied = distinct > max(10, len(values) // 2)
     if values.dtype.kind != "f":

@@ -20,6 +20,8 @@ def fit_numbers(training: pd.Series, standardize: bool) -> Column:
     from sklearn.preprocessing import StandardScaler
 
     imputer = SimpleImputer(strategy="median", keep_empty_features=True)
+    if training.nunique() == 1:  # a flag that is set or left empty, which the median would erase
+        imputer = SimpleImputer(strategy="constant", fill_value=float(training.max() == 0))
     filled = imputer.fit_transform(training.to_numpy()[:, None])
     column = {"name": training.name, "fill": float(imputer.statistics_[0])}
     if not standardize:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from fa_runner.data.table_lines import numbered_by_line
 from fa_runner.data.text_files import opened_text
 from fa_runner.errors import SetupError, first_line, listing, suggestion
 
@@ -24,9 +25,9 @@ def read_table(
     path: str, header: Any, encoding: str, targets: list[str | int]
 ) -> tuple[pd.DataFrame, list[str]]:
     """The rows, by their lines' numbers from 1, and notes on the lines that are none."""
-    cells = _cells(path, encoding)
+    cells, notes = _cells(path, encoding)
     filled = (cells.notna() & (cells != "")).sum(axis=1)
-    cells, notes = cells[filled > 0], []
+    cells = cells[filled > 0]
     if len(cells) < 2:
         raise SetupError(f"{path} has no rows.")
     width = int(filled[filled > 0].quantile(0.9, interpolation="higher"))
@@ -79,10 +80,19 @@ def lacks_header(header: Any) -> bool:
 
 def tidied(cells: pd.Series) -> pd.Series:
     """One spelling for accents, wide letters and spaces."""
-    return cells.str.normalize("NFKC").str.strip()
+    return cells.map(_tidy, na_action="ignore").astype(object)
 
 
-def _cells(path: str, encoding: str) -> pd.DataFrame:
+def _tidy(cell: str) -> str:
+    """Raised digits and fractions stay as they are, or 10² would become 102."""
+    if cell.isascii():
+        return cell.strip()
+    runs = itertools.groupby(cell, lambda sign: unicodedata.category(sign) == "No")
+    parts = (unicodedata.normalize("NFC" if kept else "NFKC", "".join(run)) for kept, run in runs)
+    return "".join(parts).strip()
+
+
+def _cells(path: str, encoding: str) -> tuple[pd.DataFrame, list[str]]:
     """Cells that a short line lacks are missing; empty ones are ""."""
     with opened_text(path, encoding) as file:
         try:
@@ -102,8 +112,8 @@ def _cells(path: str, encoding: str) -> pd.DataFrame:
             )
         except (pd.errors.ParserError, csv.Error) as error:
             raise _too_many_cells(path, first_line(error)) from None
-    cells = cells.apply(tidied)
-    return cells.set_axis(cells.index + 1)
+    cells, notes = numbered_by_line(cells, separator, path)
+    return cells.apply(tidied), notes
 
 
 def _separator(lines: list[str], path: str) -> tuple[str, int]:
@@ -167,7 +177,7 @@ def _header_line(
 def _too_many_cells(path: str, cause: str) -> SetupError:
     return SetupError(
         f"Cannot read {path}: {cause}. A cell that holds the separator or a decimal comma needs a "
-        f"pair of quotes. {_SET_HEADER}"
+        f"pair of quotes, and a quote that opens a cell must be closed. {_SET_HEADER}"
     )
 
 

@@ -126,3 +126,51 @@ def test_several_labels_from_columns_or_from_lists(read):
         assert source.classes == ["p", "q"]
         expected = [list(flags[int(x)]) for x in source.train.inputs[:, 0]]
         assert source.train.targets.tolist() == expected
+
+
+def with_remarks(remarks):
+    return lines([HEADER, *([*r[:3], cell, r[4]] for r, cell in zip(ROWS, remarks, strict=True))])
+
+
+@pytest.mark.parametrize(
+    ("quotes", "message"),
+    [
+        ({3: '"', 20: '"'}, "line 5 is not closed until line 22"),
+        ({3: '"', 4: '"'}, "line 5 is not closed until line 6"),
+        ({3: '"big', 20: '5"'}, "line 5 is not closed until line 22"),
+        ({3: '"'}, "must be closed"),
+    ],
+)
+def test_a_stray_quote_swallows_no_rows(read, quotes, message):
+    with pytest.raises(SetupError, match=message):
+        read(with_remarks([quotes.get(n, f"n{n}") for n in range(30)]))
+
+
+def test_a_paragraph_in_quotes_is_one_cell(read):
+    source = read(CLEAN.replace(",n3,", ',"wet, cold\nand late",'))
+    assert tensors(source) == tensors(read())
+    assert "Quotes join several lines into one row (lines 5 to 6)" in source.notes
+
+
+@pytest.mark.parametrize("form", ["{} g", "{}.5kg", "{} °C", "{} m²", "{} km/h", "USD {}"])
+@pytest.mark.parametrize("target", ["kind", "remark"])
+def test_numbers_with_units_are_no_categories(read, form, target):
+    with pytest.raises(SetupError, match="'remark' holds numbers, but line 2"):
+        read(with_remarks([form.format(n % 12) for n in range(30)]), target)
+
+
+def test_dates_with_points_are_left_out(read):
+    assert tensors(read(with_remarks([f"{n + 1:02}.01.2020" for n in range(30)]))) == tensors(
+        read()
+    )
+
+
+def test_raised_digits_are_not_lowered(read):
+    column = read(with_remarks(["１０", "10²", "10³"] * 10)).encoding["columns"][-1]
+    assert column["categories"] == ["10", "10²", "10³"]
+
+
+@pytest.mark.parametrize("flag", ["1", "0"])
+def test_a_flag_that_is_set_or_empty_is_an_input(read, flag):
+    train = read(with_remarks(["", flag] * 15), standardize=False).train
+    assert torch.equal(train.inputs[:, -1] == int(flag), train.targets == 1)
