@@ -1,7 +1,7 @@
 """A user's NumPy archive."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.data.archive import Named, read_archive
-from fa_runner.data.positions import are_whole, vocabulary_size
+from fa_runner.data.positions import MAY_BE_POSITIONS, are_whole, meant_as_classes, vocabulary_size
 from fa_runner.data.samples import InMemory, Source, gather
 from fa_runner.data.targets import encode_targets, is_one_hot, labelled_rows, require_finite
 from fa_runner.errors import SetupError, require_choice
@@ -26,14 +26,20 @@ def npz(
     splits: Mapping[str, Any] | None = None,
     ignore_label: int | None = None,
     max_bytes: float = math.inf,
+    model_reads: Sequence[str] = (),
 ) -> Source:
+    """`model_reads` has the layouts that the model implies: "tokens", "sequence" or neither."""
     require_choice("dataset.layout", layout, _LAYOUTS)
     xs, ys, notes = read_archive(path, splits, max_bytes)
     for split in xs:
         _require_alike(xs[split], ys[split], xs["train"], path)
     x, y = xs["train"].values, ys["train"].values
     if task == "auto" and _label_each_position(x, y, layout):
-        task = "positions"
+        implied = layout == "tokens" or ("tokens" if x.ndim == 2 else "sequence") in model_reads
+        if implied or meant_as_classes(y, ignore_label):
+            task = "positions"
+        else:
+            notes.append(MAY_BE_POSITIONS)
     if task == "positions":
         layout = _sequence_layout(x, y, layout, path)
     inputs = {s: _inputs(x.values, layout, f"{path}: {x.key}") for s, x in xs.items()}

@@ -31,7 +31,8 @@ def encode_targets(
     if task == "positions" and train.ndim > 1 and (train.ndim == 3 or not are_whole(train)):
         return _amounts_at_positions(splits, ignore_label, where)
     if task == "positions":
-        return Targets(*position_labels(splits, ignore_label, where))
+        positions, classes, notes = position_labels(splits, ignore_label, where)
+        return Targets(positions, classes, notes=notes)
     rows = {split: values.reshape(len(values), -1) for split, values in splits.items()}
     if task in ("auto", "classification"):
         rows = {split: _labels_if_one_hot(values) for split, values in rows.items()}

@@ -11,7 +11,12 @@ from PIL import Image
 from torch import Tensor
 
 from fa_runner.data.pixels import is_deep, normalised_pixels
-from fa_runner.data.positions import vocabulary_size, with_ignored
+from fa_runner.data.positions import (
+    MAY_BE_POSITIONS,
+    meant_as_classes,
+    vocabulary_size,
+    with_ignored,
+)
 from fa_runner.data.samples import Source, Streamed, gather
 from fa_runner.data.targets import encode_targets, is_one_hot, labelled_rows
 from fa_runner.errors import SetupError
@@ -26,16 +31,21 @@ def from_torch(
     task: str = "auto",
     workers: int = 0,
     ignore_label: int | None = None,
+    model_reads: Sequence[str] = (),
 ) -> Source:
     """`built` is one data set, a (train, test) pair, or a mapping with train, test and val."""
     given = _splits(built, origin)
     labels = {split: _targets(dataset, origin) for split, dataset in given.items()}
     first = _as_tensor(given["train"][0][0])
     tokens = first.ndim == 1 and first.dtype in (torch.int32, torch.int64)
-    if task == "auto" and (tokens or first.ndim == 2) and _one_for_each(first, labels["train"]):
-        task = "positions"
-    rows: dict[str, Any] = {split: range(len(dataset)) for split, dataset in given.items()}
     notes = []
+    if task == "auto" and (tokens or first.ndim == 2) and _one_for_each(first, labels["train"]):
+        implied = ("tokens" if tokens else "sequence") in model_reads
+        if implied or meant_as_classes(labels["train"], ignore_label):
+            task = "positions"
+        else:
+            notes.append(MAY_BE_POSITIONS)
+    rows: dict[str, Any] = {split: range(len(dataset)) for split, dataset in given.items()}
     if ignore_label is not None and task != "positions":
         for split, values in labels.items():
             rows[split] = labelled_rows(values, ignore_label, origin).tolist()

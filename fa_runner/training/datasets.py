@@ -1,5 +1,6 @@
 """Loading the data that a config names, once for a whole sweep."""
 
+import contextlib
 import functools
 import json
 from typing import Any
@@ -24,7 +25,9 @@ def load_data(settings: Settings) -> Data:
         for key, value in settings.plain["dataset"].items()
         if key not in ("flip", "crop")
     }
-    return _load(json.dumps([spec, _context(settings, spec)]), settings.data_dir)
+    return _load(
+        json.dumps([spec, _context(settings, spec), _model_reads(settings)]), settings.data_dir
+    )
 
 
 def augmentation(settings: Settings, data: Data) -> Augmentation:
@@ -55,9 +58,20 @@ def _context(settings: Settings, spec: dict[str, Any]) -> dict[str, Any]:
     return context
 
 
+def _model_reads(settings: Settings) -> list[str]:
+    """The layouts in which whole numbers for each position are classes, under this model."""
+    spec = settings.plain["model"]
+    if spec.get("_target_") == "fa_runner.models.lstm":
+        return ["tokens"]  # the first release gave it steps with such targets as a regression
+    with contextlib.suppress(Exception):  # building the model will say what is wrong with it
+        if instantiate.accepted(instantiate.locate("model", spec), per_position=True):
+            return ["tokens", "sequence"]
+    return []
+
+
 @functools.lru_cache(maxsize=3)
 def _load(arguments: str, data_dir: str) -> Data:
-    spec, context = json.loads(arguments)
+    spec, context, model_reads = json.loads(arguments)
     standardize, test_fraction = spec.pop("standardize"), spec.pop("test_fraction")
     if "holdout" in context:
         context["holdout"] = Holdout(*context["holdout"])
@@ -65,7 +79,7 @@ def _load(arguments: str, data_dir: str) -> Data:
     reading = {key: spec[key] for key in _READING if key in spec}
     if spec.get("_target_"):
         loader = instantiate.locate("dataset", spec)
-        taken = instantiate.accepted(loader, data_dir=data_dir, **reading)
+        taken = instantiate.accepted(loader, data_dir=data_dir, model_reads=model_reads, **reading)
         options = instantiate.options_of(spec, *reading) | context
         built = instantiate.call("dataset", loader, **(taken | options))
         if isinstance(built, Source) and (unused := [key for key in reading if key not in taken]):
@@ -73,5 +87,6 @@ def _load(arguments: str, data_dir: str) -> Data:
     else:
         built = instantiate.options_of(spec, *reading)
     if not isinstance(built, Source):
-        built = from_torch(built, spec.get("_target_") or f"dataset={spec['name']}", **reading)
+        origin = spec.get("_target_") or f"dataset={spec['name']}"
+        built = from_torch(built, origin, model_reads=model_reads, **reading)
     return Data(built, standardize=standardize, test_fraction=test_fraction)

@@ -49,18 +49,35 @@ def test_minus_one_is_a_class_only_if_that_is_clear(either):
     assert either(X, np.where(Y, 1, -1)).classes == ["-1", "1"]
 
 
-@pytest.mark.parametrize(("mark", "options"), [(-1, {}), (-100, {}), (99, {"ignore_label": 99})])
+@pytest.mark.parametrize(
+    ("mark", "options"), [(-1, {"ignore_label": -1}), (-100, {}), (99, {"ignore_label": 99})]
+)
 def test_a_target_for_each_position(either, mark, options):
     source = either(TOKENS, np.where(TOKENS == 0, mark, TOKENS % 4), **options)
     inputs, targets = contents(source.train)
     assert (source.vocabulary, len(source.classes)) == (7, 4)
     assert np.array_equal(inputs, TOKENS)
+    assert f"Ignored: {(TOKENS == 0).sum()} of 200 positions" in source.notes
     assert np.array_equal(targets, np.where(TOKENS == 0, -100, TOKENS % 4))
 
 
 def test_steps_of_features_with_a_target_for_each(either):
-    data = Data(either(RANDOM.random((40, 5, 2)), TOKENS), standardize=True, test_fraction=0.2)
+    source = either(RANDOM.random((40, 5, 2)), TOKENS, model_reads=["sequence"])
+    data = Data(source, standardize=True, test_fraction=0.2)
     assert (data.task, data.input_shape, data.vocabulary) == ("positions", (5, 2), None)
+
+
+@pytest.mark.parametrize("x", [TOKENS, np.stack([X, X], -1)])
+@pytest.mark.parametrize("y", [2 * TOKENS + 1, np.where(TOKENS < 3, -1, 1), TOKENS - 103])
+def test_whole_numbers_for_each_position_are_amounts_unless_marked(either, x, y):
+    source = either(x, y)
+    assert source.classes is None
+    assert source.train.digest() == either(x, y, task="regression").train.digest()
+    assert np.array_equal(contents(source.train)[1], y)
+    assert any("dataset.task=positions" in note for note in source.notes)
+    if y.min() < 0:
+        with pytest.raises(SetupError, match=r"dataset\.ignore_label=-"):
+            either(x, y, task="positions")
 
 
 def test_amounts_for_each_position(either):
@@ -79,7 +96,7 @@ def test_a_sequence_that_is_cut_at_random_keeps_its_own_targets():
             tokens = (torch.randint(9, ()) + torch.arange(4)) % 9
             return tokens[:-1], tokens[1:]
 
-    inputs, targets = contents(from_torch(Cuts(), "mine").train)
+    inputs, targets = contents(from_torch(Cuts(), "mine", model_reads=["tokens"]).train)
     assert torch.equal(inputs[:, 1:], targets[:, :-1])
 
 
