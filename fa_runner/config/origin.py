@@ -8,12 +8,25 @@ from typing import Any
 from fa_runner import results
 from fa_runner.errors import SetupError, listing
 
+_TRAINING = ("mode", "lr", "optimizer", "scheduler", "preconditioner", "clip_norm", "lr_scale")
+
 
 def pin_origin(config: dict[str, Any]) -> None:
     """Makes `init_from` the run's own folder, and adds `init_digest`."""
     if config.get("init_from") is not None:
         folder = _run_folder(Path(str(config["init_from"])).expanduser().absolute())
         config.update(init_from=str(folder), init_digest=digest_of(folder))
+        if config.get("epochs") == 0:  # the score is that run's, and must go by its rule
+            trained = result_of(folder).get("config", {})
+            config.update({key: trained[key] for key in _TRAINING if key in trained})
+
+
+def result_of(folder: Path) -> dict[str, Any]:
+    """Empty if only the checkpoint was kept."""
+    try:
+        return results.read_result(folder)
+    except (OSError, ValueError):
+        return {}
 
 
 def digest_of(folder: Path) -> str:

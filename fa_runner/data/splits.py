@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
 _PREPARED_NUMBERS = 2**19
+_LEAST_ROW = 128  # a digest of fewer numbers costs no less
 _STREAMED_SAMPLE = 1000  # how many streamed samples the mean and deviation are taken from
 
 
@@ -135,6 +137,21 @@ class Data:
             "dataset.standardize": source.vocabulary,
         }
         return {key for key, is_idle in idle.items() if is_idle}
+
+    def row_digests(self, splits: Splits, name: str, most: float = math.inf) -> Tensor | None:
+        """Of the stored inputs of one split, if they are at most `most` numbers.
+
+        None also where the same sample could come in another form: streamed, or cut from a text.
+        """
+        split = getattr(splits, name)
+        samples = getattr(self._source, name) or self._source.train
+        if not isinstance(samples, InMemory) or "characters" in (self.encoding or {}):
+            return None
+        if len(split) * max(_LEAST_ROW, samples.inputs[0].numel()) > most:
+            return None
+        rows = samples.inputs[split.rows].contiguous().numpy()
+        joined = b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
+        return torch.frombuffer(bytearray(joined), dtype=torch.int64).clone()
 
     def scaled_by(self, scaling: Scaling) -> "Data":
         other = copy.copy(self)

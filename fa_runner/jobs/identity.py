@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fa_runner import results
+from fa_runner.config.origin import result_of
 from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError
@@ -16,6 +17,7 @@ from fa_runner.jobs.run_folder import earlier_result
 from fa_runner.jobs.user_code import code_digests
 from fa_runner.ranks import world_size
 from fa_runner.report.runs import Run
+from fa_runner.training.starting_point import StartingPoint
 
 Result = dict[str, Any]
 
@@ -31,13 +33,15 @@ class Identity:
         about_data = {"fingerprint": data.fingerprint, "source": data.origin}
         if data.former_fingerprint:
             about_data["former_fingerprint"] = data.former_fingerprint
+        code, start = code_digests(settings.plain), StartingPoint.of(settings)
         return cls(
             {
                 "seed": settings.seed,
                 "data": about_data,
-                "code": code_digests(settings.plain),
+                "code": code,
                 "no_effect": keys_without_effect(settings.plain, data),
                 "config": settings.plain,
+                **({"origin": _origin(start, settings, code)} if start else {}),
             }
         )
 
@@ -118,6 +122,21 @@ class Identity:
             data["fingerprint"],
             data.get("former_fingerprint"),
         )
+
+
+def _origin(start: StartingPoint, settings: Settings, code: Mapping[str, str]) -> Result:
+    """An edit may be harmless, such as a new function in the same file, so it is not refused."""
+    then = result_of(Path(str(settings.init_from))).get("code", {}).get("model")
+    targets = {
+        config["model"]["_target_"] for config in (start.checkpoint["config"], settings.plain)
+    }
+    if then == code.get("model") and len(targets) == 1:
+        return start.origin
+    doubt = (
+        "The run that it starts from had other or unrecorded code for its model, so the same "
+        "weights may now compute something else."
+    )
+    return start.origin | {"warnings": [doubt]}
 
 
 def _targets(result: Result) -> list[tuple[str, str]]:

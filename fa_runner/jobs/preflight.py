@@ -45,6 +45,8 @@ class Preflight:
         require_usable(jobs[0].config["wandb"], several=several)
         identified = [(job, self.check(job)) for job in jobs]
         self.about_options = notes_on([(job, i.facts["no_effect"]) for job, i in identified])
+        origins = (identity.facts.get("origin", {}) for _, identity in identified)
+        self.about_options += dict.fromkeys(w for o in origins for w in o.get("warnings", ()))
         kept: dict[Any, tuple[Planned, Identity]] = {}
         for job, identity in identified:
             kept.setdefault(identity.outcome, (job, identity))

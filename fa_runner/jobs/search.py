@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fa_runner import results
 from fa_runner.config.intervals import Interval
 from fa_runner.config.planned import Planned
 from fa_runner.config.schema import require_tunable
@@ -21,6 +22,7 @@ from fa_runner.report.captions import counted
 from fa_runner.report.groups import grouped
 from fa_runner.report.runs import Run
 from fa_runner.report.searches import Range, Search, Trial
+from fa_runner.scoring import LOSS, R2
 
 
 @dataclass
@@ -34,6 +36,7 @@ class SearchedRow:
         varied = [o for o in self.seeds[0].varied if all(o in job.varied for job in self.seeds)]
         spans = ", ".join(f"{key} {span}" for key, span in self.record.ranges.items())
         plan = f"{self.record.budget} trials over {spans}" if spans else "nothing to search"
+        plan = f"the winner of {plan}" if spans and not self.intervals else plan
         name = self.record.path.stem.rsplit("-", 2)[0]
         return f"{' '.join([name, *varied])}: {plan}; {counted(len(self.seeds), 'seed')}"
 
@@ -42,7 +45,7 @@ def plan_rows(
     sweep: Sweep, jobs: Sequence[tuple[Planned, Identity]], preflight: Preflight
 ) -> list[SearchedRow]:
     """Checks both ends of each interval."""
-    rows = []
+    rows, effective = [], set()
     for alike in grouped(jobs, lambda pair: frozenset(pair[1].settings.items())):
         first, identity = alike[0]
         changed = {i: _changed_by(i, sweep, first, preflight) for i in sweep.intervals}
@@ -54,9 +57,11 @@ def plan_rows(
         name = f"{identity.name.rpartition('-')[0]}-{digest}.json"
         path = Path(first.config["output_dir"], searches.FOLDER, name)
         record = Search(path, first.config["search"]["trials"], ranges, keys)
-        rows.append(SearchedRow([job for job, _ in alike], intervals, record))
+        row = SearchedRow([job for job, _ in alike], intervals, record)
+        effective.update(intervals)
+        rows.append(_continued(row, [own for _, own in alike], sweep))
     for interval in sweep.intervals:
-        if not any(interval in row.intervals for row in rows):
+        if interval not in effective:
             raise SetupError(f"{interval.name} has no effect on any row, so it cannot be searched.")
     limit = sweep.jobs[0].config["limits"]["jobs"]
     if count_jobs(rows) > limit:
@@ -64,6 +69,32 @@ def plan_rows(
             f"The search has more than {limit:,} jobs. Split it, or raise limits.jobs."
         )
     return rows
+
+
+def _continued(row: SearchedRow, identities: list[Identity], sweep: Sweep) -> SearchedRow:
+    """A search stays on the seed that began it, and other seeds take its winner."""
+    stem, _, digest = row.record.path.name.rsplit("-", 2)
+    for path in sorted(row.record.path.parent.glob(f"{stem}-s*-{digest}")):
+        try:
+            earlier = Search.read(path)
+            folder = earlier.folder_of(earlier.trials[0])
+            begun = Run(folder, results.read_result(folder))
+        except (OSError, ValueError, IndexError):
+            continue
+        seeds = [Run(Path(), identity.facts).seeds for identity in identities]
+        if begun.seeds in seeds:
+            row.seeds.insert(0, row.seeds.pop(seeds.index(begun.seeds)))
+            row.record.path = path
+            return row
+        if earlier.winner is None or len(earlier.trials) < row.record.budget:
+            raise SetupError(
+                f"{path} is this search on seed={begun.seed}, with trials still to do. Add that "
+                "seed, or use a new output_dir."
+            )
+        values = earlier.trials[earlier.winner].values
+        point = {interval: values[interval.name] for interval in row.intervals}
+        return SearchedRow([sweep.at(job, point) for job in row.seeds], [], earlier)
+    return row
 
 
 def count_jobs(rows: Sequence[SearchedRow]) -> int:
@@ -83,7 +114,7 @@ def _changed_by(interval: Interval, sweep: Sweep, job: Planned, preflight: Prefl
 def search(sweep: Sweep, rows: list[SearchedRow], launcher: Launcher, display: Display) -> None:
     searched = [row for row in rows if row.intervals]
     studies = [Study(row.intervals) for row in searched]
-    budget, done = searched[0].record.budget, 0
+    budget, done = searched[0].record.budget if searched else 0, 0
     while done < budget:
         count = min(LATER_ROUNDS if done else FIRST_ROUND, budget - done)
         display.say(f"\nTrials {done + 1} to {done + count} of {budget}", style="bold")
@@ -96,7 +127,7 @@ def search(sweep: Sweep, rows: list[SearchedRow], launcher: Launcher, display: D
         for (row, point), run in zip(asked, runs, strict=True):
             row.tried.append((point, run))
         for row, study in zip(searched, studies, strict=True):
-            study.tell([_merit(run) for _, run in row.tried[done:]])
+            study.tell([_merit(run, row) for _, run in row.tried[done:]])
             _record(row)
         done += count
     last = [job for row in rows if not row.intervals for job in row.seeds]
@@ -116,9 +147,12 @@ def _run_once_each(jobs: list[Planned], launcher: Launcher) -> list[Run] | None:
     return [ended[repr(job.config)] for job in jobs] if len(ended) == len(runs) else None
 
 
-def _merit(run: Run) -> float | None:
-    score = run.score("val") if run.status == "finished" else None
-    return None if score is None else run.scoring.score.merit(score)
+def _merit(run: Run, row: SearchedRow) -> float | None:
+    metric = run.scoring.score
+    if metric == LOSS and any(key.startswith("loss.") for key in row.record.keys):
+        metric = R2  # each trial's loss has its own units
+    score = run.result.get(f"val_{metric.name}") if run.status == "finished" else None
+    return None if score is None else metric.merit(score)
 
 
 def _record(row: SearchedRow) -> None:
@@ -131,7 +165,7 @@ def _record(row: SearchedRow) -> None:
     ranked = {
         index: (merit, -run.result["val_loss"])
         for index, (_, run) in enumerate(row.tried)
-        if (merit := _merit(run)) is not None
+        if (merit := _merit(run, row)) is not None
     }
     record.winner = max(ranked, key=ranked.__getitem__, default=None)
     if rank() == 0:

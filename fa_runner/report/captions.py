@@ -1,6 +1,7 @@
 """The words under a table."""
 
 from fa_runner.report.comparison import Comparison
+from fa_runner.report.groups import Group, grouped
 from fa_runner.report.markup import one_line
 from fa_runner.report.names import title
 from fa_runner.report.tuning import Row
@@ -14,7 +15,30 @@ def caption(comparison: Comparison) -> str:
     about += [f"data: {source}" for source in sources if len(sources) == 1]
     text = f"{', '.join(about)}. " if about else ""
     text += "Mean ± sample deviation over n seeds; angles to backprop are means over hidden layers."
-    return one_line(f"{text} {tuning(comparison)}".strip())
+    return one_line(" ".join(filter(None, [text, origins(comparison), tuning(comparison)])))
+
+
+def origins(comparison: Comparison) -> str:
+    """Which rows owe their weights to another run."""
+    sentences = []
+    for alike in grouped((row.group for row in comparison.rows), _origin):
+        if origin := _origin(alike[0]):
+            every = len(alike) == len(comparison.rows)
+            labels = "Each row" if every else ", ".join(map(comparison.label, alike))
+            sentences.append(f"{labels}: {origin}.")
+    return " ".join(sentences)
+
+
+def _origin(group: Group) -> str:
+    result = group.runs[0].result
+    if not result["config"].get("init_from"):
+        return ""
+    run = "another run"
+    if origin := result.get("origin"):
+        run = f"epoch {origin['epoch']} of another run, under {origin['mode']}"
+    if result["config"]["epochs"]:
+        return f"starts from {run}"
+    return f"only evaluates the weights from {run}"
 
 
 def tuning(comparison: Comparison) -> str:
@@ -37,7 +61,9 @@ def _budget(row: Row) -> str:
     if not row.searches:
         return counted(len(row.rivals), "setting")
     spans = [f"{key} {span}" for search in row.searches for key, span in search.ranges.items()]
-    return f"{counted(row.trials, 'trial')} on the first seed over {', '.join(spans)}"
+    return (
+        f"{counted(row.trials, 'trial')} on the first seed over {', '.join(dict.fromkeys(spans))}"
+    )
 
 
 def notes(comparison: Comparison) -> list[str]:

@@ -1,15 +1,17 @@
 """The rows and columns of a comparison, and each row's difference from BP."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fa_runner.report.earlier import completed
-from fa_runner.report.groups import Group, follows, group_runs, varies
+from fa_runner.report.groups import Group, follows, group_runs, grouped, varies
 from fa_runner.report.names import order, title
 from fa_runner.report.runs import Found, Run
 from fa_runner.report.tuning import CHOICES, Row, choose_rows, warnings_about
 from fa_runner.report.versions import about_code, without_mended
+from fa_runner.scoring import LOSS
 
 
 @dataclass
@@ -58,12 +60,18 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
     for row in rows:
         label = comparison.label(row.group)
         notes += [f"{label}: {warning}" for warning in warnings_about(row, tuned)]
-        own = (run.result.get("warnings", ()) for run in row.group.finished)
-        notes += [f"{label}: {warning}" for warning in next(filter(None, own), ())]
+        notes += [f"{label}: {warning}" for warning in _own_warnings(row.group)]
         if len({run.result.get("ranks", 1) for run in row.group.finished}) > 1:
             notes.append(f"{label}: its seeds ran on different numbers of ranks.")
     comparison.warnings = list(dict.fromkeys(notes))
     return comparison
+
+
+def _own_warnings(group: Group) -> list[str]:
+    """Of those that differ only in their figures, the first seed's."""
+    parts = [part for run in group.finished for part in (run.result, run.result.get("origin", {}))]
+    found = [warning for part in parts for warning in part.get("warnings", ())]
+    return [alike[0] for alike in grouped(found, lambda text: re.sub(r"-?\d[\d.,e+-]*", "", text))]
 
 
 def _is_tuned(key: str, tune: Sequence[str]) -> bool:
@@ -99,7 +107,8 @@ def _add_differences(comparison: Comparison) -> list[str]:
     keys = [key for key in comparison.naming if not key.startswith("mode.")]
 
     def setting(group: Group) -> tuple[Any, ...]:
-        return group.metric, *(group.settings.get(key) for key in ("data", "model.name", *keys))
+        units = group.metric == LOSS and (group.finished or group.runs)[0].loss_units
+        return group.metric, units, *map(group.settings.get, ("data", "model.name", *keys))
 
     baselines: dict[tuple[Any, ...], Group] = {}
     for row in comparison.rows:

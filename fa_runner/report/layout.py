@@ -1,11 +1,11 @@
 """The table as a paper prints it: which cell holds what, and which is the best."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.report.captions import counted, tuning
+from fa_runner.report.captions import counted, origins, tuning
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.groups import Group, follows, grouped
 from fa_runner.report.markup import typeset
@@ -13,6 +13,7 @@ from fa_runner.report.names import display_name, order, title
 from fa_runner.report.tables import NONE
 from fa_runner.report.tuning import Row
 from fa_runner.report.values import Value, choose_value, printed
+from fa_runner.scoring import LOSS, Metric
 
 _TASK = ("dataset.name", "model.name")
 _HEADINGS = {"mode.name": "Rule", "dataset.name": "Data set", "data": "Data"}
@@ -144,10 +145,15 @@ def _seeds(group: Group) -> int:
 def _mark_best(rows: list[Row], value: Value, cells: dict[int, Cell]) -> None:
     """Only scores of one metric on the same data compete. Ties are judged as printed."""
     scored = [(row, spread, metric) for row in rows for spread, metric in [value(row)] if spread]
-    for rivals in grouped(scored, lambda entry: (entry[0].group.settings["data"], entry[2])):
+    for rivals in grouped(scored, lambda entry: _contest(entry[0].group, entry[2])):
         best = max(rivals, key=lambda entry: entry[2].merit(entry[1].mean))[0]
         for row, _, _ in rivals if len(rivals) > 1 else ():
             cells[id(row)].best = cells[id(row)].text.split()[0] == cells[id(best)].text.split()[0]
+
+
+def _contest(group: Group, metric: Metric) -> Hashable:
+    is_loss = metric.name.endswith(f" {LOSS.name}")
+    return group.settings["data"], metric, is_loss and group.finished[0].loss_units
 
 
 def _caption(
@@ -166,4 +172,4 @@ def _caption(
         text += " † Not every seed was run or finished."
     chosen = tuning(comparison)
     chosen = f"Learning rate{chosen[2:]}" if chosen.startswith(("lr ", "lr,")) else chosen
-    return typeset(f"{text} {chosen}".strip())
+    return typeset(" ".join(filter(None, [text, origins(comparison), chosen])))

@@ -14,10 +14,11 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.report import searches
 from fa_runner.report.names import MODES
 from fa_runner.report.searches import Search
-from fa_runner.scoring import Scoring
+from fa_runner.scoring import LOSS, R2, Scoring
 
 _NEEDED = ("mode", "dataset", "model", "seed", "data", "angles", "output_layers", "test_loss")
 _BUILT_IN_MODES = {mode: mode.lower() for mode in MODES}
+_DEFAULT_LOSSES = {"regression": "mse", "multilabel": "bce"}
 
 
 @dataclass
@@ -70,12 +71,29 @@ class Run:
             for key, value in settings.items()
         }
 
+    @property
+    def loss_units(self) -> frozenset[tuple[str, Any]]:
+        """Equal for runs on one data set whose losses can be compared."""
+        settings = self.settings
+        units = {k: v for k, v in settings.items() if k.partition(".")[0] == "loss"}
+        if units.get("loss") == "auto":
+            units["loss"] = _DEFAULT_LOSSES.get(self.scoring.task, "ce")
+        if self.scoring.task == "regression" and "dataset.target" in settings:  # a table's amounts
+            units |= {key: settings.get(key) for key in ("dataset.standardize", "init_digest")}
+        return frozenset(units.items())
+
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         return results.read_metrics(self.folder)
 
     def score(self, split: str) -> float | None:
         return self.result.get(f"{split}_{self.scoring.score.name}")
+
+
+def need_r2(runs: Sequence[Run]) -> bool:
+    """Whether these are scored by losses in different units, and all have an R² to go by."""
+    scored = all(run.scoring.score == LOSS and R2 in run.scoring.metrics for run in runs)
+    return scored and len({run.loss_units for run in runs}) > 1
 
 
 @dataclass

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fa_runner.report.groups import Difference, Group, grouped, varies
+from fa_runner.report.runs import need_r2
 from fa_runner.report.searches import Range, Search, Trial
+from fa_runner.scoring import R2
 
 CHOICES = tuple(
     f"{g}.name" for g in ("dataset", "model", "preconditioner", "optimizer", "scheduler")
@@ -78,10 +80,12 @@ def _searched(family: list[Group], searches: list[Searched]) -> Row | None:
 def _best(family: list[Group]) -> Group:
     """Judged on the seeds that all share, so that no setting wins by a lucky one."""
     shared = frozenset.intersection(*(group.seeds for group in family))
+    by_r2 = need_r2([run for group in family for run in group.finished])
 
     def merit(group: Group) -> tuple[bool, bool, float, int]:
-        score = group.on(shared).score("val")
-        value = 0.0 if score is None else group.metric.merit(score.mean)
+        metric = R2 if by_r2 else group.metric
+        score = group.on(shared).figure(f"val_{metric.name}")
+        value = 0.0 if score is None else metric.merit(score.mean)
         # A setting that diverged on one seed is not rescued by its mean over the others.
         return score is not None, len(group.finished) == len(group.runs), value, len(group.runs)
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.groups import Spread
+from fa_runner.report.groups import Spread, grouped
 from fa_runner.report.markup import typeset
+from fa_runner.report.runs import need_r2
 from fa_runner.report.tables import ANGLES, metrics_of
 from fa_runner.report.tuning import Row
-from fa_runner.scoring import Metric
+from fa_runner.scoring import R2, Metric
 
 _SPLITS = {"test": "test", "val": "validation"}
 Value = Callable[[Row], tuple[Spread | None, Metric]]  # the metric's name is for the reader
@@ -31,7 +32,12 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
         return Spread(gap.mean, gap.deviation, gap.mean) if gap else None, named
 
     if name is None:
-        return lambda row: figure("test", row.group.metric)(row)
+        runs = [run for row in comparison.rows for run in row.group.finished]
+        by_data = grouped(runs, lambda run: run.settings["data"])
+        by_r2 = {alike[0].settings["data"] for alike in by_data if need_r2(alike)}
+        return lambda row: figure(
+            "test", R2 if row.group.settings["data"] in by_r2 else row.group.metric
+        )(row)
     metrics = metrics_of(comparison).values()
     values = {f"{split}_{m.name}": figure(split, m) for m in metrics for split in _SPLITS}
     values |= {f"{kind}_angle": angle(kind) for kind in ANGLES} | {"vs_bp": difference}

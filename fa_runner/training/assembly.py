@@ -21,6 +21,7 @@ from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.streams import global_streams_restored
 from fa_runner.training import datasets, footprint
 from fa_runner.training.budget import Budget
+from fa_runner.training.leaks import leaks, trained_on
 from fa_runner.training.networks import build_model, sizes_in, weightless_model
 from fa_runner.training.optimizers import build_optimizer
 from fa_runner.training.starting_point import StartingPoint
@@ -82,6 +83,12 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     splits = data.split(settings.val_fraction, settings.seed, device)
     model = build_model(settings, **sizes_in(recipe))
     notes = splits.notes + (start.load_into(model, settings, data) if start else [])
+    old = start.checkpoint if start else None
+    recipe["trained_on"] = trained_on(old, settings, data, splits)
+    if start:
+        task.doubts = leaks(start.checkpoint, settings, data, splits)
+        recipe |= {"origin": start.origin, "leaks": task.doubts}
+        notes += task.doubts
     # Batch and time are told apart by their lengths.
     example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
     model.to(device).train()

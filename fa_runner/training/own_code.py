@@ -15,6 +15,9 @@ from fa_runner.errors import SetupError, require_choice
 from fa_runner.scoring import Metric
 from fa_runner.training.losses import Loss
 
+_INPUTS = ("predictions", "probabilities", "outputs")
+_TRUTHS = {"y_true", "labels_true"}
+
 
 @dataclass(frozen=True)
 class OwnMetric:
@@ -23,14 +26,20 @@ class OwnMetric:
     function: Callable[..., Any]
     metric: Metric
     selects: bool
+    input: str | None = None  # one of _INPUTS; None leaves it to the function's arguments
 
     def __call__(self, output: Tensor, targets: Tensor, predictions: Tensor) -> float:
-        asked = inspect.signature(self.function).parameters
-        if "y_true" in asked:  # scikit-learn's order is the reverse of PyTorch's
-            given = predictions if "y_pred" in asked else _probabilities(output, targets)
-            value = self.function(targets.numpy(), given.numpy())
-        else:
-            value = self.function(output, targets)
+        names = list(inspect.signature(self.function).parameters)[:2]
+        kind, given = self.input or _input_for(self.function, names), output
+        if kind != "outputs":
+            given = predictions if kind == "predictions" else _probabilities(output, targets)
+        if _TRUTHS.isdisjoint(names):
+            value = self.function(given, targets)
+        else:  # scikit-learn's order is the reverse of PyTorch's, and two classes have one score
+            if kind == "outputs" and not targets.is_floating_point() and output.shape[1] == 2:
+                given = output[:, 1] - output[:, 0]
+            pair = (targets.numpy(), given.numpy())
+            value = self.function(*(pair if names[0] in _TRUTHS else pair[::-1]))
         if torch.as_tensor(value).numel() != 1:
             raise SetupError(f"The metric {self.metric.name} must give one number.")
         return float(value)
@@ -53,11 +62,13 @@ def own_loss(spec: Mapping[str, Any], device: torch.device) -> Loss:
 
 
 def own_metric(spec: Mapping[str, Any]) -> OwnMetric:
-    function = _callable("metric", {k: v for k, v in spec.items() if k != "select"})
+    function = _callable("metric", {k: v for k, v in spec.items() if k not in ("select", "input")})
+    if kind := spec.get("input"):
+        require_choice("metric.input", kind, _INPUTS)
     if select := spec.get("select"):
         require_choice("metric.select", select, ("max", "min"))
     name = re.sub(r"\W+", "_", str(spec.get("name") or spec["_target_"].rpartition(".")[2]))
-    return OwnMetric(function, Metric(name, select != "min", digits=".4g"), bool(select))
+    return OwnMetric(function, Metric(name, select != "min", digits=".4g"), bool(select), kind)
 
 
 def _callable(key: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
@@ -69,6 +80,15 @@ def _callable(key: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
         return instantiate.call(key, target, **options)
     instantiate.require_fit(key, target, None, None, **options)
     return functools.partial(target, **options)
+
+
+def _input_for(function: Callable[..., Any], names: list[str]) -> str:
+    if _TRUTHS.isdisjoint(names) or "pred_decision" in names:
+        return "outputs"
+    # Some releases of scikit-learn call the probabilities of the log loss y_pred.
+    is_log_loss = "log_loss" in getattr(getattr(function, "func", function), "__name__", "")
+    predicts = "y_pred" in names or "labels_pred" in names
+    return "predictions" if predicts and not is_log_loss else "probabilities"
 
 
 def _probabilities(output: Tensor, targets: Tensor) -> Tensor:

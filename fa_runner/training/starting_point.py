@@ -45,7 +45,7 @@ class StartingPoint:
         """Returns notes for the user."""
         old, fresh = self.checkpoint, model.state_dict()
         self._require_same_settings(settings, data)
-        weights, notes = old["best_model"], self._leaks(settings, data)
+        weights, notes = old["best_model"], []
         other_outputs = (old["classes"], old["outputs"]) != (data.classes, data.outputs)
         rescaled = self.prepared(data) is data
         if settings.epochs == 0 and (other_outputs or rescaled):
@@ -74,38 +74,46 @@ class StartingPoint:
             notes.append("The classes are new, and start from the weights of the old ones.")
         if rescaled:
             notes.append("The inputs are stored unlike that run's, so they are scaled anew.")
-        rule, epoch = old["config"]["mode"]["name"], old["progress"]["best"].get("epoch")
-        return [f"Starting from epoch {epoch} of a run under {rule}.", *notes]
+        if settings.epochs == 0:
+            notes.append("Nothing is trained, so the rule, rate and optimizer are that run's.")
+        return ["Starting from epoch {epoch} of a run under {mode}.".format(**self.origin), *notes]
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        old = self.checkpoint
+        if old["config"]["epochs"] == 0 and old.get("origin"):  # it only passed the weights on
+            return old["origin"]
+        return {
+            "mode": old["config"]["mode"]["name"],
+            "epoch": old["progress"]["best"].get("epoch"),
+        }
 
     def _require_same_settings(self, settings: Settings, data: Data) -> None:
         """Another activation would take the weights without complaint."""
         old, new = (results.flatten(c) for c in (self.checkpoint["config"], settings.plain))
-        keys = ["dataset.standardize"]
-        if old["model._target_"] != new["model._target_"]:
-            if old["model.name"] != new["model.name"]:
-                raise SetupError(f"init_from was trained with model={old['model.name']}. Add that.")
-        elif old["model._target_"].startswith("fa_runner."):
-            free = _FREE_OPTIONS | {"name"}
-            free |= {"spec"} if self.checkpoint["outputs"] != data.outputs else set()
-            keys += [k for k in new if k.startswith("model.") and k[6:] not in free]
-        was = {key: old.get(key, ADDED_KEYS.get(key)) for key in keys}
-        if needed := [f"{k}={v}".replace(" ", "") for k, v in was.items() if v != new[k]]:
-            raise SetupError(f"init_from was trained with {' '.join(needed)}. Add that.")
-
-    def _leaks(self, settings: Settings, data: Data) -> list[str]:
-        old = self.checkpoint["config"]
-        if self.checkpoint.get("fingerprint", data.fingerprint) != data.fingerprint:
-            return []
-        then = {"val_fraction": old["val_fraction"]}
-        then["dataset.test_fraction"] = old["dataset"]["test_fraction"]
-        then |= {"seed": old["seed"]} if data.validation_follows_seed else {}
-        now, idle = results.flatten(settings.plain), data.no_effect(settings.plain)
-        changed = [f"{k}={v}" for k, v in then.items() if v != now[k] and k not in idle]
-        if not changed:
-            return []
-        return [
-            f"That run had {' '.join(changed)}, so it may have trained on what is held out now."
+        keys = ["dataset.standardize", *["mode.name"] * (settings.epochs == 0)]
+        if (
+            old["model._target_"] != new["model._target_"]
+            and old["model.name"] != new["model.name"]
+        ):
+            raise SetupError(f"init_from was trained with model={old['model.name']}. Add that.")
+        ours, outputs = new["model._target_"].startswith("fa_runner."), self.checkpoint["outputs"]
+        free = {"name", "_target_", *(_FREE_OPTIONS if ours else ["dropout"])}
+        if outputs != data.outputs:
+            counts = (k for k in new if (old.get(k), new[k]) == (outputs, data.outputs))
+            free |= {"spec"} if ours else {key.removeprefix("model.") for key in counts}
+        options = new if ours else old | new
+        keys += [key for key in options if key.startswith("model.") and key[6:] not in free]
+        old = ADDED_KEYS | old if ours else old
+        if added := [key for key in keys if key not in old and new[key] is not None]:
+            raise SetupError(f"init_from was trained without {listing(added)}. Leave that out.")
+        needed = [
+            f"{'+' * (key not in new)}{key.removesuffix('.name')}={old[key]}".replace(" ", "")
+            for key in keys
+            if old.get(key) != new.get(key)
         ]
+        if needed:
+            raise SetupError(f"init_from was trained with {' '.join(needed)}. Add that.")
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -34,6 +34,7 @@ class Task:
     own_loss: Loss | None = None
     own_metric: OwnMetric | None = None
     target_scaling: Scaling | None = None  # from a target as it is learned to the file's units
+    doubts: list[str] = field(default_factory=list)  # about the held-out scores, whatever they are
 
     @property
     def scoring(self) -> Scoring:
@@ -92,10 +93,11 @@ class Task:
 
     def warnings(self, record: Mapping[str, Any]) -> list[str]:
         if (record.get("test/r2") or 0) >= 0:
-            return []
+            return self.doubts
         return [
+            *self.doubts,
             f"The test R² is {record['test/r2']:.3g}, so the model does worse than predicting the "
-            "mean. Try more epochs, another lr, or targets of about unit size."
+            "mean. Try more epochs, another lr, or targets of about unit size.",
         ]
 
     def _mean_loss(self, output: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -122,3 +122,15 @@ def test_the_winner_stands_beside_other_runs_and_when_a_seed_of_it_fails(fa_run,
 )
 def test_a_search_that_cannot_be_fair_is_refused(fa_run, arguments, message):
     assert message in fa_run.error("model.hidden=[4]", *arguments.split())
+
+
+def test_further_seeds_take_the_winner_without_a_second_search(fa_run):
+    command = (*TINY, RATES, "search.trials=2")
+    folder = fa_run(*command, "seed=0").folder
+    for seeds, runs in (("1", 3), ("2,0", 4)):
+        outcome = fa_run(*command, f"seed={seeds}", into=folder)
+        (row,) = table(outcome)
+        assert (len(outcome.results), row["trials"], row["n"]) == (runs, "2", str(runs - 1))
+    assert "seed=0, with trials" in fa_run.error(
+        *command[:-1], "search.trials=3", "seed=5", into=folder
+    )

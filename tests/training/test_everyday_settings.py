@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.datasets import load_digits
 from torch.nn import functional as F
 
 from fa_runner import load_model
+from fa_runner.training.own_code import own_metric
 
 CPU, SMALL = torch.device("cpu"), "model.hidden=[8,8]"
 PLAIN_STEPS = (SMALL, "optimizer=sgd", "optimizer.momentum=0", "lr=0.5", "scheduler=constant")
@@ -60,6 +62,86 @@ def test_a_metric_of_ones_own_sees_the_whole_split(fa_run, tmp_path):
     result = fa_run("dataset=npz", "dataset.path=d.npz", SMALL, own).result
     predicted = load_model(result["folder"], raw=True).predict(X + 1).astype(int)
     assert result["test_f1_score"] == pytest.approx(metrics.f1_score(Y, predicted, average="macro"))
+
+
+def absolute_error(given, targets):
+    return (given - targets).abs().float().mean()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_metric_gets_what_it_asks_for(classes):
+    output, targets = torch.randn(60, classes).double(), torch.arange(60) % classes
+    labels = output.argmax(1)
+
+    def score(target, **options):
+        return own_metric({"_target_": target, **options})(output, targets, labels)
+
+    assert score("sklearn.metrics.log_loss") == pytest.approx(
+        F.cross_entropy(output, targets).item()
+    )
+    assert score("sklearn.metrics.rand_score") == metrics.rand_score(targets, labels)
+    margins = output[range(60), targets] - output.scatter(1, targets[:, None], -99).amax(1)
+    assert score("sklearn.metrics.hinge_loss") == pytest.approx((1 - margins).relu().mean().item())
+    assert score(f"{__name__}.absolute_error", input="predictions") == absolute_error(
+        labels, targets
+    )
+    if classes == 2:
+        brier = (output.softmax(1)[:, 1] - targets).square().mean().item()
+        assert score("sklearn.metrics.brier_score_loss") == pytest.approx(brier)
+        squared = score("sklearn.metrics.mean_squared_error", input="probabilities")
+        assert squared == pytest.approx(brier)
+
+
+def test_an_evaluation_goes_by_the_rule_that_trained(fa_run):
+    first = fa_run(SMALL, "mode=BP", "lr=0.02")
+    start = (SMALL, f"init_from={first.folder}")
+    evaluated = fa_run("-m", *start, "epochs=0", "mode=DFA,DRTP,shallow")
+    result = evaluated.result
+    assert (result["mode"], result["lr"], result["warnings"]) == ("BP", 0.02, [])
+    assert result["origin"] == {"mode": "BP", "epoch": 1}
+    for outcome, words in ((evaluated, "evaluates the weights"), (fa_run(*start), "starts")):
+        for name in ("paper.md", "comparison.md"):
+            text = (outcome.folder / name).read_text()
+            assert f"{words} from epoch 1 of another run, under BP" in text
+    (first.result["folder"] / "result.json").unlink()
+    assert "mode=BP. Add that" in fa_run.error(*start, "epochs=0")
+
+
+def test_held_out_samples_that_were_trained_on_are_counted(fa_run, tmp_path, monkeypatch):
+    def run(train, test, origin=None):
+        name = f"{train.start}-{test.start}.npz"
+        np.savez(
+            tmp_path / name, x_train=X[train], y_train=Y[train], x_test=X[test], y_test=Y[test]
+        )
+        start = [f"init_from={origin.folder}"] if origin else []
+        return fa_run("dataset=npz", f"dataset.path={name}", SMALL, "val_fraction=0", *start)
+
+    first = run(slice(0, 20), slice(50, 60))
+    second = run(slice(30, 50), slice(50, 60), first)
+    assert second.result["warnings"] == []
+    third = run(slice(40, 60), slice(15, 33), second)
+    assert "8 of the 18 test samples" in third.result["warnings"][0]
+    assert "8 of the 18 test samples" in (third.folder / "paper.md").read_text()
+    assert run(slice(40, 60), slice(15, 33), third).result["warnings"] == third.result["warnings"]
+    monkeypatch.setattr("fa_runner.training.leaks._MOST_NUMBERS", 10)
+    unknown = run(slice(30, 50), slice(50, 60), run(slice(0, 20), slice(50, 60)))
+    assert "could not be checked" in unknown.result["warnings"][0]
+
+
+def test_a_changed_model_of_ones_own_is_noticed(fa_run, tmp_path, monkeypatch):
+    code = "from torch import nn\ndef make(act='ReLU'):\n    return nn.Sequential("
+    code += "nn.Flatten(), nn.Linear(64, 8), getattr(nn, act)(), nn.Linear(8, 10))\n"
+    (tmp_path / "started_net.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    own = ("model=custom", "model._target_=started_net.make")
+    plain, tanh = (f"init_from={fa_run(*own, *o).folder}" for o in ([], ["+model.act=Tanh"]))
+    assert "without model.act" in fa_run.error(*own, plain, "+model.act=Sigmoid")
+    assert "with +model.act=Tanh" in fa_run.error(*own, tanh)
+    assert "warnings" not in fa_run(*own, plain, "epochs=0").result["origin"]
+    (tmp_path / "started_net.py").write_text(code.replace("ReLU", "Sigmoid"))
+    monkeypatch.delitem(sys.modules, "started_net")
+    edited = fa_run(*own, plain, "epochs=0")
+    assert "code for its model" in (edited.folder / "paper.md").read_text()
 
 
 def test_patience_stops_that_many_epochs_after_the_best(fa_run):

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fa_runner import load_model
+from fa_runner.cli import report
 from fa_runner.training.assembly import assemble
 from fa_runner.training.datasets import load_data
 from fa_runner.training.loop import Loop
@@ -53,7 +54,7 @@ def test_perplexity_is_over_every_character_of_the_stretch(fa_run, tmp_path, mod
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "PEPITA"])
 def test_ignored_positions_teach_nothing_under_any_rule(tmp_path, mode):
     """Those after the last target, that is: earlier ones are its context."""
-    np.savez(tmp_path / "d.npz", x=TOKENS, y=np.where(np.arange(5) < 3, TOKENS, -1))
+    np.savez(tmp_path / "d.npz", x=TOKENS, y=np.where(np.arange(5) < 3, TOKENS, -100))
     overrides = ("dataset=npz", f"dataset.path={tmp_path / 'd.npz'}", f"mode={mode}")
     settings = settings_for(*overrides, "model=transformer", "model.width=4", "model.depth=1")
 
@@ -70,7 +71,7 @@ def test_ignored_positions_teach_nothing_under_any_rule(tmp_path, mode):
 
 
 def test_scores_at_positions_leave_out_the_ignored(on_arrays):
-    targets = np.where(TOKENS < 2, -1, TOKENS - 2)
+    targets = np.where(TOKENS < 2, -100, TOKENS - 2)
     result = on_arrays(TOKENS, targets, "model=gru", "model.width=4", "top_k=2").result
     counted = targets[:20] >= 0
     logits, labels = load_model(result["folder"])(torch.tensor(TOKENS[:20])), targets[:20][counted]
@@ -80,6 +81,39 @@ def test_scores_at_positions_leave_out_the_ignored(on_arrays):
         assert result[key] == pytest.approx(
             100 * metrics.top_k_accuracy_score(labels, chances, k=k)
         )
+
+
+@pytest.mark.parametrize(
+    ("x", "model", "task"),
+    [
+        (TOKENS, "mlp", "regression"),
+        (TOKENS, "lstm", "positions"),
+        (TOKENS[..., None] / 2, "lstm", "regression"),
+        (TOKENS[..., None] / 2, "gru", "positions"),
+    ],
+)
+def test_the_model_says_whether_whole_numbers_are_classes(on_arrays, x, model, task):
+    assert on_arrays(x, 2 * TOKENS + 1, f"model={model}").result["task"]["name"] == task
+
+
+def test_losses_in_different_units_are_judged_by_r2(on_arrays):
+    given = (X, X[:, 0] - 5, "-m", "model.hidden=[]", "lr=0.1", "optimizer=sgd", "mode=BP")
+    given += ("loss={_target_:torch.nn.HuberLoss}",)
+    outcome = on_arrays(*given, "+loss.delta=0.001,1")
+    poor, good = sorted(outcome.results, key=lambda result: result["test_r2"])
+    assert poor["test_loss"] < good["test_loss"]
+    paper = outcome.folder / "paper.md"
+    assert f"**{good['test_r2']:.3f}**" in paper.read_text()
+    assert report.main([str(outcome.folder), "--value", "test_loss"]) == 0
+    assert "**" not in paper.read_text()
+    assert report.main([str(outcome.folder), "--tune", "loss.delta"]) == 0
+    assert pd.read_csv(outcome.folder / "comparison.csv")["loss.delta"].tolist() == [1]
+
+    outcome = on_arrays(*given, "+loss.delta=tag(log,interval(1e-5,1))", "search.trials=3")
+    best = max(outcome.results, key=lambda result: result["val_r2"])
+    assert best is not min(outcome.results, key=lambda result: result["val_loss"])
+    chosen = pd.read_csv(outcome.folder / "comparison.csv")["loss.delta"].tolist()
+    assert chosen == [best["config"]["loss"]["delta"]]
 
 
 def test_several_labels(on_arrays):
