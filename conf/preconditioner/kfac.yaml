@@ -11,8 +11,11 @@ preconditioner:
   factor_every: 10
   inverse_every: 50
   warm_start: 10
-  # The trust region does better on few layers and on signals that shrink with the loss.
-  step_control: ${by_mode:{DRTP:norm, sDFA:norm, default:${by_model:{mlp:kl, lstm:kl, default:norm}}}}
+  # The trust region does better on few layers and on signals that shrink with the loss. It would
+  # magnify one that starts from zero.
+  step_control: >-
+    ${by_mode:{DRTP:norm, sDFA:norm, local:norm, predsim:norm, FDFA:norm,
+    default:${by_model:{mlp:kl, lstm:kl, default:norm}}}}
   max_kl: 0.3
   max_forward_block: 1024
   max_backward_block: 256
@@ -20,5 +23,7 @@ preconditioner:
   diagonal: []
   from_activations: true
 vars:
-  kfac_lr: ${by_mode:{DRTP:0.03, sDFA:0.03, default:${by_model:{mlp:0.01, lstm:0.01, default:0.03}}}}
+  kfac_lr: >-
+    ${by_mode:{DRTP:0.03, sDFA:0.03, local:0.03, predsim:0.03, FDFA:0.03,
+    default:${by_model:{mlp:0.01, lstm:0.01, default:0.03}}}}
 lr: ${by_optimizer:{sgd:${vars.kfac_lr}, nag:${vars.kfac_lr}, default:1e-3}}

@@ -21,7 +21,7 @@ _LEFT_OUT = "<no value for this choice>"
 def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
     """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, it sets nothing."""
     by_lower = {str(name).lower(): value for name, value in table.items()}
-    return by_lower.get(_root_[group].name.lower(), by_lower.get("default", _LEFT_OUT))
+    return by_lower.get(_root_[group].get("name", "").lower(), by_lower.get("default", _LEFT_OUT))
 
 
 def register_resolvers() -> None:

@@ -307,7 +307,7 @@ def test_shallow_is_safe_from_weight_decay():
         ("DFA", {"feedback_bits": 0}, "from 1 to 32"),
         ("DFA", {"noise_std": -1}, "0 or more"),
         ("DFA", {"inner": "DRTP"}, "layerwise"),
-        ("DFA", {"taps": ["9"]}, "no module"),
+        ("DFA", {"taps": ["9"]}, "names no tensor"),
         ("DFA", {"taps": ["4"]}, "after the output layer"),
         ("DFA", {"taps": ["0:input"]}, "no layer before"),
         ("DFA", {"taps": []}, "no tap for 0, 2"),

@@ -205,11 +205,11 @@ def test_a_checkpoint_loads_onto_another_device(choice, device):
     )
     here.advance()
     there.load_state_dict(here.state_dict())
-    if there.parts.kfac:
-        there.parts.kfac._steps = 11  # an inversion would wait for values
-    for group in there.parts.optimizer.param_groups:
-        group["fused"] = group["fused"] and device != "meta"  # which has no such kernel
+    parts = there.parts
+    if parts.kfac:
+        parts.kfac._steps = 11  # an inversion would wait for values
+    # The meta device has no fused optimizer, and the other reads its count of steps.
     with OneDevice() if device == "meta" else contextlib.nullcontext():
-        there.advance()
-    moments = there.parts.optimizer.state.values()
-    assert {state["exp_avg"].device.type for state in moments} == {device}
+        there.step.gradients(there.prepare()) if device == "meta" else there.advance()
+    moments = [tensor for state in parts.optimizer.state.values() for tensor in state.values()]
+    assert {tensor.device.type for tensor in moments} == {device}
