@@ -28,7 +28,10 @@ def stream(seed: int, *name: object, device: torch.device | None = None) -> torc
 def seed_global_streams(seed: int, *name: object) -> None:
     """For code that takes no generator: weight initialisers, dropout, a user's data set."""
     derived = derive_seed(seed, *name)
-    torch.manual_seed(derived)
+    if torch.accelerator.is_available():
+        torch.manual_seed(derived)
+    else:  # that call would format a traceback for each kind of absent device, in every epoch
+        torch.default_generator.manual_seed(derived)
     random.seed(derived)
     np.random.seed(derived % 2**32)
 

@@ -118,3 +118,8 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callabl
     from torch import _inductor
 
     return _inductor.compile(module, [*inputs])
+
+
+def add_to_each(tensors: list[Tensor], number: float) -> None:
+    """In place, and in one launch."""
+    torch._foreach_add_(tensors, number)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fa_runner.errors import SetupError
 from fa_runner.hooks.heads import HeadPath
@@ -16,6 +15,7 @@ from fa_runner.hooks.passes import NOTHING, Given
 from fa_runner.hooks.path import Board
 from fa_runner.hooks.recorder import Recorder
 from fa_runner.hooks.refusals import refusing
+from fa_runner.hooks.tangents import carrying_tangents
 from fa_runner.layers import calls
 from fa_runner.rules.base import Batch
 from fa_runner.rules.feedback import Feedback
@@ -82,12 +82,11 @@ class _Network:
 
     def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
         board = self._path.board
-        # The fused kernels of attention have no forward-mode derivative.
-        plain_attention = sdpa_kernel(SDPBackend.MATH) if at_tap else contextlib.nullcontext()
+        for_tangents = carrying_tangents(board.plan.layers) if at_tap else contextlib.nullcontext()
         with (
             board.state.having(paused=True, observing=True),
             calls.untouched(board.model),
-            plain_attention,
+            for_tangents,
         ):
             return self._record(calls.caller(board.model), x, at_tap)[0]
 

@@ -3,6 +3,7 @@
 Its state is whole after every step, so it can stop there and go on to the same result.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,7 @@ from fa_runner.training.measures import Measures
 from fa_runner.training.step import Step
 from fa_runner.training.tally import Sums, Tally
 from fa_runner.training.traced.graphs import Untraceable
+from fa_runner.training.traced.replay import ReplayedStep, replay_pays
 from fa_runner.training.traced.step import TracedStep
 
 Record = dict[str, Any]
@@ -89,6 +91,9 @@ class Loop:
                 part = "Only the model" if self.step.compile_model() else "Nothing"
                 graphs = ", and no CUDA graph is captured" * self.settings.cuda_graphs
                 remark = f"{part} is compiled{graphs}, because {cause}."
+        elif replay_pays(self.settings, self.step, self.batches.total):
+            with contextlib.suppress(Untraceable):
+                self._do_step = ReplayedStep(self.step, self.examples())
         if self.parts.device.type == "cuda":
             self.rehearse()
         return remark

@@ -23,11 +23,14 @@ class Step:
             self._network = DistributedDataParallel(parts.model, find_unused_parameters=unused)
 
     def __call__(self, batch: StepInput) -> Sums:
-        sums, optimizer = self.gradients(batch), self.parts.optimizer
-        for group in optimizer.param_groups:
-            group["lr"] = batch.lr * group.get("lr_scale", 1)
-        optimizer.step()
+        sums = self.gradients(batch)
+        self.update(batch.lr)
         return sums
+
+    def update(self, lr: float) -> None:
+        for group in self.parts.optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1)
+        self.parts.optimizer.step()
 
     def gradients(self, batch: StepInput) -> Sums:
         """Fills each `.grad` with what the optimizer is to follow."""

@@ -36,9 +36,9 @@ class Tally:
     def read(self, prefix: str) -> dict[str, float | None]:
         """The metrics over all ranks."""
         parts = [part for part in from_every_rank(self.on_host()) if part]
-        totals = {
-            name: torch.stack([torch.as_tensor(part[name]).double() for part in parts]).sum(0)
-            for name in parts[0]
-        }
-        numbers = {name: total if total.ndim else float(total) for name, total in totals.items()}
+        numbers = {name: sum(_exact(part[name]) for part in parts) for name in parts[0]}
         return {f"{prefix}/{name}": value for name, value in self._task.metrics(numbers).items()}
+
+
+def _exact(total: Tensor | int) -> Tensor | float:
+    return total.double() if isinstance(total, Tensor) and total.ndim else float(total)

@@ -84,6 +84,7 @@ def test_channels_last_is_for_the_cpu_and_for_tensor_cores(two_gpus):
 
 def test_the_gpus_generator_is_seeded_for_each_epoch_and_saved_within_one(monkeypatch):
     gpu, cuda = SimpleNamespace(seed=None, state=torch.ones(3)), torch.device("cuda", 0)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: setattr(gpu, "seed", seed))
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: gpu.state)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, _: setattr(gpu, "state", state))

@@ -203,3 +203,20 @@ def test_a_compiled_stack(uncompiled):
     choice = f"{MLP} optimizer=adam model.dropout=0.3 mode=DRTP"
     assert_as_alone(stacked(loops_for(f"{choice} compile=true")), choice)
     assert len(uncompiled) == 1
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        f"{MLP} mode=DRTP optimizer=adam model.dropout=0.3 batch_size=14",
+        f"{MLP} mode=KP optimizer=muon clip_norm=0.1",
+        f"{CNN} mode=local optimizer=adam",
+        f"{CNN} mode=uSF precision=bf16",
+    ],
+)
+def test_replaying_a_long_runs_step_keeps_every_bit(choice, monkeypatch):
+    plain, replayed = finished(*loops_for(choice, MEMBERS[:1])), *loops_for(choice, MEMBERS[:1])
+    monkeypatch.setattr("fa_runner.training.traced.replay.LEAST_STEPS", 0)
+    replayed.warm_up()
+    monkeypatch.delattr("fa_runner.training.step.Step.gradients")
+    assert_same(outcome(finished(replayed)), outcome(plain), 0)

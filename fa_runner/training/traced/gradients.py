@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from fa_runner.torch_compat import buffers, parameters
 from fa_runner.training.assembly import Assembly
 from fa_runner.training.batches import StepInput
 from fa_runner.training.step import Step
+from fa_runner.training.tally import Sums
 from fa_runner.training.traced.graphs import (
     Draw,
     Untraceable,
@@ -34,6 +35,10 @@ class GradientGraph:
     trained: list[int]  # the places in the state of the tensors that have a gradient
     sums: list[str]
     counts: dict[str, int]  # the sums that the batch's shape decides
+
+    def sums_in(self, results: Sequence[Tensor]) -> Sums:
+        last = results[len(results) - len(self.sums) :]
+        return {**dict(zip(self.sums, last, strict=True)), **self.counts}
 
 
 def state_of(parts: Assembly) -> list[Tensor]:

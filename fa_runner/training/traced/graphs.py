@@ -12,6 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 aten = torch.ops.aten
 _DRAWS = (aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default)
+_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
+_CONSTANTS = (aten.scalar_tensor.default, aten.arange.default)
+_READERS = (aten.where.self, aten.eq.Tensor)
 
 
 class Untraceable(Exception):
@@ -71,6 +74,17 @@ def free_of_layouts(module: fx.GraphModule) -> fx.GraphModule:
             raise Untraceable("it depends on how its tensors lie in memory")
         elif "memory_format" in node.kwargs:
             node.kwargs = {k: v for k, v in node.kwargs.items() if k != "memory_format"}
+    return _finished(module)
+
+
+def without_idle_calls(module: fx.GraphModule) -> fx.GraphModule:
+    """Batching leaves many views that change nothing, and constants that are made in each step."""
+    for node in list(module.graph.nodes):
+        if node.target in _VIEWS and node.meta["val"].shape == node.args[0].meta["val"].shape:
+            node.replace_all_uses_with(node.args[0])
+        elif node.target in _CONSTANTS and all(user.target in _READERS for user in node.users):
+            setattr(module, node.name, node.target(*node.args, **node.kwargs))
+            node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
     return _finished(module)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa_runner.torch_compat import add_to_each
 from fa_runner.training.assembly import Assembly
 from fa_runner.training.traced.gradients import state_of
 from fa_runner.training.traced.updates import moments_of, update_of
@@ -40,6 +41,11 @@ class JointState:
                 Trained(place, group, list(map(self._joined, zip(*each, strict=True))))
             )
         self.with_moments = [*self.tensors, *(m for one in self.trained for m in one.moments)]
+
+    def steps(self) -> int:
+        """How many the optimizer has made, if it counts them."""
+        first = self.trained[0]
+        return int(first.moments[0].max()) if "step" in self.update.moments(first.group) else 0
 
     def optimizer(self, rates: Sequence[float]) -> "JointOptimizer":
         return JointOptimizer(self, self._optimizer, rates)
@@ -96,5 +102,5 @@ class JointOptimizer:
         for group in self._inner.param_groups:
             group["lr"] = rates[group["run"]] * group.get("lr_scale", 1)
         self._inner.step()
-        for steps in self._steps:
-            steps.add_(1)
+        if self._steps:
+            add_to_each(self._steps, 1)

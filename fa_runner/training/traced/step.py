@@ -40,6 +40,7 @@ class TracedStep:
             traced = [trace_gradients(first, example) for example in examples]
         self.state = JointState([step.parts for step in steps], traced[0].trained)
         self._optimizer = None if settings.compile else self.state.optimizer([s.lr for s in steps])
+        self._steps = self.state.steps()
         self.generators: list[Any] = [None]  # the global one
         if self._runs > 1:
             self.generators = [torch.Generator(self._device) for _ in steps]
@@ -58,8 +59,8 @@ class TracedStep:
         results = program(*self._held, *self._prepared(graph, batches, self.generators))
         if self._optimizer:
             self._optimizer.step(results[: len(graph.trained)], [batch.lr for batch in batches])
-        sums = results[len(results) - len(graph.sums) :]
-        return {**dict(zip(graph.sums, sums, strict=True)), **graph.counts}
+        self._steps += 1
+        return graph.sums_in(results)
 
     @property
     def _held(self) -> list[Tensor]:
@@ -80,8 +81,13 @@ class TracedStep:
             ]
             prepared.append(each[0] if self._runs == 1 else torch.stack(each))
         if not self._optimizer:
-            rates = torch.tensor([b.lr for b in batches] if self._runs > 1 else batches[0].lr)
-            prepared.append(rates.to(self._device, non_blocking=True))
+            corrections = self.state.update.corrections(
+                self.state.trained[0].group, self._steps + 1
+            )
+            rows = torch.tensor([[batch.lr, *corrections] for batch in batches])
+            prepared.append(
+                (rows if self._runs > 1 else rows[0]).to(self._device, non_blocking=True)
+            )
         return prepared
 
     @torch.no_grad()
@@ -102,7 +108,7 @@ class TracedStep:
             raise Untraceable(f"it cannot be batched ({first_line(error)[:100]})") from error
         # An epoch's short last batch is not worth a compilation of its own.
         if not (settings.compile and usual):
-            return module.forward
+            return graphs.without_idle_calls(module).forward
         program = compiled(module, [*held, *rest])
         return Captured(program, held, rest) if settings.cuda_graphs else program
 
@@ -110,12 +116,12 @@ class TracedStep:
         state, moments = self.state, len(self.state.with_moments)
 
         def whole_step(*tensors: Tensor) -> Sequence[Tensor]:
-            own, rate = tensors[: len(state.tensors)], tensors[-1]
+            own, (rate, *corrections) = tensors[: len(state.tensors)], tensors[-1].unbind()
             results = graph.module(*own, *tensors[moments:-1])
             remaining = iter(tensors[len(own) : moments])
             for trained, gradient in zip(state.trained, results, strict=False):
                 its_moments = itertools.islice(remaining, len(trained.moments))
-                scaled = rate * trained.group.get("lr_scale", 1)
+                scaled = rate * trained.group.get("lr_scale", 1), *corrections
                 state.update.apply(
                     trained.group, scaled, own[trained.place], gradient, *its_moments
                 )

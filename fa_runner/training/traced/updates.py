@@ -10,12 +10,14 @@ from torch import Tensor
 from fa_runner.training.traced.graphs import Untraceable
 
 Group = Mapping[str, Any]
+Rates = tuple[Tensor, ...]  # the learning rate, then the optimizer's corrections
 
 
 @dataclass(frozen=True)
 class Update:
     moments: Callable[[Group], list[str]]  # the keys of a parameter's state
-    apply: Callable[..., None]  # (group, rate, parameter, gradient, *moments), in place
+    apply: Callable[..., None]  # (group, rates, parameter, gradient, *moments), in place
+    corrections: Callable[[Group, int], list[float]] = lambda group, step: []
 
 
 def _decayed(group: Group, parameter: Tensor, gradient: Tensor) -> Tensor:
@@ -23,30 +25,35 @@ def _decayed(group: Group, parameter: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _sgd(
-    group: Group, rate: Tensor, parameter: Tensor, gradient: Tensor, *velocity: Tensor
+    group: Group, rates: Rates, parameter: Tensor, gradient: Tensor, *velocity: Tensor
 ) -> None:
     direction = gradient = _decayed(group, parameter, gradient)
     if velocity:
         direction = velocity[0].mul_(group["momentum"]).add_(gradient)
         direction = gradient + group["momentum"] * direction if group["nesterov"] else direction
-    parameter.sub_(rate * direction)
+    parameter.sub_(rates[0] * direction)
 
 
-def _adam(group: Group, rate: Tensor, parameter: Tensor, gradient: Tensor, *state: Tensor) -> None:
+def _adam(group: Group, rates: Rates, parameter: Tensor, gradient: Tensor, *state: Tensor) -> None:
     (step, mean, square), (beta1, beta2) = state, group["betas"]
     if group["decoupled_weight_decay"]:
-        parameter.mul_(1 - rate * group["weight_decay"])
+        parameter.mul_(1 - rates[0] * group["weight_decay"])
     else:
         gradient = _decayed(group, parameter, gradient)
-    steps = step.add_(1).double()
+    step.add_(1)
     mean.add_((gradient - mean) * (1 - beta1))
     square.mul_(beta2).add_(gradient.square() * (1 - beta2))
-    size, root = (rate / (1 - beta1**steps)).float(), (1 - beta2**steps).rsqrt().float()
-    parameter.sub_(size * mean / (square.sqrt() * root + group["eps"]))
+    parameter.sub_(rates[0] * rates[1] * mean / (square.sqrt() * rates[2] + group["eps"]))
+
+
+def _adams_corrections(group: Group, step: int) -> list[float]:
+    """On the host, since a fused kernel would raise these powers once for every weight."""
+    beta1, beta2 = group["betas"]
+    return [1 / (1 - beta1**step), (1 - beta2**step) ** -0.5]
 
 
 def _rmsprop(
-    group: Group, rate: Tensor, parameter: Tensor, gradient: Tensor, *state: Tensor
+    group: Group, rates: Rates, parameter: Tensor, gradient: Tensor, *state: Tensor
 ) -> None:
     (step, square, *velocity), gradient = state, _decayed(group, parameter, gradient)
     step.add_(1)
@@ -54,14 +61,14 @@ def _rmsprop(
     direction = gradient / (square.sqrt() + group["eps"])
     if velocity:
         direction = velocity[0].mul_(group["momentum"]).add_(direction)
-    parameter.sub_(rate * direction)
+    parameter.sub_(rates[0] * direction)
 
 
 def _velocity(group: Group) -> list[str]:
     return ["momentum_buffer"] if group["momentum"] else []
 
 
-_ADAM = Update(lambda group: ["step", "exp_avg", "exp_avg_sq"], _adam)
+_ADAM = Update(lambda group: ["step", "exp_avg", "exp_avg_sq"], _adam, _adams_corrections)
 _UPDATES = {
     torch.optim.SGD: Update(_velocity, _sgd),
     torch.optim.Adam: _ADAM,
