@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from fa_runner.ranks import from_first_rank, world_size
 
-_SAVING_SHARE = 0.05  # of the time, at most, goes to checkpoints within an epoch
+_SAVING_SHARE = 0.01  # of the time, at most, goes to checkpoints within an epoch
 _STEPS_PER_VOTE = 16  # ranks have to agree on a checkpoint, and agreeing stalls a GPU
 
 
