@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,21 @@ FA_RUN = str(Path(sys.executable).with_name("fa-run"))
 USER_CONF = str(Path(__file__).with_name("user_conf"))
 QUICK = ("epochs=1", "wandb.mode=disabled", "device=cpu")
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+def on_two_ranks(*arguments):
+    """What fa-run prints under torchrun, whose ranks meet on the loopback address."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "fa_runner"]
+    environment = {**ONE_THREAD, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        [*torchrun, *arguments], env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def read_results(folder):

@@ -1,14 +1,19 @@
 """Launchers and torchrun give what one process gives."""
 
 import csv
-import socket
 import subprocess
-import sys
 
 import joblib
 import pytest
 import submitit
-from commands import FA_RUN, ONE_THREAD, QUICK, USER_CONF, read_checkpoint, read_results
+from commands import (
+    FA_RUN,
+    QUICK,
+    USER_CONF,
+    on_two_ranks,
+    read_checkpoint,
+    read_results,
+)
 from nets import assert_same
 
 SEARCH = ["lr=interval(0.01,0.1)", "search.trials=2", "seed=0,1"]
@@ -62,17 +67,7 @@ def test_two_ranks_match_one_process(fa_run, tmp_path):
         *QUICK[1:],
     ]
     sweep += ["++preconditioner.fisher=empirical"]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "fa_runner"]
-    environment = {**ONE_THREAD, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(
-        [*torchrun, *sweep], env=environment, capture_output=True, text=True, timeout=200
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("vs BP") == 1
+    assert on_two_ranks(*sweep).count("vs BP") == 1
     (folder,) = (tmp_path / "outputs").iterdir()
     for shared, alone in zip(read_results(folder), fa_run(*sweep).results, strict=True):
         assert (shared["ranks"], shared["folder"].name) == (2, alone["folder"].name)
