@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,9 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]
 os.environ.update(WANDB_ERROR_REPORTING="false", NETRC=os.devnull, HF_HUB_OFFLINE="1")
+
+# Composing configs makes many objects, and each full collection walks all that torch has imported.
+gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_collection_modifyitems(items):

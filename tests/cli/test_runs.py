@@ -174,10 +174,22 @@ def pictures(tmp_path):
     return ("dataset=npz", f"dataset.path={tmp_path / 'pictures.npz'}", "batch_size=8")
 
 
-@pytest.mark.parametrize("model", [name for name in options("model") if name != "custom"])
-def test_every_rule_trains_every_model(fa_run, pictures, model):
-    results = fa_run("-m", "mode=glob(*)", f"model={model}", *TINY[model], *pictures).results
-    assert [result["status"] for result in results] == ["finished"] * len(MODES)
+# These are built as one of the others is, so `make test` gives them one rule of each family.
+SIMILAR = ("topology", "lenet", "resnet20", "gru", "torchvision")
+
+
+@pytest.mark.parametrize(
+    ("model", "modes"),
+    [
+        *((name, MODES) for name in options("model") if name not in ("custom", *SIMILAR)),
+        *((name, ["FA", "DFA", "local", "PEPITA"]) for name in SIMILAR),
+        *(pytest.param(name, MODES, marks=pytest.mark.zoo) for name in SIMILAR),
+    ],
+)
+def test_every_rule_trains_every_model(fa_run, pictures, model, modes):
+    sweep = ("-m", f"mode={','.join(modes)}", f"model={model}")
+    results = fa_run(*sweep, *TINY[model], *pictures).results
+    assert [result["status"] for result in results] == ["finished"] * len(modes)
     for result in results:
         backprop = [wire for wire in result["wiring"] if "backprop" in wire["signal"]]
         assert bool(backprop) == (result["mode"] == "BP")
