@@ -23,6 +23,11 @@ def hook_port(model: nn.Module, port: Port, change: Change) -> Any:
         return CallHook(module, port.call, change)
     if port.at_input:
         return module.register_forward_pre_hook(partial(_at_input, change), with_kwargs=True)
+    return hook_output(module, change)
+
+
+def hook_output(module: nn.Module, change: Change) -> Any:
+    """The same at the output of a module that need not be part of the model, such as a stand-in."""
     return module.register_forward_hook(partial(_at_output, change))
 
 

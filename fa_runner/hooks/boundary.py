@@ -22,7 +22,7 @@ class Boundary:
         self._board, self._state, self._circuit = board, board.state, circuit
         assignment = board.plan.assignment
         self._name = assignment.default.name
-        self._is_backprop = all(rule.transports for rule in assignment.rules())
+        self._is_backprop = assignment.is_backprop
         self._guards, self._witness = Guards(board), Witness(board)
         self._learned = Learned(board, circuit) if circuit.parameters() else None
 

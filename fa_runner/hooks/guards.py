@@ -26,7 +26,7 @@ class Guards:
             for layer in plan.detached_layers()
             if accounted.isdisjoint(layer.weight_parameters())
         ]
-        self._is_backprop = all(rule.transports for rule in plan.assignment.rules())
+        self._is_backprop = plan.assignment.is_backprop
 
     def begin_pass(self) -> None:
         for name, module, kind, known in self._modules:

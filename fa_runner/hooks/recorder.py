@@ -1,15 +1,14 @@
 """Keeping the activities of the passes that a rule makes itself, and letting it change them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from fa_runner.graph.ports import hook_port
+from fa_runner.graph.ports import hook_output, hook_port
 from fa_runner.hooks.heads import HeadPath
 from fa_runner.hooks.padding import real_rows
-from fa_runner.layers import calls
 from fa_runner.planning.layer_taps import LayerTap, layer_tap
 from fa_runner.rules.pass_rule import AtTap
 
@@ -36,13 +35,13 @@ class Recorder:
     def install_after(self) -> list[Any]:
         taps, last = self._path.taps, self._model.get_submodule(self._path.readout.module)
         handles = [hook_port(self._model, t.port, partial(self._change, t.name)) for t in taps]
-        return [*handles, last.register_forward_hook(partial(_at_output, self._keep_logits))]
+        return [*handles, hook_output(last, self._keep_logits)]
 
     def _hook_layer(self, tap: LayerTap) -> list[Any]:
         return [
             hook_port(self._model, port, partial(change, tap))
             if port
-            else tap.layer.module.register_forward_hook(partial(_at_output, partial(change, tap)))
+            else hook_output(tap.layer.module, partial(change, tap))
             for port, change in ((tap.entry, self._enter), (tap.reading, self._read))
         ]
 
@@ -71,10 +70,6 @@ class Recorder:
         name = _next_key(tap.layer.name, self.activities)
         self.activities[name] = tensor.detach().clone()
         return self._change(name, tensor)
-
-
-def _at_output(change: Callable[[Tensor], Tensor], _module: Any, _args: Any, output: Any) -> Any:
-    return calls.map_first_output(output, change)
 
 
 def _next_key(name: str, used: Mapping[str, Any]) -> str:

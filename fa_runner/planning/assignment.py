@@ -88,6 +88,10 @@ class Assignment:
         rule = self[name]
         return rule if rule.relays else self.inner
 
+    @property
+    def is_backprop(self) -> bool:
+        return all(rule.transports for rule in self.rules())
+
     def rules(self) -> list[Rule]:
         return list(dict.fromkeys([self.default, *self._patterns.values()]))
 
