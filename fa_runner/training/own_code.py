@@ -26,11 +26,10 @@ class OwnMetric:
     function: Callable[..., Any]
     metric: Metric
     selects: bool
-    input: str | None = None  # one of _INPUTS; None leaves it to the function's arguments
+    input: str  # one of _INPUTS
 
     def __call__(self, output: Tensor, targets: Tensor, predictions: Tensor) -> float:
-        names = list(inspect.signature(self.function).parameters)[:2]
-        kind, given = self.input or _input_for(self.function, names), output
+        names, kind, given = _arguments(self.function), self.input, output
         if kind != "outputs":
             given = predictions if kind == "predictions" else _probabilities(output, targets)
         if _TRUTHS.isdisjoint(names):
@@ -61,10 +60,12 @@ def own_loss(spec: Mapping[str, Any], device: torch.device) -> Loss:
     return loss
 
 
-def own_metric(spec: Mapping[str, Any]) -> OwnMetric:
+def own_metric(spec: Mapping[str, Any], *, of_amounts: bool = False) -> OwnMetric:
     function = _callable("metric", {k: v for k, v in spec.items() if k not in ("select", "input")})
-    if kind := spec.get("input"):
-        require_choice("metric.input", kind, _INPUTS)
+    kind = spec.get("input") or _input_for(function, of_amounts)
+    require_choice("metric.input", kind, _INPUTS)
+    if of_amounts and kind == "probabilities":
+        raise SetupError("A regression has no probabilities. Use metric.input=predictions.")
     if select := spec.get("select"):
         require_choice("metric.select", select, ("max", "min"))
     name = re.sub(r"\W+", "_", str(spec.get("name") or spec["_target_"].rpartition(".")[2]))
@@ -82,9 +83,16 @@ def _callable(key: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
     return functools.partial(target, **options)
 
 
-def _input_for(function: Callable[..., Any], names: list[str]) -> str:
+def _arguments(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)[:2]
+
+
+def _input_for(function: Callable[..., Any], of_amounts: bool) -> str:
+    names = _arguments(function)
     if _TRUTHS.isdisjoint(names) or "pred_decision" in names:
         return "outputs"
+    if of_amounts:
+        return "predictions"
     # Some releases of scikit-learn call the probabilities of the log loss y_pred.
     is_log_loss = "log_loss" in getattr(getattr(function, "func", function), "__name__", "")
     predicts = "y_pred" in names or "labels_pred" in names

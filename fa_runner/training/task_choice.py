@@ -28,13 +28,14 @@ def choose_task(settings: Settings, data: Data, device: torch.device) -> Task:
         shapes = ((*data.target_shape, data.outputs),)
     elif kind is Regression:
         shapes = (data.target_shape,) if data.per_position else (data.target_shape, *shapes)
+    metric = settings.metric
     task = kind(
         shapes,
         name,
         settings.label_smoothing,
         settings.top_k,
         None if isinstance(loss, str) else own_loss(loss, device),
-        None if settings.metric is None else own_metric(settings.metric),
+        None if metric is None else own_metric(metric, of_amounts=kind is Regression),
         target_scaling(data.encoding),
     )
     names = [metric.name for metric in task.scoring.metrics]

@@ -68,6 +68,21 @@ def absolute_error(given, targets):
     return (given - targets).abs().float().mean()
 
 
+def mean_miss(y_true, y_hat):
+    return abs(y_true - y_hat).mean()
+
+
+def test_a_regressions_metric_gets_amounts_whatever_it_calls_them(fa_run, tmp_path):
+    amounts = 10 * X[:, :1] + 0.5
+    np.savez(tmp_path / "d.npz", x_train=X, y_train=amounts, x_test=X, y_test=amounts)
+    shared = ("dataset=npz", "dataset.path=d.npz", "dataset.task=regression", SMALL)
+    result = fa_run(*shared, f"metric={{_target_:{__name__}.mean_miss}}").result
+    predicted = load_model(result["folder"], raw=True).predict(X)
+    assert result["test_mean_miss"] == pytest.approx(abs(predicted - amounts).mean(), rel=1e-5)
+    refused = f"metric={{_target_:{__name__}.mean_miss,input:probabilities}}"
+    assert "no probabilities" in fa_run.error(*shared, refused)
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_metric_gets_what_it_asks_for(classes):
     output, targets = torch.randn(60, classes).double(), torch.arange(60) % classes
