@@ -42,7 +42,9 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
         and not (key in ADDED_KEYS and ADDED_KEYS[key] == value and is_ours(key, config))
         # The group's name already says which of our own classes it is, and they may move.
         and not (
-            key.count(".") == 1 and key.endswith("._target_") and value.startswith("fa_runner.")
+            key.count(".") == 1
+            and key.endswith("._target_")
+            and str(value).startswith("fa_runner.")
         )
     }
 

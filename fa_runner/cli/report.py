@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     paper.add_argument(
         "--value",
-        help="test_<metric>, val_<metric>, gradient_angle or vs_bp (default: the test score)",
+        help="test_<metric>, val_<metric>, vs_bp, or gradient_angle, delta_angle, weight_angle or "
+        "preconditioned_angle (default: the test score)",
     )
     parser.add_argument("--version", action="version", version=f"fa-runner {fa_runner.__version__}")
     flags = parser.parse_args(argv)

@@ -266,3 +266,8 @@ def test_an_option_goes_to_the_swept_choices_that_have_it(configs):
 )
 def test_nothing_that_is_asked_for_is_dropped_silently(fa_run, arguments, message):
     assert message in fa_run.error(*arguments.split(), "--cfg")
+
+
+def test_a_data_set_of_named_splits_needs_no_target_of_its_own(configs):
+    (config,) = configs("dataset=custom", "dataset._target_=null", "+dataset.train._target_=x.y")
+    assert config["dataset"]["_target_"] is None
