@@ -1,4 +1,4 @@
-"""Every private API of PyTorch that we use, so that an upgrade has one file to check."""
+"""PyTorch's private APIs, to check on an upgrade. `training/traced/` names ATen operators too."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager

@@ -58,6 +58,7 @@ class Recorder:
         return logits
 
     def _enter(self, tap: LayerTap, tensor: Tensor) -> Tensor:
+        self._path.require_whole_model(f"Layer '{tap.layer.name}'")
         if not self._on:
             return tensor
         real = real_rows(tap.layer, tensor, self._path.board)

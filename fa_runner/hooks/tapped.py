@@ -91,6 +91,13 @@ class TappedPath(Path):
         size = leading.numel() if counted is None else counted.sum(dtype=dtype).clamp(min=1)
         return Batch(size, targets, has_labels, given.indices, state.loss_scale, state.probing)
 
+    def require_whole_model(self, place: str) -> None:
+        if self.state.active and not self.state.open and not in_backward():
+            raise RuntimeError(
+                f"{place} was reached outside a call of the model, where it can get no "
+                "signal. Call model(x), or run this part under torch.no_grad() or rule.paused()."
+            )
+
     def _require(self, given: Given) -> None:
         if self.rule.needs_targets and given.targets is None:
             raise RuntimeError(
@@ -107,13 +114,9 @@ class TappedPath(Path):
         state = self.state
         if not state.active:
             return activity
+        self.require_whole_model(f"Tap '{tap.name}'")
         if state.open:
             self._visit(tap, activity)
-        elif not in_backward():
-            raise RuntimeError(
-                f"Tap '{tap.name}' was reached outside a call of the model, where it can get no "
-                "signal. Call model(x), or run this part under torch.no_grad() or rule.paused()."
-            )
         if cut is tap.port or (cut is None and torch.compiler.is_compiling()):
             return activity.detach()
         if not activity.requires_grad or (bare and not self._updates_now):

@@ -100,8 +100,7 @@ class Assignment:
         rule = make_rule(mode, {})
         if isinstance(mode, Rule):
             return rule
-        if rule.limits == Rule().limits:
-            rule.limits = self.default.limits
+        rule.limits = rule.limits.under(self.default.limits)
         return self._named.setdefault(rule.name.lower(), rule)
 
 

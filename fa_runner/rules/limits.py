@@ -1,6 +1,6 @@
 """What real hardware does to a feedback path: noise, few bits and missing connections."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,6 +29,10 @@ class Limits:
     @property
     def noisy(self) -> bool:
         return bool(self.noise_mean or self.noise_std)
+
+    def under(self, other: "Limits") -> "Limits":
+        """With each limit that `other` sets in place of its own."""
+        return replace(self, **{name: value for name, value in asdict(other).items() if value})
 
     def add_noise(self, signal: Tensor, vector: Tensor, generator: torch.Generator) -> Tensor:
         """signal + max|vector| · n, where `vector` is what was projected."""

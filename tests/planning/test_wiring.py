@@ -167,6 +167,13 @@ def test_changes_after_the_dry_run_do_not_bring_backprop_back(mode):
         model(x)
 
 
+def test_pepita_needs_a_call_of_the_whole_model():
+    model, (x, _) = mlp(), batch()
+    fa_runner.attach(model, "PEPITA", example=x)
+    with pytest.raises(RuntimeError, match="outside a call of the model"):
+        model.forward(x)
+
+
 def test_kolen_pollack_needs_a_call_of_the_whole_model():
     model, (x, _) = mlp(), batch()
     fa_runner.attach(model, "KP", example=x)
