@@ -78,6 +78,7 @@ mode:
 
 dataset:
   standardize: true
+  whiten_patches: 0
   flip: false
   crop: 0
   test_fraction: 0.2

@@ -15,11 +15,17 @@ ADDED_KEYS: dict[str, Any] = {
     "model.zero_output": False,
     "dataset.splits": None,
     "dataset.ignore_label": None,
+    "dataset.whiten_patches": 0,
+    "optimizer.conv_only": False,
+    "optimizer.betas": [0.9, 0.999],
+    "optimizer.eps": 1e-8,
     "label_smoothing": 0,
     **dict.fromkeys(["clip_norm", "patience", "top_k", "lr_scale", "metric", "init_from"]),
 }
+_OWNERS = {"model": "fa_runner.models.mlp", "optimizer": "fa_runner.training.muon.Muon"}
 
 
 def is_ours(key: str, config: Mapping[str, Any]) -> bool:
-    """A user's own model may have an option of the same name, with another default."""
-    return not key.startswith("model.") or config["model"].get("_target_") == "fa_runner.models.mlp"
+    """A user's own class may have an option of the same name, with another default."""
+    group = key.partition(".")[0]
+    return group not in _OWNERS or config[group].get("_target_") == _OWNERS[group]

@@ -2,6 +2,9 @@
 optimizer:
   _target_: fa_runner.training.muon.Muon
   momentum: 0.95
+  conv_only: false
+  betas: [0.9, 0.999]
+  eps: 1e-8
   # Kolen-Pollack's W and B converge only through decay.
   weight_decay: ${by_mode:{KP:1.0, default:0.01}}
 lr: 3e-3

@@ -58,6 +58,7 @@ class Dataset(Choice):
     standardize: bool
     flip: bool
     crop: Whole
+    whiten_patches: Annotated[int, Field(ge=0, le=15)] = 0
     test_fraction: Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -185,6 +186,7 @@ class ModelOptions(BuiltInOptions):
     peepholes: bool
     width: Count
     kernel: Count
+    first_pool: Count
     patch: Count
     heads: Count
     depth: Annotated[int, Field(ge=1, le=2000)]
@@ -200,6 +202,7 @@ class OptimizerOptions(BuiltInOptions):
     weight_decay: NotNegative
     eps: NotNegative
     momentum: Fraction
+    conv_only: bool
     alpha: Fraction
     betas: list[Fraction] = Field(examples=["[0.9,0.999]"])
 

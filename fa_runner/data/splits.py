@@ -13,6 +13,7 @@ from torch import Tensor
 from fa_runner.data.placement import held_bytes, placed
 from fa_runner.data.samples import InMemory, Pair, Samples, Source, Streamed
 from fa_runner.data.transforms import Augmentation, Scaling
+from fa_runner.data.whitening import SAMPLED_NUMBERS, fit_filter
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
@@ -80,7 +81,9 @@ class Splits:
 class Data:
     """What does not depend on a run's seed, and so can serve a whole sweep."""
 
-    def __init__(self, source: Source, *, standardize: bool, test_fraction: float) -> None:
+    def __init__(
+        self, source: Source, *, standardize: bool, test_fraction: float, whiten_patches: int = 0
+    ) -> None:
         self._source = source
         self.origin, self.classes = source.origin, source.classes
         self._train_rows = torch.arange(len(source.train))
@@ -104,6 +107,9 @@ class Data:
             inputs, targets = next(source.train.read([rows]))
         self.vocabulary, self.encoding = source.vocabulary, source.encoding
         self.scaling = Scaling.fit(inputs, standardize and not (self.vocabulary or source.digest))
+        if whiten_patches:
+            some = self.scaling(inputs[:: math.ceil(inputs.numel() / SAMPLED_NUMBERS)])
+            self.scaling = replace(self.scaling, whitening=fit_filter(some, whiten_patches))
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
         self.validation_follows_seed = source.val is None

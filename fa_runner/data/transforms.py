@@ -1,9 +1,13 @@
 """From stored samples to a model's inputs, one whole batch at a time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fa_runner.data.whitening import whitened
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,18 @@ class Scaling:
 
     factor: Tensor
     offset: Tensor
+    whitening: Tensor | None = None  # a filter for the scaled images
+
+    @classmethod
+    def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Scaling":
+        return cls(saved["input_factor"], saved["input_offset"], saved.get("input_whitening"))
+
+    def for_checkpoint(self) -> dict[str, Tensor | None]:
+        return {
+            "input_factor": self.factor,
+            "input_offset": self.offset,
+            "input_whitening": self.whitening,
+        }
 
     @classmethod
     def fit(cls, sample: Tensor, standardize: bool) -> "Scaling":
@@ -27,7 +43,8 @@ class Scaling:
         return cls((1 / deviation).float(), (-mean / deviation).float())
 
     def to(self, device: torch.device) -> "Scaling":
-        return Scaling(self.factor.to(device), self.offset.to(device))
+        whitening = None if self.whitening is None else self.whitening.to(device)
+        return Scaling(self.factor.to(device), self.offset.to(device), whitening)
 
     def __call__(self, stored: Tensor) -> Tensor:
         if stored.dtype in (torch.int32, torch.int64):
@@ -40,7 +57,8 @@ class Scaling:
         if len(factor) > 1:
             factor, offset = factor.repeat(repeats), offset.repeat(repeats)
         scaled = torch.addcmul(offset, stored.flatten(2).float(), factor)
-        return scaled.view(stored.shape).permute(0, 3, 1, 2)
+        images = scaled.view(stored.shape).permute(0, 3, 1, 2)
+        return images if self.whitening is None else whitened(images, self.whitening)
 
 
 @dataclass(frozen=True)

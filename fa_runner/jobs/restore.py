@@ -29,7 +29,7 @@ class Predictor(nn.Module):
         self.encode = Encoder(
             config["dataset"],
             tuple(checkpoint["input_shape"]),
-            Scaling(checkpoint["input_factor"], checkpoint["input_offset"]),
+            Scaling.from_checkpoint(checkpoint),
             encoding,
             checkpoint.get("vocabulary"),
         )

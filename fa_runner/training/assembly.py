@@ -141,8 +141,7 @@ def _recipe(settings: Settings, data: Data) -> dict[str, Any]:
         "config": settings.plain,
         **{key: getattr(data, key) for key in (*described, "encoding", "stored_as", "fingerprint")},
         "per_position": data.per_position,
-        "input_factor": data.scaling.factor,
-        "input_offset": data.scaling.offset,
+        **data.scaling.for_checkpoint(),
     }
 
 

@@ -16,6 +16,7 @@ from fa_runner.streams import seed_global_streams
 from fa_runner.training.budget import host_limit
 from fa_runner.training.starting_point import StartingPoint
 
+_PREPARING = ("standardize", "test_fraction", "whiten_patches")
 _READING = ("task", "workers", "ignore_label")  # a user's own loader need not take these
 
 
@@ -72,7 +73,7 @@ def _model_reads(settings: Settings) -> list[str]:
 @functools.lru_cache(maxsize=3)
 def _load(arguments: str, data_dir: str) -> Data:
     spec, context, model_reads = json.loads(arguments)
-    standardize, test_fraction = spec.pop("standardize"), spec.pop("test_fraction")
+    preparation = {key: spec.pop(key) for key in _PREPARING if key in spec}
     if "holdout" in context:
         context["holdout"] = Holdout(*context["holdout"])
     seed_global_streams(0, "dataset")
@@ -89,4 +90,4 @@ def _load(arguments: str, data_dir: str) -> Data:
     if not isinstance(built, Source):
         origin = spec.get("_target_") or f"dataset={spec['name']}"
         built = from_torch(built, origin, model_reads=model_reads, **reading)
-    return Data(built, standardize=standardize, test_fraction=test_fraction)
+    return Data(built, **preparation)

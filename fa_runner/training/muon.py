@@ -16,6 +16,7 @@ class Muon(torch.optim.AdamW):
     """Groups with `orthogonalize=True` step along their momentum's nearest orthogonal matrix.
 
     The step is scaled to AdamW's usual size (Liu et al. 2025), so that one rate serves both.
+    `conv_only` leaves linear layers to AdamW, since a wide one costs more than the rest of a step.
     """
 
     orthogonalizes = True
@@ -27,9 +28,12 @@ class Muon(torch.optim.AdamW):
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         fused: bool | None = None,
+        conv_only: bool = False,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
     ) -> None:
-        super().__init__(params, lr, weight_decay=weight_decay, fused=fused)
-        self._momentum = momentum
+        super().__init__(params, lr, betas, eps, weight_decay, fused=fused)
+        self._momentum, self._least_axes = momentum, 3 if conv_only else 0
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -37,11 +41,13 @@ class Muon(torch.optim.AdamW):
             loss = closure() if closure else None
         for group in self.param_groups:
             stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if group.get("orthogonalize"):
-                for parameter in stepped:
+            others = []
+            for parameter in stepped:
+                if group.get("orthogonalize") and parameter.ndim >= self._least_axes:
                     self._step_matrix(parameter, parameter.grad, group)
-            else:
-                self._step_others(stepped, group)
+                else:
+                    others.append(parameter)
+            self._step_others(others, group)
         return loss
 
     def _step_others(self, parameters: list[Any], group: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ class StartingPoint:
         old = self.checkpoint
         alike = old.get("stored_as", data.stored_as) == data.stored_as
         if alike and len(old["input_factor"]) == len(data.scaling.factor):
-            return data.scaled_by(Scaling(old["input_factor"], old["input_offset"]))
+            return data.scaled_by(Scaling.from_checkpoint(old))
         return data
 
     def load_into(self, model: nn.Module, settings: Settings, data: Data) -> list[str]:
@@ -91,7 +91,9 @@ class StartingPoint:
     def _require_same_settings(self, settings: Settings, data: Data) -> None:
         """Another activation would take the weights without complaint."""
         old, new = (results.flatten(c) for c in (self.checkpoint["config"], settings.plain))
-        keys = ["dataset.standardize", *["mode.name"] * (settings.epochs == 0)]
+        old.setdefault("dataset.whiten_patches", 0)
+        keys = ["dataset.standardize", "dataset.whiten_patches"]
+        keys += ["mode.name"] * (settings.epochs == 0)
         if (
             old["model._target_"] != new["model._target_"]
             and old["model.name"] != new["model.name"]

@@ -28,3 +28,22 @@ def test_muon_steps_as_pytorchs_muon_and_adamw_do():
         change, expected = mine - first, peer.view_as(first) - first
         assert (change - expected).norm() < 0.03 * expected.norm()  # PyTorch iterates in bf16
     assert_same(dict(enumerate(ours[3:])), dict(enumerate(theirs[3:])), 1e-6)
+
+
+def test_conv_only_leaves_linear_layers_to_adamw():
+    start = [torch.randn(8, 3, 2, 2), torch.randn(5, 8)]
+    gradients = [torch.randn_like(tensor) for tensor in start]
+
+    def stepped(kind, **options):
+        weights = [tensor.clone().requires_grad_() for tensor in start]
+        optimizer = kind([{"params": weights, "orthogonalize": True}], lr=0.1, **options)
+        for power in (1, 2):
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient**power
+            optimizer.step()
+        return weights
+
+    adam = {"betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0}
+    conv, linear = stepped(Muon, conv_only=True, **adam)
+    assert_same(conv, stepped(Muon)[0], 0)
+    assert_same(linear, stepped(torch.optim.AdamW, **adam)[1], 1e-6)
