@@ -1,5 +1,5 @@
 # @package _global_
-# Our recipe for a few minutes on a CPU, chosen on the validation split.
+# model=cnn for a few minutes on a CPU. Release 8573b82 had this recipe as best_cifar10.
 defaults:
   - override /dataset: cifar10
   - override /optimizer: adamw

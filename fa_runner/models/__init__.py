@@ -3,7 +3,7 @@
 from fa_runner.models.causal import transformer
 from fa_runner.models.recurrent import gru, lstm
 from fa_runner.models.residual import resnet
-from fa_runner.models.stack import cnn, lenet, mlp
+from fa_runner.models.stack import cnn, lenet, mlp, small_cnn, wide_cnn
 from fa_runner.models.topology import topology
 from fa_runner.models.vision_transformer import vit
 from fa_runner.models.zoo import torchvision_model
@@ -15,8 +15,10 @@ __all__ = [
     "lstm",
     "mlp",
     "resnet",
+    "small_cnn",
     "topology",
     "torchvision_model",
     "transformer",
     "vit",
+    "wide_cnn",
 ]

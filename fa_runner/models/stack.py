@@ -54,16 +54,20 @@ class StackBuilder:
         self._add("conv", nn.Conv2d(in_channels, channels, kernel, stride, padding))
         self._resize(channels, [(side + 2 * padding - kernel) // stride + 1 for side in sides])
 
-    def pool(self) -> None:
-        self._add("pool", nn.MaxPool2d(2))
-        self._resize(self.shape[0], [side // 2 for side in self.shape[1:]])
+    def pool(self, size: int = 2, kind: type[nn.MaxPool2d | nn.AvgPool2d] = nn.MaxPool2d) -> None:
+        self._add("pool", kind(size))
+        self._resize(self.shape[0], [side // size for side in self.shape[1:]])
 
-    def activate(self) -> None:
+    def normalize(self) -> None:
         width, is_map = self.shape[0], len(self.shape) > 1
         if self._norm == "batch":
             self._add("norm", nn.BatchNorm2d(width) if is_map else nn.BatchNorm1d(width))
         elif self._norm == "layer":
             self._add("norm", nn.GroupNorm(1, width) if is_map else nn.LayerNorm(width))
+
+    def activate(self, *, norm: bool = True) -> None:
+        if norm:
+            self.normalize()
         self._add("act", self._activation())
 
     def hidden(self, widths: Sequence[int]) -> None:
@@ -168,6 +172,33 @@ def cnn(
     return builder.finish(outputs, zero_init, freeze_conv)
 
 
+def wide_cnn(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    channels: Sequence[int],
+    hidden: Sequence[int],
+    first_pool: int = 4,
+    kernel: int = 3,
+    activation: str = "relu",
+    norm: str = "batch",
+    dropout: float = 0.0,
+    zero_init: bool = False,
+    freeze_conv: bool = False,
+) -> Stack:
+    """Averages of rectified filters are useful features even while the filters are random
+    (Coates et al. 2011), and the norm behind them gives the next layer centred inputs.
+    """
+    builder = StackBuilder(input_shape, activation, dropout, norm)
+    for index, width in enumerate(channels):
+        builder.conv(width, kernel, 1, kernel // 2)
+        builder.activate(norm=False)
+        builder.pool(2 if index else first_pool, nn.AvgPool2d)
+        builder.normalize()
+    builder.hidden(hidden)
+    return builder.finish(outputs, zero_init, freeze_conv)
+
+
 def lenet(
     input_shape: Shape,
     outputs: int,
@@ -185,3 +216,21 @@ def lenet(
         builder.pool()
     builder.hidden([500])
     return builder.finish(outputs, zero_init, freeze_conv)
+
+
+def small_cnn(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    activation: str = "relu",
+    norm: str = "batch",
+    dropout: float = 0.0,
+) -> Stack:
+    """The net of Bacho and Chu 2024, and of Lin et al.: 15 and 40 channels, then 128 units."""
+    builder = StackBuilder(input_shape, activation, dropout, norm)
+    for width in (15, 40):
+        builder.conv(width, 5, 1, 0)
+        builder.activate()
+    builder.pool()
+    builder.hidden([128])
+    return builder.finish(outputs, zero_init=False)

@@ -30,6 +30,8 @@ _DISPLAYED = {
     "model.name": {
         **{name: name.upper() for name in ("mlp", "cnn", "lstm", "gru")},
         "lenet": "LeNet",
+        "wide_cnn": "Wide CNN",
+        "small_cnn": "Small CNN",
         "resnet20": "ResNet-20",
         "resnet56": "ResNet-56",
         "vit": "ViT",

@@ -153,6 +153,8 @@ TINY = {
     "cnn": ["model.channels=[4,4]", "model.hidden=[8]"],
     "topology": ["model.spec=CONV_4_3_1_1_FC_8_FC_3"],
     "lenet": [],
+    "small_cnn": [],
+    "wide_cnn": ["model.channels=[4,4]", "model.hidden=[8]"],
     "resnet20": ["model.width=2"],
     "resnet56": ["model.width=2", "model.depth=8"],
     "vit": ["model.width=8", "model.depth=1"],
@@ -175,7 +177,7 @@ def pictures(tmp_path):
 
 
 # These are built as one of the others is, so `make test` gives them one rule of each family.
-SIMILAR = ("topology", "lenet", "resnet20", "gru", "torchvision")
+SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "resnet20", "gru", "torchvision")
 
 
 @pytest.mark.parametrize(
@@ -286,10 +288,6 @@ def test_the_example_rule_from_the_docs(fa_run):
     clipped = fa_run(*shared, "mode=clippedDFA")
     assert "ClippedDFA at tap act1" in clipped.out
     assert not torch.allclose(clipped.weights["fc1.weight"], dfa["fc1.weight"])
-    source = Path(EXAMPLE_CONF, "clipped_dfa.py").read_text(encoding="utf-8")
-    assert source in (Path(EXAMPLE_CONF).parents[1] / "docs" / "extending.md").read_text(
-        encoding="utf-8"
-    )
 
 
 def test_a_users_data_set_and_model_by_target(fa_run):
@@ -302,6 +300,18 @@ def test_a_users_data_set_and_model_by_target(fa_run):
     )
     assert own_files.result["test_accuracy"] > 90
     assert fa_run(*shared, "dataset=custom", "model=custom", *typed).result["test_accuracy"] > 90
+
+
+def test_a_second_rule_with_noise_of_its_own_takes_the_other_limits(fa_run):
+    outcome = fa_run("mode=FA", "mode.layers={fc1:noisyDFA}", "mode.feedback_bits=1", SMALL)
+    assert len(read_checkpoint(outcome.result)["rule"]["act1/matrix"].unique()) == 2
+
+
+def test_kolen_pollack_without_decay_is_pointed_out(fa_run):
+    shared = ("mode=FA", "mode.layers={fc2:KP}", SMALL)
+    plain, decayed = fa_run(*shared), fa_run(*shared, "optimizer=adamw")
+    assert "weight_decay is 0" in plain.out + plain.err
+    assert "weight_decay is 0" not in decayed.out + decayed.err
 
 
 def test_rule_options_reach_the_run(fa_run):

@@ -109,11 +109,18 @@ def test_stored_runs_are_reported(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", NAMED)
 def test_configs_keep_their_folder_names_and_targets(command, capsys):
     """If this fails because a key was added, list it in `ADDED_KEYS`."""
-    assert main(["--cfg", *command.split()]) == 0
+    # The best recipe has changed, and the released one goes on under another name.
+    assert main(["--cfg", *command.replace("best_cifar10", "quick_cifar10").split()]) == 0
     configs = yaml.safe_load_all(capsys.readouterr().out)
     expected = stored("configs")[command]
     assert [results.run_name(config, "fingerprint") for config in configs] == expected["names"]
     assert all(pydoc.locate(path) for path in expected["targets"] if path.startswith("fa_runner"))
+
+
+def test_best_cifar10_still_takes_every_key_of_its_released_recipe(capsys):
+    assert main(["--cfg", "-m", "experiment=quick_cifar10,best_cifar10", "mode=DRTP"]) == 0
+    released, present = map(results.flatten, yaml.safe_load_all(capsys.readouterr().out))
+    assert released.keys() - present.keys() == {"lr_scale"}  # which has keys of its own now
 
 
 def test_a_released_program_gives_the_same_values():

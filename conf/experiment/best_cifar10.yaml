@@ -1,0 +1,29 @@
+# @package _global_
+# Our recipe: one network and one schedule for every rule. docs/results.md says how it was chosen.
+defaults:
+  - override /dataset: cifar10
+  - override /model: wide_cnn
+  - override /optimizer: muon
+  - override /tuned: null
+
+dataset:
+  whiten_patches: 5
+  crop: 2
+mode:
+  # After the pooling, so that B is the same for the positions that are averaged.
+  tap_position: input
+  head_inputs: ${by_mode:{local:4096}}
+optimizer:
+  conv_only: ${by_optimizer:{muon:true}}
+  weight_decay: ${by_mode:{KP:1.0, default:0.1}}
+lr: 1e-2
+# DRTP's signal never shrinks, and at the full rate it spoils the filters and the norms.
+lr_scale: >-
+  ${by_model:{wide_cnn:${by_mode:{DRTP:{conv*:0.1, norm*:0}, default:{fc*:0.3}}}}}
+batch_size: 125
+epochs: 12
+
+hydra:
+  sweeper:
+    params:
+      mode: BP,FA,DFA,DRTP,local,shallow
