@@ -16,7 +16,7 @@ mode:
 optimizer:
   conv_only: ${by_optimizer:{muon:true}}
   weight_decay: ${by_mode:{KP:1.0, default:0.1}}
-lr: 1e-2
+lr: ${by_mode:{shallow:3e-2, default:1e-2}}
 # DRTP's signal never shrinks, and at the full rate it spoils the filters and the norms.
 lr_scale: >-
   ${by_model:{wide_cnn:${by_mode:{DRTP:{conv*:0.1, norm*:0}, default:{fc*:0.3}}}}}

@@ -1,0 +1,18 @@
+# @package _global_
+# Our recipe for Tiny Shakespeare; give dataset.path. docs/results.md says how it was chosen.
+defaults:
+  - override /mode: local
+  - override /dataset: text
+  - override /model: gru
+  - override /tuned: null
+
+model:
+  depth: ${by_model:{gru:2, lstm:2}}
+lr: 1e-2
+batch_size: 32
+epochs: 4
+
+hydra:
+  sweeper:
+    params:
+      mode: BP,DFA,local,shallow
