@@ -113,9 +113,8 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     if kfac and task.own_loss:
         notes.append(f"K-FAC's curvature is that of loss={task.loss_name}, not of your own loss.")
     optimizer = build_optimizer(settings, rule, device)
-    if any(link.layer for link in rule.circuit.links) and not optimizer.defaults.get(
-        "weight_decay"
-    ):
+    learned = any(link.layer and link.matrix.requires_grad for link in rule.circuit.links)
+    if learned and not optimizer.defaults.get("weight_decay"):
         notes.append("KP's feedback cannot approach the weights: optimizer.weight_decay is 0.")
     return Assembly(
         model,

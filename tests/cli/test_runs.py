@@ -311,7 +311,8 @@ def test_kolen_pollack_without_decay_is_pointed_out(fa_run):
     shared = ("mode=FA", "mode.layers={fc2:KP}", SMALL)
     plain, decayed = fa_run(*shared), fa_run(*shared, "optimizer=adamw")
     assert "weight_decay is 0" in plain.out + plain.err
-    assert "weight_decay is 0" not in decayed.out + decayed.err
+    for quiet in (decayed, fa_run("mode=FA", SMALL)):
+        assert "weight_decay is 0" not in quiet.out + quiet.err
 
 
 def test_rule_options_reach_the_run(fa_run):
