@@ -14,5 +14,5 @@ epochs: 10
 hydra:
   sweeper:
     params:
-      mode: BP,FA,DFA,DRTP
+      mode: BP,FA,DFA,DRTP,shallow
       seed: 0,1,2
