@@ -1,5 +1,5 @@
 # @package _global_
-# The small net of Lin et al. in 20 epochs instead of 100, which takes a higher rate that decays.
+# The small net of Lin et al. in 20 epochs instead of 100. docs/results.md lists what else differs.
 defaults:
   - override /mode: NDFA
   - override /dataset: cifar10
@@ -8,9 +8,13 @@ defaults:
   - override /tuned: null
 
 dataset:
-  crop: 4
-lr: 5e-3
-batch_size: 256
+  crop: 1
+mode:
+  tap_position: input
+lr: ${by_mode:{BP:1e-3, default:3e-3}}
+lr_scale: >-
+  ${by_model:{small_cnn:${by_mode:{BP:null, default:{conv*:0.1, norm*:0.1}}}}}
+batch_size: 64
 epochs: 20
 
 hydra:
