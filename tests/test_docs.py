@@ -13,7 +13,8 @@ def test_the_python_examples_run_and_the_links_lead_somewhere(page):
     if page.name != "walkthrough.md":  # whose code is files, and has a test of its own
         for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
             exec(code, {})
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists()
         if anchor:
