@@ -7,7 +7,7 @@ defaults:
   - override /tuned: null
 
 model:
-  depth: ${by_model:{gru:2, lstm:2}}
+  depth: ${by_model:{gru:2}}
 lr: 1e-2
 batch_size: 32
 epochs: 4

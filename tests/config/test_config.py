@@ -17,6 +17,11 @@ from fa_runner.cli.run import main
 from fa_runner.config.sources import CONF
 
 
+def choosing(preset):
+    needed = {"best_text": ["dataset.path=plays.txt"]}
+    return [f"experiment={preset}", *needed.get(preset, [])]
+
+
 @pytest.fixture
 def configs(capsys):
     def compose(*arguments):
@@ -132,7 +137,7 @@ def test_a_preset_is_one_run_alone_and_its_sweep_with_m(configs):
 def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
     typed = ("mode=drtp", "lr=0.3", "mode.gain=2", "model=lenet", "optimizer=nag", "batch_size=7")
     for preset in (CONF / "experiment").glob("*.yaml"):
-        for config in configs("-m", f"experiment={preset.stem}", *typed):
+        for config in configs("-m", *choosing(preset.stem), *typed):
             chosen = [config[group]["name"] for group in ("mode", "model", "optimizer")]
             assert chosen == ["DRTP", "lenet", "nag"], preset
             assert (config["lr"], config["mode"]["gain"], config["batch_size"]) == (0.3, 2, 7)
@@ -231,7 +236,7 @@ def test_released_folder_names_stay_as_they_are(configs):
 @pytest.mark.parametrize("preset", sorted(path.stem for path in (CONF / "experiment").iterdir()))
 def test_a_preset_leaves_another_model_as_it_is(configs, preset):
     for model in ("model=vit", "model=lstm"):
-        assert configs(f"experiment={preset}", model)[0]["model"] == configs(model)[0]["model"]
+        assert configs(*choosing(preset), model)[0]["model"] == configs(model)[0]["model"]
 
 
 def test_a_preset_for_another_model_does_not_erase_an_option_of_the_same_name(configs):
