@@ -61,7 +61,10 @@ def outcome(loop, state=None):
 
 def assert_as_alone(loops, choice, members=MEMBERS):
     for loop, alone in zip(loops, loops_for(choice, members), strict=True):
-        assert_same(outcome(loop), outcome(finished(alone)), 2e-5)
+        ours, theirs = outcome(loop), outcome(finished(alone))
+        assert_same(ours[:-1], theirs[:-1], 2e-5)
+        # Momentum sums gradients to over 20, where some CPUs' float32 rounding comes to 5e-5.
+        assert_same(ours[-1], theirs[-1], 1e-4)
 
 
 def stacked(loops):
