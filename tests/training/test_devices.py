@@ -1,13 +1,12 @@
-"""Placement and speed-ups: shown without a GPU where that can be done, and on one otherwise."""
+"""Placement and speed-ups, as far as they can be shown without a GPU."""
 
 import contextlib
 import copy
 
 import pytest
 import torch
-from commands import read_checkpoint
 from loops import loop_on
-from nets import MODES, assert_same, batch, convnet, gradients, mlp, usable
+from nets import MODES, assert_same, batch, convnet, gradients, usable
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -140,60 +139,6 @@ def test_bf16_comes_close_to_float32(fa_run):
     )
     assert low != full
     assert low == pytest.approx(full, rel=0.05)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("mode", [m for m in MODES if m not in ("noisyDFA", "brSF", "WM", "FDFA")])
-def test_cuda_gives_the_gradients_of_the_cpu(mode):
-    model, (x, y) = mlp(), batch()
-    twin = copy.deepcopy(model)
-    expected = gradients(model, fa_runner.attach(model, mode, example=x), x, y)
-    rule = fa_runner.attach(twin, mode, example=x)
-    actual = gradients(twin.cuda(), rule, x.cuda(), y.cuda())
-    assert_same({name: gradient.cpu() for name, gradient in actual.items()}, expected, 1e-8)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("mode", MODES)
-def test_a_cuda_step_never_synchronises(mode):
-    device = backend.choose_device("auto")
-    loop = loop_on(device, f"mode={mode}", *SMALL)
-    batches = loop.batches.of_epoch(0)
-    loop.tally.add(loop.step(next(batches)))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loop.tally.add(loop.step(next(batches)))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    "options",
-    [
-        "deterministic=true",
-        "precision=tf32",
-        "precision=bf16",
-        "preconditioner=kfac",
-        "stack=2",
-    ],
-)
-def test_runs_on_cuda(fa_run, options):
-    sweep = ("-m", "mode=BP,FA,DFA,DRTP", "seed=0,1", "epochs=10", "device=cuda")
-    results = fa_run(*sweep, *options.split()).results
-    torch.use_deterministic_algorithms(False)
-    assert [result["device"] for result in results] == ["cuda:0"] * 8
-    assert min(result["test_accuracy"] for result in results) > 85
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("stack", [1, 2])
-def test_a_captured_step_trains_as_the_eager_one_does(fa_run, stack):
-    sweep = ("-m", "mode=DRTP", "seed=0,1", "optimizer=sgd", "device=cuda")
-    captured = fa_run(*sweep, "compile=true", "cuda_graphs=true", f"stack={stack}")
-    assert "is compiled" not in captured.out
-    for first, second in zip(captured.results, fa_run(*sweep).results, strict=True):
-        assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-4)
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -1,0 +1,95 @@
+"""What only a GPU can show. The CPU, whose gradients are checked against formulas, is the peer."""
+
+import copy
+
+import pytest
+import torch
+from commands import read_checkpoint
+from loops import loop_on, settings_for
+from nets import MODES, assert_same, awake, batch, gradients, mlp
+
+import fa_runner
+from fa_runner.jobs import backend
+
+pytestmark = pytest.mark.cuda
+SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
+
+
+@pytest.mark.parametrize("mode", [m for m in MODES if m not in ("noisyDFA", "brSF", "WM", "FDFA")])
+def test_cuda_gives_the_gradients_of_the_cpu(mode):
+    model, (x, y) = mlp(), batch()
+    twin = copy.deepcopy(model)
+    expected = gradients(model, fa_runner.attach(model, mode, example=x), x, y)
+    rule = fa_runner.attach(twin, mode, example=x)
+    actual = gradients(twin.cuda(), rule, x.cuda(), y.cuda())
+    assert_same({name: gradient.cpu() for name, gradient in actual.items()}, expected, 1e-8)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_cuda_step_never_synchronises(mode):
+    device = backend.choose_device("auto")
+    loop = loop_on(device, f"mode={mode}", *SMALL)
+    batches = loop.batches.of_epoch(0)
+    loop.tally.add(loop.step(next(batches)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loop.tally.add(loop.step(next(batches)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "deterministic=true",
+        "precision=tf32",
+        "precision=bf16",
+        "preconditioner=kfac",
+        "stack=2",
+    ],
+)
+def test_runs_on_cuda(fa_run, options):
+    sweep = ("-m", "mode=BP,FA,DFA,DRTP", "seed=0,1", "epochs=10", "device=cuda")
+    results = fa_run(*sweep, *options.split()).results
+    torch.use_deterministic_algorithms(False)
+    assert [result["device"] for result in results] == ["cuda:0"] * 8
+    assert min(result["test_accuracy"] for result in results) > 85
+
+
+@pytest.mark.parametrize("stack", [1, 2])
+def test_a_captured_step_trains_as_the_eager_one_does(fa_run, stack):
+    sweep = ("-m", "mode=DRTP", "seed=0,1", "optimizer=sgd", "device=cuda")
+    captured = fa_run(*sweep, "compile=true", "cuda_graphs=true", f"stack={stack}")
+    assert "is compiled" not in captured.out
+    for first, second in zip(captured.results, fa_run(*sweep).results, strict=True):
+        assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "DRTP", "uSF", "local", "NDFA"])
+@pytest.mark.parametrize("model", ["cnn", "resnet20", "lstm", "gru", "vit"])
+def test_cudnn_and_fused_attention_keep_the_rule(model, mode):
+    chosen, found = (f"model={model}", f"mode={mode}", "batch_size=16"), []
+    for device in map(backend.choose_device, ("cpu", "cuda")):
+        backend.configure(settings_for(*chosen), device)
+        loop = loop_on(device, *chosen)
+        awake(loop.parts.rule)
+        loop.step.gradients(next(loop.batches.of_epoch(0)))
+        found.append({name: p.grad.cpu() for name, p in loop.parts.model.named_parameters()})
+    whole = torch.cat([gradient.flatten() for gradient in found[0].values()]).norm()
+    for name, expected in found[0].items():
+        # A bias before a norm has no gradient but rounding.
+        assert (found[1][name] - expected).norm() < 1e-2 * expected.norm() + 1e-6 * whole, name
+
+
+@pytest.mark.parametrize("mode", ["FA", "DFA", "noisyDFA", "F3", "WM", "FDFA", "NDFA", "PEPITA"])
+def test_a_run_that_stops_within_an_epoch_goes_on_to_the_same_weights(mode):
+    chosen = (f"mode={mode}", "model.hidden=[16]", "model.dropout=0.1", "epochs=2")
+    whole, first, second = (loop_on(backend.choose_device("cuda"), *chosen) for _ in range(3))
+    while not whole.finished:
+        whole.advance()
+    for _ in range(15):
+        first.advance()
+    second.load_state_dict(first.state_dict())
+    while not second.finished:
+        second.advance()
+    assert_same(second.parts.model.state_dict(), whole.parts.model.state_dict(), 1e-6)
