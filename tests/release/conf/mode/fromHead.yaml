@@ -1,0 +1,1 @@
+_target_: from_head.FromHead
