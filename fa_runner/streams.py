@@ -36,6 +36,26 @@ def seed_global_streams(seed: int, *name: object) -> None:
     np.random.seed(derived % 2**32)
 
 
+@contextmanager
+def separate_streams(device: torch.device, seed: int, *name: object) -> Iterator[None]:
+    """Code inside finds the global streams of the host and this device newly seeded.
+
+    Afterwards they are as they were.
+    """
+    derived = derive_seed(seed, *name)
+    with global_streams_restored(device):
+        for generator in {torch.default_generator, global_generator(device)}:
+            generator.manual_seed(derived)
+        random.seed(derived)
+        np.random.seed(derived % 2**32)
+        yield
+
+
+def position_of_global_stream() -> int:
+    """A seed that changes whenever PyTorch's stream on the host has moved."""
+    return derive_seed(0, hashlib.blake2b(torch.get_rng_state().numpy().tobytes()).digest())
+
+
 def global_generator(device: torch.device) -> torch.Generator:
     """The one that dropout draws from."""
     if device.type != "cuda":

@@ -1,7 +1,10 @@
 """PyTorch's private APIs, to check on an upgrade. `training/traced/` names ATen operators too."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,7 +17,41 @@ BatchNorm = _BatchNorm
 
 def in_backward() -> bool:
     """True while activation checkpointing runs a forward pass again."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
+
+
+def backward_number() -> int:
+    """Differs from one backward pass to the next."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_roots() -> list[Any]:
+    """The nodes from which the running backward pass has started.
+
+    Autograd does not tell a hook, so they are read from the waiting call of `backward` or `grad`.
+    On a GPU, hooks run in another thread than that call.
+    """
+
+    def roots_in(frame: FrameType | None) -> list[Any]:
+        while frame and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
+            frame = frame.f_back
+        roots = frame.f_locals["t_outputs"] if frame else ()
+        nodes = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
+        return [node for node in nodes if node is not None]
+
+    if own := roots_in(sys._getframe()):
+        return own
+    others = (f for thread, f in sys._current_frames().items() if thread != threading.get_ident())
+    return [root for frame in others for root in roots_in(frame)]
+
+
+def serial_number(node: Any) -> int:
+    """Autograd numbers its nodes as it makes them. That of a leaf is above all others."""
+    return node._sequence_nr()
+
+
+def next_serial_number() -> int:
+    return torch.autograd._get_sequence_nr()
 
 
 def in_transform() -> bool:
@@ -76,8 +113,8 @@ def pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
     return module._forward_pre_hooks.values()
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -118,6 +155,10 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callabl
     from torch import _inductor
 
     return _inductor.compile(module, [*inputs])
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def add_to_each(tensors: list[Tensor], number: float) -> None:

@@ -1,5 +1,7 @@
 """A rule in Hugging Face's `Trainer`."""
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -11,11 +13,12 @@ from torch.nn import functional as F
 
 from fa_runner.errors import SetupError
 from fa_runner.files import replacing
+from fa_runner.graph.ports import hook_output
 from fa_runner.hooks.attached import AttachedRule, require_attached
+from fa_runner.layers.calls import untouched
 
 try:
-    from transformers import TrainerCallback
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers import Trainer, TrainerCallback
 except ImportError as error:
     raise ImportError(
         "HuggingFaceCallback needs transformers: install the extra `transformers`."
@@ -26,7 +29,7 @@ _IGNORED = -100
 
 
 class HuggingFaceCallback(TrainerCallback):
-    """Gives the rule each batch's labels and the factor on the loss, and checkpoints it.
+    """Gives the rule each batch's labels, and checkpoints it.
 
     `resume_from` is needed only for a checkpoint that is not under the run's `output_dir`.
     """
@@ -41,21 +44,15 @@ class HuggingFaceCallback(TrainerCallback):
                 "set up. Use a loop of your own, with rule.backward."
             )
         self._rule, self._resume_from = rule, resume_from
-        rules = rule.plan.assignment.rules()
-        self._needs_labels = any(r.tapped and (r.needs_targets or r.needs_size) for r in rules)
-        causal = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
-        classes = {kind.__name__ for m in rule.model.modules() for kind in type(m).__mro__}
-        self._predicts_next = bool(classes & causal)
-        self._handles: list[Any] = []
+        self._shifts: bool | None = None  # until a batch has shown it
+        self._trainer: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self.on_train_end()
-        model = self._rule.model
-        # A callback is not shown the batch, but the model is.
-        self._handles = [
-            model.register_forward_pre_hook(self._give_targets, prepend=True, with_kwargs=True),
-            model.register_forward_hook(self._watch_loss, with_kwargs=True),
-        ]
+        # A callback is not shown the batch, and with a loss of its own Trainer keeps the labels
+        # from the model too. Its `compute_loss` is given both.
+        trainer = self._trainer = _calling_trainer()
+        trainer.compute_loss = partial(self._compute_loss, trainer.compute_loss)
         if state.global_step:
             path = Path(self._resume_from or _checkpoint(args, state), _FILE)
             if not path.is_file():
@@ -66,51 +63,79 @@ class HuggingFaceCallback(TrainerCallback):
             self._rule.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
 
     def on_train_end(self, *args: Any, **others: Any) -> None:
-        for handle in self._handles:
-            handle.remove()
+        if trainer := self._trainer:
+            trainer.compute_loss, self._trainer = trainer.compute_loss.args[0], None
+            self._rule.drop_targets()
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if args.should_save:
             with replacing(_checkpoint(args, state) / _FILE) as file:
                 torch.save(self._rule.state_dict(), file)
 
-    def _targets(self, kwargs: dict[str, Any]) -> Tensor | None:
-        labels = kwargs.get("labels")
-        if labels is None or not self._predicts_next:
-            return labels
-        return F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+    def _compute_loss(
+        self, compute: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        rule, labels = self._rule, inputs.get("labels")
+        if not (rule.model.training and torch.is_grad_enabled()):
+            return compute(model, inputs, *args, **kwargs)
+        if labels is not None:
+            if self._shifts is None and self._may_shift(labels):
+                self._find_shift(lambda: compute(rule.model, dict(inputs), *args, **kwargs), labels)
+            rule.set_targets(_shifted(labels) if self._shifts else labels)
+        loss = compute(model, inputs, *args, **kwargs)
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            # The gradient at the loss is whatever accumulation and a GradScaler have made of it.
+            loss.register_hook(rule.set_trainer_scale)
+        return loss
 
-    def _give_targets(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if not (model.training and torch.is_grad_enabled()):
+    def _may_shift(self, labels: Tensor) -> bool:
+        readout = self._rule.plan.readout
+        if readout is None or not readout.per_position:
+            return False
+        return labels.ndim == 2 and readout.is_labels(labels)
+
+    def _find_shift(self, compute_loss: Callable[[], Tensor], labels: Tensor) -> None:
+        """In a trial pass. The error at the logits is negative at the wanted classes."""
+        rule, found = self._rule, []
+        assert rule.plan.readout is not None
+
+        def keep(logits: Tensor) -> Tensor:
+            found.append(logits.detach().requires_grad_())
+            return found[-1].clone()
+
+        handle = hook_output(rule.model.get_submodule(rule.plan.readout.module), keep)
+        try:
+            with rule.paused(), untouched(rule.model):
+                (error,) = torch.autograd.grad(compute_loss(), found[-1])
+        finally:
+            handle.remove()
+        if error.shape[:-1] != labels.shape:
+            self._shifts = False
             return
-        if (targets := self._targets(kwargs)) is not None:
-            self._rule.set_targets(targets)
-        elif self._needs_labels:
-            raise RuntimeError(
-                f"{self._rule.name} needs the model to be called with `labels`. Trainer keeps them "
-                "back under label_smoothing_factor and compute_loss_func, so do without those."
-            )
+        plain, shifted = (_error_at(error, targets) for targets in (labels, _shifted(labels)))
+        if abs(plain - shifted) > 1e-3 * abs(plain + shifted):
+            self._shifts = shifted < plain
 
-    def _watch_loss(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        targets = self._targets(kwargs)
-        if self._needs_labels and targets is not None and output[0].requires_grad:
-            share = _share_in_loss(output[0], output[1], targets, kwargs.get("num_items_in_batch"))
-            output[0].register_hook(partial(self._set_scale, share))
 
-    def _set_scale(self, share: Tensor | float, gradient: Tensor) -> None:
-        """The gradient at the loss is whatever accumulation and a GradScaler have made of it."""
-        self._rule.loss_scale = gradient.detach() * share
+def _calling_trainer() -> Any:
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    if frame is None:
+        raise SetupError("HuggingFaceCallback works only as a callback of a transformers.Trainer.")
+    return frame.f_locals["self"]
+
+
+def _shifted(labels: Tensor) -> Tensor:
+    """Each position's target is the next one's label."""
+    return F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+
+
+def _error_at(error: Tensor, labels: Tensor) -> float:
+    labels = labels.to(error.device)[..., None]
+    known = (labels >= 0) & (labels < error.shape[-1])
+    return float((error.gather(-1, labels * known).float() * known).sum())
 
 
 def _checkpoint(args: Any, state: Any) -> Path:
     return Path(args.output_dir, f"checkpoint-{state.global_step}")
-
-
-@torch.no_grad()
-def _share_in_loss(loss: Tensor, logits: Tensor, targets: Tensor, items: Any) -> Tensor | float:
-    """Some models divide by the labels of all accumulated batches, and others by their own."""
-    if items is None or targets.is_floating_point() or logits.shape[:-1] != targets.shape:
-        return 1.0
-    mean = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=_IGNORED)
-    share = (targets != _IGNORED).sum() / items
-    return torch.where((loss - share * mean).abs() < (loss - mean).abs(), share, 1.0)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fa_runner.hooks.attached import AttachedRule, require_attached
@@ -27,7 +28,7 @@ def _from_pair(batch: Any) -> Tensor:
 
 
 class LightningCallback(Callback):
-    """Gives the rule each batch's targets and the factor on the loss, and checkpoints it.
+    """Gives the rule each batch's targets, and checkpoints it.
 
     `targets`, `indices` and `mask` are functions of a batch, for `rule.set_targets`.
     """
@@ -47,10 +48,19 @@ class LightningCallback(Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        scale = scaler.get_scale() if scaler else 1.0
-        self._rule.loss_scale = scale / trainer.accumulate_grad_batches
+        scale = 1 / trainer.accumulate_grad_batches
+        self._rule.set_trainer_scale(
+            scaler.scale(torch.full((), scale, device=pl_module.device)) if scaler else scale
+        )
         indices, mask = (part(batch) if part else None for part in (self._indices, self._mask))
-        self._rule.set_targets(self._targets(batch), indices, mask)
+        # An optimizer such as L-BFGS calls training_step several times for one batch.
+        self._rule.keep_targets(self._targets(batch), indices, mask)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *others: Any) -> None:
+        self._rule.drop_targets()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._rule.drop_targets()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._rule.synchronize()

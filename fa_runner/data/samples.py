@@ -5,7 +5,8 @@ one a sample or one a position, or float32 rows.
 """
 
 import hashlib
-import multiprocessing
+import pickle
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, first_line
 
 Pair = tuple[Tensor, Tensor]
 IGNORED = -100  # the label of a position that does not count, as in PyTorch's losses
@@ -62,6 +63,11 @@ class InMemory:
         return digest.digest()
 
 
+# Inside a joblib worker the default method is one that DataLoader cannot use. Forking is unsafe on
+# macOS, and Windows cannot do it.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+
 @dataclass(eq=False)
 class Streamed:
     dataset: Any
@@ -75,16 +81,21 @@ class Streamed:
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
         workers = self.workers if len(batches) > 1 else 0
-        # Inside a joblib worker the default start method is one that DataLoader cannot use.
-        can_fork = "fork" in multiprocessing.get_all_start_methods()
         loader: DataLoader[Any] = DataLoader(
             _Batches(self.dataset, batches),
             batch_size=None,
             num_workers=workers,
-            multiprocessing_context="fork" if workers and can_fork else None,
+            multiprocessing_context=START_METHOD if workers else None,
             pin_memory=self.device is not None and self.device.type == "cuda",
         )
-        for batch in loader:
+        try:
+            loaded = iter(loader)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise SetupError(
+                f"The data set cannot be sent to worker processes ({first_line(error)}). "
+                "Define its functions at the top of a module, or set dataset.workers=0."
+            ) from error
+        for batch in loaded:
             if isinstance(batch, str):
                 raise SetupError(batch)
             inputs, targets = (part.to(self.device, non_blocking=True) for part in batch)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fa_runner.graph.dataflow import Call
 from fa_runner.layers.calls import map_first_output, spellings_of
-from fa_runner.layers.scope import Scope, Visit
+from fa_runner.layers.scope import Visit, guests_of
 from fa_runner.torch_compat import in_backward
 
 
@@ -55,13 +55,13 @@ class _Lookout(TorchFunctionMode):
         self.open = False
         self.visit = Visit(module, self._watch)
 
-    def _watch(self, call: Callable[[], Any]) -> Any:
+    def _watch(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for hook in self.hooks:
             hook.visits = hook.to_come = 0
         self.open = True
         try:
             with self if torch.is_grad_enabled() else nullcontext():
-                output = call()
+                output = forward(*args, **kwargs)
         finally:
             self.open = False
         for hook in self.hooks:
@@ -85,8 +85,7 @@ class _Lookout(TorchFunctionMode):
 
 
 def _lookout_of(module: nn.Module) -> _Lookout:
-    scope = vars(module).get("forward")
-    for guest in scope.guests if isinstance(scope, Scope) else ():
+    for guest in guests_of(module):
         if isinstance(owner := getattr(guest, "__self__", None), _Lookout):
             return owner
     return _Lookout(module)

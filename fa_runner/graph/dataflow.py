@@ -91,6 +91,8 @@ class Dataflow:
     called: list[Layer]  # in the order of their first calls
     vectors: set[str]  # parameters with at most one axis longer than 1
     interception: Interception  # has to be installed, for the layers that functions apply
+    kept: set[Node]  # whose results the model returns, stores, or uses for more than its output
+    may_skip: bool = False  # a pass may leave out layers at random, as under LayerDrop
 
     def visits(self, port: str) -> list[Node]:
         return [node for node in self.nodes if node.port and node.port.name == port]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -16,16 +17,62 @@ from fa_runner.graph.recorder import Recorder
 from fa_runner.graph.steps import mark_steps, sequence_lengths
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
+from fa_runner.streams import separate_streams
 from fa_runner.torch_compat import BatchNorm, output_shape, selected_index
 
 
 def dry_run(
     model: nn.Module, layers: list[Layer], example: Any, left: Collection[str] = ()
 ) -> Dataflow:
-    """Weights that functions apply become layers too, but for the parameters in `left`."""
+    """Weights that functions apply become layers too, but for the parameters in `left`.
+
+    A model may skip layers at random while it trains. So where some were left out, the modules
+    round them are tried in eval mode, and the pass that reaches most is the one that counts.
+    """
+    run = partial(_flow, model, layers, example, left)
+    first = flow = run(set())
+    best, most, evaluating = set[nn.Module](), _reached(model, first), set[nn.Module]()
+    while more := _owners_of_unreached(model, flow) - evaluating:
+        evaluating |= more
+        try:
+            flow = run(evaluating)
+        except SetupError:
+            break
+        if _reached(model, flow) > most and _ends_of(flow) == _ends_of(first):
+            best, most = set(evaluating), _reached(model, flow)
+    if not evaluating:
+        return first
+    flow = run(best)  # again, since each pass leaves its shapes in the layers
+    flow.may_skip = bool(best)
+    return flow
+
+
+def _reached(model: nn.Module, flow: Dataflow) -> set[Tensor]:
+    read = (model.get_parameter(node.parameter) for node in flow.nodes if node.parameter)
+    return {*read, *(parameter for layer in flow.called for parameter in layer.parameters())}
+
+
+def _owners_of_unreached(model: nn.Module, flow: Dataflow) -> set[nn.Module]:
+    unreached = set(model.parameters()) - _reached(model, flow)
+    modules = model.modules() if unreached else ()
+    return {module for module in modules if not unreached.isdisjoint(module.parameters())}
+
+
+def _ends_of(flow: Dataflow) -> object:
+    return flow.returned, [node.operation for node in flow.outputs]
+
+
+def _flow(
+    model: nn.Module,
+    layers: list[Layer],
+    example: Any,
+    left: Collection[str],
+    evaluating: set[nn.Module],
+) -> Dataflow:
     applied: set[str] = set()
     while True:
-        recorder, output = _record(model, layers, example, left, applied)
+        with _as_in_training(model, evaluating):
+            recorder, output = _record(model, layers, example, left, applied)
         flow = _read_graph(model, recorder, output, sequence_lengths(example))
         # Such a product reached the output, so it was no step in computing a weight after all.
         hidden = {name for node in flow.nodes for name in node.hidden_weights}
@@ -43,7 +90,8 @@ def _record(
 ) -> tuple[Recorder, Any]:
     with (
         calls.untouched(model),
-        _as_in_training(model),
+        # The same structure, whatever was drawn before.
+        separate_streams(next(model.parameters()).device, 0, "dry run"),
         _without_kept_graphs(model),
         torch.enable_grad(),
         closing(Recorder(model, layers, left, applied)) as recorder,
@@ -60,18 +108,20 @@ def _record(
                 f"The model fails on an example of shape {', '.join(map(str, shapes))}: "
                 f"{first_line(error)}"
             ) from error
+        stored = calls.tensors_in([list(vars(module).values()) for module in model.modules()])
+        recorder.stored = [tensor.grad_fn for tensor in stored]
     recorder.weights.finish(layers)
     return recorder, output
 
 
 @contextmanager
-def _as_in_training(model: nn.Module) -> Iterator[None]:
+def _as_in_training(model: nn.Module, evaluating: set[nn.Module]) -> Iterator[None]:
     """Training-only branches run, and frozen weights show in the graph."""
     modes = {module: module.training for module in model.modules()}
     frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad]
     for module in modes:
         # Batch statistics would refuse an example of one sample.
-        module.training = not isinstance(module, BatchNorm)
+        module.training = not (isinstance(module, BatchNorm) or module in evaluating)
     for parameter in frozen:
         parameter.requires_grad_(True)
     try:
@@ -140,6 +190,8 @@ def _read_graph(model: nn.Module, recorder: Recorder, output: Any, lengths: set[
     mark_steps(
         [node for key, node in recorder.marks.items() if key in nodes], recorder.called, lengths
     )
+    aside = [function for function in recorder.made if function and function not in nodes]
+    kept = [*ends, *recorder.stored, *(source for it in aside for source, _ in it.next_functions)]
     return Dataflow(
         nodes=list(nodes.values()),
         outputs=[nodes[end] for end in ends],
@@ -148,4 +200,5 @@ def _read_graph(model: nn.Module, recorder: Recorder, output: Any, lengths: set[
         called=list(recorder.called),
         vectors=vectors,
         interception=recorder.weights.interception,
+        kept={nodes[function] for function in kept if function in nodes},
     )

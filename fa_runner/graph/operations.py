@@ -12,10 +12,13 @@ def _nodes(operators: str) -> frozenset[str]:
     return frozenset(f"{name}Backward{n}" for name in operators.split() for n in range(6))
 
 
-MIXING = _nodes(
+PRODUCTS = _nodes(
     "Mm Bmm Mv Dot Vdot Addmm Addbmm Baddbmm Addmv Matmul Linear MkldnnLinear Trilinear GroupedMm "
     "SparseAddmm SparseMmReduceImpl SparseSampledAddmm SparseSparseMatmul Cdist Pdist "
-    "EuclideanDist Convolution ConvolutionOverrideable ConvTbc CudnnRnn MiopenRnn MkldnnRnnLayer "
+    "EuclideanDist Convolution ConvolutionOverrideable ConvTbc"
+)
+MIXING = PRODUCTS | _nodes(
+    "CudnnRnn MiopenRnn MkldnnRnnLayer "
     "LstmMps ThnnFusedGruCell ThnnFusedLstmCell ScaledDotProductCudnnAttention "
     "ScaledDotProductEfficientAttention ScaledDotProductFlashAttention "
     "ScaledDotProductFlashAttentionForCpu ScaledDotProductFusedAttentionOverrideable"

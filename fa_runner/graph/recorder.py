@@ -40,6 +40,8 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.marks: dict[Any, Node] = {}
+        self.made: list[Any] = []  # autograd's nodes, also those that lead to no output
+        self.stored: list[Any] = []  # and those of the tensors that modules hold afterwards
         self.called = Counter[Layer]()
         self.weights = WeightSearch(model, left, applied, self._hook_stand_in)
         self.functions = CallSearch()
@@ -87,6 +89,7 @@ class Recorder(TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
         self.weights.origins.follow(func, args, kwargs, result, stack)
+        self.made += [tensor.grad_fn for tensor in calls.tensors_in(result)]
         if self._in_exposure or not isinstance(result, Tensor):
             return result
         node = self.functions.called(func, result, stack)

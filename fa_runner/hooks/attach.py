@@ -15,6 +15,8 @@ from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.boundary import has_rule
 from fa_runner.hooks.circuit import family_of
 from fa_runner.hooks.guards import SHARDED
+from fa_runner.hooks.late_checks import LateChecks
+from fa_runner.hooks.own_prediction import drop_own_prediction
 from fa_runner.hooks.padding import attention_mask
 from fa_runner.layers.calls import tensors_in
 from fa_runner.layers.discovery import find_layers
@@ -49,6 +51,7 @@ def attach(
     input) and at the outputs of residual blocks, inside which `inner` applies: FA, with a warning,
     if none is given. `output` names the module that gives the logits. `options` go to the rule.
     """
+    drop_own_prediction(model)
     _require_attachable(model)
     require_choice("tap_position", tap_position, ("activation", "input"))
     patterns = {**(layers or {}), **dict.fromkeys(_names(backprop), "BP")}
@@ -101,7 +104,7 @@ def _plan_with_clear_batch(plan_for: Callable[[Any], Plan], example: Any) -> tup
 
 
 def _samples(example: Any, flow: Dataflow) -> int | None:
-    mask = attention_mask(example) if isinstance(example, Mapping) else None
+    mask = attention_mask(example, LateChecks()) if isinstance(example, Mapping) else None
     shapes = [*([] if mask is None else [mask.shape]), *flow.returned]
     shapes += [tensor.shape for tensor in tensors_in(example)]
     return next((shape[0] for shape in shapes if shape), None)

@@ -13,6 +13,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.boundary import Boundary
 from fa_runner.hooks.circuit import Circuit
 from fa_runner.hooks.fixed_point import FixedPointBiases
+from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.moved_taps import with_moved_taps
 from fa_runner.hooks.passes import NOTHING, Given, LossFunction, PassState, Probe
 from fa_runner.hooks.path import Board, Path
@@ -21,6 +22,7 @@ from fa_runner.layers.exposed import ExposedForward
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.wiring_table import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
+from fa_runner.torch_compat import next_serial_number
 
 Indices = Tensor | Sequence[int] | None
 
@@ -45,12 +47,13 @@ class AttachedRule:
         self.sums_biases_exactly = bias_fraction_bits is not None
         self._biases = None
         if bias_fraction_bits is not None:
-            self._biases = FixedPointBiases(plan.layers, bias_fraction_bits, self._state)
+            self._biases = FixedPointBiases(plan, bias_fraction_bits, self._state)
+        self._boundary = Boundary(self.board, self.circuit)
         self._handles: list[Any] = [
             *exposures,
             *self.circuit.install(),
             *(self._biases.install() if self._biases else []),
-            *Boundary(self.board, self.circuit).install(),
+            *self._boundary.install(),
         ]
         for parameter in plan.frozen:
             parameter.grad = None
@@ -79,7 +82,11 @@ class AttachedRule:
 
     @property
     def has_unreached_layers(self) -> bool:
-        return len(self.plan.layers) > len(self.plan.flow.called)
+        return self.plan.flow.may_skip or len(self.plan.layers) > len(self.plan.flow.called)
+
+    @property
+    def has_own_prediction(self) -> bool:
+        return self.plan.assignment.default.has_own_prediction()
 
     @property
     def suits_wrappers(self) -> bool:
@@ -119,12 +126,24 @@ class AttachedRule:
 
     @property
     def loss_scale(self) -> float | Tensor:
-        """The factor on the loss, for the rules whose signal does not scale with it."""
-        return self._state.loss_scale
+        """The factor on a mean loss. It counts only where the loss cannot be read."""
+        stated = self.board.losses.reader.stated_scale
+        return 1.0 if stated is None else stated
 
     @loss_scale.setter
     def loss_scale(self, scale: float | Tensor) -> None:
-        self._state.loss_scale = scale
+        self.board.losses.reader.stated_scale = scale
+
+    def set_trainer_scale(self, scale: float | Tensor) -> None:
+        """The factor that a callback's trainer puts on the loss, on top of `loss_scale`."""
+        self.board.losses.reader.trainer_scale = scale
+
+    def serve_runner(self, loss: StandardLoss | None) -> None:
+        """In fa-run the loss is a mean that sees only the logits. A built-in one is not read."""
+        self._state.in_runner, self.loss_scale = True, 1.0
+        self.board.losses.reader.declared = loss
+        if not self.plan.assignment.default.owns_pass:
+            self._boundary.unseen_passes.remove()
 
     def set_targets(
         self, targets: Tensor, indices: Indices = None, mask: Tensor | None = None
@@ -141,6 +160,15 @@ class AttachedRule:
                     f"not {tuple(mask.shape)}."
                 )
         self._state.offered = Given(torch.as_tensor(targets), rows, mask)
+
+    def keep_targets(self, targets: Tensor, indices: Indices, mask: Tensor | None) -> None:
+        """As `set_targets`, for every pass that is given none, until `drop_targets`."""
+        self.set_targets(targets, indices, mask)
+        self._state.standing = self._state.offered
+
+    def drop_targets(self) -> None:
+        self._state.standing = self._state.offered = NOTHING
+        self.set_trainer_scale(1.0)
 
     def backward(
         self,
@@ -169,7 +197,7 @@ class AttachedRule:
         try:
             output, loss = train(self.circuit.main, calls.caller(network), x)
         finally:
-            state.offered = NOTHING
+            state.offered = state.standing
         if through is None and not state.probing:
             average_gradients(self.model.parameters())
         return output, loss.detach()
@@ -187,10 +215,12 @@ class AttachedRule:
     def paused(self) -> Iterator[None]:
         """Passes made inside get backprop's gradient, in every layer."""
         self._freeze(False)
+        first = next_serial_number()
         try:
             with self._state.having(paused=True):
                 yield
         finally:
+            self._state.makers.add(first)
             self._freeze(not self._state.paused)
 
     @contextmanager
@@ -199,7 +229,7 @@ class AttachedRule:
         state, saved = self._state, {key: v.clone() for key, v in self.state_dict().items()}
         probe = Probe(inputs)
         try:
-            changed = {"probing": True, "probe": probe, "loss_scale": 1.0}
+            changed = {"probing": True, "probe": probe}
             # Restoring the random streams gives every probe the same dropout masks.
             with (
                 state.having(**vars(state) | changed),
@@ -213,7 +243,7 @@ class AttachedRule:
     def remove(self) -> None:
         """Leave the model as it was before `attach`."""
         self._freeze(False)
-        for handle in self._handles:
+        for handle in reversed(self._handles):
             handle.remove()
         self._handles = []
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fa_runner.hooks.loss.loop_loss import LoopLoss
 from fa_runner.hooks.padding import real_units
-from fa_runner.hooks.passes import Given
 from fa_runner.hooks.path import Board
 from fa_runner.hooks.tapped import Arrival, TappedPath
 from fa_runner.layers import calls
@@ -36,14 +36,16 @@ class DirectPath(TappedPath):
     def learned_at(self, tap: Tap) -> list[Tensor]:
         return [self.board.feedback[tap.name].matrix] if self.rule.learns_feedback else []
 
-    def gradients(self, error: Tensor, given: Given, arrivals: Sequence[Arrival]) -> list[Tensor]:
+    def gradients(self, error: Tensor, loss: LoopLoss, arrivals: Sequence[Arrival]) -> list[Tensor]:
         rows = self.readout.rows(error)
         if self._last:
             rows = rows @ self._last.as_matrix(self._last.weight.detach())[0].to(rows.dtype)
-        source = calls.as_type(self.rule.source(rows, self.batch(error, given)), error.dtype)
-        signals, updates = [], []
+        source = self.rule.source(rows, self.batch(loss))
+        if (counted := loss.counted_rows()) is not None:
+            source = source * counted
+        source, signals, updates = calls.as_type(source, error.dtype), [], []
         for tap, shape, activity in arrivals:
-            real, vector = real_units(tap, shape, given.mask), tap.fold(source)
+            real, vector = real_units(tap, shape, loss.given.mask), tap.fold(source)
             signal = self._send(tap, vector, shape)
             signals.append(signal if real is None else signal * real)
             if activity is not None and self.rule.learns_feedback:

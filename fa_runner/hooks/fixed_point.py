@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, listing
+from fa_runner.graph.dataflow import upstream
 from fa_runner.hooks.passes import PassState
 from fa_runner.layers.base import Layer
 from fa_runner.layers.watch import Listener, Watcher
+from fa_runner.planning.plan import Plan
 
 
 class FixedPointBiases:
@@ -18,11 +20,16 @@ class FixedPointBiases:
     Integer addition is associative, so the sum does not depend on order, threads or device.
     """
 
-    def __init__(self, layers: list[Layer], bits: int, state: PassState) -> None:
+    def __init__(self, plan: Plan, bits: int, state: PassState) -> None:
         if bits not in range(63):
             raise SetupError(f"bias_fraction_bits must be a whole number from 0 to 62, not {bits}.")
+        if loose := _biases_outside_layers(plan):
+            raise SetupError(
+                f"bias_fraction_bits cannot sum the gradient of {listing(loose)}, which is added "
+                "after its layer. Pass it as the bias, as in F.linear(x, w, b)."
+            )
         self.sums: dict[str, Tensor] = {}
-        self._layers = [ly for ly in layers if ly.bias is not None and ly.bias.requires_grad]
+        self._layers = [ly for ly in plan.layers if ly.bias is not None and ly.bias.requires_grad]
         self._unit, self._state = 2.0**bits, state
         self._running: dict[int, tuple[Tensor, float]] = {}  # by bias: the sum, and a bound on it
 
@@ -56,3 +63,14 @@ class FixedPointBiases:
             return gradient
         self.sums[layer.name] = self._running.pop(id(layer.bias))[0]
         return (self.sums[layer.name].double() / self._unit).to(gradient.dtype)
+
+
+def _biases_outside_layers(plan: Plan) -> list[str]:
+    """Such as the b of `x @ w + b`."""
+    found = []
+    for node in plan.flow.nodes:
+        if node.operation == "AddBackward0" and node.reads:
+            below = upstream([node], lambda source: not source.port)
+            if any(source.layer and source.layer.bias is None for source in below):
+                found += [name for name in node.reads if name in plan.flow.vectors]
+    return found

@@ -26,6 +26,8 @@ class Guards:
             for layer in plan.detached_layers()
             if accounted.isdisjoint(layer.weight_parameters())
         ]
+        trained = (ly for ly in plan.layers if ly not in plan.flow.called and plan.taps)
+        self._unplanned = [layer for layer in trained if not plan.assignment[layer.name].relays]
         self._is_backprop = plan.assignment.is_backprop
 
     def begin_pass(self) -> None:
@@ -45,6 +47,13 @@ class Guards:
 
     def end_pass(self, output: Any) -> None:
         called = self._state.called
+        if late := [ly for ly in self._unplanned if ly in called and ly.weight.requires_grad]:
+            reached = _leaves(output)
+            for layer in (layer for layer in late if layer.weight not in reached):
+                raise RuntimeError(
+                    f"No signal reaches '{layer.name}', which the example did not use. Attach the "
+                    "rule with an example that does."
+                )
         idle = {
             p: ly.name for ly in self._layers if ly not in called for p in ly.weight_parameters()
         }

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fa_runner.errors import SetupError
+from fa_runner.hooks.loss.head_loss import HeadLoss
+from fa_runner.hooks.loss.loop_loss import LoopLoss
 from fa_runner.hooks.padding import real_units
-from fa_runner.hooks.passes import Given
 from fa_runner.hooks.path import Board, Stateful
 from fa_runner.hooks.tapped import Arrival, TappedPath
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.base import Batch
 from fa_runner.rules.feedback import Channel
 from fa_runner.rules.tap_rule import Site, TapRule, Visit
-from fa_runner.streams import derive_seed, global_streams_restored
+from fa_runner.streams import separate_streams
 
 
 class HeadPath(TappedPath):
@@ -29,21 +29,23 @@ class HeadPath(TappedPath):
         self.sites = [Site(tap.name, tap.units, self.readout.outputs) for tap in self.taps]
         self._channels = {t.name: Channel(t.name, rule.limits, board.seed) for t in self.taps}
         self._heads: dict[str, nn.Module] = {}
+        self._learned: dict[str, list[nn.Parameter]] = {}
+        self._placed: tuple[torch.device, torch.dtype] | None = None
         for tap, site in zip(self.taps, self.sites, strict=True):
             if self.readout.per_position and not tap.aligned:
                 raise SetupError(
                     f"{rule.name} needs a target for each row of tap '{tap.name}', which lacks "
                     "the output's positions. Choose other taps with taps=[...]."
                 )
-            with global_streams_restored(board.reference.device), torch.device("cpu"):
-                torch.manual_seed(derive_seed(board.seed, "head", tap.name))
-                if (head := rule.head(site)) is not None:
-                    self._heads[tap.name] = head
-        self._learned = {
-            name: [parameter for parameter in head.parameters() if parameter.requires_grad]
-            for name, head in self._heads.items()
-        }
-        self._placed: tuple[torch.device, torch.dtype] | None = None
+            with separate_streams(board.reference.device, board.seed, "head", tap.name):
+                with torch.device("cpu"):
+                    head = rule.head(site)
+                if head is not None:
+                    self.own(tap.name, head)
+
+    def own(self, name: str, module: nn.Module) -> None:
+        """A head, or another module that is trained and saved with the rule."""
+        self._heads[name], self._placed = module, None
         self.follow_model()
 
     def follow_model(self) -> None:
@@ -70,57 +72,37 @@ class HeadPath(TappedPath):
     def learned_at(self, tap: Tap) -> list[Any]:
         return self._learned.get(tap.name, [])
 
-    def gradients(self, error: Tensor, given: Given, arrivals: Sequence[Arrival]) -> list[Any]:
-        batch, signals, updates = self.batch(error, given), [], []
+    def gradients(self, error: Tensor, loss: LoopLoss, arrivals: Sequence[Arrival]) -> list[Any]:
+        batch, signals, updates = self.batch(loss), [], []
         for tap, _, activity in arrivals:
             assert activity is not None
-            rows = _Rows(tap, activity, given.mask)
+            rows = _Rows(tap, activity, loss.given.mask)
+            task_loss = HeadLoss(loss, self.rule.head_loss, rows)
             with torch.enable_grad():
-                signal, *learned = self._teach(tap, self._visit_of(rows, error, given, batch))
+                visit = self._visit_of(rows, error, batch, task_loss)
+                signal, *learned = self._teach(tap, visit, task_loss)
             signals.append(None if signal is None else rows.as_tapped(signal))
             updates += learned
         return signals + updates
 
-    def _teach(self, tap: Tap, visit: Visit) -> list[Tensor | None]:
+    def _teach(self, tap: Tap, visit: Visit, task_loss: HeadLoss) -> list[Tensor | None]:
         signal, objective = self.rule.signal(visit), self.rule.objective(visit)
         learned = self.learned_at(tap)
         wanted = [visit.activity, *learned] if signal is None else learned
         found: list[Tensor | None] = [None] * len(wanted)
         if objective is not None and wanted:
-            scaled = objective * self.state.loss_scale
+            scaled = task_loss.scaled(objective)
             found = list(torch.autograd.grad(scaled, wanted, allow_unused=True))
         return found if signal is None else [signal.detach(), *found]
 
-    def _visit_of(self, rows: "_Rows", error: Tensor, given: Given, batch: Batch) -> Visit:
+    def _visit_of(self, rows: "_Rows", error: Tensor, batch: Batch, task_loss: HeadLoss) -> Visit:
         name, dtype = rows.tap.name, self.board.reference.dtype
-        if batch.targets is not None:
-            batch = replace(batch, targets=rows.spread(batch.targets).to(dtype))
-
-        def task_loss(logits: Tensor) -> Tensor:
-            assert given.targets is not None
-            targets = given.targets.to(logits.device)
-            if not rows.tap.aligned:
-                logits, targets = logits.view(-1, *error.shape[1:]), rows.spread(targets)
-            elif rows.kept is None:
-                logits = logits.view(error.shape)
-            else:
-                logits, targets = logits[None], rows.spread(targets)[None]
-            return self._task_loss(logits, targets, given)
-
+        targets = None if batch.targets is None else rows.spread(batch.targets).to(dtype)
+        batch = replace(batch, targets=targets, lay_out=rows.for_activity)
         activity = rows.activity.to(dtype).detach().requires_grad_()
         errors = rows.spread(self.readout.rows(error)).to(dtype)
         head, channel = self._heads.get(name), self._channels[name]
         return Visit(name, activity, head, errors, batch, task_loss, channel)
-
-    def _task_loss(self, logits: Tensor, targets: Tensor, given: Given) -> Tensor:
-        if self.rule.head_loss:
-            return self.rule.head_loss(logits, targets)
-        if given.loss_fn and not self.readout.module:  # so it takes the logits
-            return given.loss_fn(logits, targets) / self.state.loss_scale
-        if not self.readout.is_labels(targets):
-            return F.mse_loss(logits, targets.reshape(logits.shape).to(logits.dtype))
-        logits = logits.movedim(-1, 1) if self.readout.per_position else logits
-        return F.cross_entropy(logits, targets.clamp(min=-1), ignore_index=-1)
 
     # A rule differentiates within the backward pass, which the compiler cannot follow.
     _join = torch.compiler.disable(TappedPath._join)
@@ -150,6 +132,12 @@ class _Rows:
         else:
             values = values.repeat_interleave(self._shape[1:-1].numel(), 0)
         return values if self.kept is None else values[self.kept]
+
+    def for_activity(self, weights: Tensor) -> Tensor:
+        """One number for each row, which broadcasts to `activity`."""
+        return self.spread(weights.mean(-1)).view(
+            len(self.activity), *[1] * (self.activity.ndim - 1)
+        )
 
     def as_tapped(self, signal: Tensor) -> Tensor:
         if self.kept is not None:

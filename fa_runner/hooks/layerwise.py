@@ -4,11 +4,11 @@ The input is detached before the layer runs, so the native kernel gives the outp
 weight's gradient, and δW is never computed.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.cut import Detacher
@@ -20,7 +20,7 @@ from fa_runner.layers.advice import pasteable
 from fa_runner.layers.base import Layer
 from fa_runner.rules.base import LayerwiseRule
 from fa_runner.rules.feedback import Feedback
-from fa_runner.torch_compat import in_backward
+from fa_runner.torch_compat import in_backward, next_serial_number
 
 
 class LayerwisePath(Path):
@@ -96,17 +96,17 @@ class _ThroughFeedback(torch.autograd.Function):
         ctx: Any, output: Tensor, inputs: Tensor, relay: "_Relay", real: Tensor | None
     ) -> Tensor:
         ctx.relay, ctx.shape, ctx.real = relay, inputs.shape, real
+        ctx.layer = relay.layer.as_last_called()
         return calls.alias(output)
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, Tensor, None, None]:
         relay, shape = ctx.relay, ctx.shape
         refuse_second_derivative(relay.path.rule.name)
-        relay.path.state.witness()
         if not torch.compiler.is_compiling():
             relay.path.refresh_if_stale()
             relay.path.refresh_if_due(relay.feedback)
-        signal = relay.feedback.send(delta, lambda d, b: relay.layer.input_gradient(d, shape, b))
+        signal = relay.feedback.send(delta, lambda d, b: ctx.layer.input_gradient(d, shape, b))
         return delta, signal if ctx.real is None else signal * ctx.real, None, None
 
 
@@ -114,46 +114,36 @@ class _Relay(Detacher):
     def __init__(self, layer: Layer, path: LayerwisePath, feedback: Feedback) -> None:
         super().__init__(layer, path.board)
         self.path, self.feedback = path, feedback
-        self._inputs: Tensor | None = None
-        self._detached: Tensor | None = None
 
-    def install(self) -> list[Any]:
-        return [
-            *super().install(),
-            self.layer.module.register_forward_hook(self._join, prepend=True),
-        ]
-
-    def _detach(self, module: nn.Module, args: Any, kwargs: Any) -> calls.Arguments | None:
-        detached = super()._detach(module, args, kwargs)
-        self._inputs = None if detached is None else calls.first_input(args, kwargs)
-        self._detached = None if detached is None else calls.first_input(*detached)
-        # A part of the model that is called on its own has missed the start of the pass.
-        if not self._state.open and self._state.active and not in_backward():
-            rule = self.path.rule
-            if rule.learns_feedback:
-                raise RuntimeError(f"{rule.name} can learn only in a call of the whole model.")
-            self.feedback.follow(self.layer.weight)
-            self._state.unwatched = True
-            if self.path.board.model.training:
-                self.path.refresh(self.feedback)
-            else:
-                self.path._stale = True
-                self.path._due.add(self.feedback)
-        elif self.feedback.layer is self.layer and self._state.training and self._state.active:
+    def _call(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        state, inputs = self._state, self._live_input(args, kwargs)
+        alone = not state.open and state.active and not in_backward()
+        if alone:
+            self._begin_part()
+        elif self.feedback.layer is self.layer and state.training and state.active:
             self.path.refresh_if_due(self.feedback)
-        return detached
-
-    def _join(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        inputs, detached = self._inputs, self._detached
-        self._inputs = self._detached = None
+        first = next_serial_number() if alone and not torch.compiler.is_compiling() else None
         if inputs is None:
-            return output
-        if args and args[0] is not detached:
-            raise RuntimeError(
-                f"A hook changes the input of '{self.layer.name}' where the rule cannot see it. "
-                "Register that hook before attaching the rule."
-            )
-        # δ is zero at padding, but noise would not be.
-        noisy = self.feedback.limits.noisy
-        real = real_rows(self.layer, inputs, self.path.board) if noisy else None
-        return _ThroughFeedback.apply(output, inputs, self, real)
+            output = forward(*args, **kwargs)
+        else:
+            output = calls.on_first_input(forward, inputs.detach(), args, kwargs)
+            # δ is zero at padding, but noise would not be.
+            noisy = self.feedback.limits.noisy
+            real = real_rows(self.layer, inputs, self.path.board) if noisy else None
+            output = _ThroughFeedback.apply(output, inputs, self, real)
+        if first is not None:
+            state.makers.add(first)
+        return output
+
+    def _begin_part(self) -> None:
+        """A part of the model that is called on its own has missed the start of the pass."""
+        rule = self.path.rule
+        if rule.learns_feedback:
+            raise RuntimeError(f"{rule.name} can learn only in a call of the whole model.")
+        self._state.compiled |= torch.compiler.is_compiling()
+        self.feedback.follow(self.layer.weight)
+        if self.path.board.model.training:
+            self.path.refresh(self.feedback)
+        else:
+            self.path._stale = True
+            self.path._due.add(self.feedback)

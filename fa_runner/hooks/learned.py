@@ -1,6 +1,7 @@
 """Keeping a rule's own parameters in step with the user's optimizer."""
 
 import functools
+import warnings
 import weakref
 from typing import Any, ClassVar
 
@@ -13,6 +14,13 @@ from fa_runner.hooks.circuit import Circuit
 from fa_runner.hooks.path import Board
 from fa_runner.ranks import average_over_ranks
 from fa_runner.torch_compat import version
+
+_STEPS_TO_DECAY = 10
+_NEEDS_DECAY = (
+    "KP's feedback approaches the weights only through a decay that both share. Give the optimizer "
+    "the same weight_decay for model.parameters() and rule.parameters(), such as 1 under AdamW or "
+    "3e-3 under SGD."
+)
 
 
 class Learned:
@@ -32,6 +40,9 @@ class Learned:
         self._stepped: set[str] = set()
         self._unproven = set(self._own)
         self._weights_stepped = False
+        self._state = board.state
+        self._undecided = set(self._twins) & set(self._own)  # not yet seen to decay
+        self._gaps: dict[str, tuple[int, float]] = {}  # their steps so far, and the first ‖W − B‖
         self._versions: tuple[int, dict[str, int]] | None = None
 
     def install(self) -> list[Any]:
@@ -73,14 +84,16 @@ class Learned:
 
         def settle() -> Any:
             loss = closure() if closure else None  # it makes the passes of this step
-            held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            held = {id(p): group for group in optimizer.param_groups for p in group["params"]}
             for learned in list(Learned._watched):
                 learned._before_step(held)
             return loss
 
         return (args[:1], {**kwargs, "closure": settle}) if closure else settle()
 
-    def _before_step(self, held: set[int]) -> None:
+    def _before_step(self, held: dict[int, dict[str, Any]]) -> None:
+        if self._undecided and not self._state.in_runner:
+            self._require_decay(held)
         self._weights_stepped |= any(id(weight) in held for weight in self._weights)
         for name, parameter in self._own.items():
             twin = self._twins.get(name)
@@ -93,6 +106,25 @@ class Learned:
             if id(parameter) in held:
                 self._stepped.add(name)
                 self._unproven.discard(name)
+
+    def _require_decay(self, held: dict[int, dict[str, Any]]) -> None:
+        """The loop may apply a decay by hand, which shows only after some steps."""
+        for name in [name for name in self._undecided if id(self._own[name]) in held]:
+            pair = self._own[name], self._twins[name]
+            decays = {held[id(p)].get("weight_decay", 0) for p in pair if id(p) in held}
+            if len(decays) > 1:
+                raise RuntimeError(f"B and W of '{name}' have different decays. {_NEEDS_DECAY}")
+            steps, first = self._gaps.get(name, (0, 0.0))
+            if any(decays) or pair[0].is_meta:
+                self._undecided.remove(name)
+            elif steps < _STEPS_TO_DECAY:
+                if not self._gaps:
+                    warnings.warn(f"The optimizer has no decay. {_NEEDS_DECAY}", stacklevel=2)
+                self._gaps[name] = steps + 1, first if steps else _gap(*pair)
+            elif _gap(*pair) > (1 - 1e-6) * first > 0:
+                raise RuntimeError(f"B has come no closer to W at '{name}'. {_NEEDS_DECAY}")
+            else:
+                self._undecided.remove(name)
 
     def _require_steps(self) -> None:
         """Version counters show updates that were made by hand, with no optimizer."""
@@ -107,6 +139,11 @@ class Learned:
                     "Give the optimizer [*model.parameters(), *rule.parameters()]."
                 )
         self._versions, self._weights_stepped = (weights, own), False
+
+
+@torch.no_grad()
+def _gap(matrix: Tensor, weight: Tensor) -> float:
+    return float((matrix - weight).double().norm())
 
 
 def _copy_grad(matrix: Tensor, weight: Tensor) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa_runner.hooks.late_checks import LateChecks
 from fa_runner.hooks.path import Board
 from fa_runner.layers.base import Layer
 from fa_runner.planning.taps import Tap
 
 
-def attention_mask(kwargs: Mapping[str, Any]) -> Tensor | None:
+def attention_mask(kwargs: Mapping[str, Any], checks: LateChecks) -> Tensor | None:
     mask = kwargs.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         return None
@@ -19,13 +20,15 @@ def attention_mask(kwargs: Mapping[str, Any]) -> Tensor | None:
     if any(key.startswith("decoder_") for key in kwargs):
         return None
     # An additive mask is 0 where it is real. Otherwise 0 is padding, and the rest may be segments.
-    real = mask if mask.dtype == torch.bool else torch.where(mask.min() < 0, mask > -1, mask > 0)
-    if not torch.compiler.is_compiling() and not real.any(1).all():
-        if mask.is_floating_point() and not mask.any():
-            return None  # additive, with no padding
-        raise RuntimeError(
+    real = mask
+    if mask.dtype != torch.bool:
+        additive = (mask.min() < 0) | (~mask.any() & mask.is_floating_point())
+        real = torch.where(additive, mask > -1, mask > 0)
+    if not torch.compiler.is_compiling():
+        checks.require(
+            real.any(1).all(),
             "attention_mask leaves a sample no real position, so it may mean the opposite. "
-            "Give the rule one that is false at padding: rule.set_targets(y, mask=...)."
+            "Give the rule one that is false at padding: rule.set_targets(y, mask=...).",
         )
     return real
 
@@ -39,25 +42,47 @@ def real_units(tap: Tap, shape: tuple[int, ...], mask: Tensor | None) -> Tensor 
     return real if fits else None
 
 
-def real_rows(layer: Layer, tensor: Tensor, board: Board, call: int | None = None) -> Tensor | None:
-    """The same for the input or the output of a call of the layer, by default its latest."""
+def real_rows(layer: Layer, tensor: Tensor, board: Board) -> Tensor | None:
+    """The same for the input or the output of the layer's latest call."""
     mask = board.state.taken.mask
     if mask is None:
         return None
+    return at_positions(layer, tensor.shape, mask, board, board.state.called[layer] - 1)
+
+
+def at_samples(layer: Layer, shape: torch.Size, values: Tensor, board: Board) -> Tensor | None:
+    """A value for each sample, to broadcast to a layer's input or output. None if none fits."""
+    samples, sequence = len(values), layer.channel_axis == -1 and len(shape) == 3
+    fits_second = sequence and shape[1] == samples
+    if fits_second and (shape[0] != samples or _is_time_first(layer, board.plan.samples)):
+        return values[None, :, None]
+    if len(shape) > 1 and shape[0] == samples:
+        return values.view(-1, *[1] * (len(shape) - 1))
+    if len(shape) == 2 and shape[0] % samples == 0:
+        return at_positions(layer, shape, values[:, None].expand(-1, shape[0] // samples), board, 0)
+    return None
+
+
+def at_positions(
+    layer: Layer, shape: torch.Size, mask: Tensor, board: Board, call: int
+) -> Tensor | None:
+    """Likewise for values of the shape (batch, positions), in the layer's call of this number."""
     samples, positions = mask.shape
+    if layer.routed:
+        return None
     if layer.channel_axis == -2:
-        return mask[:, None] if (len(tensor), tensor.shape[-1]) == mask.shape else None
+        return mask[:, None] if (shape[0], shape[-1]) == mask.shape else None
     if layer.channel_axis != -1:
         return None
-    if tensor.ndim == 3:
-        fitting = [m for m in (mask, mask.T) if m.shape == tensor.shape[:2]]
+    if len(shape) == 3:
+        fitting = [m for m in (mask, mask.T) if m.shape == shape[:2]]
         if len(fitting) == 2 and _is_time_first(layer, board.plan.samples):
             return mask.T[..., None]
         return fitting[0][..., None] if fitting else None
-    if layer.steps and tensor.shape[:-1] == (samples,):
-        step = (board.state.called[layer] - 1 if call is None else call) % positions
+    if layer.steps and shape[:-1] == (samples,):
+        step = call % positions
         return mask[:, step if layer.steps > 0 else -1 - step, None]
-    if tensor.shape[:-1] == (mask.numel(),):
+    if shape[:-1] == (mask.numel(),):
         return (mask.T if layer.time_major else mask).reshape(-1, 1)
     return None
 

@@ -6,9 +6,11 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from fa_runner.hooks.loss.loop_loss import Losses
 from fa_runner.hooks.passes import PassState
 from fa_runner.layers.base import Layer
 from fa_runner.planning.plan import Plan
+from fa_runner.planning.readout import Readout
 from fa_runner.rules.base import Rule
 from fa_runner.rules.feedback import Feedback
 
@@ -32,6 +34,9 @@ class Board:
     def __post_init__(self) -> None:
         # All that belongs to no layer takes this parameter's device and type.
         self.reference = next(p for p in self.model.parameters() if p.is_floating_point())
+        # Where the logits are not known, no rule is allowed that would ask about the loss.
+        readout = self.plan.readout or Readout("", 0, per_position=False)
+        self.losses = Losses(readout, self.state.checks)
 
     def follow_model(self) -> None:
         for link in self.feedback.values():

@@ -2,15 +2,26 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fa_runner.graph.ports import hook_output, hook_port
+from fa_runner.hooks.gates import gate
 from fa_runner.hooks.heads import HeadPath
 from fa_runner.hooks.padding import real_rows
+from fa_runner.layers.base import Layer
 from fa_runner.planning.layer_taps import LayerTap, layer_tap
 from fa_runner.rules.pass_rule import AtTap
+
+
+class Entry(NamedTuple):
+    """Where a signal for an activity enters the graph."""
+
+    tensor: Tensor
+    real: Tensor | None = None  # which parts of it are no padding
+    layer: Layer | None = None  # None at a tap
 
 
 class Recorder:
@@ -22,7 +33,7 @@ class Recorder:
         self._on, self._at_tap = on, at_tap
         self.logits: Tensor | None = None
         self.activities: dict[str, Tensor] = {}
-        self.entries: dict[str, tuple[Tensor, Tensor | None]] = {}  # with which parts are real
+        self.entries: dict[str, Entry] = {}
 
     def install_before(self) -> list[Any]:
         path, plan = self._path, self._path.board.plan
@@ -47,7 +58,7 @@ class Recorder:
 
     def _keep(self, name: str, activity: Tensor) -> Tensor:
         if self._on:
-            self.activities[name], self.entries[name] = activity, (activity, None)
+            self.activities[name], self.entries[name] = activity, Entry(activity)
         return activity
 
     def _change(self, name: str, activity: Tensor) -> Tensor:
@@ -57,13 +68,18 @@ class Recorder:
         self.logits = logits if self._on else None
         return logits
 
+    @torch.compiler.disable
     def _enter(self, tap: LayerTap, tensor: Tensor) -> Tensor:
-        self._path.require_whole_model(f"Layer '{tap.layer.name}'")
+        self._path.state.require_whole_model("Layer", tap.layer.name)
         if not self._on:
             return tensor
         real = real_rows(tap.layer, tensor, self._path.board)
-        self.entries[_next_key(tap.layer.name, self.entries)] = tensor, real
-        return tensor.detach()
+        name, state = _next_key(tap.layer.name, self.entries), self._path.state
+        self.entries[name] = Entry(tensor, real, tap.layer)
+        if state.in_runner or not (state.active and tensor.requires_grad):
+            return tensor.detach()
+        state.gatekeeper.watch(name, gated := gate(tensor))  # so that a penalty gets through
+        return gated
 
     def _read(self, tap: LayerTap, tensor: Tensor) -> Tensor:
         if not self._on:

@@ -1,8 +1,10 @@
 """The rules that make the passes themselves, and the view of the model that they are given."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,16 +12,20 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.hooks.heads import HeadPath
-from fa_runner.hooks.padding import attention_mask, real_units
-from fa_runner.hooks.passes import NOTHING, Given
+from fa_runner.hooks.loss.loop_loss import LoopLoss
+from fa_runner.hooks.loss.reader import Backward
+from fa_runner.hooks.padding import at_samples, attention_mask, real_units
+from fa_runner.hooks.passes import NOTHING, Given, Maker
 from fa_runner.hooks.path import Board
-from fa_runner.hooks.recorder import Recorder
+from fa_runner.hooks.recorder import Entry, Recorder
 from fa_runner.hooks.refusals import refusing
-from fa_runner.hooks.tangents import carrying_tangents
+from fa_runner.hooks.tangents import carrying_tangents, fused_recurrences
 from fa_runner.layers import calls
 from fa_runner.rules.base import Batch
 from fa_runner.rules.feedback import Feedback
 from fa_runner.rules.pass_rule import AtTap, PassRule, Trace
+from fa_runner.streams import position_of_global_stream, seed_global_streams, separate_streams
+from fa_runner.torch_compat import next_serial_number, version
 
 
 class WholePassPath(HeadPath):
@@ -32,8 +38,11 @@ class WholePassPath(HeadPath):
         inputs = [node for node in board.plan.flow.nodes if node.is_model_input]
         has_one = len(inputs) == 1 and not self.readout.per_position
         self.input_shape = inputs[0].shape[1:] if has_one else None
-        self.recorder = Recorder(self)
-        rule.prepare(_Network(self, calls.caller(board.model), NOTHING))
+        self.fused = fused_recurrences(board.model, board.plan)
+        self.recorder, self._has_trained = Recorder(self), False
+        with separate_streams(board.reference.device, board.seed, "prepare"):
+            rule.prepare(_Network(self, calls.caller(board.model), NOTHING, preparing=True))
+        self._refuse_untrained()
 
     def install(self) -> list[Any]:
         return [*self.recorder.install_before(), *super().install(), *self.recorder.install_after()]
@@ -47,16 +56,45 @@ class WholePassPath(HeadPath):
         given, targets = self.state.offered, self.state.offered.targets
         assert targets is not None
         if given.mask is None:
-            given = given._replace(mask=attention_mask(calls.as_arguments(inputs)[1]))
+            mask = attention_mask(calls.as_arguments(inputs)[1], self.state.checks)
+            given = given._replace(mask=mask)
         self.board.follow_model()
+        self.follow_model()
+        network, known = _Network(self, call, given), dict(vars(self.rule))
         with self.state.having(driven=True):
-            return self.rule.train(_Network(self, call, given), inputs, targets)
+            result = self.rule.train(network, inputs, targets)
+        network.move_streams_on()
+        if not self._has_trained or any(known.get(k) is not v for k, v in vars(self.rule).items()):
+            self._refuse_untrained()
+        self._has_trained = True
+        return result
 
     def predict(self, call: Callable[[Any], Any], inputs: Any) -> Any:
-        if not self.rule.defines("predict", PassRule):
+        if not self.rule.has_own_prediction():
             return call(inputs)
         self.board.follow_model()
+        self.follow_model()
         return self.rule.predict(_Network(self, call, NOTHING), inputs)
+
+    def _refuse_untrained(self) -> None:
+        """A rule may also step a module by an optimizer of its own."""
+        held = list(_held_by(self.rule, set()))
+        groups = (
+            g for it in held if isinstance(it, torch.optim.Optimizer) for g in it.param_groups
+        )
+        stepped = {
+            *self.parameters().values(),
+            *self.board.model.parameters(),
+            *(parameter for group in groups for parameter in group["params"]),
+        }
+        for name, value in vars(self.rule).items():
+            found = (it for it in _held_by(value, set()) if isinstance(it, nn.Parameter))
+            if any(it.requires_grad and it not in stepped for it in found):
+                raise SetupError(
+                    f"Nothing would train or save {self.rule.name}'s self.{name}. In prepare, pass "
+                    "its module to network.own(name, module); or if it is meant to stay as it is, "
+                    "call requires_grad_(False)."
+                )
 
     def _at_readout(self, module: nn.Module, args: Any, output: Any) -> Any:
         if self.state.driven or not (self.state.open and self.state.active):
@@ -68,11 +106,31 @@ class WholePassPath(HeadPath):
         return calls.map_first_output(output, partial(refusing, message=message))
 
 
+def _held_by(value: Any, seen: set[int]) -> Iterator[Any]:
+    """All that can be reached through containers and attributes, but for our own objects."""
+    if id(value) in seen or isinstance(value, type | ModuleType | Feedback | _Network):
+        return
+    seen.add(id(value))
+    yield value
+    if isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _held_by(item, seen)
+    elif not isinstance(value, Tensor):
+        for item in getattr(value, "__dict__", {}).values():
+            yield from _held_by(item, seen)
+
+
 class _Network:
-    def __init__(self, path: WholePassPath, call: Callable[[Any], Any], given: Given) -> None:
-        self._path, self._call, self._given = path, call, given
-        self._entries: dict[str, tuple[Tensor, Tensor | None]] = {}
+    def __init__(
+        self, path: WholePassPath, call: Callable[[Any], Any], given: Given, preparing: bool = False
+    ) -> None:
+        self._path, self._call, self._given, self._preparing = path, call, given, preparing
+        self._entries: dict[str, Entry] = {}
         self._logits: dict[int, Tensor] = {}  # each trace's, as the model laid them out
+        self._backwards: dict[Tensor, Backward] = {}  # by those logits
+        self._has_run, self._calls_at_taps = False, 0
         self.sites, self.outputs = path.sites, path.readout.outputs
         self.input_shape = path.input_shape
 
@@ -80,19 +138,26 @@ class _Network:
         board = self._path.board
         return board.draw(name, board.reference.new_empty(self.outputs, *shape), self._path.rule)
 
+    def own(self, name: str, module: nn.Module) -> nn.Module:
+        if not self._preparing:
+            raise SetupError("Call network.own in prepare, before the optimizer is made.")
+        self._path.own(name, module)
+        return module
+
     def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
         board = self._path.board
-        for_tangents = carrying_tangents(board.plan.layers) if at_tap else contextlib.nullcontext()
+        for_tangents = carrying_tangents(board.plan.layers, self._path.fused)
         with (
             board.state.having(paused=True, observing=True),
             calls.untouched(board.model),
-            for_tangents,
+            for_tangents if at_tap else contextlib.nullcontext(),
         ):
-            return self._record(calls.caller(board.model), x, at_tap)[0]
+            return self._record(calls.caller(board.model), x, at_tap, Maker.OBSERVATION)[0]
 
     def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
-        self._path.state.offered = self._given
-        trace, self._entries = self._record(self._call, x, at_tap)
+        self._path.state.offered, self._has_run = self._given, True
+        maker = Maker.MODEL_AND_RULE if at_tap else Maker.MODEL
+        trace, self._entries = self._record(self._call, x, at_tap, maker)
         return trace
 
     def loss(self, trace: Trace) -> Tensor:
@@ -100,12 +165,34 @@ class _Network:
         return self._given.loss_fn(trace.output, self._given.targets)
 
     def error(self, trace: Trace) -> Tensor:
-        logits = self._logits[id(trace)]
-        (error,) = torch.autograd.grad(self.loss(trace), logits, retain_graph=True)
-        return self._path.readout.rows(error)
+        return self._path.readout.rows(self._backward_to_logits(trace).error)
 
     def batch(self, trace: Trace) -> Batch:
-        return self._path.batch(self._logits[id(trace)], self._given)
+        see = partial(self._backward_to_logits, trace)
+        loss = LoopLoss(self._path.board.losses, self._given, self._logits[id(trace)], see)
+        return replace(self._path.batch(loss), lay_out=lambda weights: weights.mean(-1, True))
+
+    def weighted(self, name: str, signal: Tensor, batch: Batch) -> Tensor:
+        weights, layer, path = batch.weights, self._entries[name].layer, self._path
+        if not isinstance(weights, Tensor):
+            return signal * weights
+        weights, laid_out = weights.flatten(1).sum(1), None
+        if layer:
+            laid_out = at_samples(layer, signal.shape, weights, path.board)
+        else:
+            (tap,) = (tap for tap in path.taps if tap.name == name)
+            laid_out = weights.view(-1, *[1] * (signal.ndim - 1)).movedim(0, tap.batch_axis)
+        if laid_out is None:
+            message = f"The loss weighs samples differently, and '{name}' has no axis for them."
+            path.state.checks.require(
+                weights.std(0, correction=0) <= 1e-4 * weights[0].abs(), message
+            )
+        return signal * (weights[0] if laid_out is None else laid_out)
+
+    def move_streams_on(self) -> None:
+        """What `observe` and `at_tap` have drawn was put back, and must not come again."""
+        if self._calls_at_taps or not self._has_run:
+            seed_global_streams(position_of_global_stream(), "next step")
 
     def correlate(self, name: str, vector: Tensor, tensor: Tensor) -> Tensor:
         (tap,) = (tap for tap in self._path.taps if tap.name == name)
@@ -120,16 +207,31 @@ class _Network:
     def backward(self, loss: Tensor, signals: Mapping[str, Tensor] | None = None) -> None:
         pairs: list[tuple[Tensor, Tensor | None]] = [(loss, None)]
         for name, signal in (signals or {}).items():
-            tensor, real = self._entries[name]
+            tensor, real, _ = self._entries[name]
             pairs.append((tensor, signal if real is None else signal * real))
         pairs = [pair for pair in pairs if pair[0].requires_grad]
         self._path.state.backward([root for root, _ in pairs], [signal for _, signal in pairs])
 
+    def _backward_to_logits(self, trace: Trace) -> Backward:
+        logits = self._logits[id(trace)]
+        if logits not in self._backwards:
+            with torch.enable_grad():
+                unchanged, loss = version(logits), self.loss(trace)
+            if version(logits) != unchanged:
+                raise RuntimeError(
+                    f"{self._path.rule.name} needs the error at the logits, and the loss changes "
+                    "them in place. Let it work on a copy."
+                )
+            (error,) = torch.autograd.grad(loss, logits, retain_graph=True)
+            self._backwards[logits] = Backward(logits.detach(), error, logits.grad_fn, loss)
+        return self._backwards[logits]
+
     def _record(
-        self, call: Callable[[Any], Any], x: Any, at_tap: AtTap | None
+        self, call: Callable[[Any], Any], x: Any, at_tap: AtTap | None, maker: Maker
     ) -> tuple[Trace, Any]:
-        recorder = self._path.recorder
-        recorder.start(at_tap)
+        recorder, first = self._path.recorder, next_serial_number()
+        draws = at_tap and self._path.rule.draws_at_taps
+        recorder.start(partial(self._with_own_streams, at_tap) if draws else at_tap)
         try:
             output = call(x)
             assert recorder.logits is not None
@@ -138,3 +240,11 @@ class _Network:
             return trace, recorder.entries
         finally:
             recorder.start(None, on=False)
+            if torch.is_grad_enabled():
+                self._path.state.makers.add(first, maker)
+
+    def _with_own_streams(self, at_tap: Any, name: str, activity: Tensor) -> Tensor:
+        """Its noise is new in every call, and leaves the model's dropout masks as they were."""
+        self._calls_at_taps += 1
+        with separate_streams(activity.device, position_of_global_stream(), self._calls_at_taps):
+            return at_tap(name, activity)

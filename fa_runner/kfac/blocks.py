@@ -25,20 +25,31 @@ class KroneckerBlock:
     backward: Factor
     feeds_forward: bool = True  # False where another block collects the shared A
 
-    def add_inputs(self, layer: MatrixLayer, inputs: Tensor, real: Tensor | None) -> None:
-        """`real` tells for each row whether it is no padding."""
+    def add_inputs(
+        self,
+        layer: MatrixLayer,
+        inputs: Tensor,
+        real: Tensor | None,
+        shares: Tensor | None,
+        mass: float | Tensor,
+    ) -> None:
+        """Each row counts for `mass` times its share, unless `real` says that it is padding."""
         if self.forward is None or not self.feeds_forward:
             return
         chunks = [inputs]
         if inputs.ndim > -layer.channel_axis > 1:
             spread = layer.weight[0, 0].numel()
             chunks = list(inputs.split(max(1, _PATCH_BUDGET // (inputs[0].numel() * spread))))
+        end = 0
         for chunk in chunks:
             rows = self._rows(layer, chunk)
+            part = slice(end, end := end + rows.shape[1])
+            own = None if shares is None else shares[part]
             if real is not None:
-                rows, real = rows[:, real[: rows.shape[1]]], real[rows.shape[1] :]
-            self.forward.add(rows)
-            self.forward.count += rows.shape[1]
+                rows, own = rows[:, real[part]], None if own is None else own[real[part]]
+            self.forward.add(rows if own is None else rows * own.sqrt()[:, None], mass)
+            count = rows.shape[1] if own is None else own.sum()
+            self.forward.count = self.forward.count + count * mass
 
     def precondition(self, gradients: Gradients) -> dict[Tensor, Tensor]:
         """G⁻¹ [∇W ∇b] A⁻¹"""

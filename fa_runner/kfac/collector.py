@@ -1,14 +1,20 @@
-"""The hooks that feed K-FAC's factors from a training pass."""
+"""The hooks that feed K-FAC's factors from a training pass.
+
+The forward pass only notes each layer's input. The factors are filled when the error reaches the
+logits, because only then is the loss known: its kind, and the weight that it gives each row.
+"""
 
 from collections import Counter
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fa_runner.hooks.attached import AttachedRule
-from fa_runner.hooks.padding import real_rows
+from fa_runner.hooks.loss.loop_loss import LoopLoss, at_error, nonzero
+from fa_runner.hooks.padding import at_positions, at_samples
 from fa_runner.kfac.blocks import KroneckerBlock
 from fa_runner.kfac.fisher import exact_errors, sampled_error, with_random_signs
 from fa_runner.kfac.structure import Structure
@@ -16,9 +22,29 @@ from fa_runner.layers.base import Layer, MatrixLayer
 from fa_runner.layers.calls import map_first_output, without_autocast
 from fa_runner.layers.watch import Listener, Watcher
 from fa_runner.planning.readout import Readout
-from fa_runner.ranks import rank, world_size
+from fa_runner.ranks import rank
 from fa_runner.streams import stream
 from fa_runner.torch_compat import in_backward
+
+_SET_LOSS = "give K-FAC loss='ce', 'bce' or 'mse' (fa-run: +preconditioner.loss=ce)"
+
+
+class _Use(NamedTuple):
+    layer: MatrixLayer
+    inputs: Tensor
+    shape: torch.Size  # of the output
+    call: int  # how many calls of the layer came before it in the pass
+
+
+@dataclass
+class _Pass:
+    uses: list[_Use] = field(default_factory=list)
+    is_read: bool = False
+    mask: Tensor | None = None
+    is_even: bool = True  # all rows that count have one weight, and the mask covers the others
+    shares: Tensor | None = None  # each output row's weight over the mean one
+    per_example: float | Tensor = 1.0  # one over that mean weight
+    mass: float | Tensor = 1.0  # what a row counts for, beside those of the step's other passes
 
 
 class Collector:
@@ -30,7 +56,7 @@ class Collector:
         readout: Readout,
         structure: Structure,
         *,
-        loss: str,
+        loss: str | None,
         fisher: str,
         seed: int,
         keep_parts: bool,
@@ -38,117 +64,206 @@ class Collector:
         self.collecting = True
         self.draws = 0
         self.parts: dict[KroneckerBlock, list[tuple[Tensor, Tensor]]] = {}
+        self.has_pass = False  # in this step
+        self.may_overflow: bool | Tensor = False  # a GradScaler may be at work in this step
         self._passes, self._readout, self._structure = rule.board.state, readout, structure
         self._loss, self._fisher, self._seed, self._keep_parts = loss, fisher, seed, keep_parts
         self._board, self._sampling = rule.board, False
+        self._pass = self._in_backward = _Pass()
         self._calls: Counter[Layer] = Counter()  # in this pass
         self._uses: Counter[KroneckerBlock] = Counter()  # in this step
-        self._samples = 0  # N of the last pass
         self._blocks: dict[Layer, list[KroneckerBlock]] = {}
         for block in structure.kronecker:
             for layer in block.layers:
                 self._blocks.setdefault(layer, []).append(block)
         self._watcher = Watcher(list(self._blocks), self._at_layer)
         last = rule.model.get_submodule(readout.module)
-        self._handle = last.register_forward_hook(self._at_readout)
+        self._handles = [
+            rule.model.register_forward_pre_hook(self._begin_pass),
+            last.register_forward_hook(self._at_readout),
+            *(
+                block.parameter.register_hook(partial(self._at_gradient, block))
+                for block in (structure.diagonal if fisher == "empirical" else ())
+            ),
+        ]
 
     def remove(self) -> None:
-        self._watcher.remove()
-        self._handle.remove()
+        for handle in (self._watcher, *self._handles):
+            handle.remove()
 
-    def take_parts(self) -> dict[KroneckerBlock, list[tuple[Tensor, Tensor]]]:
+    def end_step(self) -> dict[KroneckerBlock, list[tuple[Tensor, Tensor]]]:
         """The input and δ of each block whose gradient is the product of just those two."""
         whole = {block: parts for block, parts in self.parts.items() if self._uses[block] == 1}
-        self.parts, self._uses = {}, Counter()
+        self.parts, self._uses, self._in_backward = {}, Counter(), _Pass()
+        self.has_pass = self.may_overflow = False
         return whole
-
-    def add_real_gradients(self) -> None:
-        """The diagonal's empirical estimate, from the gradient of the whole batch."""
-        if self._fisher == "empirical":
-            for block in self._structure.diagonal:
-                if block.parameter.grad is not None:
-                    block.add(block.parameter.grad, block.moment.count**2 * world_size())
 
     @property
     def _training(self) -> bool:
         return self._passes.active and self._passes.training and not self._passes.probing
+
+    @torch.compiler.disable
+    def _begin_pass(self, module: nn.Module, args: Any) -> None:
+        if self.collecting:
+            self._pass, self._calls = _Pass(), Counter()
 
     def _at_layer(self, layer: Layer, inputs: Tensor, output: Tensor) -> Listener | None:
         assert isinstance(layer, MatrixLayer)
         if not self._training:
             return None
         rows = output.numel() // output.shape[layer.channel_axis]
-        blocks = self._blocks[layer]
+        blocks, use = self._blocks[layer], _Use(layer, inputs, output.shape, self._calls[layer])
         kept = [b for b in blocks if self._keep_parts and b.parts_are_cheaper(rows)]
         self._uses.update(blocks if not in_backward() else ())
         if self.collecting and not in_backward():
-            real = real_rows(layer, output, self._board, self._calls[layer])
             self._calls[layer] += 1
-            with without_autocast(inputs):
-                for block in blocks:
-                    block.add_inputs(layer, inputs, None if real is None else real.flatten())
-        return partial(self._at_delta, layer, inputs, kept) if kept or self.collecting else None
+            self._pass.uses.append(use)
+        return partial(self._at_delta, self._pass, use, kept) if kept or self.collecting else None
 
-    def _at_delta(
-        self, layer: MatrixLayer, inputs: Tensor, kept: list[KroneckerBlock], delta: Tensor
-    ) -> None:
-        if self.collecting and (self._sampling or self._fisher == "empirical"):
-            for block in self._blocks[layer]:
-                block.backward.add(layer.output_rows(delta), self._per_example**2)
-        if not self._sampling:
+    def _at_delta(self, seen: _Pass, use: _Use, kept: list[KroneckerBlock], delta: Tensor) -> None:
+        is_real = not (self._sampling or self._passes.probing)
+        if seen.is_read and (self._sampling or (is_real and self._takes_real_errors)):
+            # δ has its row's weight once, so that its square would have it twice.
+            shares = None if seen.is_even else self._shares_at(use, seen, by_position=True)
+            own = delta if shares is None else delta * torch.where(shares > 0, shares.rsqrt(), 1)
+            for block in self._blocks[use.layer]:
+                block.backward.add(use.layer.output_rows(own), seen.per_example**2 * seen.mass)
+        if is_real:
             for block in kept:
-                self.parts.setdefault(block, []).append((inputs, delta))
+                self.parts.setdefault(block, []).append((use.inputs, delta))
 
     @property
-    def _per_example(self) -> float | Tensor:
-        """What turns a gradient of the scaled mean loss into one of a single sample's loss."""
-        return self._samples / self._passes.loss_scale
+    def _takes_real_errors(self) -> bool:
+        return self.collecting and self._fisher == "empirical"
+
+    def _at_gradient(self, block: Any, gradient: Tensor) -> None:
+        seen = self._in_backward
+        if seen.is_read and self._takes_real_errors and not self._passes.probing:
+            block.add(gradient, seen.per_example**2 * seen.mass)
 
     @torch.compiler.disable
-    def _at_readout(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._training and self.collecting and not in_backward():
-            self._calls.clear()
-            map_first_output(output, self._collect)
-
-    def _collect(self, output: Tensor) -> Tensor:
-        dtype = torch.promote_types(output.dtype, torch.float32)
-        # Cross-entropy takes its classes from axis 1 of a map, such as a segmentation's.
-        mapped = self._loss == "ce" and output.ndim > 2 and not self._readout.per_position
-        laid_out = output.movedim(1, -1) if mapped else self._readout.rows(output)
-        real = self._readout.real_rows(laid_out.shape[:-1], self._passes.taken.mask)
-        laid_out = laid_out if real is None else laid_out[real]
-        logits = laid_out.detach().to(dtype)
-        self._samples = logits.numel() // logits.shape[-1]
-        for block in self._structure.kronecker:
-            block.backward.count += self._samples
-        for diagonal in self._structure.diagonal:
-            diagonal.moment.count += self._samples
-        if self._fisher == "empirical":
+    def _at_readout(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not (self._training and self.collecting):
             return output
-        self._sampling = True
+        losses, given = self._board.losses, self._passes.taken
+
+        def watched(logits: Tensor) -> Tensor:
+            listener = partial(self._collect, self._pass, logits)
+            return at_error(logits, losses, given, listener) if logits.requires_grad else logits
+
+        return map_first_output(output, watched)
+
+    def _collect(self, seen: _Pass, logits: Tensor, loss: LoopLoss) -> None:
+        if seen.is_read or not self.collecting:
+            return
+        kind, real_errors = self._loss or loss.kind(_SET_LOSS), self._fisher == "empirical"
+        lay_out = self._readout.classes_last if kind == "ce" else self._readout.rows
+        weights = loss.weights() if real_errors else loss.reading().weights
+        samples: float | Tensor
+        scale: float | Tensor
+        factors: Tensor | None = None  # on the errors that are sent
+        if isinstance(weights, Tensor):
+            sizes = weights.abs().expand_as(self._readout.rows(logits))
+            by_row = sizes.mean(-1)
+            rows, scale = by_row.count_nonzero(), by_row.sum()
+            seen.shares, seen.is_even = by_row * (rows / nonzero(scale)), loss.is_declared
+            factors = (sizes * by_row[..., None]).sqrt() * (rows / nonzero(scale))
+            factors = lay_out(factors.reshape(logits.shape))
+            factors = factors.ne(0).to(factors.dtype) if loss.is_declared else factors
+            samples = factors.ne(0).any(-1).sum(dtype=factors.dtype)
+        else:
+            samples, scale = (
+                lay_out(logits).shape[:-1].numel(),
+                abs(float(loss.scale(needed=False))),
+            )
+        seen.is_read, seen.mask, self._in_backward, self.has_pass = (
+            True,
+            loss.given.mask,
+            seen,
+            True,
+        )
+        seen.per_example = nonzero(samples) / nonzero(scale)
+        if not loss.is_declared:
+            seen.mass = scale / nonzero(samples)
+            overflows = ~loss.like.isfinite().all() & logits.isfinite().all()
+            self.may_overflow = overflows | (scale >= 2) | self.may_overflow
+        with without_autocast(logits):
+            self._add_inputs(seen, samples)
+            if not real_errors:
+                with self._passes.having(probing=True), self._board.losses.fixed(loss):
+                    with torch.enable_grad():
+                        laid_out = lay_out(logits)
+                    self._sample(seen, kind, laid_out, factors)
+
+    def _add_inputs(self, seen: _Pass, samples: float | Tensor) -> None:
+        used = {block: None for use in seen.uses for block in self._blocks[use.layer]}
+        for moment in (*(b.backward for b in used), *(b.moment for b in self._structure.diagonal)):
+            moment.count = moment.count + samples * seen.mass
+        for use in seen.uses:
+            real = None if seen.mask is None else self._at_positions(use, seen.mask)
+            shares = None if seen.is_even else self._shares_at(use, seen, by_position=False)
+            real, shares = (None if it is None else _by_row(use, it) for it in (real, shares))
+            for block in self._blocks[use.layer]:
+                block.add_inputs(use.layer, use.inputs, real, shares, seen.mass)
+        seen.uses.clear()
+
+    def _at_positions(self, use: _Use, values: Tensor) -> Tensor | None:
+        return at_positions(use.layer, use.shape, values, self._board, use.call)
+
+    def _shares_at(self, use: _Use, seen: _Pass, by_position: bool) -> Tensor | None:
+        """The rows' shares, to broadcast to the layer's output.
+
+        A position without a target is still the context of others, so its input counts.
+        """
+        shares = seen.shares
+        if shares is None:
+            return None
+        if (
+            by_position
+            and shares.ndim == 2
+            and (found := self._at_positions(use, shares)) is not None
+        ):
+            return found
+        shares = shares.reshape(len(shares), -1)
+        by_sample = shares.sum(1) / shares.count_nonzero(1).clamp(min=1)
+        return at_samples(use.layer, use.shape, by_sample, self._board)
+
+    def _sample(self, seen: _Pass, kind: str, logits: Tensor, factors: Tensor | None) -> None:
+        """Sends errors whose second moment is the curvature of the loss."""
+        if factors is not None and (logits.is_cpu or seen.mask is not None):
+            # Rows that do not count must not change what is drawn for the others.
+            counted = factors.ne(0).any(-1)
+            with torch.enable_grad():
+                logits, factors = logits[counted], factors[counted]
+        values = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
+        self.draws, self._sampling = self.draws + 1, True
+        generator = stream(self._seed, "fisher", self.draws, rank(), device=logits.device)
+        errors = (
+            (with_random_signs(error, generator) for error in exact_errors(kind, values))
+            if self._fisher == "exact"
+            else [sampled_error(kind, values, generator)]
+        )
         try:
-            with self._passes.having(probing=True), without_autocast(output):
-                self.draws += 1
-                generator = stream(self._seed, "fisher", self.draws, rank(), device=output.device)
-                if self._fisher == "exact":
-                    for error in exact_errors(self._loss, logits):
-                        self._send(laid_out, with_random_signs(error, generator))
-                else:
-                    self._send(laid_out, sampled_error(self._loss, logits, generator))
+            for error in errors:
+                self._send(seen, logits, error if factors is None else error * factors)
         finally:
             self._sampling = False
-        return output
 
-    def _send(self, output: Tensor, error: Tensor) -> None:
+    def _send(self, seen: _Pass, output: Tensor, error: Tensor) -> None:
         diagonal = [block for block in self._structure.diagonal if block.parameter.requires_grad]
         *gradients, _ = torch.autograd.grad(
             output,
             [*(block.parameter for block in diagonal), self._watcher.anchor],
-            (error / self._per_example).to(output.dtype),
+            (error / seen.per_example).to(output.dtype),
             retain_graph=True,
             allow_unused=True,
         )
         for block, gradient in zip(diagonal, gradients, strict=True):
             if gradient is not None:
                 # The errors are uncorrelated, so on average the sum's square is the sum of squares.
-                block.add(gradient, self._per_example**2)
+                block.add(gradient, seen.per_example**2 * seen.mass)
+
+
+def _by_row(use: _Use, values: Tensor) -> Tensor:
+    """From values that broadcast to the layer's output, one for each of its rows."""
+    return values.expand(use.shape).select(use.layer.channel_axis, 0).flatten()

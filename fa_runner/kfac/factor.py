@@ -22,7 +22,7 @@ class Moment:
         self.inverse: Tensor | None = None
         self._updates = 0
         self._sum: Tensor | None = None
-        self.count = 0.0
+        self.count: float | Tensor = 0.0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -31,19 +31,26 @@ class Moment:
     def accumulate(self, addend: Tensor) -> None:
         self._sum = addend if self._sum is None else self._sum.add_(addend)
 
-    def commit(self, decay: float, *, may_overflow: bool) -> None:
-        if self._sum is not None and self.count:
-            count: float | Tensor = self.count
-            if world_size() > 1:
-                count = self._sum.new_tensor(count)
-                average_over_ranks(count)
-                average_over_ranks(self._sum)
-            self._sum /= count
-            if not may_overflow or self._sum.isfinite().all():
-                self._updates += 1
-                rate = max(1 - decay, 1 / self._updates)
-                self.mean = self._sum if self.mean is None else self.mean.lerp_(self._sum, rate)
+    def commit(self, decay: float, *, may_overflow: bool | Tensor) -> None:
+        """A step whose rows were all ignored is left out, as is one that a GradScaler drops."""
+        total, count = self._sum, self.count
         self._sum, self.count = None, 0.0
+        if total is None or not (isinstance(count, Tensor) or count):
+            return
+        if world_size() > 1:
+            count = torch.as_tensor(count, dtype=total.dtype, device=total.device).clone()
+            average_over_ranks(count)
+            average_over_ranks(total)
+        total /= count
+        if isinstance(count, Tensor) or may_overflow is not False:
+            dropped = (~total.isfinite().all() & may_overflow) | (count == 0)
+            if self.mean is not None and not dropped.is_cpu:
+                total = torch.where(dropped, self.mean, total)
+            elif not dropped.is_meta and dropped:
+                return
+        self._updates += 1
+        rate = max(1 - decay, 1 / self._updates)
+        self.mean = total if self.mean is None else self.mean.lerp_(total, rate)
 
     def invert(self, damping: float) -> None:
         """As a diagonal. Damping is relative to the mean eigenvalue, so it suits any signal."""

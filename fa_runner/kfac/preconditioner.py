@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.hooks.attached import AttachedRule, require_attached
+from fa_runner.hooks.loss.fit import KINDS
 from fa_runner.kfac.collector import Collector
 from fa_runner.kfac.structure import find_structure
 from fa_runner.planning.unreached import name_the_output
@@ -18,14 +19,14 @@ from fa_runner.ranks import world_size
 class KFAC:
     """Call `step()` between `loss.backward()` and `optimizer.step()`: it rewrites each `.grad`.
 
-    `loss` names the kind of the mean loss. docs/kfac.md explains the other options.
+    `loss` names the kind of a loss that cannot be read. docs/kfac.md explains the other options.
     """
 
     def __init__(
         self,
         rule: AttachedRule,
         *,
-        loss: str = "ce",
+        loss: str | None = None,
         fisher: str = "sampled",
         factors: str = "both",
         damping: float = 2.0,
@@ -43,7 +44,8 @@ class KFAC:
         seed: int = 0,
     ) -> None:
         require_attached(rule, "KFAC")
-        require_choice("loss", loss, ("ce", "bce", "mse"))
+        if loss is not None:
+            require_choice("loss", loss, KINDS)
         require_choice("fisher", fisher, ("sampled", "empirical", "exact"))
         require_choice("factors", factors, ("both", "forward", "backward"))
         require_choice("step_control", step_control, ("kl", "norm", "none"))
@@ -62,7 +64,7 @@ class KFAC:
         self._damping, self._decay, self._warm_start = damping, decay, warm_start
         self._factor_every, self._inverse_every = factor_every, inverse_every
         self._step_control, self._max_kl = step_control, max_kl
-        self._passes, self._steps = rule.board.state, 0
+        self._steps = 0
         self._find_structure = partial(
             find_structure,
             rule.model,
@@ -101,7 +103,7 @@ class KFAC:
                 raise RuntimeError(f"'{name}' was frozen when this KFAC was made. Make a new one.")
         self._update_curvature()
         gradients: dict[Tensor, Tensor] = {p: p.grad for p in self._tracked if p.grad is not None}
-        parts = self._collector.take_parts()
+        parts = self._collector.end_step()
         updates: dict[Tensor, Tensor] = {}
         for block in self._structure.kronecker:
             if len(parts.get(block, ())) == 1:
@@ -156,14 +158,12 @@ class KFAC:
     def _update_curvature(self) -> None:
         moments = self._structure.moments()
         if self._collector.collecting:
-            if not any(moment.count for moment in moments):
-                raise RuntimeError("KFAC.step() needs a pass in training mode before it.")
-            self._collector.add_real_gradients()
-            # A GradScaler raises its scale until a batch overflows, and then drops that batch.
-            # Accumulation and a rank's share of a batch stay below 2, and are spared the wait.
-            may_overflow = bool(self._passes.loss_scale >= 2)
+            if not self._collector.has_pass:
+                raise RuntimeError(
+                    "KFAC.step() needs a pass in training mode, and its backward pass, before it."
+                )
             for moment in moments:
-                moment.commit(self._decay, may_overflow=may_overflow)
+                moment.commit(self._decay, may_overflow=self._collector.may_overflow)
         # At first the factors change quickly, so the gaps between inversions double.
         doubling = self._steps < self._inverse_every and self._steps & (self._steps - 1) == 0
         due = self._steps % self._inverse_every == 0 or (doubling and self._warm_start > 0)

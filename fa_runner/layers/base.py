@@ -17,6 +17,7 @@ class Layer(ABC):
     channel_axis = -1
     native = True  # a module type that is known as a whole; K-FAC's older states have only these
     time_major = False  # rows that join batch and time go step by step
+    routed = False  # each call has some of the batch's rows, in an order of its own
     steps = 0  # 1 if it is called once for each position in turn, and -1 if from the last
 
     def __init__(
@@ -51,6 +52,10 @@ class Layer(ABC):
         """Equal for layers that share their weight."""
         part = self.module.origin.part if isinstance(self.module, StandIn) else ()
         return frozenset(self.weight_parameters()), part, self.weight.shape
+
+    def as_last_called(self) -> "Layer":
+        """Itself, unless each call has a map of its own."""
+        return self
 
     @abstractmethod
     def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:

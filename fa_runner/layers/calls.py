@@ -47,6 +47,14 @@ def with_first_input(args: tuple[Any, ...], kwargs: dict[str, Any], new: Tensor)
     )
 
 
+def on_first_input(forward: Callable[..., Any], new: Tensor, args: Any, kwargs: Any) -> Any:
+    """Calls `forward` with `new` in the first input's place."""
+    if len(args) == 1 and not kwargs:
+        return forward(new)
+    args, kwargs = with_first_input(args, kwargs, new)
+    return forward(*args, **kwargs)
+
+
 def map_first_output(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(output, Tensor):
         return change(output)
@@ -87,6 +95,11 @@ def alias(tensor: Tensor) -> Tensor:
     return tensor.clone() if torch.compiler.is_compiling() else tensor.detach()
 
 
+def in_export() -> bool:
+    """True while a copy of the model is being recorded, which will have none of its hooks."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """In a small step, calls that do nothing add up to a tenth of the time."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
@@ -95,6 +108,22 @@ def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """For arithmetic that a hook does on its own account, inside the user's autocast region."""
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+@contextmanager
+def full_precision(tensor: Tensor) -> Iterator[None]:
+    """With neither autocast nor TF32, which cuDNN uses unless it is told not to."""
+    backends: Any = torch.backends
+    kinds = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn) * tensor.is_cuda
+    rounding = [kind for kind in kinds if kind.fp32_precision == "tf32"]
+    for kind in rounding:
+        kind.fp32_precision = "ieee"
+    try:
+        with without_autocast(tensor):
+            yield
+    finally:
+        for kind in rounding:
+            kind.fp32_precision = "tf32"
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Opening up modules whose fused kernels hide their weights from hooks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import tensors_in
 from fa_runner.layers.linear import Linear
-from fa_runner.torch_compat import function_modes, has_hooks
+from fa_runner.layers.scope import is_watched
+from fa_runner.torch_compat import function_modes
 
 
 def is_parameter(module: nn.Module, name: str) -> bool:
@@ -79,7 +80,7 @@ class ExposedForward(ABC):
             if self._computes and function_modes():
                 with parametrize.cached():  # once for all steps, as the fused kernel has it
                     return self._opened(*args, **kwargs)
-            if any(map(has_hooks, self.projections.values())):
+            if any(map(is_watched, self.projections.values())):
                 return self._opened(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
@@ -91,12 +92,15 @@ class ExposedForward(ABC):
         return any(x.requires_grad or unpack_dual(x).tangent is not None for x in inputs)
 
     def _opened(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._rerouted if self.overridden else self.forward)(*args, **kwargs)
+        if self.overridden:
+            return self.in_steps(type(self.module).forward, self.module, *args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def _rerouted(self, *args: Any, **kwargs: Any) -> Any:
+    def in_steps(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `forward`, with this arithmetic in the fused kernel's place."""
         with _Rerouting(self):
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return forward(*args, **kwargs)
 
     @abstractmethod
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -1,5 +1,7 @@
 """The linear maps that functions compute, each with the layer that describes it."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +76,39 @@ class Contraction:
         return _Contracted(name, module, self)
 
 
+@dataclass(frozen=True)
+class Routed:
+    """A stack of matrices, of which the data chooses one for each row: a mixture of experts.
+
+    Each call has its own choice, so the map comes with the call.
+    """
+
+    def layer(self, name: str, module: Any) -> Layer:
+        return _RoutedLayer(name, module)
+
+
+class _RoutedLayer(Layer):
+    kind, routed = "linear, routed", True
+    _route: Callable[..., Tensor]
+
+    def as_last_called(self) -> Layer:
+        called = copy.copy(self)
+        called._route = self.module.route  # type: ignore[assignment]
+        return called
+
+    def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
+        return self._route(inputs, matrix, None)
+
+    @torch.enable_grad()
+    def input_gradient(self, delta: Tensor, shape: torch.Size, matrix: Tensor) -> Tensor:
+        # Not by `torch.func`, which a library's own operator may not support.
+        inputs = delta.new_zeros(shape, requires_grad=True)
+        return torch.autograd.grad(self.apply(inputs, matrix), inputs, delta.contiguous())[0]
+
+    def noise_shape(self, rows: int) -> tuple[int, ...]:
+        raise _no_mirror(self, "which matrix a row of noise would meet")
+
+
 class _Contracted(Layer):
     def __init__(self, name: str, module: nn.Module, form: Contraction) -> None:
         super().__init__(name, module)
@@ -89,7 +124,11 @@ class _Contracted(Layer):
         return self._form(inputs, matrix, None)
 
     def noise_shape(self, rows: int) -> tuple[int, ...]:
-        raise RuntimeError(
-            f"WM cannot mirror '{self.name}': which axes of its {self.kind} hold the samples is "
-            f"not known. Give it another rule, as in {pasteable('layers', {self.name: 'FA'})}."
-        )
+        raise _no_mirror(self, f"which axes of its {self.kind} hold the samples")
+
+
+def _no_mirror(layer: Layer, unknown: str) -> RuntimeError:
+    return RuntimeError(
+        f"WM cannot mirror '{layer.name}': {unknown} is not known. Give it another rule, as in "
+        f"{pasteable('layers', {layer.name: 'FA'})}."
+    )

@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from fa_runner.errors import listing
 from fa_runner.layers.advice import accept_backprop
+from fa_runner.layers.calls import in_export
 from fa_runner.layers.origins import Origin, Origins, Root
 from fa_runner.layers.products import Product, weighted_products
-from fa_runner.layers.scope import Visit
+from fa_runner.layers.scope import Visit, is_watched
 from fa_runner.layers.stand_in import StandIn
-from fa_runner.torch_compat import checkpoint_in_force, function_modes, has_hooks
+from fa_runner.torch_compat import checkpoint_in_force, function_modes
 
 
 @dataclass
@@ -64,10 +65,10 @@ class Interception:
         while self._visits:
             self._visits.pop().remove()
 
-    def _host(self, host: Host, call: Callable[[], Any]) -> Any:
-        if torch.is_grad_enabled() and any(has_hooks(stand_in) for stand_in in host.stand_ins):
-            return self._intercepting(host, call)
-        return call()
+    def _host(self, host: Host, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and not in_export() and any(map(is_watched, host.stand_ins)):
+            return self._intercepting(host, partial(forward, *args, **kwargs))
+        return forward(*args, **kwargs)
 
     @torch.compiler.disable
     def _intercepting(self, host: Host, call: Callable[[], Any]) -> Any:
@@ -82,14 +83,14 @@ class Interception:
         finally:
             mode.checkpoint = outer
 
-    def _share(self, call: Callable[[], Any]) -> Any:
+    def _share(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Its own hooks see this call, which must not count twice."""
         mode = None if torch.compiler.is_compiling() else self._active_mode()
         if mode is None:
-            return call()
+            return forward(*args, **kwargs)
         mode.muted = True
         try:
-            return call()
+            return forward(*args, **kwargs)
         finally:
             mode.muted = False
 
@@ -131,5 +132,6 @@ class _Mode(TorchFunctionMode):
 
 
 def through(stand_in: StandIn, product: Product, origins: Origins) -> Tensor:
+    stand_in.route = product.route
     operands = product.weight, product.bias, origins.of(product.bias)
     return product.laid_out(lambda inputs: stand_in.run(inputs, *operands))

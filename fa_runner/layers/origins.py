@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ _SELECTING = frozenset(
 )
 _SPREADING = frozenset({"expand", "expand_as", "repeat", "tile", "broadcast_to"})
 _TRANSPOSING = frozenset({"t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute"})
+_TAKING = _TRANSPOSING | {"getitem", "index_select", "select", "squeeze", "to", "contiguous"}
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,25 @@ class Origin:
         return self.within is None
 
 
+class Selection(NamedTuple):
+    """A tensor that was taken from a stack of matrices, such as `experts[chosen]`."""
+
+    stack: Tensor
+    take: Callable[[Tensor], Tensor]  # the same from another tensor of the stack's shape
+
+
 class Origins:
     """A tensor that has none here is data."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Tensor, Origin]] = {}
+        self._selections: dict[int, tuple[Tensor, Selection]] = {}
+
+    def selection(self, tensor: Any) -> Selection | None:
+        if id(tensor) in self._selections:
+            return self._selections[id(tensor)][1]
+        is_stack = self._is_parameter(tensor) and tensor.ndim == 3
+        return Selection(tensor, lambda stack: stack) if is_stack else None
 
     def of(self, tensor: Any) -> Origin | None:
         return self._known.get(id(tensor), (None, None))[1]
@@ -60,6 +76,10 @@ class Origins:
         if not (isinstance(result, Tensor | tuple | list) or func is Tensor.__setitem__):
             return
         name = function_name(func)
+        taken = name in _TAKING and isinstance(result, Tensor) and args and result is not args[0]
+        if taken and (earlier := self.selection(args[0])):
+            take = partial(_taken_further, earlier.take, func, args[1:], kwargs)
+            self._selections[id(result)] = result, Selection(earlier.stack, take)
         results = list(tensors_in(args[0] if name == "setitem" else result))
         origins = []
         for operand in tensors_in(args[:1] if name in _LIKE else (args, kwargs)):
@@ -101,6 +121,10 @@ def _join(origins: list[Origin], stack: tuple[Frame, ...], spreads: bool) -> Ori
         common_start([stack, *(origin.within for origin in origins)]),
         spreads or any(origin.spread for origin in origins),
     )
+
+
+def _taken_further(take: Any, func: Any, args: Any, kwargs: Any, stack: Tensor) -> Tensor:
+    return func(take(stack), *args, **kwargs)
 
 
 def _selection(args: Any, kwargs: Any, index: int) -> str:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fa_runner.layers.forms import Contraction, Convolution, Dense
+from fa_runner.layers.calls import function_name
+from fa_runner.layers.forms import Contraction, Convolution, Dense, Routed
 from fa_runner.layers.origins import Origin, Origins
 
 
@@ -15,9 +16,10 @@ class Product(NamedTuple):
     inputs: Tensor
     weight: Tensor
     bias: Tensor | None
-    form: Dense | Convolution | Contraction
+    form: Dense | Convolution | Contraction | Routed
     declared: bool = False  # the function itself says which operand is the weight
     from_left: bool = False  # the weight acts on the input's columns
+    route: Callable[..., Tensor] | None = None  # this call's map, if the form is `Routed`
 
     def laid_out(self, run: Callable[[Tensor], Tensor]) -> Tensor:
         """The function's result, from one that computes `form`."""
@@ -32,10 +34,19 @@ def weighted_products(
 ) -> Iterator[tuple[Product, Origin, bool]]:
     """Also the weight's origin, and whether the other operand is sure to be an input."""
     reader = _READERS.get(func)
+    if reader is None and "grouped_mm" in function_name(func) and len(args) > 1:
+        # Sorted rows, each stretch of them with a matrix of its own.
+        def grouped(inputs: Tensor, matrices: Tensor, bias: None) -> Tensor:
+            return func(inputs, matrices, *args[2:], **kwargs)
+
+        if args[0].ndim == 2 and kwargs.get("bias") is None:
+            yield from _routed(Product(args[0], args[1], None, Routed()), grouped, origins)
     if reader is None or kwargs.get("out") is not None:
         return
     for product in reader(*args, **{k: value for k, value in kwargs.items() if k != "out"}):
         origin, other = origins.of(product.weight), origins.of(product.inputs)
+        if origin is None and product.weight.ndim > 1 and not (other and other.parameters):
+            yield from _routed(product, product.form, origins)
         if origin and origin.transposes is not None and isinstance(product.form, Dense):
             # `x @ w.T` applies w, so that B has the shape of w.
             weight, base = origin.transposes, origins.of(origin.transposes)
@@ -47,6 +58,18 @@ def weighted_products(
         # A learned query that is repeated for each sample is no weight of one shape.
         if not (origin.spread and isinstance(product.form, Contraction)):
             yield product, origin, product.declared or other is None or other.spread
+
+
+def _routed(
+    product: Product, form: Any, origins: Origins
+) -> Iterator[tuple[Product, Origin, bool]]:
+    """The whole stack is the weight, so that B has a matrix for each of its own."""
+    if (selection := origins.selection(product.weight)) and (origin := origins.of(selection.stack)):
+
+        def route(inputs: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
+            return form(inputs, selection.take(stack), bias)
+
+        yield product._replace(weight=selection.stack, form=Routed(), route=route), origin, True
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Iterator[Product]:

@@ -1,6 +1,7 @@
 """Running code of ours round one module's `forward`.
 
-A pair of hooks would not do: the second is skipped on Ctrl-C, and both by `module.forward(x)`.
+Hooks would not do. The second of a pair is skipped on Ctrl-C, and both by `module.forward(x)`;
+and an input that a hook has detached is what the user's own hooks then see.
 """
 
 import inspect
@@ -10,7 +11,9 @@ from typing import Any
 
 from torch import nn
 
-Guest = Callable[[Callable[[], Any]], Any]  # is given the call, and makes it
+from fa_runner.torch_compat import hooks
+
+Guest = Callable[..., Any]  # called as guest(forward, *args, **kwargs), in place of forward
 
 
 class Scope:
@@ -24,25 +27,25 @@ class Scope:
         """Hugging Face's Trainer picks a data set's columns by it."""
         return inspect.signature(self._forward())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = partial(self._forward(), *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self._forward()
         for guest in self.guests:
-            call = partial(guest, call)
-        return call()
+            forward = partial(guest, forward)
+        return forward(*args, **kwargs)
 
     def _forward(self) -> Callable[..., Any]:
         return self.own or partial(type(self.module).forward, self.module)
 
 
 class Visit:
-    """Keeps `guest` round the module's `forward` until `remove()`."""
+    """Keeps `guest` round the module's `forward` until `remove()`. Later ones go round it."""
 
-    def __init__(self, module: nn.Module, guest: Guest) -> None:
+    def __init__(self, module: nn.Module, guest: Guest, innermost: bool = False) -> None:
         scope = vars(module).get("forward")
         if not isinstance(scope, Scope):
             scope = module.forward = Scope(module)
         self._scope, self._guest = scope, guest
-        scope.guests.append(guest)
+        scope.guests.insert(0 if innermost else len(scope.guests), guest)
 
     def remove(self) -> None:
         scope = self._scope
@@ -52,3 +55,11 @@ class Visit:
             del scope.module.forward
             if scope.own:
                 scope.module.forward = scope.own
+
+
+def guests_of(module: nn.Module) -> list[Guest]:
+    return module.forward.guests if isinstance(module.forward, Scope) else []
+
+
+def is_watched(module: nn.Module) -> bool:
+    return isinstance(module.forward, Scope) or len(hooks(module)) > 0

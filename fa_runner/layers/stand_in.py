@@ -15,15 +15,19 @@ class StandIn(nn.Module):
     """It is no part of the model. `sources` are the weight's parameters, the largest first."""
 
     def __init__(
-        self, form: Form, origin: Origin, sources: list[Root], bias: tuple[str, Root] | None
+        self, form: Any, origin: Origin, sources: list[Root], bias: tuple[str, Root] | None
     ) -> None:
         super().__init__()
         self.form, self.origin = form, origin
+        self.route: Form | None = None  # the latest call's map, where each has its own
         self.computed = False
         self.takes_constants = False  # its input may come from the model's own tensors
         self._sources, self._bias = sources, bias
         self._operands: Any = None
         self._applied: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"route": None}
 
     def sources(self) -> list[Tensor]:
         return [getattr(*root) for root in self._sources]
@@ -59,4 +63,4 @@ class StandIn(nn.Module):
             return output + bias.reshape(bias.shape + spatial).to(output.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.form(inputs, *self._operands)
+        return (self.route or self.form)(inputs, *self._operands)

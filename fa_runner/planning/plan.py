@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import nn
 
 from fa_runner.errors import SetupError, listing
-from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream
+from fa_runner.graph.dataflow import Dataflow, Node, downstream
 from fa_runner.layers.advice import pasteable
 from fa_runner.layers.base import Layer
 from fa_runner.layers.linear import Linear
@@ -40,26 +40,6 @@ class Plan:
 
     def tapped_nodes(self) -> dict[Node, Tap]:
         return {node: tap for tap in self.taps for node in self.flow.visits(tap.name)}
-
-    def cut_port(self, tap: Tap) -> Port | None:
-        """Where to detach. At a module's input, the caller and its hooks keep the live tensor."""
-        if tap.port.at_input or tap.over_time:
-            return tap.port if tap.port.at_input else None
-        (node,), found = self.flow.visits(tap.name), None
-        while len(node.users) == 1 and node not in self.flow.outputs:
-            (node,) = node.users
-            if node.weighted or node.reads or len(node.inputs) > 1:
-                break
-            if node.port and node.port.at_input and len(self.flow.visits(node.port.name)) == 1:
-                found = node.port
-        return found
-
-    def is_untouched_until(self, tap: Tap, cut: Port) -> bool:
-        """Whether no operation, which might work in place, lies between the two."""
-        (node,) = self.flow.visits(tap.name)
-        while node.port and node.port != cut:
-            node = node.users[0]
-        return node.port == cut
 
     def cut_layers(self) -> list[Layer]:
         """Those that pass no signal down, as nothing below them would learn from it."""

@@ -1,14 +1,24 @@
 """Where a model gives its logits, and how errors and targets are laid out there."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.graph.dataflow import Dataflow, Node, nearest_weights
 from fa_runner.graph.operations import RESHAPING, SQUASHING
+
+_SQUASHINGS: dict[str, Callable[..., Tensor]] = {
+    "Softmax": F.softmax,
+    "SafeSoftmax": F.softmax,
+    "LogSoftmax": F.log_softmax,
+    "Sigmoid": torch.sigmoid,
+    "LogSigmoid": F.logsigmoid,
+}
 
 
 @dataclass(frozen=True)
@@ -16,11 +26,28 @@ class Readout:
     module: str  # "" is the model itself
     outputs: int
     per_position: bool  # the output is (batch, positions, outputs), as a language model's is
+    squashing: Callable[..., Tensor] | None = (
+        None  # all that lies between it and the model's output
+    )
 
     def rows(self, tensor: Tensor) -> Tensor:
         """A tensor of the output's shape, with one last axis of `outputs` entries."""
         as_it_is = self.per_position or tensor.shape[1:] == (self.outputs,)
         return tensor if as_it_is else tensor.reshape(-1, self.outputs)
+
+    def classes_last(self, tensor: Tensor) -> Tensor:
+        """Cross-entropy takes its classes from axis 1 of a map, such as a segmentation's."""
+        return self.rows(tensor) if self.per_position or tensor.ndim < 3 else tensor.movedim(1, -1)
+
+    def as_returned(self, logits: Tensor) -> Tensor:
+        """What the model would return with these logits, if it `gives_output`."""
+        if self.squashing in (F.softmax, F.log_softmax):
+            return self.squashing(logits, -1 if self.per_position else 1)
+        return self.squashing(logits) if self.squashing else logits
+
+    @property
+    def gives_output(self) -> bool:
+        return bool(self.squashing) or not self.module
 
     def real_rows(self, leading: torch.Size, mask: Tensor | None) -> Tensor | None:
         """Which rows are no padding, if the output has the mask's positions."""
@@ -37,21 +64,31 @@ class Readout:
     def is_labels(self, targets: Tensor) -> bool:
         return not targets.is_floating_point() and self.outputs > 1
 
+    def takes(self, targets: Tensor, shape: torch.Size) -> bool:
+        """Whether these can be the targets of an output of this shape."""
+        if targets.numel() == math.prod(shape):
+            return not (self.per_position and targets.ndim == 3 and targets.shape != shape)
+        axis = self._class_axis(shape)
+        if self.per_position and targets.ndim == 2 and targets.shape != shape[:-1]:
+            return False
+        return not targets.is_floating_point() and targets.numel() * shape[axis] == math.prod(shape)
+
     def target_rows(self, targets: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         """`targets` laid out as `rows` lays out an output of this shape."""
-        axis = -1 if self.per_position or len(shape) < 3 else 1
-        if targets.numel() != math.prod(shape) and not targets.is_floating_point():
-            classes = torch.arange(shape[axis], device=targets.device)
-            # A label outside the classes, such as an ignore index, gives a row of zeros.
-            one_hot = targets[..., None] == classes
-            targets = one_hot if axis == -1 else one_hot.movedim(-1, 1)
-        transposed = self.per_position and targets.ndim == 3 and targets.shape != shape
-        if targets.numel() != math.prod(shape) or transposed:
+        if not self.takes(targets, shape):
             raise RuntimeError(
                 f"The targets do not fit an output of shape {tuple(shape)}. "
                 "Call rule.set_targets(y) with the targets of this batch."
             )
-        return self.rows(targets.reshape(shape).to(dtype))
+        if targets.numel() != math.prod(shape):
+            axis = self._class_axis(shape)
+            # A label outside the classes, such as an ignore index, gives a row of zeros.
+            one_hot = targets[..., None] == torch.arange(shape[axis], device=targets.device)
+            targets = one_hot if axis == -1 else one_hot.movedim(-1, 1)
+        return self.rows((targets if targets.shape == shape else targets.reshape(shape)).to(dtype))
+
+    def _class_axis(self, shape: torch.Size) -> int:
+        return -1 if self.per_position or len(shape) < 3 else 1
 
 
 def find_readout(
@@ -85,7 +122,17 @@ def find_readout(
     widths = {n.width for n in last if n.layer and n.layer.channel_axis == -1}
     per_position = len(shape) > 2 and shape[-1] in widths
     outputs = shape[-1] if per_position else math.prod(shape[1:])
-    return Readout(output or "", outputs, per_position), node, shape
+    function = None
+    if squashing and squashing.shape == shape and _follows(flow.outputs[0], squashing, node):
+        function = _SQUASHINGS[squashing.operation.partition("Backward")[0]]
+    return Readout(output or "", outputs, per_position, function), node, shape
+
+
+def _follows(end: Node, squashing: Node, logits: Node) -> bool:
+    """Whether nothing but the squashing lies between the logits and the end."""
+    while end is not logits and (end is squashing or end.port):
+        end = end.inputs[0]
+    return end is logits
 
 
 def _final_squashing(node: Node) -> Node | None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError, require_choice
@@ -31,11 +32,13 @@ class Rule:
     learns_feedback: ClassVar[bool] = False  # an optimizer has to step B
     needs_targets: ClassVar[bool] = False
     needs_indices: ClassVar[bool] = False
-    needs_size: ClassVar[bool] = True  # false saves counting the labels that are not ignored
+    reads_loss: ClassVar[bool] = True  # false saves keeping the logits for the backward pass
     update_in_forward = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
+        if not vars(cls).keys().isdisjoint({"source", "signal", "objective"}):
+            cls.reads_loss = vars(cls).get("reads_loss", True)
 
     def __init__(
         self,
@@ -66,6 +69,10 @@ class Rule:
             return "K-FAC needs the graph that update_in_forward frees. Use one of them."
         return None
 
+    @classmethod
+    def has_own_prediction(cls) -> bool:
+        return False
+
     def defines(self, method: str, family: type) -> bool:
         return getattr(type(self), method) is not getattr(family, method)
 
@@ -92,16 +99,60 @@ class LayerwiseRule(Rule):
         """Called once, when B has been drawn."""
 
 
+class Loss(Protocol):
+    """The loop's loss, which is read when one of these is first called."""
+
+    def weights(self) -> float | Tensor: ...
+
+    def size(self) -> int | Tensor: ...
+
+    def scale(self) -> float | Tensor: ...
+
+    def is_even(self) -> bool: ...
+
+    def kind(self, advice: str) -> str: ...
+
+    def error_of_zero_output(self, kind: str) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Batch:
     """What a rule may know about one training pass."""
 
-    size: int | Tensor  # N: how many rows the loss averages over; ignored labels do not count
+    loss: Loss
     targets: Tensor | None  # t, shaped like the error; labels are one-hot
     has_labels: bool
     indices: Tensor | None
-    loss_scale: float | Tensor
     probing: bool  # a measurement, from which the rule must not learn
+    lay_out: Callable[[Tensor], Tensor] | None = None  # from the error's rows to those at hand
+
+    @property
+    def weights(self) -> float | Tensor:
+        """w: the factor on each row's own loss. It is 1/N for a mean, and 0 in an ignored row."""
+        return self._laid_out(self.loss.weights())
+
+    @property
+    def size(self) -> int | Tensor:
+        """N: how many rows the loss counts."""
+        return self.loss.size()
+
+    @property
+    def loss_scale(self) -> float | Tensor:
+        """N · w: one number, unless rows that count have different weights."""
+        if self.loss.is_even():
+            return self.loss.scale()
+        weights = torch.as_tensor(self.loss.weights())
+        return self._laid_out(torch.where(weights == 0, self.loss.scale(), weights * self.size))
+
+    def per_sample(self, error: Tensor) -> Tensor:
+        """e / w: the error of each row's own loss, and zero in an ignored row."""
+        weights = self.weights
+        if isinstance(weights, Tensor):
+            return torch.where(weights == 0, 0, error * weights.reciprocal())
+        return error * (1 / weights if weights else 0)
+
+    def _laid_out(self, values: float | Tensor) -> float | Tensor:
+        return self.lay_out(values) if self.lay_out and isinstance(values, Tensor) else values
 
 
 class DirectRule(Rule):
@@ -111,7 +162,7 @@ class DirectRule(Rule):
     output_sign: ClassVar[int] = 1  # B at the output, for the weight angle, is this times I
 
     def source(self, error: Tensor, batch: Batch) -> Tensor:
-        """The vector to project, from e, the mean loss's gradient at the output."""
+        """The vector to project, from e, the loss's gradient at the output."""
         raise NotImplementedError
 
     def scale(self, width: int) -> float:

@@ -6,7 +6,7 @@ from fa_runner.rules.base import Batch, DirectRule
 
 
 class DRTP(DirectRule):
-    """Direct random target projection (Frenkel et al. 2019): h receives tB / N.
+    """Direct random target projection (Frenkel et al. 2019): h receives w tB, with w = 1/N.
 
     `center_targets` subtracts the mean of t's entries, which is 1/C for one-hot targets.
     `update_in_forward` computes each block's gradient as soon as its tap is reached and frees its
@@ -28,4 +28,4 @@ class DRTP(DirectRule):
         if self.center_targets:
             # An ignored label has a row of zeros, which must stay so.
             targets = targets - (targets.mean(-1, True) if batch.has_labels else targets.mean())
-        return targets * (batch.loss_scale / batch.size)
+        return targets * batch.weights

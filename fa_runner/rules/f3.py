@@ -7,12 +7,14 @@ from fa_runner.errors import require_choice
 from fa_runner.ranks import from_every_rank, world_size
 from fa_runner.rules.base import Batch, DirectRule
 
+_SET_LOSS = "give F3 loss='ce', 'bce' or 'mse' (fa-run: +mode.loss=ce)"
+
 
 class F3(DirectRule):
     """Feed-forward with delayed feedback (Flügel et al. 2023): h receives e′B.
 
     e′ is the error that each sample had when it was last seen, and at first that of a zero
-    output under `loss`, which defaults to "ce" for class labels and to "mse" otherwise.
+    output under the loop's loss, or under the kind that `loss` names.
     """
 
     needs_targets = True
@@ -31,20 +33,16 @@ class F3(DirectRule):
         self._reserve(int(batch.indices.max()) + 1, error)
         indices = batch.indices.to(error.device, non_blocking=True)
         stored = self._errors[indices]
-        delayed = torch.where(stored.isnan(), self._error_of_zero_output(batch), stored)
+        kind = self.loss or batch.loss.kind(_SET_LOSS)
+        delayed = torch.where(stored.isnan(), batch.loss.error_of_zero_output(kind), stored)
         if not batch.probing:
-            self._errors[indices] = error.to(stored.dtype) * (batch.size / batch.loss_scale)
+            own, weights = batch.per_sample(error.to(stored.dtype)), batch.weights
+            own.nan_to_num_(torch.nan, torch.nan, torch.nan)  # an overflow tells nothing
+            if isinstance(weights, Tensor):  # nor does an ignored row
+                own = torch.where(weights == 0, stored, own)
+            self._errors[indices] = own
             self._fresh.index_fill_(0, indices, True)
-        return delayed * (batch.loss_scale / batch.size)
-
-    def _error_of_zero_output(self, batch: Batch) -> Tensor:
-        targets = batch.targets
-        assert targets is not None
-        outputs = targets.shape[-1]
-        loss = self.loss or ("ce" if batch.has_labels else "mse")
-        if loss == "ce":
-            return targets.mean(-1, keepdim=True) - targets
-        return (0.5 - targets) / outputs if loss == "bce" else -2 * targets / outputs
+        return delayed * batch.weights
 
     def _reserve(self, samples: int, like: Tensor) -> None:
         dtype = torch.promote_types(like.dtype, torch.float32)

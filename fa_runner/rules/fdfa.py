@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fa_runner.errors import SetupError
-from fa_runner.layers.calls import without_autocast
+from fa_runner.layers.calls import full_precision
 from fa_runner.ranks import average_over_ranks, rank
 from fa_runner.rules.feedback import Feedback
 from fa_runner.rules.pass_rule import Network, PassRule
@@ -21,7 +21,7 @@ class FDFA(PassRule):
     """
 
     refuses = frozenset()
-    needs_targets = needs_size = False
+    needs_targets = reads_loss = draws_at_taps = False
 
     def __init__(self, *, feedback_lr: float = 1e-4, **options: Any) -> None:
         super().__init__(**options)
@@ -57,7 +57,7 @@ class FDFA(PassRule):
             return forward_ad.make_dual(h.detach(), v if tangent is None else tangent.detach() + v)
 
         # Under autocast, a normalisation's tangent gets another type than its value.
-        with forward_ad.dual_level(), without_autocast(next(iter(self.feedback.values())).matrix):
+        with forward_ad.dual_level(), full_precision(next(iter(self.feedback.values())).matrix):
             d = forward_ad.unpack_dual(network.observe(x, perturb).logits).tangent
         return {name: network.correlate(name, d.detach(), v) for name, v in noise.items()}
 

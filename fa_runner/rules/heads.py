@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -24,6 +25,12 @@ class Pooled(nn.Module):
         self.sides, self.width = sides, channels * math.prod(sides)
 
     def forward(self, rows: Tensor) -> Tensor:
-        if list(rows.shape[2:]) != self.sides:
-            rows = _POOLS[len(self.sides) - 1](rows, self.sides)  # type: ignore[arg-type]
+        if list(rows.shape[2:]) == self.sides:
+            return rows.flatten(1)
+        if not torch.are_deterministic_algorithms_enabled():
+            return _POOLS[len(self.sides) - 1](rows, self.sides).flatten(1)  # type: ignore[arg-type]
+        # On a GPU that function has no deterministic backward pass, and a product has.
+        for side in self.sides:
+            units = torch.eye(rows.shape[2], dtype=rows.dtype, device=rows.device)
+            rows = rows.movedim(2, -1) @ F.adaptive_avg_pool1d(units, side)
         return rows.flatten(1)

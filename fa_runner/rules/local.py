@@ -12,7 +12,7 @@ class Local(TapRule):
     """
 
     name = "local"
-    needs_error = needs_size = False
+    needs_error = False
 
     def __init__(
         self, *, fixed_head: bool = False, head_inputs: int = 2048, **options: Any

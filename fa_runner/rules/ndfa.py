@@ -15,7 +15,6 @@ class NDFA(TapRule):
     """
 
     refuses = frozenset({"feedback_bits", "sparsity"})
-    needs_size = False
 
     def __init__(
         self,

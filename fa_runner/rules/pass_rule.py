@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.rules.base import Batch
@@ -33,8 +33,11 @@ class Network(Protocol):
     def draw(self, name: str, shape: tuple[int, ...]) -> Feedback:
         """A matrix of the shape (outputs, *shape), which becomes `rule.feedback[name]`."""
 
+    def own(self, name: str, module: nn.Module) -> nn.Module:
+        """In `prepare`: the module is then moved, trained and saved with the rule."""
+
     def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
-        """A pass that leaves no trace, so the next one has the same dropout masks."""
+        """A pass that trains nothing and leaves no trace: the next has the same dropout masks."""
 
     def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
         """A pass to learn from. No gradient crosses a tap, so an activity trains one block."""
@@ -47,6 +50,9 @@ class Network(Protocol):
 
     def batch(self, trace: Trace) -> Batch: ...
 
+    def weighted(self, name: str, signal: Tensor, batch: Batch) -> Tensor:
+        """A signal for this activity, with each sample's part times the weight of its loss."""
+
     def correlate(self, name: str, vector: Tensor, tensor: Tensor) -> Tensor:
         """The mean over rows of vectorᵀ · tensor, for one shaped as the logits and one as a tap."""
 
@@ -58,6 +64,7 @@ class PassRule(TapRule):
     """Define `train`. With `per_layer`, activities and signals belong to layers and not to taps."""
 
     owns_pass = True
+    draws_at_taps: ClassVar[bool] = True  # false saves giving `at_tap` random streams of its own
 
     def prepare(self, network: Network) -> None:
         """Called once. Draw feedback here, or raise SetupError for a model that will not do."""
@@ -69,6 +76,10 @@ class PassRule(TapRule):
     def predict(self, network: Network, x: Any) -> Any:
         """Define this only if the prediction is not the model's output."""
         raise NotImplementedError
+
+    @classmethod
+    def has_own_prediction(cls) -> bool:
+        return cls.predict is not PassRule.predict
 
     def check(self) -> None:
         if not self.defines("train", PassRule):

@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from fa_runner.errors import SetupError
-from fa_runner.layers.calls import without_autocast
+from fa_runner.layers.calls import full_precision
 from fa_runner.rules.base import PROJECTING, TAPPING
 from fa_runner.rules.pass_rule import Network, PassRule
 
@@ -36,13 +36,14 @@ class PEPITA(PassRule):
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         if not isinstance(x, Tensor):
             raise SetupError("PEPITA adds to the model's input, so give that as one tensor.")
-        # The two passes differ by less than bf16 can resolve.
-        with without_autocast(x):
+        # The two passes differ by less than bf16 or TF32 can resolve.
+        with full_precision(x):
             first = network.observe(x)
             batch = network.batch(first)
-            errors = network.error(first) * (batch.size / batch.loss_scale)
-            second = network.run(x + self.feedback.project(errors))
-            scale = batch.loss_scale / batch.size
-            signals = {k: (first.activities[k] - h) * scale for k, h in second.activities.items()}
+            second = network.run(x + self.feedback.project(batch.per_sample(network.error(first))))
+            signals = {
+                name: network.weighted(name, first.activities[name] - h, batch)
+                for name, h in second.activities.items()
+            }
             network.backward(network.loss(second), signals)
             return first.output, network.loss(first)

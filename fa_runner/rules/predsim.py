@@ -1,6 +1,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
@@ -40,9 +41,14 @@ class PredSim(Local):
         # A map of one position has no deviation, and is a vector already.
         has_positions = math.prod(features.shape[2:]) > 1
         features = features.flatten(2).std(2) if has_positions else features.flatten(1)
-        counted = targets.any(1, keepdim=True) | (not visit.batch.has_labels)
-        gap = _gram_distance(_unit_rows(features) * counted, _unit_rows(targets))
-        sim = gap / counted.sum().clamp(min=1) ** 2
+        weights = visit.batch.weights
+        shares = features.new_ones(len(features), 1)
+        # A pair of rows counts as the product of their weights.
+        if isinstance(weights, Tensor) and len(weights):
+            sizes = weights.flatten(1).abs().to(features.dtype)
+            shares = sizes / sizes.max().clamp(min=torch.finfo(sizes.dtype).tiny)
+        gap = _gram_distance(*(_unit_rows(rows) * shares.sqrt() for rows in (features, targets)))
+        sim = gap / shares.sum().clamp(min=1) ** 2
         pred = visit.task_loss(visit.head["pred"](visit.activity))
         return (1 - self.sim_share) * pred + self.sim_share * sim
 

@@ -15,12 +15,15 @@ from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data, Splits
 from fa_runner.data.transforms import Augmentation
+from fa_runner.errors import SetupError
 from fa_runner.hooks.attach import attach
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.streams import global_streams_restored
 from fa_runner.training import datasets, footprint
 from fa_runner.training.budget import Budget
+from fa_runner.training.checkpoints import load_scored_state
 from fa_runner.training.leaks import leaks, trained_on
 from fa_runner.training.networks import build_model, sizes_in, weightless_model
 from fa_runner.training.optimizers import build_optimizer
@@ -99,10 +102,12 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     if weightless and 5 * (weights + data.outputs * activations.total) > budget.spare:
         budget.count("the feedback", _rehearsed_feedback(settings, weightless, example, task))
 
-    rule = _attach_rule(settings, model, example, task)
+    rule = attach_rule(settings, model, example, task)
     task.require_output(rule.output_shape)
     if data.task == "regression" and rule.output_shape:
         splits = splits.with_amounts(rule.output_shape[1:])
+    if start and not settings.epochs and rule.has_own_prediction:
+        load_scored_state(rule, start.checkpoint)
     budget.count("the feedback", footprint.feedback_bytes(rule))
     budget.count("F3's stored errors", footprint.delayed_error_bytes(rule, len(splits.train)))
     budget.count("the noise of mode.mirror_samples", footprint.mirror_bytes(rule))
@@ -110,11 +115,14 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         held_out = max(len(splits.test), len(splits.val or ()))
         budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
     kfac = _build_kfac(settings, rule, task)
-    if kfac and task.own_loss:
-        notes.append(f"K-FAC's curvature is that of loss={task.loss_name}, not of your own loss.")
     optimizer = build_optimizer(settings, rule, device)
     learned = any(link.layer and link.matrix.requires_grad for link in rule.circuit.links)
     if learned and not optimizer.defaults.get("weight_decay"):
+        if settings.mode.name != "KP":  # whose own default is a decay, so that 0 was typed
+            raise SetupError(
+                "KP's feedback approaches the weights only through their decay. Set "
+                "optimizer.weight_decay, as in optimizer=adamw optimizer.weight_decay=1."
+            )
         notes.append("KP's feedback cannot approach the weights: optimizer.weight_decay is 0.")
     return Assembly(
         model,
@@ -148,23 +156,30 @@ def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, t
     """0 for a model that cannot run without values. What is truly wrong, the real one shows."""
     with contextlib.suppress(Exception), global_streams_restored(example.device):
         with footprint.NothingAllocated():
-            rule = _attach_rule(settings, model, example.to("meta"), task)
+            rule = attach_rule(settings, model, example.to("meta"), task)
         size = footprint.feedback_bytes(rule)
         rule.remove()
         return size
     return 0
 
 
-def _attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> AttachedRule:
+def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> AttachedRule:
     spec = settings.plain["mode"]
     mode = instantiate.locate("mode", spec)
-    options = instantiate.accepted(mode, loss=task.loss_name) | instantiate.options_of(spec)
+    options = instantiate.accepted(mode, **_loss_name(task)) | instantiate.options_of(spec)
     options["seed"] = settings.seed if settings.mode.seed is None else settings.mode.seed
     # A rule of a user's may name each option that the first release passed it, and no more.
     for name in ("share_feedback", "error_at"):
         if options.get(name) == type(settings.mode).model_fields[name].default:
             del options[name]
-    return attach(model, mode, example=example, **options)  # type: ignore[arg-type]
+    rule = attach(model, mode, example=example, **options)  # type: ignore[arg-type]
+    rule.serve_runner(None if task.own_loss else StandardLoss(task.loss_name, task.smoothing))
+    return rule
+
+
+def _loss_name(task: Task) -> dict[str, str]:
+    """A user's own loss is read from each pass."""
+    return {} if task.own_loss else {"loss": task.loss_name}
 
 
 def _build_schedule(settings: Settings) -> Callable[[float], float]:
@@ -180,5 +195,5 @@ def _build_kfac(settings: Settings, rule: AttachedRule, task: Task) -> KFAC | No
     if not spec.get("_target_"):
         return None
     build = instantiate.locate("preconditioner", spec)
-    given = instantiate.accepted(build, loss=task.loss_name, seed=settings.seed)
+    given = instantiate.accepted(build, **_loss_name(task), seed=settings.seed)
     return instantiate.call("preconditioner", build, rule, **(given | instantiate.options_of(spec)))

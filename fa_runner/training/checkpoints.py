@@ -11,6 +11,7 @@ import torch
 
 from fa_runner import results
 from fa_runner.errors import SetupError, first_line
+from fa_runner.hooks.attached import AttachedRule
 
 
 class Damaged(ValueError):
@@ -70,3 +71,15 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
             f"of epoch {result['best_epoch']} that the result reports. {advice}"
         )
     return checkpoint
+
+
+def load_scored_state(rule: AttachedRule, checkpoint: Mapping[str, Any]) -> None:
+    """For a rule with a prediction of its own: its state in the epoch that the result reports."""
+    state, progress = checkpoint.get("best_rule"), checkpoint["progress"]
+    learns = list(rule.parameters()) or rule.plan.assignment.default.state_dict()
+    if state is None and learns and progress["best"].get("epoch") != progress["epoch"]:
+        raise SetupError(
+            f"{rule.name} predicts with what it has learned, and the checkpoint holds that only "
+            "for the last epoch, not for the best. Delete the run's folder and repeat its command."
+        )
+    rule.load_state_dict(checkpoint["rule"] if state is None else state)

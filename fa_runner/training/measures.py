@@ -49,6 +49,7 @@ class Measures:
     def angles(self) -> dict[str, dict[str, float | None]]:
         """Always on the same training batch and dropout mask, and in full precision."""
         parts = self._parts
+        parts.rule.loss_scale = 1.0
         with global_streams_restored(parts.device):
             seed_global_streams(self._seed, "probe")
             return alignment(

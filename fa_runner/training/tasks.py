@@ -28,7 +28,7 @@ class Task:
     scores: ClassVar[tuple[Metric, ...]]
 
     shapes: tuple[tuple[int, ...], ...]  # that a model may give for one sample
-    loss_name: str  # with a loss of the user's own, the default: K-FAC and F3 need a name
+    loss_name: str  # with a loss of the user's own, the task's default
     smoothing: float = 0.0
     top_k: int | None = None
     own_loss: Loss | None = None

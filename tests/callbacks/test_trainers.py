@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,18 +12,24 @@ from torch.nn import functional as F
 import fa_runner
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+SGD = partial(torch.optim.SGD, lr=0.1)
 
 
-def plain_loop(model, rule, loss_fn, batches):
-    optimizer = torch.optim.SGD([*model.parameters(), *rule.parameters()], 0.1)
-    for x, y in batches:
+def plain_loop(model, rule, loss_fn, batches, make=SGD):
+    optimizer = make([*model.parameters(), *rule.parameters()])
+
+    def closure():
         optimizer.zero_grad()
-        rule.backward(loss_fn, x, y)
-        optimizer.step()
+        return rule.backward(loss_fn, x, y)[1]
+
+    for x, y in batches:  # noqa: B007
+        optimizer.step(closure)
     return model.state_dict(), rule.state_dict()
 
 
-def lightning_fit(model, rule, batches, *, resume=None, **options):
+def lightning_fit(
+    model, rule, batches, *, resume=None, loss_fn=F.cross_entropy, make=SGD, **options
+):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -31,10 +38,10 @@ def lightning_fit(model, rule, batches, *, resume=None, **options):
             self.model = model
 
         def training_step(self, batch):
-            return F.cross_entropy(self.model(batch[0]), batch[1])
+            return loss_fn(self.model(batch[0]), batch[1])
 
         def configure_optimizers(self):
-            return torch.optim.SGD([*self.parameters(), *rule.parameters()], 0.1)
+            return make([*self.parameters(), *rule.parameters()])
 
     quiet = {f"enable_{part}": False for part in ("checkpointing", "progress_bar", "model_summary")}
     callbacks = [fa_runner.LightningCallback(rule)]
@@ -72,6 +79,83 @@ def test_lightning_with_a_grad_scaler():
     rule = fa_runner.attach(model, "DRTP", example=x)
     lightning_fit(model, rule, [(x, y)], plugins=[precision], max_epochs=1)
     assert (model[0].weight - twin[0].weight).norm() < 0.01 * (twin[0].weight - start).norm()
+
+
+@pytest.mark.parametrize("mode", ["DRTP", "local"])
+def test_lightning_serves_every_call_of_a_closure_with_the_modules_own_loss(mode):
+    model, pair = mlp(), batch(size=8)
+    loss_fn = torch.nn.CrossEntropyLoss(torch.arange(1.0, 5).double(), ignore_index=0)
+    twin, make = copy.deepcopy(model), partial(torch.optim.LBFGS, lr=0.1, max_iter=3)
+    rules = [awake(fa_runner.attach(net, mode, example=pair[0])) for net in (model, twin)]
+    lightning_fit(model, rules[0], [pair], loss_fn=loss_fn, make=make, max_epochs=1)
+    expected = plain_loop(twin, rules[1], loss_fn, [pair], make)
+    assert_same((model.state_dict(), rules[0].state_dict()), expected, 1e-8)
+    with pytest.raises(RuntimeError, match="no targets"):
+        model.train()(pair[0])
+
+
+def test_lightning_adds_its_accumulation_to_a_stated_scale():
+    model, (x, y) = mlp(), batch(size=8)
+    twin, halves = copy.deepcopy(model), list(zip(x.chunk(2), y.chunk(2), strict=True))
+    rules = [fa_runner.attach(net, "DRTP", example=x) for net in (model, twin)]
+    rules[0].loss_scale = 1
+    options = {"accumulate_grad_batches": 2, "max_epochs": 1}
+    lightning_fit(model, rules[0], halves, loss_fn=F.multi_margin_loss, **options)
+    plain_loop(twin, rules[1], F.cross_entropy, [(x, y)])
+    assert_same(model[0].weight, twin[0].weight)
+
+
+def weighted(output, labels, **_):
+    weights = torch.linspace(1, 3, 11, dtype=output.logits.dtype)
+    return F.cross_entropy(output.logits.mT, labels, weights)
+
+
+@pytest.mark.parametrize(
+    ("family", "own", "shifts"),
+    [
+        ("Bart", {}, False),
+        ("Bart", {"compute_loss_func": weighted}, False),
+        ("GPT2", {"label_smoothing_factor": 0.2}, True),
+    ],
+)
+def test_hugging_face_finds_the_targets_of_the_loss_that_it_has(family, own, shifts, tmp_path):
+    import transformers
+
+    base, x, labels, _ = hugging_face_case(causal=True)
+    if family == "Bart":
+        sizes = {"decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}
+        config = transformers.BartConfig(
+            vocab_size=11, d_model=8, dropout=0, use_cache=False, **sizes
+        )
+        base, labels = transformers.BartForCausalLM(config).double(), labels.roll(1, 0).abs() % 11
+    models = [copy.deepcopy(base).train() for _ in range(2)]
+    rules = [fa_runner.attach(model, "local", example=x, output="lm_head") for model in models]
+    optimizer = SGD([*models[0].parameters(), *awake(rules[0]).parameters()])
+    smoothing, function = own.get("label_smoothing_factor", 0), own.get("compute_loss_func")
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        **{"max_steps": 1, "max_grad_norm": 0, "label_smoothing_factor": smoothing},
+        **{"lr_scheduler_type": "constant", "use_cpu": True, "report_to": "none"},
+        save_strategy="no",
+    )
+    transformers.Trainer(
+        models[0],
+        arguments,
+        train_dataset=[{k: v[i] for k, v in (x | {"labels": labels}).items()} for i in range(4)],
+        optimizers=(optimizer, None),
+        callbacks=[fa_runner.HuggingFaceCallback(rules[0])],
+        compute_loss_func=function,
+    ).train()
+
+    def smoothed(output, y):
+        return factor * F.cross_entropy(output.logits.mT, y, label_smoothing=smoothing)
+
+    # Trainer divides a smoothed loss by all 15 labels, of which 11 are predicted.
+    factor = 11 / 15 if smoothing else 1
+
+    targets = F.pad(labels[:, 1:], (0, 1), value=-100) if shifts else labels
+    expected = plain_loop(models[1], awake(rules[1]), function or smoothed, [(x, targets)])
+    assert_same((models[0].state_dict(), rules[0].state_dict()), expected, 1e-6)
 
 
 def hugging_face_case(causal):

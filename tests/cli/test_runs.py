@@ -307,12 +307,12 @@ def test_a_second_rule_with_noise_of_its_own_takes_the_other_limits(fa_run):
     assert len(read_checkpoint(outcome.result)["rule"]["act1/matrix"].unique()) == 2
 
 
-def test_kolen_pollack_without_decay_is_pointed_out(fa_run):
+def test_kolen_pollack_has_no_decay_only_if_that_was_typed(fa_run):
     shared = ("mode=FA", "mode.layers={fc2:KP}", SMALL)
-    plain, decayed = fa_run(*shared), fa_run(*shared, "optimizer=adamw")
-    assert "weight_decay is 0" in plain.out + plain.err
-    for quiet in (decayed, fa_run("mode=FA", SMALL)):
-        assert "weight_decay is 0" not in quiet.out + quiet.err
+    assert "Set optimizer.weight_decay" in fa_run.error(*shared)
+    assert "weight_decay is 0" not in fa_run(*shared, "optimizer=adamw").out
+    typed = fa_run("mode=KP", "optimizer.weight_decay=0", SMALL)
+    assert (typed.status, "weight_decay is 0" in typed.out) == (0, True)
 
 
 def test_rule_options_reach_the_run(fa_run):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from commands import ONE_THREAD
-from nets import assert_same, batch, gradients, mlp
+from nets import assert_same, awake, batch, gradients, mlp
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -82,6 +82,66 @@ def test_a_copy_without_hooks_is_noticed(mode, kind, has_trained):
         through(call, model, x, y)
     with rule.paused():
         F.cross_entropy(call(x), y).backward()
+
+
+@both_families
+@pytest.mark.parametrize("kind", [*COPIES, "features"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_pass_without_hooks_is_noticed_beside_one_with_them(mode, kind, compiled):
+    model, (x, y), seen = mlp(), batch(), []
+    model[3].register_forward_hook(lambda module, args, h: seen.append(h))
+    bare = COPIES.get(kind, lambda *_: lambda x: F.linear(seen[-1], model[4].weight))(model, x)
+    fa_runner.attach(model, mode, example=x)
+    hooked = torch.compile(model, backend="aot_eager") if compiled else model
+    with pytest.raises(RuntimeError, match=f"a pass that {mode} did not see"):
+        (F.cross_entropy(hooked(x), y) + F.cross_entropy(bare(x), y)).backward()
+
+
+PENALTIES = {
+    "pull": lambda w, v: (w - 1).square().sum() + v.abs().sum(),
+    "orthogonality": lambda w, v: (w @ w.T - torch.eye(len(w))).square().sum(),
+    "path": lambda w, v: (v @ w).norm(),
+    "spectral": lambda w, v: (
+        w.new_ones(len(w)) @ w @ w.new_ones(6) + torch.linalg.matrix_norm(v, 2)
+    ),
+    "smoothness": lambda w, v: (w @ w.new_ones(6, 6).tril()).square().sum(),
+}
+
+
+@both_families
+@pytest.mark.parametrize("kind", PENALTIES)
+def test_a_penalty_on_the_weights_is_no_pass(mode, kind):
+    model, (x, y) = mlp(), batch()
+    weights = model[0].weight, model[2].weight
+    true = torch.autograd.grad(PENALTIES[kind](*weights), weights[0])[0]
+    rule = fa_runner.attach(model, mode, example=x)
+    plain = gradients(model, rule, x, y)["0.weight"]
+    both = gradients(model, rule, x, y, lambda *p: F.cross_entropy(*p) + PENALTIES[kind](*weights))
+    assert_same(both["0.weight"], plain + true)
+
+
+@pytest.mark.parametrize("mode", ["FA", "DFA", "DRTP", "local"])
+@pytest.mark.parametrize("kind", ["trace", "export"])
+def test_a_model_is_exported_after_attach_for_inference_alone(mode, kind):
+    model, (x, y) = mlp(), batch()
+    rule = awake(fa_runner.attach(model, mode, example=x))
+    expected = gradients(model, rule, x, y)
+    with pytest.raises(RuntimeError, match="would train by backprop"):
+        COPIES[kind](model, x)
+    exported = COPIES[kind](model.eval(), x)
+    assert_same(exported(x), model(x))
+    with pytest.raises(RuntimeError, match="did not see"):
+        through(exported, model, x, y)
+    assert_same(gradients(model.train(), rule, x, y), expected, 0)
+
+
+def test_the_output_layer_on_its_own_drops_no_signal_in_silence():
+    model, (x, _), seen = mlp(), batch(), []
+    fa_runner.attach(model, "DFA", example=x)
+    model[3].register_forward_hook(lambda module, args, h: seen.append(h))
+    model(x)
+    with pytest.raises(RuntimeError, match="outside a call of the model"):
+        model[4](seen[0])
 
 
 @both_families

@@ -269,7 +269,7 @@ def test_gradient_accumulation_equals_one_large_batch():
     model, (x, y) = mlp(), batch(size=6)
     expected = stepped(copy.deepcopy(model), x, y, "DRTP", fisher="empirical")[2]
     rule = fa_runner.attach(model, "DRTP", example=x)
-    kfac, rule.loss_scale = fa_runner.KFAC(rule, fisher="empirical"), 0.5
+    kfac = fa_runner.KFAC(rule, fisher="empirical")
     for part_x, part_y in zip(x.chunk(2), y.chunk(2), strict=True):
         rule.set_targets(part_y)
         (F.cross_entropy(model(part_x), part_y) / 2).backward()
@@ -327,10 +327,10 @@ def test_an_evaluation_pass_does_not_enter_the_factors():
     assert_same({name: p.grad for name, p in model.named_parameters()}, expected)
 
 
-def test_one_output_needs_its_loss_named():
+def test_one_output_has_no_softmax():
     rule = fa_runner.attach(nn.Sequential(nn.Linear(3, 1)), "BP", example=torch.ones(2, 3))
     with pytest.raises(SetupError, match="bce"):
-        fa_runner.KFAC(rule)
+        fa_runner.KFAC(rule, loss="ce")
 
 
 @pytest.mark.parametrize("fisher", ["exact", "sampled"])
@@ -355,7 +355,6 @@ def test_training_goes_on_after_a_grad_scaler_overflows(mode):
     kfac, optimizer = fa_runner.KFAC(rule), torch.optim.SGD(model.parameters(), 0.03)
     for _ in range(30):
         optimizer.zero_grad()
-        rule.loss_scale = scaler.get_scale()
         rule.set_targets(y)
         with torch.autocast("cpu", torch.float16):
             loss = F.cross_entropy(model(x), y)

@@ -153,12 +153,13 @@ def test_changes_after_the_dry_run_do_not_bring_backprop_back(mode):
     model = Net(
         lambda m, h: h @ m.fc2.weight if m.bypass else m.fc2(h), fc2=nn.Linear(6, 6), bypass=False
     )
-    x = batch()[0]
-    fa_runner.attach(model, mode, example=x, taps=["head:input"])
-    hook = model.fc2.register_forward_pre_hook(lambda module, args: 2 * args[0])
-    with pytest.raises(RuntimeError, match="before attaching"):
-        model(x)
-    hook.remove()
+    x, y = batch()
+    early = copy.deepcopy(model)
+    rule = fa_runner.attach(model, mode, example=x, taps=["head:input"])
+    for network in (model, early):
+        network.fc2.register_forward_pre_hook(lambda module, args: 2 * args[0])
+    early_rule = fa_runner.attach(early, mode, example=x, taps=["head:input"])
+    assert_same(gradients(model, rule, x, y), gradients(early, early_rule, x, y), 0)
     model.bypass = True
     with pytest.raises(RuntimeError, match="'fc2' was used without calling"):
         model(x)

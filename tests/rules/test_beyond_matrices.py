@@ -212,7 +212,8 @@ def test_given_the_error_no_later_weight_reaches_a_hidden_layer(mode):
     second[0].load_state_dict(first[0].state_dict())
     found = []
     for model in (first, second):
-        rule = awake(fa_runner.attach(model, mode, example=x))
+        rule = awake(fa_runner.attach(model, mode, example=x, head_loss=F.cross_entropy))
+        rule.loss_scale = 1
         found.append(gradients(model, rule, x, y, lambda output, _: (output * error).sum()))
     assert found[0]["0.weight"].abs().min() > 0
     assert torch.equal(found[0]["0.weight"], found[1]["0.weight"])
@@ -260,15 +261,14 @@ def test_a_head_reads_a_sequence_at_each_position(per_position):
         assert_layer_has(model[0], delta, x.flatten(0, 1))
 
 
-@pytest.mark.parametrize("given_by", ["backward", "head_loss", "default"])
+@pytest.mark.parametrize("given_by", ["backward", "head_loss", "the error"])
 def test_which_loss_a_head_has(given_by):
     model, x, y = mlp(), batch()[0], torch.rand(5, 4, dtype=torch.float64)
     bce = F.binary_cross_entropy_with_logits
     options = {"head_loss": bce} if given_by == "head_loss" else {}
     rule = fa_runner.attach(model, "local", example=x, **options)
     rule.backward(bce, x, y) if given_by == "backward" else gradients(model, rule, x, y, bce)
-    at_zero = -2 * y if given_by == "default" else 0.5 - y
-    assert_same(list(rule.parameters())[1].grad, at_zero.sum(0) / 20)
+    assert_same(list(rule.parameters())[1].grad, (0.5 - y).sum(0) / 20)
 
 
 @pytest.mark.parametrize("mode", ["local", "predsim"])

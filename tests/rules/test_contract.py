@@ -142,7 +142,8 @@ def test_given_the_error_a_direct_rule_ignores_the_weights_above(mode):
     second[0].load_state_dict(first[0].state_dict())
     found = []
     for model in (first, second):
-        rule = fa_runner.attach(model, mode, example=x)
+        rule = fa_runner.attach(model, mode, example=x, **({"loss": "ce"} if mode == "F3" else {}))
+        rule.loss_scale = 1
         found.append(gradients(model, rule, x, y, lambda output, _: (output * error).sum()))
     assert found[0]["0.weight"].abs().min() > 0
     assert torch.equal(found[0]["0.weight"], found[1]["0.weight"])
@@ -152,11 +153,13 @@ def test_given_the_error_a_direct_rule_ignores_the_weights_above(mode):
 def test_backprops_signal_is_never_computed(mode):
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, mode, example=x)
-    live = []
-    for layer in (model[2], model[4]):
-        layer.register_forward_hook(lambda module, args, output: live.append(args[0].requires_grad))
-    gradients(model, rule, x, y)
-    assert live[-2:] == [False, False]  # an earlier pass is one that no gradient follows
+    rule.set_targets(y, indices=range(5))
+    pending, products = [model(x).grad_fn], []
+    while pending:
+        node = pending.pop()
+        pending += [source for source, _ in node.next_functions if source]
+        products += [node] * (node.name() == "AddmmBackward0")
+    assert products and all(node.next_functions[1][0] is None for node in products)
 
 
 @every_mode
@@ -169,11 +172,10 @@ def test_repeating_a_batch_changes_nothing(mode):
 
 
 @every_mode
-def test_loss_scale_scales_every_gradient(mode):
+def test_a_factor_on_the_loss_scales_every_gradient(mode):
     model, (x, y) = mlp(), batch()
     twin = copy.deepcopy(model)
     rule, scaled = (awake(fa_runner.attach(net, mode, example=x)) for net in (model, twin))
-    scaled.loss_scale = 8
     for _ in range(2):  # F3 shows a fault only on the second visit
         plain = gradients(model, rule, x, y)
         larger = gradients(twin, scaled, x, y, lambda out, t: 8 * F.cross_entropy(out, t))

@@ -18,7 +18,9 @@ from fa_runner import SetupError
 def wide(mode="DFA", **options):
     model = nn.Sequential(nn.Linear(3, 4000), nn.Identity(), nn.Linear(4000, 10)).double()
     x = torch.eye(3, dtype=torch.float64)
-    return model, fa_runner.attach(model, mode, example=x, **options), x
+    rule = fa_runner.attach(model, mode, example=x, **options)
+    rule.loss_scale = 1  # the errors here are made up, and of no loss that could be read
+    return model, rule, x
 
 
 def signal(model, x, error):
@@ -321,3 +323,39 @@ def test_bad_options_are_named_and_leave_the_model_clean(mode, options, message)
     with pytest.raises(SetupError, match=message):
         fa_runner.attach(model, mode, example=batch()[0], **options)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+def kolen_pollack(groups, steps, by_hand=0.0):
+    model, (x, y) = mlp(), batch()
+    rule = fa_runner.attach(model, "KP", example=x)
+    parts = zip((model.parameters(), rule.parameters()), groups, strict=True)
+    optimizer = torch.optim.SGD([{"params": p, "weight_decay": decay} for p, decay in parts], 0.1)
+    for _ in range(steps):
+        gradients(model, rule, x, y)
+        optimizer.step()
+        for parameter in (*model.parameters(), *rule.parameters()):
+            parameter.data *= 1 - by_hand
+
+
+def test_kolen_pollack_needs_one_decay_for_weights_and_feedback(recwarn):
+    kolen_pollack((0.01, 0.01), 12)
+    assert not recwarn
+    with pytest.raises(RuntimeError, match="different decays"):
+        kolen_pollack((0.01, 0), 1)
+    with pytest.warns(match="no decay"), pytest.raises(RuntimeError, match="no closer"):
+        kolen_pollack((0, 0), 12)
+    with pytest.warns(match="no decay"):
+        kolen_pollack((0, 0), 12, by_hand=1e-3)
+
+
+def test_a_bias_that_fixed_point_sums_cannot_reach_is_refused():
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.b = nn.Parameter(torch.ones(6, 4)), nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            return x @ self.w + self.b
+
+    with pytest.raises(SetupError, match="cannot sum the gradient of b"):
+        fa_runner.attach(Bare(), "FA", example=torch.ones(2, 6), bias_fraction_bits=8)

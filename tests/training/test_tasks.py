@@ -200,3 +200,14 @@ def test_images_are_predicted_from_files_and_arrays(fa_run, tmp_path):
 def test_what_has_no_meaning_for_text(fa_run, tmp_path, overrides, message):
     (tmp_path / "t.txt").write_text(TEXT)
     assert message in fa_run.error("dataset=text", "dataset.path=t.txt", overrides)
+
+
+def test_a_rule_follows_a_users_loss_and_names_what_it_cannot_read(fa_run):
+    shared = ("mode=DRTP", "model.hidden=[8]", "optimizer=sgd", "batch_size=1294")  # one step
+    summed = "loss={_target_:torch.nn.CrossEntropyLoss,reduction:sum}"
+    own, plain = fa_run(*shared, summed, "lr=0.001"), fa_run(*shared, "lr=1.294")
+    torch.testing.assert_close(own.weights, plain.weights)
+    hinge = (*shared, "loss={_target_:torch.nn.MultiMarginLoss}")
+    assert fa_run(*hinge).status == 0  # a loss that cannot be read has to be a mean
+    assert "+preconditioner.loss=ce" in fa_run(*hinge, "preconditioner=kfac").err
+    assert fa_run(*hinge, "preconditioner=kfac", "+preconditioner.loss=ce").status == 0
