@@ -1,5 +1,6 @@
 """Ending a command on an error that its user can mend."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -10,6 +11,9 @@ SETUP_ERROR = 2
 
 
 def exit_status(command: Callable[[], int]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a character that its encoding lacks is no error
+            stream.reconfigure(errors="backslashreplace")
     try:
         return command()
     except BrokenPipeError:

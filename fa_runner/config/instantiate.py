@@ -1,7 +1,7 @@
 """Building what a `_target_` in the config names."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import hydra.utils
@@ -21,6 +21,16 @@ def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
             f"Cannot import {group}._target_={path}: {first_line(error.__cause__ or error)}.\n"
             "Install its package, or put it in this folder, in the --config-dir or on PYTHONPATH."
         ) from error
+
+
+def targets_in(value: Any) -> Iterator[str]:
+    """Every `_target_` in a part of a config, at any depth."""
+    if isinstance(value, Mapping):
+        if isinstance(value.get("_target_"), str) and value["_target_"]:
+            yield value["_target_"]
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from targets_in(item)
 
 
 def options_of(spec: Mapping[str, Any], *leaving_out: str) -> dict[str, Any]:

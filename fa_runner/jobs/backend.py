@@ -44,7 +44,7 @@ def configure(settings: Settings, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not deterministic
-        tf32 = settings.precision != "fp32"
+        tf32 = settings.precision == "tf32"
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = tf32
     else:
@@ -80,7 +80,7 @@ def _prepare_process() -> None:
 
 def _is_amd() -> bool:
     info = Path("/proc/cpuinfo")
-    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+    return "AuthenticAMD" in (info.read_text("utf-8") if info.exists() else platform.processor())
 
 
 @functools.cache

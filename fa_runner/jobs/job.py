@@ -85,9 +85,9 @@ class Job:
         last_step = self._checkpoint["progress"]["step"] if self._checkpoint else -1
         self._track(self._folder.log_up_to(last_step))
 
-    def describe(self, parts: Assembly, stacked: int) -> None:
+    def describe(self, parts: Assembly) -> None:
         self._result.update(
-            stacked=stacked,
+            stacked=1,
             task=parts.task.scoring.stored(),
             wiring=parts.wiring(),
             output_layers=parts.rule.output_layers,
@@ -97,6 +97,9 @@ class Job:
             self._display.say_once(note)
         if not self._display.brief:
             self._display.wiring(self._result["wiring"])
+
+    def joins_stack(self, runs: int) -> None:
+        self._result["stacked"] = max(self._result["stacked"], runs)
 
     def resume(self, loop: Loop) -> None:
         """From the checkpoint, if there is one."""

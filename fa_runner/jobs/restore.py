@@ -1,5 +1,6 @@
 """Getting the trained model back from a run's folder."""
 
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -9,14 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fa_runner.config import instantiate
 from fa_runner.config.schema import checked
 from fa_runner.data.raw import Encoder
 from fa_runner.data.table_encoding import target_scaling
 from fa_runner.data.transforms import Scaling
+from fa_runner.errors import SetupError
+from fa_runner.hooks.own_prediction import OwnPrediction
 from fa_runner.streams import global_streams_restored
-from fa_runner.training.checkpoints import read_checkpoint
+from fa_runner.training.assembly import attach_rule
+from fa_runner.training.checkpoints import load_scored_state, read_checkpoint
 from fa_runner.training.networks import build_model, sizes_in
-from fa_runner.training.tasks import TASKS
+from fa_runner.training.tasks import TASKS, Task
 
 
 class Predictor(nn.Module):
@@ -33,10 +38,7 @@ class Predictor(nn.Module):
             encoding,
             checkpoint.get("vocabulary"),
         )
-        kind = TASKS[checkpoint.get("task") or ("classification" if self.classes else "regression")]
-        shape = checkpoint.get("target_shape") or (checkpoint["outputs"],)
-        loss = config["loss"] if config["loss"] in kind.losses else kind.losses[0]
-        self._task = kind((tuple(shape),), loss, target_scaling=target_scaling(encoding))
+        self._task = _task_of(checkpoint)
 
     def forward(self, raw: Any) -> Tensor:
         """The model's own output."""
@@ -58,14 +60,52 @@ def load_model(run_folder: str | PathLike[str], *, raw: Literal[False] = False) 
 @overload
 def load_model(run_folder: str | PathLike[str], *, raw: Literal[True]) -> Predictor: ...
 def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Module:
-    """The model of the epoch that the result reports: on the CPU, in eval mode, with no rule.
+    """The model of the epoch that the result reports: on the CPU, in eval mode, with no hooks.
+
+    Under a rule with a prediction of its own, calling the model gives that prediction.
 
     With `raw`, it takes data as the files had it, and has `predict`, `encode` and `classes`.
-    This imports and calls the run's `model._target_`, so load only folders that you trust.
+    This imports and calls the run's `_target_`s, so load only folders that you trust.
     """
     checkpoint = read_checkpoint(Path(run_folder))
     settings = checked(checkpoint["config"])
     with global_streams_restored(checkpoint["input_factor"].device):
         model = build_model(settings, **sizes_in(checkpoint))
-    model.load_state_dict(checkpoint["best_model"])
+        model.load_state_dict(checkpoint["best_model"])
+        if _has_own_prediction(checkpoint):
+            kind = torch.long if checkpoint.get("vocabulary") else None
+            example = torch.zeros(3, *checkpoint["input_shape"], dtype=kind)
+            rule = attach_rule(settings, model, example, _task_of(checkpoint))
+            prediction = OwnPrediction(rule)
+            try:
+                load_scored_state(rule, checkpoint)
+            except SetupError as error:  # the weights are still of use
+                prediction.obstacle = str(error)
     return (Predictor(model, checkpoint) if raw else model).eval()
+
+
+def _has_own_prediction(checkpoint: Mapping[str, Any]) -> bool:
+    if "best_rule" in checkpoint:
+        return checkpoint["best_rule"] is not None
+    if not any(key.startswith("noise at ") for key in checkpoint["rule"]):
+        return False  # every rule that makes its own passes at taps has such a key
+    spec = checkpoint["config"]["mode"]
+    try:
+        rule: Any = instantiate.locate("mode", spec)
+    except SetupError:
+        warnings.warn(
+            f"{spec['_target_']} cannot be imported, and the checkpoint does not say whether it "
+            "has a prediction of its own. The model gives its plain output.",
+            stacklevel=3,
+        )
+        return False
+    return rule.has_own_prediction()
+
+
+def _task_of(checkpoint: Mapping[str, Any]) -> Task:
+    config, classes = checkpoint["config"], checkpoint["classes"]
+    kind = TASKS[checkpoint.get("task") or ("classification" if classes else "regression")]
+    shape = checkpoint.get("target_shape") or (checkpoint["outputs"],)
+    loss = config["loss"] if config["loss"] in kind.losses else kind.losses[0]
+    scaling = target_scaling(checkpoint.get("encoding") or {})
+    return kind((tuple(shape),), loss, target_scaling=scaling)

@@ -15,6 +15,7 @@ from fa_runner.training.datasets import load_data
 from fa_runner.training.loop import Loop
 from fa_runner.training.run_stack import RunStack
 from fa_runner.training.traced.graphs import Untraceable
+from fa_runner.training.traced.purity import impure_code
 
 _OBSTACLES: dict[str, str | None] = {}
 
@@ -42,6 +43,8 @@ def obstacle_to_stacking(stack: Sequence[Planned], device: torch.device) -> str 
 
 def _obstacle(jobs: Sequence[Planned], device: torch.device) -> str | None:
     loops = []
+    if cause := impure_code(checked(jobs[0].config)):
+        return cause  # without building it, which would move any state that its class keeps
     try:
         for job in jobs:
             settings = checked(job.config | {"compile": False, "cuda_graphs": False})

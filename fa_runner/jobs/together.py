@@ -51,7 +51,7 @@ def _start(member: Member, runs: int) -> None:
     job = member.job
     job.begin()
     parts = assemble(member.settings, member.data, member.device)
-    job.describe(parts, runs)
+    job.describe(parts)
     member.loop = Loop(member.settings, parts, job.log, runs)
     job.resume(member.loop)
 
@@ -89,6 +89,8 @@ def _train_stacked(members: Sequence[Member], display: Display) -> bool:
             display.say_once(f"{len(members)} runs train singly, because {cause}.")
             return False
         _forget_warm_up(first.device)
+        for member in members:
+            member.job.joins_stack(len(members))
         states = [functools.partial(stack.state_dict, member.loop) for member in members]
         with display.training(first.settings.epochs, first.loop.batches.total) as on_step:
             one_has_ended = False

@@ -5,7 +5,7 @@ import hashlib
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
@@ -25,20 +25,12 @@ def code_digests(config: Mapping[str, Any]) -> dict[str, str]:
     """By top-level key, for those that name a user's code."""
     digests = {}
     for key, value in config.items():
-        if targets := sorted(t for t in _targets(value) if t.partition(".")[0] not in _VERSIONED):
+        named = instantiate.targets_in(value)
+        if targets := sorted(t for t in named if t.partition(".")[0] not in _VERSIONED):
             for target in targets:
                 instantiate.locate(key, {"_target_": target})
             digests[key] = _digest(repr(sorted(_reached(targets).items())).encode())
     return digests
-
-
-def _targets(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        if isinstance(value.get("_target_"), str) and value["_target_"]:
-            yield value["_target_"]
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _targets(item)
 
 
 def _reached(targets: list[str]) -> dict[str, str]:

@@ -17,13 +17,16 @@ from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.results import mean_angle
 from fa_runner.streams import global_states, global_streams_restored, set_global_states
+from fa_runner.torch_compat import map_tensors
 from fa_runner.training.assembly import Assembly
 from fa_runner.training.batches import Batches, StepInput
 from fa_runner.training.frozen import reuse_frozen_features
 from fa_runner.training.measures import Measures
+from fa_runner.training.optimizers import lay_out_state_as_weights
 from fa_runner.training.step import Step
 from fa_runner.training.tally import Sums, Tally
 from fa_runner.training.traced.graphs import Untraceable
+from fa_runner.training.traced.purity import impure_code
 from fa_runner.training.traced.replay import ReplayedStep, replay_pays
 from fa_runner.training.traced.step import TracedStep
 
@@ -59,7 +62,9 @@ class Loop:
         self._pending: Iterator[StepInput] | None = None
         self._streams: Record | None = None  # as a checkpoint within an epoch left them
         self._since: float | None = None
-        self._best_weights: dict[str, Tensor] | None = None
+        self._best: dict[
+            str, Record | None
+        ] = {}  # "best_model" and "best_rule", once one is chosen
 
     @property
     def finished(self) -> bool:
@@ -83,12 +88,14 @@ class Loop:
     def warm_up(self) -> str | None:
         """Compiles, and lets cuDNN choose its kernels, off the clock. May return a remark."""
         self._do_step, remark = self.step, None
+        lay_out_state_as_weights(self.parts.optimizer)
         if self.settings.compile and self.settings.epochs:
             try:
                 traced = TracedStep([self.step], self.examples(), self.settings)
                 self._do_step = lambda batch: traced([batch])
             except Untraceable as cause:
-                part = "Only the model" if self.step.compile_model() else "Nothing"
+                ours = not impure_code(self.settings, groups=("model", "mode"))
+                part = "Only the model" if ours and self.step.compile_model() else "Nothing"
                 graphs = ", and no CUDA graph is captured" * self.settings.cuda_graphs
                 remark = f"{part} is compiled{graphs}, because {cause}."
         elif replay_pays(self.settings, self.step, self.batches.total):
@@ -170,14 +177,14 @@ class Loop:
                 {"sums": self.tally.on_host(), "streams": streams}
             )
         state = {name: part.state_dict() for name, part in self.parts.stateful().items()}
-        best = self._best_weights or state["model"]
-        return state | within | {"progress": asdict(self.progress), "best_model": best}
+        return state | within | {"progress": asdict(self.progress)} | (self._best or self._scored())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self.parts.stateful().items():
             part.load_state_dict(state[name])
         self.progress, self._pending, self._do_step = Progress(**state["progress"]), None, None
-        self._best_weights = state["best_model"] if self.splits.val and self.progress.best else None
+        chosen = self.splits.val and self.progress.best
+        self._best = {key: state[key] for key in self._scored() if chosen and key in state}
         if ranks := state.get("within_epoch"):
             if len(ranks) != world_size():
                 raise SetupError(
@@ -222,8 +229,13 @@ class Loop:
         if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record
             if splits.val:
-                weights = self.parts.model.state_dict()
-                self._best_weights = {name: tensor.clone() for name, tensor in weights.items()}
+                self._best = map_tensors(Tensor.clone, self._scored())
+
+    def _scored(self) -> dict[str, Record | None]:
+        """All that a prediction depends on."""
+        rule = self.parts.rule
+        own = rule.state_dict() if rule.has_own_prediction else None
+        return {"best_model": dict(self.parts.model.state_dict()), "best_rule": own}
 
     def _stop_clock(self) -> None:
         if self._since:

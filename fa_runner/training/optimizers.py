@@ -47,6 +47,18 @@ def build_optimizer(
         raise SetupError(f"optimizer={settings.optimizer.name}: {error}") from error
 
 
+def lay_out_state_as_weights(optimizer: torch.optim.Optimizer) -> None:
+    """The fused kernels pair numbers by their place in memory, and only CUDA's check the strides.
+
+    A state from a stack, or from a checkpoint of another device, may lie otherwise than its weight.
+    """
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            alike = isinstance(value, Tensor) and value.shape == parameter.shape
+            if alike and value.stride() != parameter.stride():
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
 def _factors(scales: Mapping[str, float], rule: AttachedRule) -> dict[Tensor, float]:
     """Of the patterns that match, the longest wins, as in `mode.layers`."""
     named = dict(rule.model.named_parameters(remove_duplicate=False))

@@ -65,5 +65,6 @@ class Step:
         torch.compiler.reset()  # or the models of a sweep would use up its cache
         keep_compiled_graphs_reusable()
         network = self.parts.model if self._network is None else self._network
-        self._network = torch.compile(network, dynamic=False)
+        # Inductor's own random numbers would be other dropout masks than the plain step has.
+        self._network = torch.compile(network, dynamic=False, options={"fallback_random": True})
         return True

@@ -1,7 +1,7 @@
 """`stack=N` through fa-run."""
 
 import pytest
-from commands import read_checkpoint, read_metrics
+from commands import USER_CONF, read_checkpoint, read_metrics
 from nets import assert_same
 
 from fa_runner.training.traced.step import TracedStep
@@ -59,6 +59,34 @@ def test_a_member_whose_patience_runs_out_leaves_the_others_to_go_on(fa_run):
     stacked = fa_run(*sweep, "stack=4").results
     assert {result["epochs"] for result in stacked} == {2, 3}
     assert_same_runs(stacked, fa_run(*sweep).results)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "model=custom model._target_=stateful.Permuted",
+        "loss={_target_:stateful.WarmingUp} model.hidden=[8]",
+        "mode._target_=stateful.Normalised model.hidden=[8]",
+    ],
+)
+def test_a_users_code_with_a_state_trains_as_it_does_alone(fa_run, code):
+    sweep = ("-m", "--config-dir", USER_CONF, "seed=0,1", "batch_size=647", "epochs=2")
+    sweep += ("optimizer=sgd", *code.split())
+    plain, stacked = fa_run(*sweep), fa_run(*sweep, "stack=2")
+    assert "train singly, because stateful." in stacked.out
+    assert [result["stacked"] for result in stacked.results] == [1, 1]
+    assert_same_runs(stacked.results, plain.results)
+    if not code.startswith("loss"):  # beside which our own model is compiled
+        compiled = fa_run(*sweep, "compile=true")
+        assert "Nothing is compiled, because stateful." in compiled.out
+        assert [r["test_loss"] for r in compiled.results] == [r["test_loss"] for r in plain.results]
+
+
+def test_runs_that_could_not_be_stacked_after_all_say_that_they_were_not(fa_run, monkeypatch):
+    monkeypatch.setattr("fa_runner.jobs.running.obstacle_to_stacking", lambda *_: None)
+    outcome = fa_run(*SWEEP, "mode=noisyDFA", "stack=2")
+    assert "2 runs train singly" in outcome.out
+    assert [result["stacked"] for result in outcome.results] == [1, 1]
 
 
 def test_a_search_is_stacked(fa_run):

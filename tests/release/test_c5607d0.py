@@ -46,12 +46,13 @@ def test_interrupted_runs_end_as_they_did(rerun, name):
 
 
 @every_command
-def test_stored_models_load_and_predict_as_they_did(name, monkeypatch):
+def test_stored_models_load_and_compute_as_they_did(name, monkeypatch):
     monkeypatch.syspath_prepend(HERE / "conf")
     outputs = json.loads((STORED / "outputs.json").read_bytes())
     for result in read_results(STORED / "finished" / name):
-        found = fa_runner.load_model(result["folder"])(probe(read_checkpoint(result)))[0]
-        assert_same(found, torch.tensor(outputs[result["folder"].name]), 1e-5)
+        model, inputs = fa_runner.load_model(result["folder"]), probe(read_checkpoint(result))
+        fa_runner.attach(model, "BP", example=inputs)  # in place of a rule's own prediction
+        assert_same(model(inputs)[0], torch.tensor(outputs[result["folder"].name]), 1e-5)
 
 
 @pytest.mark.parametrize("state", ["finished", "interrupted"])

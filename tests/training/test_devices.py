@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
-from loops import loop_on
+from loops import loop_on, settings_for
 from nets import MODES, assert_same, batch, convnet, gradients, usable
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
@@ -13,6 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_runner
 from fa_runner.jobs import backend
+from fa_runner.layers.calls import full_precision
+from fa_runner.rules import Site
+from fa_runner.rules.heads import Pooled
 
 META = torch.device("meta")
 SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
@@ -93,7 +97,8 @@ def test_compiling_gives_one_graph_and_the_same_gradients(mode):
     [("stack=1", ""), ("preconditioner=kfac", "Only the model is compiled, because K-FAC")],
 )
 def test_inductor_trains_as_eager_does(fa_run, options, remark):
-    shared = ("mode=DRTP", "model.hidden=[8]", "batch_size=647", "epochs=2", options)
+    shared = ("mode=DRTP", "model.hidden=[8]", "model.dropout=0.2", "batch_size=647", "epochs=2")
+    shared += (options,)
     compiled, eager = (fa_run(*shared, f"compile={on}") for on in (True, False))
     assert_same(compiled.weights, eager.weights, 1e-5)
     assert ("is compiled" in compiled.out, remark in compiled.out) == (bool(remark), True)
@@ -131,6 +136,29 @@ def test_the_cpu_settings_keep_float32_precision():
     left, right = torch.randn(300, 1000), torch.randn(1000, 700)
     exact = left.double() @ right.double()
     assert (left @ right - exact).norm() < 2e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("shape", [(2, 7), (2, 7, 5), (2, 5, 6, 3)])
+def test_heads_pool_without_the_kernel_that_a_gpu_cannot_repeat(shape, monkeypatch):
+    pooled, rows = Pooled(Site("tap", shape, 4), most=12), batch(*shape)[0]
+    expected = pooled(rows)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr("fa_runner.rules.heads._POOLS", None)
+    assert_same(pooled(rows), expected)
+
+
+def test_only_tf32_turns_tf32_on_and_never_in_a_pass_that_needs_float32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    kinds = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before, on_gpu = torch.get_float32_matmul_precision(), Mock(is_cuda=True, is_meta=True)
+    try:
+        for precision in ("bf16", "fp32", "tf32"):
+            backend.configure(settings_for(f"precision={precision}"), torch.device("cuda", 0))
+            with full_precision(on_gpu):
+                assert not any(kind.fp32_precision == "tf32" for kind in kinds)
+            assert {kind.fp32_precision == "tf32" for kind in kinds} == {precision == "tf32"}
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def test_bf16_comes_close_to_float32(fa_run):

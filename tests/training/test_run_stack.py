@@ -14,6 +14,7 @@ from torch import nn
 
 from fa_runner.config.schema import checked
 from fa_runner.training.run_stack import RunStack
+from fa_runner.training.traced import graphs
 from fa_runner.training.traced.graphs import Untraceable
 
 CPU = torch.device("cpu")
@@ -106,6 +107,37 @@ def test_a_stack_stops_within_an_epoch_and_goes_on_stacked_or_singly():
     assert_as_alone([finished(stack.loops[0]), *stacked(stack.loops[1:])], choice)
 
 
+@pytest.mark.parametrize("leaves_by", ["checkpoint", "dissolving"])
+def test_a_conv_net_goes_on_alone_though_its_moments_lay_otherwise_in_the_stack(leaves_by):
+    choice = f"{CNN} mode=BP model.norm=none optimizer=adam"
+    stack = RunStack(loops_for(choice))
+    for _ in range(2):
+        stack.advance()
+    if leaves_by == "checkpoint":
+        (loop,) = loops_for(choice, MEMBERS[:1])
+        loop.load_state_dict(stack.state_dict(stack.loops[0]))
+    else:
+        stack.dissolve()
+        loop = stack.loops[0]
+    assert not loop.parts.model.conv2.weight.is_contiguous()
+    assert_as_alone([finished(loop)], choice, MEMBERS[:1])
+
+
+def test_a_gpus_dropout_kernel_draws_the_same_masks_in_a_stack(monkeypatch):
+    def fused(x, p, training, inplace):
+        return torch.native_dropout(x, p, True)[0] if training else x
+
+    monkeypatch.setattr("torch.nn.functional.dropout", fused)
+    assert_as_alone(stacked(loops_for(choice := f"{MLP} model.dropout=0.3")), choice)
+
+
+def test_fused_attention_is_recorded_unless_it_draws_dropout_masks():
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention.default
+    graph = torch.fx.Graph()
+    nodes = [graph.call_function(attend, (None,) * 4 + (True, p)) for p in (0.0, 0.1)]
+    assert [graphs._draws_inside(node) for node in nodes] == [False, True]
+
+
 @pytest.mark.parametrize("net", [MLP, CNN])
 def test_a_member_that_diverges_does_not_disturb_the_others(net):
     choice, members = f"mode=BP {net} loss=mse epochs=1", ((0, 0.01), (0, 1e30), (1, 0.01))
@@ -116,16 +148,18 @@ def test_a_member_that_diverges_does_not_disturb_the_others(net):
 
 
 class Wayward(nn.Module):
+    pure = True  # which is true of some habits, and the recording notices the others
+
     def __init__(self, habit):
         super().__init__()
-        self.first, self.last, self.habit, self.calls = nn.Linear(64, 8), nn.Linear(8, 10), habit, 0
+        self.first, self.last, self.habit = nn.Linear(64, 8), nn.Linear(8, 10), habit
         self.mixing = torch.rand(8)
         self.register_buffer("mean", torch.zeros(8))
-        self.slope = random.random() if habit == "differs" else 1.0
 
     def forward(self, x):
-        h = self.first(x.flatten(1)).tanh() * self.slope
-        self.calls += self.habit == "counts" and self.training
+        h = self.first(x.flatten(1)).tanh()
+        if self.habit == "jitters":
+            h = h + torch.rand_like(h)
         if self.habit == "branches" and h.sum() > 0:
             h = -h
         if self.habit == "averages":
@@ -135,6 +169,14 @@ class Wayward(nn.Module):
         if self.habit == "gambles" and random.random() > 2:
             h = -h
         return self.last(h * self.mixing if self.habit == "hides" else h)
+
+
+class Counting(Wayward):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * min(1, self.calls / 3)
 
 
 WAYWARD = f"model=custom model._target_={__name__}.Wayward +model.habit"
@@ -148,13 +190,14 @@ WAYWARD = f"model=custom model._target_={__name__}.Wayward +model.habit"
         (f"{MLP} mode=noisyDFA", "draws noise"),
         (f"{MLP} mode=F3", "value in Python|no weight or buffer"),
         (f"{MLP} mode=PEPITA model.dropout=0.5", "do not give its gradients"),
-        (f"{WAYWARD}=counts", "keeps a state"),
+        (f"{WAYWARD.replace('Wayward', 'Counting')}=none", "Counting may keep a state"),
+        (f"{WAYWARD}=jitters", "draws random numbers inside rand_like"),
+        (f"{MLP} mode=DRTP loss={{_target_:torch.nn.CrossEntropyLoss}}", "reads the loss anew"),
         (f"{WAYWARD}=gambles", "draws noise"),
         (f"{WAYWARD}=branches", "value in Python"),
         (f"{WAYWARD}=averages", "replaces a weight or a buffer"),
         (f"{WAYWARD}=constrains", "replaces a weight or a buffer"),
         (f"{WAYWARD}=hides", "no weight or buffer"),
-        (f"{WAYWARD}=differs", "differ in more than their tensors"),
     ],
 )
 def test_what_cannot_be_stacked_says_why_and_is_left_as_it_was(choice, cause):
@@ -169,20 +212,20 @@ def test_what_cannot_be_stacked_says_why_and_is_left_as_it_was(choice, cause):
     )
 
 
-def test_a_users_own_model_is_stacked():
+def test_a_users_own_model_is_stacked_if_it_says_that_it_is_pure():
     assert_as_alone(stacked(loops_for(f"{WAYWARD}=none")), f"{WAYWARD}=none")
 
 
 @pytest.fixture
 def uncompiled(monkeypatch):
     """Runs the very graph that Inductor would get, which takes a tenth of the time."""
-    graphs = []
+    modules = []
     monkeypatch.setattr("fa_runner.training.traced.compiling._COMPILED", {})
     monkeypatch.setattr(
         "fa_runner.training.traced.compiling.compile_graph",
-        lambda module, inputs: graphs.append(module) or module,
+        lambda module, inputs: modules.append(module) or module,
     )
-    return graphs
+    return modules
 
 
 @pytest.mark.parametrize(

@@ -46,25 +46,15 @@ def state_of(parts: Assembly) -> list[Tensor]:
     return [*parts.model.parameters(), *parts.model.buffers(), *parts.rule.tensors()]
 
 
-def python_state(parts: Assembly) -> list[Any]:
-    """What a graph would take for constant."""
-    owners = [*parts.model.modules(), *parts.rule.circuit.paths]
-    plain, own = (int, float, str, list, tuple, dict), vars(nn.Module()).keys()
-    return [
-        {
-            k: repr(v)
-            for k, v in vars(owner).items()
-            if isinstance(v, plain) and k not in own and "tensor(" not in repr(v)
-        }
-        for owner in owners
-    ]
-
-
 def trace_gradients(step: Step, batch: StepInput) -> GradientGraph:
     """Leaves the run as it was."""
     parts, state = step.parts, state_of(step.parts)
     if world_size() > 1:
         raise Untraceable("torchrun spreads each run over its ranks")
+    if parts.task.own_loss and any(
+        (r.tapped and r.reads_loss) or r.owns_pass for r in parts.rule.circuit.paths
+    ):
+        raise Untraceable("its rule reads the loss anew in each step")
     if parts.kfac:
         raise Untraceable("K-FAC updates its factors only in some steps")
     graph = GradientGraph(fx.GraphModule(nn.Module(), fx.Graph()), [], [], [], {})
@@ -97,7 +87,7 @@ def trace_gradients(step: Step, batch: StepInput) -> GradientGraph:
         parts.rule.load_state_dict(rule_state)
         step.clear_gradients()
     if changed:
-        raise Untraceable("it draws noise, or keeps a state, in Python")
+        raise Untraceable("it draws noise in Python")
     graph.draws = with_state_as_inputs(graph.module, state)
     _require_same_results(graph, parts, batch, expected)
     return graph
@@ -127,7 +117,7 @@ def _in_place_only(parts: Assembly) -> Iterator[None]:
 
 def _host_state(parts: Assembly) -> list[Any]:
     draws = [int(value) for key, value in parts.rule.state_dict().items() if key.endswith("/draws")]
-    return [python_state(parts), draws, random.getstate(), pickle.dumps(np.random.get_state())]
+    return [draws, torch.initial_seed(), random.getstate(), pickle.dumps(np.random.get_state())]
 
 
 @torch.no_grad()
@@ -138,6 +128,8 @@ def _require_same_results(
     with preserved(state), global_streams_restored(parts.device):
         draws = [d.fill(torch.empty_like(d.like, device=parts.device), None) for d in graph.draws]
         found = graph.module(*state, batch.inputs, batch.targets, *draws)
+    # A GPU may sum in another order each time, which moves a result by a unit of its precision.
+    tolerance = 4 * torch.finfo(torch.bfloat16).eps if parts.bf16 else 1e-3
     for mine, theirs in zip(found, expected, strict=True):
-        if (mine - theirs).abs().max() > 1e-3 * theirs.abs().max() + 1e-6:
+        if (mine - theirs).abs().max() > tolerance * theirs.abs().max() + 1e-6:
             raise Untraceable("its recorded operations do not give its gradients")

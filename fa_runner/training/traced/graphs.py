@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fa_runner.streams import global_generator
+from fa_runner.torch_compat import argument_names
+
 aten = torch.ops.aten
 _DRAWS = (aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default)
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
@@ -25,7 +28,7 @@ class Untraceable(Exception):
 class Draw:
     """Random numbers that the graph takes as an input, so that each run can have its own stream."""
 
-    fill: Callable[..., Tensor]  # fills its argument in place, and takes a `generator`
+    fill: Callable[..., Tensor]  # gives them, from an empty tensor and a generator
     like: Tensor
 
 
@@ -41,7 +44,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
 
 def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> list[Draw]:
     """Afterwards it takes (*state, *its inputs, *draws), and holds no tensor but literals."""
-    graph, draws = module.graph, []
+    graph, draws = module.graph, list[Draw]()
     with graph.inserting_before(next(iter(graph.nodes))):
         slots = {_place(t): graph.placeholder(f"state_{i}") for i, t in enumerate(state)}
     body = next(node for node in graph.nodes if node.op != "placeholder")
@@ -52,17 +55,31 @@ def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> lis
                 node.replace_all_uses_with(slots[_place(held)])
             elif any(user.target is not aten.lift_fresh_copy.default for user in node.users):
                 raise Untraceable("it uses a tensor or a generator that is no weight or buffer")
-        elif node.target in _DRAWS:
-            value = node.meta["val"]
+        elif node.target in _DRAWS or node.target is aten.native_dropout.default:
+            first: Any = node.args[0]
+            value, options = first.meta["val"], node.args[1:]
             like = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device="meta"
             )
-            draws.append(Draw(functools.partial(_fill, node.target, node.args[1:]), like))
             with graph.inserting_before(body):
                 drawn = graph.placeholder(f"draw_{len(draws)}")
-            node.target, node.args, node.kwargs = aten.clone.default, (drawn,), {}
+            if node.target in _DRAWS:
+                draws.append(Draw(functools.partial(_fill, node.target, options), like))
+                node.target, node.args, node.kwargs = aten.clone.default, (drawn,), {}
+            else:
+                draws.append(Draw(functools.partial(_fused_mask, options), like))
+                node.target, node.args = _dropped, (first, drawn, options[0])
+        elif _draws_inside(node):
+            name = str(node.target).split(".")[1].strip("_")
+            raise Untraceable(
+                f"it draws random numbers inside {name}, which a recording cannot repeat"
+            )
     _finished(module)
     return draws
+
+
+def has_fused_attention(module: fx.GraphModule) -> bool:
+    return any("scaled_dot_product" in str(node.target) for node in module.graph.nodes)
 
 
 def free_of_layouts(module: fx.GraphModule) -> fx.GraphModule:
@@ -113,10 +130,31 @@ def _fill(operation: Any, arguments: Sequence[Any], tensor: Tensor, generator: A
     return operation(tensor, *arguments, generator=generator)
 
 
-def _dropout(inputs: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """A GPU's fused kernel draws its mask where we could not take it out."""
-    kept = torch.empty_like(inputs).bernoulli_(1 - p)
-    return inputs * kept / (1 - p), kept.bool()
+def _fused_mask(options: Sequence[Any], tensor: Tensor, generator: Any) -> Tensor:
+    """The mask that a GPU's dropout kernel would draw. It takes none but the global generator."""
+    if generator is None:
+        return aten.native_dropout(tensor, *options)[1]
+    shared = global_generator(tensor.device)
+    before = shared.get_state()
+    shared.set_state(generator.get_state())
+    mask = aten.native_dropout(tensor, *options)[1]
+    generator.set_state(shared.get_state())
+    shared.set_state(before)
+    return mask
+
+
+def _dropped(inputs: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    return inputs * mask * (1 / (1 - p)), mask
+
+
+def _draws_inside(node: fx.Node) -> bool:
+    """Fused attention and recurrence draw only if they have dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    names = argument_names(node.target)
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    rates = [given.get(name, 0) for name in ("dropout_p", "dropout") if name in names]
+    return any(rates) or not rates
 
 
 def _norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
@@ -128,9 +166,8 @@ def _scale(tensors: Sequence[Tensor], factor: Tensor) -> None:
         tensor.mul_(factor)
 
 
-# The last two are what clipping uses, and cannot be batched as they are.
+# These are what clipping uses, and cannot be batched as they are.
 _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
-    aten.native_dropout.default: _dropout,
     aten._foreach_norm.Scalar: _norms,
     aten._foreach_mul_.Tensor: _scale,
 }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fa_runner.config.instantiate import targets_in
 from fa_runner.config.settings import Settings
 from fa_runner.models.stack import Stack
 from fa_runner.training.batches import StepInput
@@ -17,11 +18,14 @@ LEAST_STEPS = 2000  # recording takes as long as it saves in about a thousand
 def replay_pays(settings: Settings, step: Step, steps: int) -> bool:
     """Unasked, only our own code is recorded, and only where that keeps every bit."""
     parts = step.parts
-    ours = settings.plain["mode"]["_target_"].startswith("fa_runner.") and not parts.task.own_loss
-    chain = settings.plain["model"]["_target_"].startswith("fa_runner.") and isinstance(
-        parts.model, Stack
+    named = (targets_in(settings.plain[group]) for group in ("model", "mode", "loss"))
+    ours = all(name.startswith("fa_runner.") for names in named for name in names)
+    return (
+        ours
+        and isinstance(parts.model, Stack)
+        and parts.device.type == "cpu"
+        and steps >= LEAST_STEPS
     )
-    return ours and chain and parts.device.type == "cpu" and steps >= LEAST_STEPS
 
 
 class ReplayedStep:

@@ -1,6 +1,5 @@
 """The step of one run, or of several at once, from the recorded graph of the first."""
 
-import contextlib
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -17,9 +16,10 @@ from fa_runner.training.step import Step
 from fa_runner.training.tally import Sums
 from fa_runner.training.traced import graphs
 from fa_runner.training.traced.compiling import Captured, Program, compiled
-from fa_runner.training.traced.gradients import GradientGraph, python_state, trace_gradients
+from fa_runner.training.traced.gradients import GradientGraph, trace_gradients
 from fa_runner.training.traced.graphs import Untraceable
 from fa_runner.training.traced.joint import JointState
+from fa_runner.training.traced.purity import impure_code
 from fa_runner.training.traced.updates import update_of
 
 
@@ -33,11 +33,14 @@ class TracedStep:
         first, self._runs = steps[0], len(steps)
         self._device = first.parts.device
         update_of(first.parts.optimizer)
-        if any(python_state(step.parts) != python_state(first.parts) for step in steps[1:]):
-            raise Untraceable("the runs' models differ in more than their tensors")
-        # The fused kernels of attention cannot be batched.
-        with sdpa_kernel(SDPBackend.MATH) if self._runs > 1 else contextlib.nullcontext():
-            traced = [trace_gradients(first, example) for example in examples]
+        if cause := impure_code(settings):
+            raise Untraceable(cause)
+        if settings.precision == "tf32" and first.parts.rule.plan.assignment.default.owns_pass:
+            raise Untraceable("a recording would use TF32 in the passes that have to do without")
+        traced = [trace_gradients(first, example) for example in examples]
+        if self._runs > 1 and graphs.has_fused_attention(traced[0].module):
+            with sdpa_kernel(SDPBackend.MATH):  # since the fused kernels cannot be batched
+                traced = [trace_gradients(first, example) for example in examples]
         self.state = JointState([step.parts for step in steps], traced[0].trained)
         self._optimizer = None if settings.compile else self.state.optimizer([s.lr for s in steps])
         self._steps = self.state.steps()
