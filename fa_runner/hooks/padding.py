@@ -42,6 +42,17 @@ def real_units(tap: Tap, shape: tuple[int, ...], mask: Tensor | None) -> Tensor 
     return real if fits else None
 
 
+def require_mask_fits(tap: Tap, tapped: Tensor, mask: Tensor | None, checks: LateChecks) -> None:
+    """Behind a class token or a stride, there is no telling which positions are padding."""
+    if mask is not None and tapped.ndim == 3 and real_units(tap, tapped.shape, mask) is None:
+        torch.compiler.disable(checks.require)(
+            mask.all(),
+            f"Tap '{tap.name}' does not have the mask's positions, so its padding would get a "
+            "signal. Give rule.set_targets a mask=... with a place for each of its positions, a "
+            "class token's too; or name other taps, with taps=[...].",
+        )
+
+
 def real_rows(layer: Layer, tensor: Tensor, board: Board) -> Tensor | None:
     """The same for the input or the output of the layer's latest call."""
     mask = board.state.taken.mask

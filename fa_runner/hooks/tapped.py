@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fa_runner.graph.ports import hook_port
 from fa_runner.hooks.early_updates import EarlyUpdates
 from fa_runner.hooks.loss.loop_loss import LoopLoss
+from fa_runner.hooks.padding import require_mask_fits
 from fa_runner.hooks.passes import Given
 from fa_runner.hooks.path import Board, Path, Stateful
 from fa_runner.hooks.refusals import refuse_second_derivative
@@ -127,6 +128,7 @@ class TappedPath(Path):
             visits.append(activity)
 
     def _update_now(self, tap: Tap, activity: Tensor) -> None:
+        require_mask_fits(tap, activity, self.state.taken.mask, self.state.checks)
         with calls.without_autocast(activity):
             loss = self._early.assumed_loss(activity)
             # The rule ignores the error, which is not known yet, but for its shape.
@@ -150,6 +152,7 @@ class TappedPath(Path):
             elif visits := reached[tap.name]:
                 taps.append(tap)
                 tensors.append(torch.stack(visits, 1) if tap.over_time else visits[0])
+                require_mask_fits(tap, tensors[-1], self.state.taken.mask, self.state.checks)
         self._stops.before(output)
         if not taps:
             return self._early.checked(output) if self._updates_now else output

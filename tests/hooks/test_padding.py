@@ -117,3 +117,21 @@ def test_a_mask_of_another_shape_is_refused():
     rule = fa_runner.attach(Recurrent(), "DFA", example=torch.ones(5, 3).long())
     with pytest.raises(ValueError, match=r"\(5, positions\), not \(3, 5\)"):
         rule.set_targets(torch.zeros(5).long(), mask=torch.ones(3, 5))
+
+
+class WithClassToken(Encoder):
+    def forward(self, tokens, attention_mask=None):
+        return super().forward(F.pad(tokens, (1, 0), value=1))
+
+
+@pytest.mark.parametrize("mode", ["DFA", "local", "FDFA"])
+def test_a_mask_that_lacks_the_class_token_is_refused_once_there_is_padding(mode):
+    model, tokens, y = WithClassToken(False), torch.ones(5, 3).long(), torch.arange(5) % 4
+    rule = fa_runner.attach(model, mode, example=tokens, inner="FA")
+    rule.backward(F.cross_entropy, {"tokens": tokens, "attention_mask": tokens}, y)
+    tokens[0, -1] = 0
+    with pytest.raises(RuntimeError, match="does not have the mask's positions"):
+        rule.backward(F.cross_entropy, {"tokens": tokens, "attention_mask": tokens}, y)
+    model.zero_grad()
+    awake(rule).backward(F.cross_entropy, tokens, y, mask=F.pad(tokens, (1, 0), value=1))
+    assert model.embed.weight.grad.any(1).tolist()[:2] == [False, True]
