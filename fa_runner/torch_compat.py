@@ -164,3 +164,9 @@ def argument_names(operator: Any) -> list[str]:
 def add_to_each(tensors: list[Tensor], number: float) -> None:
     """In place, and in one launch."""
     torch._foreach_add_(tensors, number)
+
+
+def in_export() -> bool:
+    """True while a copy of the model is being recorded, which will have none of its hooks."""
+    # In torch 2.9 the public `is_exporting()` is also true under torch.compile.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()

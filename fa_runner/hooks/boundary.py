@@ -14,7 +14,7 @@ from fa_runner.hooks.padding import attention_mask
 from fa_runner.hooks.path import Board
 from fa_runner.hooks.refusals import refusing, refusing_inputs
 from fa_runner.hooks.unseen_passes import UnseenPassGuard
-from fa_runner.layers.calls import in_export
+from fa_runner.torch_compat import in_export
 
 
 class Boundary:
@@ -72,7 +72,9 @@ class Boundary:
         if not torch.is_grad_enabled() or in_export():
             return output
         state.gatekeeper.forget()
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            state.compiled = True
+        else:
             state.makers.add(self._first_node)
             if was_open:
                 self._guards.end_pass(output)

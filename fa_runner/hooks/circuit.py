@@ -44,6 +44,7 @@ class Circuit:
             [*plan.taps.values(), *plan.assignment.rules(), plan.assignment.inner]
         )
         self.paths = {rule: family_of(rule)(rule, board) for rule in rules}
+        self._each = list(self.paths.values())  # torch 2.9 cannot compile a loop over the dict
         self.main = self.paths[plan.assignment.default]
         self.cuts = [Cut(layer, board) for layer in plan.cut_layers()]
         self.feedback = board.feedback
@@ -55,12 +56,12 @@ class Circuit:
 
     def begin_pass(self) -> None:
         self.follow_model()
-        for path in self.paths.values():
+        for path in self._each:
             path.begin_pass()
 
     def follow_model(self) -> None:
         self._board.follow_model()
-        for path in self.paths.values():
+        for path in self._each:
             path.follow_model()
 
     def parameters(self) -> dict[str, nn.Parameter]:

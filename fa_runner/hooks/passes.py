@@ -13,8 +13,13 @@ from torch import Tensor
 from fa_runner.hooks.gates import Gatekeeper
 from fa_runner.hooks.late_checks import LateChecks
 from fa_runner.layers.base import Layer
-from fa_runner.layers.calls import in_export
-from fa_runner.torch_compat import in_backward, in_transform, next_serial_number, serial_number
+from fa_runner.torch_compat import (
+    in_backward,
+    in_export,
+    in_transform,
+    next_serial_number,
+    serial_number,
+)
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 

@@ -98,10 +98,9 @@ class Stops:
         return calls.on_first_input(forward, inputs.detach(), args, kwargs)
 
     def _at_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and self._state.active:
-            for cut in self._unsealed:
-                if self._is_seen(cut):
-                    return _uncompiled(forward, args, kwargs)
+        compiling = torch.compiler.is_compiling() and self._state.active
+        if compiling and any([self._is_seen(cut) for cut in self._unsealed]):  # noqa: C419
+            return _uncompiled(forward, args, kwargs)
         return forward(*args, **kwargs)
 
     def _is_seen(self, cut: TapCut) -> bool:
@@ -114,7 +113,6 @@ class Stops:
             _refuse_compiled(name)
 
 
-@torch.compiler.assume_constant_result
 def _has_users_hook(module: nn.Module) -> bool:
     functions = (getattr(hook, "func", hook) for hook in hooks(module))
     return any(not str(getattr(f, "__module__", "")).startswith("fa_runner.") for f in functions)

@@ -95,11 +95,6 @@ def alias(tensor: Tensor) -> Tensor:
     return tensor.clone() if torch.compiler.is_compiling() else tensor.detach()
 
 
-def in_export() -> bool:
-    """True while a copy of the model is being recorded, which will have none of its hooks."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
 def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """In a small step, calls that do nothing add up to a tenth of the time."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)

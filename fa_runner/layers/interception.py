@@ -12,12 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from fa_runner.errors import listing
 from fa_runner.layers.advice import accept_backprop
-from fa_runner.layers.calls import in_export
 from fa_runner.layers.origins import Origin, Origins, Root
 from fa_runner.layers.products import Product, weighted_products
 from fa_runner.layers.scope import Visit, is_watched
 from fa_runner.layers.stand_in import StandIn
-from fa_runner.torch_compat import checkpoint_in_force, function_modes
+from fa_runner.torch_compat import checkpoint_in_force, function_modes, in_export
 
 
 @dataclass

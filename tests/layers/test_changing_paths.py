@@ -82,8 +82,7 @@ def test_a_layer_that_the_example_missed_and_no_signal_reaches_is_refused():
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
 def test_fa_reaches_each_of_mixtrals_experts(implementation):
-    import transformers
-
+    transformers = pytest.importorskip("transformers", "5", "Its experts are not stacked yet.")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.MixtralConfig(
         **{"vocab_size": 9, "num_hidden_layers": 1, "num_key_value_heads": 2, **sizes},

@@ -187,7 +187,7 @@ WAYWARD = f"model=custom model._target_={__name__}.Wayward +model.habit"
     [
         (f"{MLP} preconditioner=kfac", "K-FAC"),
         (f"{MLP} optimizer=muon", "Muon is none of"),
-        (f"{MLP} mode=noisyDFA", "draws noise"),
+        (f"{MLP} mode=noisyDFA", "draws noise|Generator"),
         (f"{MLP} mode=F3", "value in Python|no weight or buffer"),
         (f"{MLP} mode=PEPITA model.dropout=0.5", "do not give its gradients"),
         (f"{WAYWARD.replace('Wayward', 'Counting')}=none", "Counting may keep a state"),

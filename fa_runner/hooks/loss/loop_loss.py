@@ -73,11 +73,11 @@ class LoopLoss:
     def weights(self) -> float | Tensor:
         """What each row's own loss is multiplied by. It broadcasts to the rows of the error."""
         if self._weights is None:
-            if torch.compiler.is_compiling() and self._see and not self._reader.declared:
+            if torch.compiler.is_compiling() and not (self._see is None or self.is_declared):
                 self._weights = self._losses.weights_at_run_time(self.given, self._see())
             else:
                 _, self._weights, _, fits = self.reading()
-                if self._reader.stated_scale is None and fits is not True and self._see:
+                if self._reader.stated_scale is None and fits is not True and self._see is not None:
                     self._require(fits, "how the loss weighs each row", _SET_SCALE)
                     self._weights = self._weights * fits  # no signal, until the error is raised
         return self._weights
