@@ -1,3 +1,3 @@
 _target_: fa_runner.rules.DRTP
-center_targets: true
+center_targets: false
 update_in_forward: false

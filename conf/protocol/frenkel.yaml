@@ -3,7 +3,6 @@
 loss: bce
 val_fraction: 0
 mode:
-  center_targets: ${by_mode:{DRTP:false}}
   # Their code sums direct signals over the batch, and for DFA over the ten outputs too.
   gain: >-
     ${by_mode:{DFA:${times:${batch_size},10}, sDFA:${batch_size}, DRTP:${batch_size}, default:1}}

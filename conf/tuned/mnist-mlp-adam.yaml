@@ -2,4 +2,4 @@
 # Chosen on the validation split. Under ReLU, signals that never shrink drive the units off scale.
 model:
   activation: ${by_mode:{DRTP:tanh, sDFA:tanh, F3:tanh, default:relu}}
-lr: ${by_mode:{DRTP:1e-2, F3:1e-2, shallow:1e-2, predsim:1e-3, PEPITA:1e-3, default:3e-3}}
+lr: ${by_mode:{F3:1e-2, shallow:1e-2, predsim:1e-3, PEPITA:1e-3, default:3e-3}}

@@ -253,11 +253,11 @@ def test_what_is_typed_beats_a_presets_sweep_with_any_prefix(configs, plus):
 
 def test_an_option_goes_to_the_swept_choices_that_have_it(configs):
     jobs = configs(
-        *("-m", "mode=DFA,DRTP", "mode.center_targets=false"),
+        *("-m", "mode=DFA,DRTP", "mode.center_targets=true"),
         *("preconditioner=none,kfac", "preconditioner.damping=1,5"),
     )
     found = [(j["mode"].get("center_targets"), j["preconditioner"].get("damping")) for j in jobs]
-    assert found == [(c, d) for c in (None, False) for d in (None, 1, 5)]
+    assert found == [(c, d) for c in (None, True) for d in (None, 1, 5)]
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def rerun(fa_run, tmp_path):
         write_data(tmp_path)
         if state:
             shutil.copytree(STORED / state / name, tmp_path / "old")
-        return fa_run(*SHARED, *COMMANDS[name].split(), into=tmp_path / "old")
+        centred = ["mode.center_targets=true"] * ("DRTP" in COMMANDS[name])  # the upgrade step
+        return fa_run(*SHARED, *COMMANDS[name].split(), *centred, into=tmp_path / "old")
 
     return run
 
@@ -111,7 +112,13 @@ def test_configs_keep_their_folder_names_and_targets(command, capsys):
     """If this fails because a key was added, list it in `ADDED_KEYS`."""
     # The best recipe has changed, and the released one goes on under another name.
     assert main(["--cfg", *command.replace("best_cifar10", "quick_cifar10").split()]) == 0
-    configs = yaml.safe_load_all(capsys.readouterr().out)
+    configs = list(yaml.safe_load_all(capsys.readouterr().out))
+    for config in configs:  # DRTP's defaults have changed
+        if config["mode"]["name"] == "DRTP" and "experiment=drtp" not in command:
+            config["mode"]["center_targets"] = True
+            default = "experiment" not in command and config["optimizer"]["name"] == "adam"
+            rates = {"digits": 3e-3, "mnist": 1e-2, "fashion_mnist": 1e-2} if default else {}
+            config["lr"] = rates.get(config["dataset"]["name"], config["lr"])
     expected = stored("configs")[command]
     assert [results.run_name(config, "fingerprint") for config in configs] == expected["names"]
     assert all(pydoc.locate(path) for path in expected["targets"] if path.startswith("fa_runner"))
