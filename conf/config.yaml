@@ -12,11 +12,14 @@ defaults:
   - override hydra/hydra_logging: none
 
 lr: 1e-3
+# For the table's caption. A file that sets lr may say tuned or published.
+lr_source: borrowed
 epochs: 20
 batch_size: 128
 seed: 0
 loss: auto
 val_fraction: 0.1
+subset: null
 tune: [lr]
 clip_norm: null
 label_smoothing: 0.0
@@ -82,6 +85,7 @@ dataset:
   flip: false
   crop: 0
   test_fraction: 0.2
+  group: auto
 
 hydra:
   output_subdir: null

@@ -1,5 +1,6 @@
 """Running fa-run from a test."""
 
+import csv
 import json
 import os
 import socket
@@ -64,6 +65,11 @@ class Outcome:
         assert self.status == 0, self.err
         (only,) = self.results
         return only
+
+    @property
+    def table(self):
+        with (self.folder / "comparison.csv").open(encoding="utf-8") as file:
+            return list(csv.DictReader(file))
 
     @property
     def weights(self):

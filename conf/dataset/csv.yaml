@@ -5,9 +5,13 @@ dataset:
   target: ???
   task: auto
   header: auto
-  decimal: point
+  sheet: null
+  decimal: auto
+  thousands: auto
+  day_first: null
+  missing: null
   drop: []
   keep: []
-  encoding: utf-8-sig
+  encoding: auto
 epochs: 40
 batch_size: 32

@@ -6,7 +6,7 @@ dataset:
   _target_: fa_runner.data.text
   path: ???
   context: 32
-  encoding: utf-8-sig
+  encoding: auto
   test_fraction: 0.1
 lr: 3e-3
 epochs: 4

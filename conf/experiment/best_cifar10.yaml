@@ -17,6 +17,9 @@ optimizer:
   conv_only: ${by_optimizer:{muon:true}}
   weight_decay: ${by_mode:{KP:1.0, default:0.1}}
 lr: ${by_mode:{shallow:3e-2, default:1e-2}}
+lr_source: >-
+  ${by_mode:{BP:tuned, FA:tuned, DFA:tuned, DRTP:tuned, local:tuned, shallow:tuned,
+  default:borrowed}}
 # DRTP's signal never shrinks, and at the full rate it spoils the filters and the norms.
 lr_scale: >-
   ${by_model:{wide_cnn:${by_mode:{DRTP:{conv*:0.1, norm*:0}, default:{fc*:0.3}}}}}

@@ -7,6 +7,7 @@ defaults:
 
 model:
   hidden: ${by_model:{mlp:[1000]}}
+  activation: ${by_model:{mlp:relu}}
   dropout: ${by_model:{mlp:${by_mode:{DRTP:0.0, default:0.2}}}}
 batch_size: 200
 epochs: 10

@@ -15,6 +15,7 @@ optimizer:
 scheduler:
   milestones: ${by_scheduler:{multistep:[0.4,0.6,0.8]}}
 lr: 1e-3
+lr_source: ${by_mode:{FA:published, default:borrowed}}
 batch_size: 128
 epochs: 250
 

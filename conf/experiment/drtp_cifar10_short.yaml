@@ -8,6 +8,7 @@ model:
   spec: ${by_model:{topology:FC_500_FC_10}}
 epochs: 30
 lr: ${by_mode:{DFA:1e-4, DRTP:1e-3, default:3e-4}}
+lr_source: ${by_mode:{BP:tuned, FA:tuned, DFA:tuned, DRTP:tuned, default:borrowed}}
 
 hydra:
   sweeper:

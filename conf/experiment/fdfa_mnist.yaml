@@ -9,8 +9,10 @@ defaults:
 
 model:
   hidden: ${by_model:{mlp:[800,800]}}
+  activation: ${by_model:{mlp:relu}}
   norm: ${by_model:{mlp:batch}}
 lr: 1e-4
+lr_source: ${by_mode:{FDFA:published, default:borrowed}}
 batch_size: 64
 epochs: 100
 val_fraction: 0

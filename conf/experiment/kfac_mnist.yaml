@@ -9,6 +9,7 @@ vars:
   adam_lr: 3e-3
 model:
   hidden: ${by_model:{mlp:[1000]}}
+  activation: ${by_model:{mlp:relu}}
 lr: ${by_preconditioner:{none:${vars.adam_lr}, kfac:${oc.select:vars.kfac_lr}}}
 batch_size: 200
 epochs: 3

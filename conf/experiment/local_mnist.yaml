@@ -17,6 +17,7 @@ scheduler:
   after: ${by_scheduler:{stepwise:[50,75,89,94]}}
   gamma: ${by_scheduler:{stepwise:0.25}}
 lr: 5e-4
+lr_source: ${by_mode:{local:published, predsim:published, default:borrowed}}
 batch_size: 128
 epochs: 100
 val_fraction: 0

@@ -11,6 +11,7 @@ dataset:
   standardize: false
 model:
   hidden: ${by_model:{mlp:[1024]}}
+  activation: ${by_model:{mlp:relu}}
   dropout: ${by_model:{mlp:0.1}}
   input_dropout: ${by_model:{mlp:false}}
   bias: ${by_model:{mlp:false}}
@@ -19,6 +20,7 @@ scheduler:
   after: ${by_scheduler:{stepwise:[60,90]}}
   gamma: ${by_scheduler:{stepwise:0.1}}
 lr: 0.1
+lr_source: ${by_mode:{PEPITA:published, default:borrowed}}
 batch_size: 64
 epochs: 100
 val_fraction: 0

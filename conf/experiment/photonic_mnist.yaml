@@ -9,7 +9,9 @@ defaults:
 
 model:
   hidden: ${by_model:{mlp:[800,800]}}
+  activation: ${by_model:{mlp:relu}}
 lr: 0.01
+lr_source: ${by_mode:{noisyDFA:published, default:borrowed}}
 batch_size: 64
 epochs: 50
 val_fraction: 0

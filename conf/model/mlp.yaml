@@ -1,7 +1,7 @@
 _target_: fa_runner.models.mlp
 hidden: [500, 500]
-# On digits, tanh suits every rule; ReLU leaves sDFA and DRTP behind shallow.
-activation: ${by_dataset:{digits:tanh, default:relu}}
+# On these sets every rule learns under tanh. ReLU leaves sDFA and DRTP behind shallow.
+activation: ${by_dataset:{digits:tanh, mnist:tanh, fashion_mnist:tanh, default:relu}}
 output_activation: identity
 norm: none
 dropout: 0.0

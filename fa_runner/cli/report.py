@@ -11,8 +11,8 @@ from fa_runner.errors import SetupError
 from fa_runner.report.comparison import compare
 from fa_runner.report.layout import Layout, lay_out
 from fa_runner.report.publish import write_report
-from fa_runner.report.runs import find_runs
 from fa_runner.report.terminal import print_comparison
+from fa_runner.store.runs import find_runs
 
 
 def main(argv: Sequence[str] | None = None) -> int:

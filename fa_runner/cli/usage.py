@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from fa_runner.config.settings import GROUPS
+from fa_runner.store.format import GROUPS
 
 _TEXT = """\
 usage: fa-run [-m] [--config-dir DIR] [--cfg] [key=value ...]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError
+from fa_runner.store.format import GROUPS
 
 # The keys of these mappings are names, which may have dots of their own.
 _BY_NAME = ("mode.layers", "lr_scale", "hydra.sweeper.params", "hydra.job.env_set")

@@ -5,10 +5,20 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from fa_runner import results
 from fa_runner.errors import SetupError, listing
+from fa_runner.store.format import CHECKPOINT
+from fa_runner.store.runs import read_result
 
-_TRAINING = ("mode", "lr", "optimizer", "scheduler", "preconditioner", "clip_norm", "lr_scale")
+_TRAINING = (
+    "mode",
+    "lr",
+    "lr_source",
+    "optimizer",
+    "scheduler",
+    "preconditioner",
+    "clip_norm",
+    "lr_scale",
+)
 
 
 def pin_origin(config: dict[str, Any]) -> None:
@@ -24,13 +34,13 @@ def pin_origin(config: dict[str, Any]) -> None:
 def result_of(folder: Path) -> dict[str, Any]:
     """Empty if only the checkpoint was kept."""
     try:
-        return results.read_result(folder)
+        return read_result(folder)
     except (OSError, ValueError):
         return {}
 
 
 def digest_of(folder: Path) -> str:
-    path = folder / results.CHECKPOINT
+    path = folder / CHECKPOINT
     try:
         status = path.stat()
         return _digest(path, status.st_size, status.st_ctime_ns)
@@ -46,13 +56,13 @@ def _digest(path: Path, *state: int) -> str:
 
 def _run_folder(path: Path) -> Path:
     """A run's folder, its checkpoint, or an `output_dir` that holds one run."""
-    if path.name == results.CHECKPOINT:
+    if path.name == CHECKPOINT:
         return path.parent
-    if (path / results.CHECKPOINT).exists():
+    if (path / CHECKPOINT).exists():
         return path
-    runs = sorted(found.parent for found in path.glob(f"runs/*/{results.CHECKPOINT}"))
+    runs = sorted(found.parent for found in path.glob(f"runs/*/{CHECKPOINT}"))
     if not runs:
-        raise SetupError(f"init_from={path} is no run's folder: it has no {results.CHECKPOINT}.")
+        raise SetupError(f"init_from={path} is no run's folder: it has no {CHECKPOINT}.")
     if len(runs) > 1:
         names = listing(f"runs/{run.name}" for run in runs)
         raise SetupError(f"init_from={path} holds {len(runs)} runs. Name one of {names}.")

@@ -13,9 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.resolve import OWN_VALUES
 from fa_runner.config.schema import SETTINGS
-from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError, first_line, suggestion
-from fa_runner.results import flatten
+from fa_runner.store.format import GROUPS, flatten
 
 _PATH_KEYS = ("data_dir", "output_dir", "dataset.path", "init_from")
 
@@ -41,9 +40,13 @@ def normalised(hydra: Hydra, argument: str, multirun: bool) -> str:
         key = f"++{bare}"  # a preset, or one choice of a sweep, may have the option already
     elif bare.startswith(("loss.", "metric.", "lr_scale.")):
         key = f"++{bare}"  # mappings whose keys are the user's to choose
-    if key == "dataset.decimal" and value == ",":
+    if key in ("dataset.decimal", "dataset.thousands") and value == ",":
         value = "comma"
-    elif key == "dataset.target" and re.fullmatch(r"(?!-?\d+$)[^'\"$\[,][^,]*", value):
+    elif (
+        key in ("dataset.target", "dataset.group", "dataset.sheet")
+        and value != "null"
+        and re.fullmatch(r"(?!-?\d+$)[^'\"$\[,][^,]*", value)
+    ):
         value = quoted(value)  # a column's name, such as "mass (kg)"
     elif key in _PATH_KEYS and value and value[0] not in "'\"$":
         # Hydra's grammar has no room for the accents, brackets and = of real paths.

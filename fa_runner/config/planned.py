@@ -35,7 +35,7 @@ class Composer:
         config, choices = self._composed(*(o for o in overrides if o not in light))
         for override in parsed(self.parser, light):
             config[override.key_or_group] = override.value()
-        return plain_config(config, choices)
+        return plain_config(config, choices, overrides)
 
     def _compose(self, *overrides: str) -> tuple[DictConfig, Any]:
         whole = compose(self._hydra, [*overrides, *self._searchpath], RunMode.RUN)

@@ -1,7 +1,7 @@
 """From Hydra's composed config to the plain dict that the rest of the package sees."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fa_runner.config.origin import pin_origin
 from fa_runner.config.schema import checked
-from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError, first_line
+from fa_runner.store.format import GROUPS, INCIDENTAL
 
 # Where a choice keeps a copy of its options, which a preset for another choice may overwrite.
 OWN_VALUES = "_own_"
@@ -32,7 +32,9 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("times", lambda a, b: a * b, replace=True)
 
 
-def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dict[str, Any]:
+def plain_config(
+    composed: DictConfig, choices: Mapping[str, str | None], overrides: Sequence[str]
+) -> dict[str, Any]:
     register_resolvers()
     with open_dict(composed):
         for group in GROUPS:
@@ -64,9 +66,24 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str | None]) -> dic
     for owner, key in ((config, "data_dir"), (config, "output_dir"), (config["dataset"], "path")):
         if owner.get(key) is not None:
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
+    config["lr_source"] = _rate_source(config, choices, overrides)
     pin_origin(config)
     checked(config)
     return config
+
+
+def _rate_source(
+    config: Mapping[str, Any], choices: Mapping[str, str | None], overrides: Sequence[str]
+) -> str:
+    """A rate that was chosen for one setting is only borrowed by another."""
+    typed = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    source = config.get("lr_source") or "borrowed"
+    if source == "given" or "lr" in typed or any(key.startswith("vars.") for key in typed):
+        return "given"
+    free = {"experiment", "mode", "mode.seed", "alignment.every", "metric", "top_k", "compile"}
+    free |= set() if choices.get("experiment") else {"dataset", "model", "optimizer"}
+    changed = (k for k in typed - free if not (INCIDENTAL.match(k) or k.startswith("hydra")))
+    return "borrowed" if any(changed) else source
 
 
 def _restore_own_values(options: DictConfig) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from fa_runner import results
-from fa_runner.config.settings import GROUPS, OPTIONS, Section, Settings
+from fa_runner.config.settings import OPTIONS, Section, Settings
 from fa_runner.errors import SetupError, suggestion
+from fa_runner.store.format import GROUPS, flatten, settings_of
 
 Schema = dict[str, Any]
 
@@ -45,7 +45,7 @@ def checked(config: Mapping[str, Any]) -> Settings:
         raise SetupError("epochs must be 1 or more, or 0 to evaluate the run that init_from names.")
     if settings.patience and not settings.val_fraction:
         raise SetupError("patience needs a validation split, and val_fraction is 0.")
-    for pattern, factor in results.flatten(settings.lr_scale or {}).items():
+    for pattern, factor in flatten(settings.lr_scale or {}).items():
         if type(factor) not in (int, float) or not 0 <= factor < math.inf:
             raise SetupError(f"lr_scale.{pattern} must be a number of 0 or more, not {factor!r}.")
     settings._plain = dict(config)
@@ -53,13 +53,13 @@ def checked(config: Mapping[str, Any]) -> Settings:
 
 
 def require_tunable(keys: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> None:
-    known = {key for config in configs for key in results.settings(config)} | set(GROUPS)
+    known = {key for config in configs for key in settings_of(config)} | set(GROUPS)
     for key in keys:
         if key not in known:
             raise SetupError(f"Cannot tune '{key}'. {suggestion(key, sorted(known))}")
         if key in ("mode", "mode.name", "dataset", "dataset.name"):
             raise SetupError(f"Cannot tune '{key}': it is what the table compares.")
-        if key in ("val_fraction", "dataset.test_fraction"):
+        if key in ("val_fraction", "dataset.test_fraction", "dataset.group", "subset"):
             raise SetupError(f"Cannot tune '{key}': it changes what the score is measured on.")
 
 
@@ -77,7 +77,7 @@ def _explained(problem: Any, model: type[BaseModel], value: Any, *path: str) -> 
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "missing":
             return SetupError(f"{key} has no value for this job. Give it one.")
-        key = next(iter(results.flatten({key: problem["input"]})))
+        key = next(iter(flatten({key: problem["input"]})))
         return SetupError(f"Unknown key '{key}'. {suggestion(key, [*SETTINGS, *GROUPS])}")
     schema = model.model_json_schema()
     sections = schema.get("$defs", {})

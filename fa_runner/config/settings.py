@@ -7,8 +7,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
-GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
-
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -55,7 +53,8 @@ class Mode(Choice):
 
 
 class Dataset(Choice):
-    standardize: bool
+    standardize: bool | Literal["inputs"]
+    group: Name = "auto"
     flip: bool
     crop: Whole
     whiten_patches: Annotated[int, Field(ge=0, le=15)] = 0
@@ -84,7 +83,7 @@ class Wandb(Section):
 
 
 class Settings(Section):
-    """One job. A key that came after the first release has a default, for old folders' sake."""
+    """One job."""
 
     mode: Mode
     dataset: Dataset
@@ -94,6 +93,7 @@ class Settings(Section):
     preconditioner: Choice
 
     lr: Positive
+    lr_source: Literal["tuned", "published", "borrowed", "given"] | None = None
     epochs: Whole
     batch_size: Count
     seed: Whole
@@ -101,6 +101,7 @@ class Settings(Section):
         examples=["{_target_:my.Loss}"]
     )
     val_fraction: Fraction
+    subset: Annotated[int, Field(ge=10, le=2**62)] | None = None
     tune: list[Text] = Field(examples=["[lr]"])
     clip_norm: Positive | None = None
     label_smoothing: Fraction = 0.0
@@ -166,6 +167,10 @@ class DatasetOptions(BuiltInOptions):
     context: Count
     encoding: Text
     decimal: Text
+    thousands: Text
+    day_first: bool | None
+    missing: float | str | list[float | str] | None = Field(description="a list such as [-999]")
+    sheet: Name | None
     ignore_label: int | None
     target: Name | list[Name] = Field(description="a column's name or number, or a list of them")
     drop: Name | list[Name] | None = Field(description="a list of columns, such as [id]")

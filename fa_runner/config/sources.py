@@ -15,8 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from fa_runner.config.dotted import nested
 from fa_runner.config.hydra_compat import FileSource, Hydra, create_hydra
 from fa_runner.config.resolve import OWN_VALUES
-from fa_runner.config.settings import GROUPS
 from fa_runner.errors import SetupError, first_line
+from fa_runner.store.format import GROUPS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package, and a checkout beside it.
@@ -36,6 +36,8 @@ class YamlSource(FileSource):
             raise ConfigLoadError(f"Config not found: {path}")
         config, package = _parse(path, path.read_bytes(), config_path.rpartition("/")[0])
         config = copy.deepcopy(config)
+        if "lr" in config and "lr_source" not in config and package == "_global_":
+            config.lr_source = "borrowed" if path.is_relative_to(CONF) else "given"
         if package is None and config_path.partition("/")[0] in GROUPS:
             config[OWN_VALUES] = {
                 k: v for k, v in config.items_ex(resolve=False) if k != "defaults"

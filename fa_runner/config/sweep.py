@@ -26,7 +26,7 @@ from fa_runner.config.planned import Composer, Planned
 from fa_runner.config.resolve import plain_config, register_resolvers
 from fa_runner.config.schema import require_tunable
 from fa_runner.errors import SetupError
-from fa_runner.results import flatten
+from fa_runner.store.format import flatten
 
 
 @dataclass
@@ -111,7 +111,7 @@ def _plan(
         _expand(sweep, master)
     else:
         own = [o for o in overrides if not o.lstrip("+~").startswith(("hydra.", "hydra/"))]
-        sweep.jobs = [Planned(plain_config(master, choices), own, [])]
+        sweep.jobs = [Planned(plain_config(master, choices, own), own, [])]
     configs = [job.config for job in sweep.jobs]
     require_tunable(configs[0]["tune"], configs)
     _require_budget(sweep)

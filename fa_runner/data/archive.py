@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, names_a_group
 from fa_runner.data.limits import require_room
 from fa_runner.data.split_names import SPLITS, named_by_user, split_named, words_of
 from fa_runner.errors import SetupError, first_line, listing, suggestion
@@ -29,17 +30,19 @@ class Named(NamedTuple):
 
 
 def read_archive(
-    path: str, splits: Mapping[str, Any] | None, max_bytes: float
-) -> tuple[dict[str, Named], dict[str, Named], list[str]]:
-    """The inputs and the targets by split, and a note on the arrays that are neither."""
+    path: str, splits: Mapping[str, Any] | None, group: str, max_bytes: float
+) -> tuple[dict[str, Named], dict[str, Named], dict[str, Named], list[str]]:
+    """The inputs, the targets and any groups by split, and a note on the other arrays."""
     with _opened(path) as archive:
         sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
         keys = _guessed(sizes, path) if splits is None else _given(splits, sizes, path)
+        keys |= _group_keys(sizes, keys, group, path)
         require_room(_COPIES * sum(sizes[key] for key in keys.values()), max_bytes, path)
         arrays = {meaning: Named(key, _array(archive, key, path)) for meaning, key in keys.items()}
-    inputs, targets = ({s: arrays[r, s] for s in SPLITS if (r, s) in arrays} for r in "xy")
+    inputs, targets, groups = ({s: arrays[r, s] for s in SPLITS if (r, s) in arrays} for r in "xyg")
     unused = [key for key in sizes if key not in keys.values()]
-    return inputs, targets, [f"Left out: the arrays {listing(unused, most=8)}"] if unused else []
+    notes = [f"Left out: the arrays {listing(unused, most=8)}"] if unused else []
+    return inputs, targets, groups, notes
 
 
 @contextmanager
@@ -111,3 +114,23 @@ def _by_meaning(
             if first != key:
                 raise SetupError(f"{path}: {first} and {key} mean the same. Set {_EXAMPLE}.")
     return keys
+
+
+def _group_keys(
+    sizes: dict[str, int], taken: dict[tuple[str, str], str], group: str, path: str
+) -> dict[tuple[str, str], str]:
+    """An array such as `subject_id`, or one for each split, such as `groups_train`."""
+    found: dict[str, dict[tuple[str, str], str]] = {}
+    for key in (key for key in sizes if key not in taken.values() and group != INDEPENDENT):
+        name = "_".join(word for word in words_of(key) if not split_named(word))
+        is_likely = names_a_group(name) or name in ("group", "groups")
+        if is_likely if group == AUTOMATIC else group.lower() in (name, key.lower()):
+            found.setdefault(name, {})["g", split_named(key) or "train"] = key
+    wanted = {("g", split) for _, split in taken}
+    whole = [keys for keys in found.values() if keys.keys() == wanted]
+    if len(whole) == len(found) == 1 or not (found or group not in (AUTOMATIC, INDEPENDENT)):
+        return whole[0] if whole else {}
+    raise SetupError(
+        f"{path}: dataset.group must name one array that each split has, as `groups` does for "
+        f"groups_train and groups_test, or be none. The arrays are {listing(sizes, most=12)}."
+    )

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fa_runner.data.archive import Named, read_archive
-from fa_runner.data.positions import MAY_BE_POSITIONS, are_whole, meant_as_classes, vocabulary_size
+from fa_runner.data.holdout import AUTOMATIC, Holdout
+from fa_runner.data.positions import are_whole, vocabulary_size
 from fa_runner.data.samples import InMemory, Source, gather
-from fa_runner.data.targets import encode_targets, is_one_hot, labelled_rows, require_finite
+from fa_runner.data.targets import InputForm, encode_targets, require_finite
+from fa_runner.data.transforms import narrowed
 from fa_runner.errors import SetupError, require_choice
 
 _LAYOUTS = ("auto", "channels_first", "channels_last", "sequence", "tokens")
@@ -25,31 +27,33 @@ def npz(
     layout: str = "auto",
     splits: Mapping[str, Any] | None = None,
     ignore_label: int | None = None,
+    holdout: Holdout = Holdout(),  # noqa: B008
     max_bytes: float = math.inf,
     model_reads: Sequence[str] = (),
 ) -> Source:
     """`model_reads` has the layouts that the model implies: "tokens", "sequence" or neither."""
     require_choice("dataset.layout", layout, _LAYOUTS)
-    xs, ys, notes = read_archive(path, splits, max_bytes)
+    xs, ys, named, notes = read_archive(path, splits, str(holdout.group), max_bytes)
     for split in xs:
         _require_alike(xs[split], ys[split], xs["train"], path)
     x, y = xs["train"].values, ys["train"].values
-    if task == "auto" and _label_each_position(x, y, layout):
-        implied = layout == "tokens" or ("tokens" if x.ndim == 2 else "sequence") in model_reads
-        if implied or meant_as_classes(y, ignore_label):
-            task = "positions"
-        else:
-            notes.append(MAY_BE_POSITIONS)
     if task == "positions":
         layout = _sequence_layout(x, y, layout, path)
+    form = _form(x, layout)
+    labels = {split: array.values for split, array in ys.items()}
+    reads = [*model_reads, *["tokens"] * (layout == "tokens")]
+    targets = encode_targets(labels, task, path, ignore_label, InputForm(*form, reads))
+    if targets.per_position:
+        layout = _sequence_layout(x, y, layout, path)
     inputs = {s: _inputs(x.values, layout, f"{path}: {x.key}") for s, x in xs.items()}
-    labels = {split: named.values for split, named in ys.items()}
-    if ignore_label is not None and task != "positions":
-        for split, values in labels.items():
-            rows = labelled_rows(values, ignore_label, path)
-            inputs[split], labels[split] = inputs[split][rows], values[rows]
-            notes.append(f"Left out: {len(values) - len(rows)} unlabelled {split} samples")
-    targets = encode_targets(labels, task, path, ignore_label)
+    inputs = narrowed(inputs) if inputs["train"].dtype == torch.float64 else inputs
+    groups = {split: _group_names(array, xs[split], path) for split, array in named.items()}
+    for split, rows in targets.rows.items():
+        inputs[split] = inputs[split][rows]
+        groups |= {split: groups[split][rows]} if groups else {}
+    every = np.concatenate(list(groups.values())) if groups else np.empty(0)
+    if holdout.group == AUTOMATIC and len(np.unique(every)) == len(every):
+        groups = {}
     vocabulary = None
     if layout == "tokens":
         vocabulary = vocabulary_size((part.numpy() for part in inputs.values()), path)
@@ -63,8 +67,27 @@ def npz(
         notes=notes + targets.notes,
         vocabulary=vocabulary,
         target_shape=targets.shape,
-        per_position=task == "positions",
+        per_position=targets.per_position,
+        groups=groups or None,
     )
+
+
+def _form(x: np.ndarray, layout: str) -> tuple[str | None, int]:
+    """What the inputs may be besides feature vectors, and their length."""
+    if x.ndim == 2 and x.dtype.kind in "iu" and layout in ("auto", "tokens"):
+        return "tokens", x.shape[1]
+    if x.ndim == 3 and (layout == "sequence" or (layout == "auto" and x.dtype != np.uint8)):
+        return "sequence", x.shape[1]
+    return "images" if x.ndim > 2 else None, 0
+
+
+def _group_names(groups: Named, inputs: Named, path: str) -> np.ndarray:
+    if groups.values.size != len(inputs.values):
+        raise SetupError(
+            f"{path}: {groups.key} does not name a group for each sample of {inputs.key}. "
+            "Set dataset.group to another array, or to none."
+        )
+    return groups.values.ravel()
 
 
 def _require_alike(inputs: Named, targets: Named, train: Named, path: str) -> None:
@@ -104,13 +127,6 @@ def _compare_scales(inputs: dict[str, Named], path: str, named: bool) -> list[st
     return notes
 
 
-def _label_each_position(x: np.ndarray, y: np.ndarray, layout: str) -> bool:
-    tokens = x.ndim == 2 and x.dtype.kind in "iu" and layout in ("auto", "tokens")
-    steps = x.ndim == 3 and (layout == "sequence" or (layout == "auto" and x.dtype != np.uint8))
-    fits = y.dtype.kind in "iu" and y.shape == x.shape[:2] and y[0].size > 1
-    return (tokens or steps) and fits and not is_one_hot(y)
-
-
 def _sequence_layout(x: np.ndarray, y: np.ndarray, layout: str, path: str) -> str:
     if x.ndim not in (2, 3) or x.shape[:2] != y.shape[:2]:
         raise SetupError(
@@ -133,8 +149,8 @@ def _inputs(values: np.ndarray, layout: str, what: str) -> Tensor:
         return torch.from_numpy(values.astype(np.int64, order="C"))
     is_image = values.ndim == 4 or (values.ndim == 3 and layout != "sequence")
     if not (values.dtype == np.uint8 and is_image):
-        with np.errstate(over="ignore"):
-            values = values.astype(np.float32)
+        values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+        values = values.astype(np.float64) if values.dtype.itemsize > 8 else values
     require_finite(values, f"{what}: the inputs")
     if values.ndim == 1 or (values.ndim == 3 and is_image):
         values = values[..., None]

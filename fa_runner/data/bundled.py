@@ -16,7 +16,8 @@ def digits() -> Source:
 
     bunch = load_digits()
     images = torch.tensor(bunch.images / 16, dtype=torch.float32)[..., None]
-    return Source(InMemory(images, torch.tensor(bunch.target).long()), None, _TEN, "scikit-learn")
+    samples = InMemory(images, torch.tensor(bunch.target).long())
+    return Source(samples, None, _TEN, "scikit-learn", is_built_in=True)
 
 
 def synth_regression(train_samples: int = 5000, test_samples: int = 1000) -> Source:
@@ -49,4 +50,4 @@ def _split(
     inputs: torch.Tensor, targets: torch.Tensor, train: int, classes: list[str] | None
 ) -> Source:
     parts = InMemory(inputs[:train], targets[:train]), InMemory(inputs[train:], targets[train:])
-    return Source(*parts, classes, "generated")
+    return Source(*parts, classes, "generated", is_built_in=True)

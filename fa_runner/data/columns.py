@@ -1,58 +1,73 @@
-"""What a table's column holds: numbers, categories, or nothing to learn from."""
+"""What a table's columns and rows are for: to learn from, to group by, or to be left out."""
 
 import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fa_runner.data.holdout import names_a_group
 from fa_runner.errors import SetupError, listing
 
-_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "\\n"}
-# Beside text, these may be real values.
-_GAPS_AMONG_NUMBERS = _GAPS | {"none", "-", "--", "–", "—", ".", "n.a.", "missing"}
-_COMMA_NUMBER = r"[+-]?[\d.]*,\d+([eE][+-]?\d+)?"
-_DRESSED_NUMBER = r"[(+-]?[$€£¥]?\s*-?\d[\d.,'’\s]*(%|[$€£¥])?[)-]?"
-_WITH_UNIT = r"[+-]?\d[\d.,'’\s]*(°|[^\W\d_])[^\s\d]{0,11}[23]?|[A-Z]{3}\s-?\d[\d.,'’]*"
-_DATE = r"\d{1,4}\.\s?\d{1,2}\.\s?\d{1,4}\.?(\s[\d.]+)?"
 _MOSTLY = 0.9
-_FEW = 10  # so few values with letters, as in "1st" or "36 months", serve well as categories
+_FEW = 10
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|index|idx|uuid)$|^unnamed\b)|[a-z](Id|ID)$")
+_TOTAL = r"(grand |sub-?)?totals?:?|sum:?|summe:?|gesamt:?"
+_AVERAGE = r"(mean|average|avg\.?):?"
 
 
-def gaps(cells: pd.Series) -> pd.Series:
-    return cells.str.lower().isin(_GAPS)
+def labelled_totals(rows: pd.DataFrame, kept: Collection[str]) -> pd.Index:
+    """The lines of rows that are named "Total" or, at the end, "Average"."""
+    lines = rows.index[:0]
+    for name in rows.columns.difference(list(kept)):
+        words = pd.Series(rows[name].unique(), dtype=object)
+        words = words[words.str.len() < 13]
+        for word in words[words.str.fullmatch(f"{_TOTAL}|{_AVERAGE}", case=False)]:
+            found = rows.index[rows[name] == word]
+            if re.fullmatch(_TOTAL, word, re.IGNORECASE) and len(found) > 1:
+                raise SetupError(
+                    f"Lines {listing(map(str, found))} have '{word}' in the column '{name}', so "
+                    "they may sum up other rows. Take them out, or name it in dataset.keep."
+                )
+            if len(found) == 1 and (word[0] in "tTgGsS" or found[0] in rows.index[-3:]):
+                lines = lines.union(found)
+    return lines
 
 
-def numbers_in(cells: pd.Series, decimal: str) -> pd.Series | None:
-    """NaN at gaps. None for text; and an error for numbers that would pass for text."""
-    given = cells[~cells.str.lower().isin(_GAPS_AMONG_NUMBERS)].str.replace("−", "-")
-    # A point among decimal commas may group thousands, so it must not parse.
-    plain = given if decimal == "." else given.str.replace(".", "?").str.replace(",", ".")
-    numbers = pd.to_numeric(plain, errors="coerce").astype(float)
-    odd = given[~np.isfinite(numbers)]
-    if odd.empty:
-        return numbers.reindex(cells.index)
-    dressed = odd.str.fullmatch(_DRESSED_NUMBER) & ~odd.str.fullmatch(_DATE)
-    if given.nunique() > _FEW:
-        dressed |= odd.str.fullmatch(_WITH_UNIT)
-    if len(given) - len(odd) + dressed.sum() < _MOSTLY * len(given):
-        return None
-    fix = "Write plain numbers there, or name the column in dataset.drop."
-    if decimal == "." and odd.str.fullmatch(_COMMA_NUMBER).all():
-        fix = "For decimal commas, set dataset.decimal=comma; take out any that group thousands."
-    elif decimal == "," and "." in odd.iloc[0]:
-        fix = "With dataset.decimal=comma, a number cannot have a point."
-    raise SetupError(
-        f"The column '{cells.name}' holds numbers, but line {odd.index[0]} has "
-        f"'{odd.iloc[0][:40]}'. {fix}"
-    )
+def ends_in_totals(numbers: Mapping[str, pd.Series]) -> bool:
+    """Whether the last row is the sum of the others in most columns that it fills."""
+    sums = [
+        abs(column.iloc[:-1].sum() / column.iloc[-1] - 1) < 1e-3
+        for column in numbers.values()
+        if abs(column.iloc[-1]) > column.iloc[:-1].abs().max() * 1.5
+    ]
+    filled = sum(not np.isnan(column.iloc[-1]) for column in numbers.values())
+    return any(sums) and 2 * sum(sums) >= filled
+
+
+def repeated_identifier(rows: pd.DataFrame) -> str | None:
+    """The column that says which rows belong together, by its name. "" is a gap."""
+    counts = {
+        name: rows[name][rows[name] != ""].value_counts() for name in rows if names_a_group(name)
+    }
+    found = [name for name, each in counts.items() if len(each) > 1 and each.max() > 1]
+    if len(found) > 1 or (found and len(counts[found[0]]) <= _FEW):
+        raise SetupError(
+            f"The values of {listing(found)} repeat, so rows that share one may belong together. "
+            f"Set dataset.group={found[0]} to keep them on one side of each split, or "
+            "dataset.group=none if the rows are independent."
+        )
+    return found[0] if found else None
 
 
 def describe_features(
-    features: pd.DataFrame, columns: list[dict[str, Any]], left_out: dict[str, str]
+    features: pd.DataFrame,
+    columns: list[dict[str, Any]],
+    left_out: dict[str, str],
+    times: Collection[str],
 ) -> list[str]:
-    numbers, categories, doubts = [], [], []
+    numbers, dates, categories, doubts = (list[str]() for _ in range(4))
     for column in columns:
         name = column["name"]
         if "categories" in column:
@@ -60,9 +75,11 @@ def describe_features(
             doubts += near_twins(name, features[name].unique().tolist())
         else:
             filled = features[name].isna().sum()
-            numbers.append(f"{name} (gaps filled: {filled})" if filled else name)
+            described = f"{name} (gaps filled: {filled})" if filled else name
+            (dates if name in times else numbers).append(described)
     lines = {
         "Numbers": numbers,
+        "Times": dates,
         "Categories": categories,
         "Left out": [f"{name} ({reason})" for name, reason in left_out.items()],
     }
@@ -81,7 +98,7 @@ def near_twins(name: str, values: list[str]) -> list[str]:
     return []
 
 
-def reason_to_leave_out(column: pd.Series, is_first: bool) -> str | None:
+def reason_to_leave_out(column: pd.Series, is_first: bool, is_time: bool) -> str | None:
     """`column` holds numbers with NaN at its gaps, or text with "" there."""
     values = column.dropna() if column.dtype.kind == "f" else column[column != ""]
     distinct = values.nunique()
@@ -91,8 +108,8 @@ def reason_to_leave_out(column: pd.Series, is_first: bool) -> str | None:
         return "always the same"
     varied = distinct > max(10, len(values) // 2)
     if values.dtype.kind != "f":
-        return "free text, dates or an identifier" if varied else None
-    if not varied or (values % 1).any():
+        return "free text or an identifier" if varied else None
+    if is_time or not varied or (values % 1).any():
         return None
     # Rows may have been taken out since they were numbered.
     counts_rows = distinct == len(values) >= _MOSTLY * (values.max() - values.min())

@@ -1,5 +1,6 @@
 """Which folders are splits and which are classes. What could be either is refused."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -28,10 +29,19 @@ def find_classes(root: Tree, splits: Any) -> dict[str, dict[str, list[Path]]]:
         raise SetupError(f"{root.path} needs a folder of images for each of two or more classes.")
     found = {"train": train}
     for split, place in places.items():
-        place = _unwrapped(place, train)
-        if split == "test" and splits is None and _is_unlabelled(place, train):
+        inner = _unwrapped(place, train)
+        if not _is_unlabelled(inner, train):
+            found[split] = _classes(inner)
+        elif listed := _listed_classes(place, train):
+            found[split] = listed
+        elif split == "test" and splits is None:
             continue
-        found[split] = _classes(place)
+        else:
+            raise SetupError(
+                f"The images in {place.path} are in no folder of a training class, and no .txt or "
+                ".csv file there lists each one's name and class. Sort them into class folders, or "
+                f"leave the split out with {_EXAMPLE}."
+            )
         if strangers := sorted(set(found[split]) - set(train)):
             raise SetupError(
                 f"The class {listing(strangers)} is in the {split} set but not in the training "
@@ -66,7 +76,23 @@ def _inner(tree: Tree) -> set[str]:
 
 def _is_unlabelled(tree: Tree, classes: Collection[str]) -> bool:
     """Loose images, or all in one folder such as "images" or "unknown"."""
-    return tree.count > 0 and len(tree.filled) < 2 and not _inner(tree) & set(classes)
+    names = _inner(tree) | {folder.name for folder in tree.filled}
+    return tree.count > 0 and len(tree.filled) < 2 and not names & set(classes)
+
+
+def _listed_classes(tree: Tree, classes: Collection[str]) -> dict[str, list[Path]]:
+    """From a file whose lines name an image and then its class, as Tiny ImageNet's does."""
+    images, others = tree.images(), (path for part in tree.walk() for path in part.other_files)
+    for path in (path for path in others if path.suffix.lower() in (".txt", ".csv", ".tsv")):
+        lines = path.read_text("utf-8-sig", errors="replace").replace('"', "").splitlines()
+        rows = (re.split(r"\s*[\t,;]\s*" if re.search("[\t,;]", ln) else " ", ln) for ln in lines)
+        named = {Path(row[0]).stem: row[1].strip() for row in rows if len(row) > 1}
+        if all(named.get(image.stem) in classes for image in images):
+            found: dict[str, list[Path]] = {}
+            for image in images:
+                found.setdefault(named[image.stem], []).append(image)
+            return found
+    return {}
 
 
 def _guessed(root: Tree) -> dict[str, Tree]:

@@ -1,15 +1,19 @@
 """Images in one folder per class."""
 
 import dataclasses
+import hashlib
 import math
+import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fa_runner.data import image_cache
 from fa_runner.data.folder_layout import find_classes
 from fa_runner.data.folder_tree import omissions, read_tree
+from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout, row_digests
 from fa_runner.data.images import ImageFiles, survey
 from fa_runner.data.limits import require_room
 from fa_runner.data.samples import InMemory, Samples, Source, Streamed, gather
@@ -25,6 +29,7 @@ def folder(
     memory_limit_mb: float = 4096,
     workers: int = 2,
     splits: Any = None,
+    holdout: Holdout = Holdout(),  # noqa: B008
     max_bytes: float = math.inf,
 ) -> Source:
     if not Path(path).is_dir():
@@ -32,7 +37,17 @@ def folder(
     root, cache_dir = read_tree(Path(path)), Path(data_dir) / "cache"
     found = find_classes(root, splits)
     classes = sorted(found["train"])
-    paths = {s: [p for name in sorted(images) for p in images[name]] for s, images in found.items()}
+    paths, labels = {}, {}
+    for split, images in found.items():
+        paths[split] = [path for name in classes for path in images.get(name, ())]
+        labels[split] = torch.tensor(
+            [at for at, name in enumerate(classes) for _ in images.get(name, ())]
+        )
+    every = [path for listed in paths.values() for path in listed]
+    sizes = {split: len(listed) for split, listed in paths.items()}
+    for split, rows in holdout.kept_rows(sizes, labels["train"]).items():
+        paths[split] = [paths[split][row] for row in rows.tolist()]
+        labels[split] = labels[split][rows]
     used = [path for listed in paths.values() for path in listed]
     form, notes = survey([p for listed in found["train"].values() for p in listed])
     size = (image_size, image_size) if image_size else form.size
@@ -43,16 +58,34 @@ def folder(
         require_room(len(used) * form.bytes, max_bytes, what)
 
     parts: dict[str, Samples] = {}
-    for split, images in found.items():
-        labels = [label for label, name in enumerate(classes) for _ in images.get(name, ())]
-        files = ImageFiles(paths[split], labels, form)
+    for split, targets in labels.items():
+        files = ImageFiles(paths[split], targets.tolist(), form)
         if fits:
-            parts[split] = InMemory(image_cache.decoded(files, cache_dir), torch.tensor(labels))
+            parts[split] = InMemory(image_cache.decoded(files, cache_dir), targets)
         else:
-            former = None if form.deep else image_cache.former_digest(files)
-            identity = image_cache.content_digest(files, cache_dir)
-            parts[split] = Streamed(files, identity, workers, former_identity=former)
+            digests = image_cache.file_digests(files, cache_dir)
+            identity = hashlib.sha256(
+                repr((form, files.labels)).encode() + digests.numpy().tobytes()
+            )
+            parts[split] = Streamed(
+                files, identity.digest(), workers, targets, row_digests(digests)
+            )
     counts = ", ".join(f"{split} {len(listed):,}" for split, listed in paths.items())
     described = f"Images of {size[0]}×{size[1]}×{form.channels}: {counts}"
-    notes = [described, *notes, *omissions(root, used)]
-    return gather(parts, classes, str(root.path), notes=notes, encoding={"deep": form.deep})
+    notes = [described, *notes, *omissions(root, every)]
+    groups = None
+    if holdout.group not in (AUTOMATIC, INDEPENDENT):
+        groups = {s: _groups(listed, root.path, str(holdout.group)) for s, listed in paths.items()}
+    encoding = {"deep": form.deep}
+    return gather(parts, classes, str(root.path), notes=notes, encoding=encoding, groups=groups)
+
+
+def _groups(paths: list[Path], root: Path, pattern: str) -> np.ndarray:
+    """What a regular expression finds in each file's path below the root."""
+    try:
+        found = [re.search(pattern, path.relative_to(root).as_posix()) for path in paths]
+    except re.error as error:
+        raise SetupError(f"dataset.group={pattern} is no regular expression: {error}.") from None
+    if None in found:
+        raise SetupError(f"dataset.group={pattern} finds nothing in {paths[found.index(None)]}.")
+    return np.array([match[match.lastindex or 0] for match in found if match])

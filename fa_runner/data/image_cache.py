@@ -27,26 +27,17 @@ def decoded(files: ImageFiles, cache_dir: Path) -> Tensor:
     return _cached(cache_dir / f"images-{_state(files)}.pt", decode)
 
 
-def content_digest(files: ImageFiles, cache_dir: Path) -> bytes:
-    """Changes with any byte of the files, and not with their place."""
+def file_digests(files: ImageFiles, cache_dir: Path) -> Tensor:
+    """A row of bytes for each file, which changes with its content and not with its place."""
 
     def read_all() -> Tensor:
-        digest = hashlib.sha256(repr((files.form, files.labels)).encode())
+        digests = bytearray()
         for path in files.paths:
             with _reading(path):
-                digest.update(hashlib.sha256(path.read_bytes()).digest())
-        return torch.tensor(list(digest.digest()), dtype=torch.uint8)
+                digests += hashlib.sha256(path.read_bytes()).digest()
+        return torch.frombuffer(digests, dtype=torch.uint8).view(len(files), -1).clone()
 
-    return bytes(_cached(cache_dir / f"digest-{_state(files)}.pt", read_all).tolist())
-
-
-def former_digest(files: ImageFiles) -> bytes:
-    """The first release's, which saw only names and sizes."""
-    digest = hashlib.sha256(repr((files.form.size, files.form.channels, files.labels)).encode())
-    for path in files.paths:
-        with _reading(path):
-            digest.update(repr((path.name, path.stat().st_size)).encode(errors="backslashreplace"))
-    return digest.digest()
+    return _cached(cache_dir / f"digests-{_state(files)}.pt", read_all)
 
 
 def _state(files: ImageFiles) -> str:

@@ -6,7 +6,7 @@ import torch
 
 from fa_runner.data.samples import InMemory, Samples, Source
 
-Parts = list[Samples | None]  # train, val and test
+Parts = dict[str, Samples]  # by the field of the source
 _placed: "weakref.WeakKeyDictionary[Source, tuple[torch.device, Parts]]"
 _placed = weakref.WeakKeyDictionary()
 
@@ -21,8 +21,8 @@ def placed(source: Source, device: torch.device) -> Parts:
     if source not in _placed or _placed[source][0] != device:
         _placed.clear()
         whole = 2 * held_bytes(source) < _free_bytes(device)
-        parts = (source.train, source.val, source.test)
-        _placed[source] = device, [_place(part, device, whole) if part else None for part in parts]
+        parts = {name: getattr(source, name) for name in ("train", "val", "test", "steady")}
+        _placed[source] = device, {k: _place(v, device, whole) for k, v in parts.items() if v}
     return _placed[source][1]
 
 

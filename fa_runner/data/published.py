@@ -35,7 +35,7 @@ def cifar10(data_dir: str) -> Source:
     )
     if not has_archive and (root / "cifar10" / "train").is_dir():
         source = folder(str(root / "cifar10"), data_dir, image_size=32, channels=3)
-        return dataclasses.replace(source, origin="image folders")
+        return dataclasses.replace(source, origin="image folders", is_built_in=True)
     return _cifar_source(root, "CIFAR10")
 
 
@@ -52,7 +52,9 @@ def _idx_source(root: Path, name: str) -> Source:
         if len(images) != len(labels):
             raise SetupError(f"{raw} has {len(images)} {split} images, but {len(labels)} labels.")
         parts.append(InMemory(images[..., None], labels.long()))
-    return Source(parts[0], parts[1], [str(label) for label in range(10)], OFFICIAL)
+    return Source(
+        parts[0], parts[1], [str(label) for label in range(10)], OFFICIAL, is_built_in=True
+    )
 
 
 def _idx_tensor(path: Path, name: str) -> Tensor:
@@ -115,7 +117,7 @@ def _cifar_source(root: Path, name: str) -> Source:
     train, test = (
         InMemory(torch.tensor(s.data).contiguous(), torch.tensor(s.targets)) for s in splits
     )
-    return Source(train, test, list(splits[0].classes), OFFICIAL)
+    return Source(train, test, list(splits[0].classes), OFFICIAL, is_built_in=True)
 
 
 @contextmanager

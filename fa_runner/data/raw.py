@@ -16,6 +16,7 @@ from fa_runner.data import table_encoding
 from fa_runner.data.images import ImageForm, read_image
 from fa_runner.data.pixels import normalised_pixels
 from fa_runner.data.table_file import column_named, lacks_header, read_table, tidied
+from fa_runner.data.table_numbers import Notation, gaps, read_numbers
 from fa_runner.data.texts import tokens_of
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError
@@ -52,16 +53,26 @@ class Encoder:
         columns = self.encoding["columns"]
         if isinstance(raw, str | PathLike):
             header = None if lacks_header(self.dataset["header"]) else "auto"
-            raw, _ = read_table(str(raw), header, self.dataset["encoding"], [columns[0]["name"]])
+            how = header, self.dataset["encoding"], self.dataset.get("sheet")
+            raw = read_table(str(raw), *how, [columns[0]["name"]]).rows
         if isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values()):
             raw = [raw]
-        given = pd.DataFrame(raw).rename(columns=str)
+        given = pd.DataFrame(raw).rename(columns=str).reset_index(drop=True)
         rows = {
             column["name"]: _cells(given[column_named(list(given), column["name"], "Rows")], column)
             for column in columns
         }
-        inputs = table_encoding.encode(pd.DataFrame(rows), columns, self.encoding["decimal"])
-        return torch.from_numpy(inputs)
+        notation = Notation(*map(self.encoding.get, ("decimal", "day_first", "missing")))
+        written = {name: cells for name, cells in rows.items() if cells.dtype.kind != "f"}
+        for name, cells in rows.items():
+            is_gap = (
+                gaps(cells, notation.missing) if name in written else cells.isin(notation.missing)
+            )
+            rows[name] = cells.mask(is_gap, "" if name in written else np.nan)
+        amounts = [c["name"] for c in columns if "categories" not in c and c["name"] in written]
+        frame = pd.DataFrame(rows)
+        frame = frame.assign(**read_numbers(frame[amounts], notation, expected=True).columns)
+        return torch.from_numpy(table_encoding.encode(frame, columns))
 
     def _picture(self, picture: Any) -> Tensor:
         channels, rows, columns = self.input_shape
@@ -71,7 +82,7 @@ class Encoder:
         return torch.from_numpy(normalised_pixels(picture, form.size, channels, form.deep))
 
     def _as_stored(self, values: Tensor) -> Tensor:
-        shape, values = self.input_shape, values.float()
+        shape, values = self.input_shape, values.to(self.scaling.factor.dtype)
         if self.encoding.get("deep"):
             values = values / 65535
         elif self.dataset.get("_target_") == "fa_runner.data.digits":

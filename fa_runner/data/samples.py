@@ -1,7 +1,7 @@
 """Samples as they are stored: in tensors, or streamed from a torch `Dataset`.
 
 Images are (batch, rows, columns, channels), and tokens are int64. Targets are int64 class labels,
-one a sample or one a position, or float32 rows.
+one a sample or one a position, or rows of floats.
 """
 
 import hashlib
@@ -9,12 +9,15 @@ import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from fa_runner.data.holdout import FEW_NUMBERS, row_digests
 from fa_runner.errors import SetupError, first_line
 
 Pair = tuple[Tensor, Tensor]
@@ -22,6 +25,16 @@ IGNORED = -100  # the label of a position that does not count, as in PyTorch's l
 
 
 class Samples(Protocol):
+    targets: Tensor
+
+    @property
+    def digests(self) -> Tensor:
+        """One for each sample's inputs."""
+
+    @property
+    def small_inputs(self) -> Tensor | None:
+        """All the inputs, if each has so few numbers that two may be equal by chance."""
+
     def __len__(self) -> int: ...
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
@@ -40,6 +53,14 @@ class InMemory:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @cached_property
+    def digests(self) -> Tensor:
+        return row_digests(self.inputs)
+
+    @property
+    def small_inputs(self) -> Tensor | None:
+        return self.inputs if self.inputs[0].numel() <= FEW_NUMBERS else None
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
         # One transfer for the whole epoch, so that no step waits for the host.
@@ -73,8 +94,10 @@ class Streamed:
     dataset: Any
     identity: bytes
     workers: int
+    targets: Tensor
+    digests: Tensor
+    small_inputs: Tensor | None = None
     device: torch.device | None = None
-    former_identity: bytes | None = None  # as the first release computed it
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -137,26 +160,17 @@ class Source:
     target_shape: tuple[int, ...] = ()  # of a regression target, which is stored as one row
     per_position: bool = False  # each step of a sequence has a target
     encoding: dict[str, Any] | None = None  # plain values that turn raw data into inputs
-    digest: bytes | None = None  # of the raw data, from a loader that splits and scales by itself
+    target_names: list[str] | None = None
+    groups: dict[str, np.ndarray] | None = None  # by split, the name of each sample's group
+    steady: Samples | None = None  # `train` without its random transform, if it has one
+    is_built_in: bool = False
+    # From a loader that splits by itself: the digests of the raw data, and of the split.
+    digest: bytes | None = None
+    split: str | None = None
 
-
-@dataclass(frozen=True)
-class Holdout:
-    """The share of all samples that is the test set, and the share of the rest that validates."""
-
-    test: float = 0.2
-    val: float = 0.1
-
-    def sizes(self, total: int, unit: str) -> dict[str, int]:
-        test = max(1, round(self.test * total))
-        val = max(1, round(self.val * (total - test))) if self.val else 0
-        if total - test - val < 2:
-            raise SetupError(
-                f"dataset.test_fraction={self.test} and val_fraction={self.val} leave too few of "
-                f"{total} {unit} to train on."
-            )
-        sizes = {"train": total - test - val, "val": val, "test": test}
-        return {split: size for split, size in sizes.items() if size}
+    def training_labels(self) -> Tensor | None:
+        """Class numbers or flags, if each sample has its own."""
+        return self.train.targets if self.classes and not self.per_position else None
 
 
 def gather(
@@ -167,5 +181,6 @@ def gather(
         return Source(parts["train"], parts["test"], classes, origin, parts.get("val"), **details)
     source = Source(parts["train"], parts.get("val"), classes, origin, **details)
     if source.test:
+        source.groups = source.groups and {**source.groups, "test": source.groups["val"]}
         source.notes.append("With no test set, the val set serves as one.")
     return source

@@ -3,23 +3,33 @@
 import copy
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fa_runner.data.holdout import (
+    AUTOMATIC,
+    INDEPENDENT,
+    Holdout,
+    digest_of_split,
+    hold_out,
+    identifying,
+    linked_samples,
+)
 from fa_runner.data.placement import held_bytes, placed
 from fa_runner.data.samples import InMemory, Pair, Samples, Source, Streamed
-from fa_runner.data.transforms import Augmentation, Scaling
+from fa_runner.data.transforms import Augmentation, Scaling, moments, target_scaling
 from fa_runner.data.whitening import SAMPLED_NUMBERS, fit_filter
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
 _PREPARED_NUMBERS = 2**19
-_LEAST_ROW = 128  # a digest of fewer numbers costs no less
 _STREAMED_SAMPLE = 1000  # how many streamed samples the mean and deviation are taken from
+WORDS = {"train": "training", "val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Split:
     samples: Samples
     rows: Tensor
     scaling: Scaling | None
+    target_scaling: Scaling | None = None
     amounts: tuple[int, ...] | None = None  # the shape to give targets that are stored as rows
 
     def __len__(self) -> int:
@@ -52,6 +63,8 @@ class Split:
                 inputs = augmentation(inputs, torch.cat(list(draws[at : at + together])))
             if self.scaling:
                 inputs = self.scaling(inputs)
+            if self.target_scaling:
+                targets = self.target_scaling(targets)
             if self.amounts:
                 targets = targets.unflatten(1, self.amounts)
             sizes = [len(batch) for batch in positions[at : at + together]]
@@ -79,40 +92,40 @@ class Splits:
 
 
 class Data:
-    """What does not depend on a run's seed, and so can serve a whole sweep."""
+    """What does not depend on a run's seed, and so can serve a whole sweep.
+
+    A user's data is split here, the same for every seed, and scaled by its training part alone.
+    The built-in sets draw their validation part for each seed.
+    """
 
     def __init__(
-        self, source: Source, *, standardize: bool, test_fraction: float, whiten_patches: int = 0
+        self,
+        source: Source,
+        holdout: Holdout = Holdout(),  # noqa: B008
+        *,
+        standardize: bool | Literal["inputs"] = True,
+        whiten_patches: int = 0,
     ) -> None:
-        self._source = source
-        self.origin, self.classes = source.origin, source.classes
-        self._train_rows = torch.arange(len(source.train))
-        self._test_rows = torch.arange(len(source.test) if source.test else 0)
-        if source.test is None:
-            # The same for every seed, as a published test set is.
-            self._train_rows, self._test_rows = _hold_out(
-                self._train_rows, test_fraction, stream(0, "test split"), "dataset.test_fraction"
-            )
-        self.fingerprint = _fingerprint(source, lambda part: part.digest())
-        # Under which the first release stored its runs, where that differs.
-        self.former_fingerprint: str | None = None
-        if isinstance(source.train, Streamed) and source.train.former_identity:
-            self.former_fingerprint = _fingerprint(source, lambda part: part.former_identity)
+        if holdout.group not in (AUTOMATIC, INDEPENDENT) and not (source.groups or source.split):
+            raise SetupError("This data has no groups, so dataset.group must be auto or none.")
+        self._source = source = _subset(source, holdout)
+        self.origin, self.classes, self.holdout = source.origin, source.classes, holdout
+        self._notes, self.fingerprint = list(source.notes), _fingerprint(source)
+        self._rows, self.split_digest = self._chosen_rows()
 
-        streamed = isinstance(source.train, Streamed)
+        streamed, train = isinstance(source.train, Streamed), self._rows["train"]
         sample = _STREAMED_SAMPLE if streamed or source.vocabulary else len(source.train)
         with global_streams_restored(torch.device("cpu")):
             seed_global_streams(0, "statistics")
-            rows = self._train_rows[:: max(1, len(source.train) // sample)]
-            inputs, targets = next(source.train.read([rows]))
-        self.vocabulary, self.encoding = source.vocabulary, source.encoding
-        self.scaling = Scaling.fit(inputs, standardize and not (self.vocabulary or source.digest))
+            inputs, targets = next(source.train.read([train[:: max(1, len(train) // sample)]]))
+        self.vocabulary, self.encoding = source.vocabulary, dict(source.encoding or {})
+        is_scaled = self.vocabulary or "columns" in self.encoding
+        self.scaling = Scaling.fit(inputs, bool(standardize) and not is_scaled)
         if whiten_patches:
             some = self.scaling(inputs[:: math.ceil(inputs.numel() / SAMPLED_NUMBERS)])
             self.scaling = replace(self.scaling, whitening=fit_filter(some, whiten_patches))
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
-        self.validation_follows_seed = source.val is None
         self.target_shape = source.target_shape or tuple(targets.shape[1:])
         self.per_position = source.per_position
         amounts = self.target_shape[-1:] if self.per_position else targets.shape[1:]
@@ -121,69 +134,194 @@ class Data:
         self.targets_are_probabilities = bool(
             self.classes or 0 <= targets.min() <= targets.max() <= 1
         )
+        if self.task == "regression" and not source.is_built_in:
+            self.encoding["targets"] = self._target_scales(standardize is True)
         self.held_bytes = held_bytes(source)
 
     @property
     def notes(self) -> list[str]:
         """What was found in the files, and what was left out."""
-        if not self.classes or "characters" in (self.encoding or {}):
-            return self._source.notes
+        if not self.classes or "characters" in self.encoding:
+            return self._notes
         kind = "labels" if self.task == "multilabel" else "classes"
         each = " at each position" if self.task == "positions" else ""
-        found = f"{len(self.classes)} {kind}{each}: {listing(self.classes, most=12)}"
-        return [*self._source.notes, found]
+        return [*self._notes, f"{len(self.classes)} {kind}{each}: {listing(self.classes, most=12)}"]
 
     def no_effect(self, config: Mapping[str, Any]) -> set[str]:
         """The dotted keys that cannot matter for this data."""
         source = self._source
         idle = {
-            "dataset.test_fraction": source.test and not source.digest,
+            "dataset.test_fraction": source.test and not source.split,
             # 0 still turns the data's own validation set off.
-            "val_fraction": source.val and not source.digest and config["val_fraction"],
-            "dataset.standardize": source.vocabulary,
+            "val_fraction": source.val and not source.split and config["val_fraction"],
+            "dataset.standardize": source.vocabulary and self.task != "regression",
         }
         return {key for key, is_idle in idle.items() if is_idle}
 
-    def row_digests(self, splits: Splits, name: str, most: float = math.inf) -> Tensor | None:
-        """Of the stored inputs of one split, if they are at most `most` numbers.
+    def split_seed(self, seed: int) -> int:
+        """That of the validation split, in a run with this seed."""
+        if self.holdout.seed is not None:
+            return self.holdout.seed
+        return seed if self._source.is_built_in else 0
 
-        None also where the same sample could come in another form: streamed, or cut from a text.
-        """
-        split = getattr(splits, name)
-        samples = getattr(self._source, name) or self._source.train
-        if not isinstance(samples, InMemory) or "characters" in (self.encoding or {}):
-            return None
-        if len(split) * max(_LEAST_ROW, samples.inputs[0].numel()) > most:
-            return None
-        rows = samples.inputs[split.rows].contiguous().numpy()
-        joined = b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
-        return torch.frombuffer(bytearray(joined), dtype=torch.int64).clone()
+    def split(self, seed: int, device: torch.device) -> Splits:
+        samples, rows = placed(self._source, device), self._rows_for(seed)
+        targets = target_scaling(self.encoding)
+        scalings = self.scaling.to(device), targets and targets.to(device)
+        parts = {s: Split(samples[self._holder(s)], rows[s], *scalings) for s in rows}
+        return Splits(parts["train"], parts.get("val"), parts["test"])
 
-    def scaled_by(self, scaling: Scaling) -> "Data":
-        other = copy.copy(self)
-        other.scaling = scaling
+    def training_digests(self, seed: int) -> Tensor | None:
+        """None for a text, whose windows would be cut elsewhere in another file."""
+        if "characters" in self.encoding:
+            return None
+        return self._source.train.digests[self._rows_for(seed)["train"]]
+
+    def held_out_among(self, digests: Tensor, seed: int) -> dict[str, Tensor]:
+        """For each held-out split, which of its samples are copies of these."""
+        parts, found = self._parts(), dict[str, Tensor]()
+        known = identifying(*_inputs_of(parts)).split([len(part) for part in parts.values()])
+        for split, rows in self._rows_for(seed).items():
+            holder = split if split in parts else "train"
+            copies = torch.isin(parts[holder].digests, digests) & known[list(parts).index(holder)]
+            found |= {split: copies[rows]} if split != "train" else {}
+        return found
+
+    def without(self, held_out: Mapping[str, Tensor], seed: int) -> "Data":
+        """`held_out` is true at the samples to leave out of each split."""
+        other, rows = copy.copy(self), self._rows_for(seed)
+        other._rows = rows | {split: rows[split][~marked] for split, marked in held_out.items()}
         return other
 
-    def split(self, val_fraction: float, seed: int, device: torch.device) -> Splits:
-        train, given_val, test = placed(self._source, device)
-        assert train is not None
-        scaling = self.scaling.to(device)
-        rows, val = self._train_rows, None
-        if val_fraction and given_val:
-            val = Split(given_val, torch.arange(len(given_val)), scaling)
-        elif val_fraction:
-            rows, val_rows = _hold_out(
-                rows, val_fraction, stream(seed, "val split"), "val_fraction"
+    def scaled_by(self, scaling: Scaling | None, targets: Sequence[Any] | None) -> "Data":
+        other = copy.copy(self)
+        other.scaling = scaling or self.scaling
+        other.encoding = self.encoding | ({"targets": targets} if targets else {})
+        return other
+
+    def _parts(self) -> dict[str, Samples]:
+        return {s: part for s in WORDS if (part := getattr(self._source, s))}
+
+    def _holder(self, split: str) -> str:
+        """The field of the source that has this split's samples."""
+        if getattr(self._source, split):
+            return split
+        return "steady" if self._source.steady else "train"
+
+    def _rows_for(self, seed: int) -> dict[str, Tensor]:
+        if self.holdout.val and "val" not in self._rows:
+            return self._with_held_out(self._rows, "val", self.split_seed(seed))
+        return dict(self._rows)
+
+    def _chosen_rows(self) -> tuple[dict[str, Tensor], str]:
+        source = self._source
+        parts = {s: part for s, part in self._parts().items() if s != "val" or self.holdout.val}
+        rows = plain = {split: torch.arange(len(part)) for split, part in parts.items()}
+        if source.split:
+            return rows, source.split
+        groups = labels = None
+        if not source.is_built_in:
+            labels, linked = source.training_labels(), self._linked(parts)
+            groups = linked["train"] if linked else None
+            rows = self._without_shared(linked, labels) if linked else rows
+        for split in ["test"] if source.is_built_in else ["test", "val"]:
+            if split not in parts and getattr(self.holdout, split):
+                seed = self.split_seed(0) if split == "val" else 0
+                plain = self._with_held_out(plain, split, seed)
+                rows = self._with_held_out(rows, split, seed, groups, labels)
+        return rows, digest_of_split(rows, plain)
+
+    def _linked(self, parts: Mapping[str, Samples]) -> dict[str, Tensor] | None:
+        if self.holdout.group == INDEPENDENT:
+            return None
+        given = self._source.groups
+        names = np.concatenate([given[split] for split in parts]) if given else None
+        linked, notes = linked_samples(*_inputs_of(parts), names)
+        self._notes += notes
+        sizes = [len(part) for part in parts.values()]
+        return None if linked is None else dict(zip(parts, linked.split(sizes), strict=True))
+
+    def _without_shared(
+        self, linked: dict[str, Tensor], labels: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Where the user's own splits share a sample or a group, the later split keeps it."""
+        rows, later = {}, torch.empty(0, dtype=torch.int64)
+        for split, groups in reversed(linked.items()):
+            rows[split] = (~torch.isin(groups, later)).nonzero()[:, 0]
+            later, lost = torch.cat([later, groups]), len(groups) - len(rows[split])
+            classes = labels if split == "train" and labels is not None else groups[:0]
+            lacks_class = (
+                classes.ndim == 1
+                and len(classes)
+                and (len(classes[rows[split]].unique()) < len(classes.unique()))
             )
-            val = Split(train, val_rows, scaling)
-        return Splits(
-            Split(train, rows, scaling), val, Split(test or train, self._test_rows, scaling)
-        )
+            if lacks_class or not len(rows[split]):
+                raise SetupError(
+                    f"{lost:,} of {len(groups):,} {WORDS[split]} samples have a copy or their "
+                    "group in a held-out set, which leaves too few. Split the data anew or, if "
+                    "that is meant, set dataset.group=none."
+                )
+            if lost:
+                self._notes.append(
+                    f"Left out: {lost:,} {WORDS[split]} samples with a copy or their group in a "
+                    "held-out set"
+                )
+        return rows
+
+    def _with_held_out(
+        self,
+        rows: Mapping[str, Tensor],
+        split: str,
+        seed: int,
+        groups: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        train, fraction = rows["train"], getattr(self.holdout, split)
+        count = max(1, round(fraction * len(train)))
+        if count >= len(train):
+            key = "val_fraction" if split == "val" else "dataset.test_fraction"
+            raise SetupError(f"{key}={fraction} leaves none of {len(train)} samples to train on.")
+        shuffled = train[torch.randperm(len(train), generator=stream(seed, f"{split} split"))]
+        kept, held = hold_out(shuffled, count, groups, labels)
+        return {**rows, "train": kept, split: held}
+
+    def _target_scales(self, standardize: bool) -> list[dict[str, Any]]:
+        """For each number of a target. Those of a map, or along a sequence, share theirs."""
+        amounts = self._source.train.targets[self._rows["train"]]
+        width, shape = amounts.shape[1], self.target_shape
+        own = shape[-1] if self.per_position or len(shape) == 1 else 1
+        mean, scale = torch.zeros(own), torch.ones(own)
+        if standardize:
+            mean, scale = moments(amounts.reshape(-1, own))
+        names: Sequence[str | None] = self._source.target_names or [None] * width
+        means, scales = (part.repeat(width // own).tolist() for part in (mean, scale))
+        columns = zip(names, means, scales, strict=True)
+        return [{"name": name, "mean": mean, "scale": scale} for name, mean, scale in columns]
 
 
-def _fingerprint(source: Source, digest_of: Callable[[Any], bytes]) -> str:
+def _subset(source: Source, holdout: Holdout) -> Source:
+    """Loaders that would take long to read it all have cut it down already."""
+    parts = {s: part for s in WORDS if isinstance(part := getattr(source, s), InMemory)}
+    if not (holdout.subset and parts) or source.split:
+        return source
+    rows = holdout.kept_rows({s: len(part) for s, part in parts.items()}, source.training_labels())
+    cut: dict[str, Any] = {
+        s: InMemory(part.inputs[rows[s]], part.targets[rows[s]]) for s, part in parts.items()
+    }
+    groups = source.groups and {s: source.groups[s][rows[s].numpy()] for s in parts}
+    return replace(source, groups=groups, **cut)
+
+
+def _inputs_of(parts: Mapping[str, Samples]) -> tuple[Tensor, Tensor | None]:
+    """Of all the samples together: their digests, and their inputs if those are small."""
+    small = [inputs for part in parts.values() if (inputs := part.small_inputs) is not None]
+    inputs = torch.cat([part.double() for part in small]) if len(small) == len(parts) else None
+    return torch.cat([part.digests for part in parts.values()]), inputs
+
+
+def _fingerprint(source: Source) -> str:
     parts = (source.train, source.val, source.test)
-    content = source.digest or b"".join(digest_of(part) if part else b"-" for part in parts)
+    content = source.digest or b"".join(part.digest() if part else b"-" for part in parts)
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -191,13 +329,3 @@ def _task(targets: Tensor, classes: list[str] | None) -> str:
     if targets.is_floating_point():
         return "multilabel" if classes else "regression"
     return "classification" if targets.ndim == 1 else "positions"
-
-
-def _hold_out(
-    rows: Tensor, fraction: float, generator: torch.Generator, option: str
-) -> tuple[Tensor, Tensor]:
-    held = max(1, round(fraction * len(rows)))
-    if held >= len(rows):
-        raise SetupError(f"{option}={fraction} leaves none of {len(rows)} samples to train on.")
-    shuffled = rows[torch.randperm(len(rows), generator=generator)]
-    return shuffled[held:].sort().values, shuffled[:held].sort().values

@@ -1,14 +1,12 @@
-"""From a table's cells to a model's inputs. scikit-learn fits it; plain values store it."""
+"""From a table's cells to a model's inputs. Plain values store how."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from fa_runner.data.columns import gaps, numbers_in
-from fa_runner.data.transforms import Scaling
+from fa_runner.data.transforms import moments
 from fa_runner.errors import SetupError
 
 Column = dict[str, Any]  # a name, and either categories or a fill, a mean and a scale
@@ -16,18 +14,11 @@ MOST_CATEGORIES = 100
 
 
 def fit_numbers(training: pd.Series, standardize: bool) -> Column:
-    from sklearn.impute import SimpleImputer
-    from sklearn.preprocessing import StandardScaler
-
-    imputer = SimpleImputer(strategy="median", keep_empty_features=True)
-    if training.nunique() == 1:  # a flag that is set or left empty, which the median would erase
-        imputer = SimpleImputer(strategy="constant", fill_value=float(training.max() == 0))
-    filled = imputer.fit_transform(training.to_numpy()[:, None])
-    column = {"name": training.name, "fill": float(imputer.statistics_[0])}
-    if not standardize:
-        return column | {"mean": 0.0, "scale": 1.0}
-    scaler = StandardScaler().fit(filled)
-    return column | {"mean": float(scaler.mean_[0]), "scale": float(scaler.scale_[0])}
+    # A flag that is set or left empty would be erased by the median.
+    fill = float(training.max() == 0) if training.nunique() < 2 else float(training.median())
+    filled = torch.tensor(training.fillna(fill).to_numpy()[:, None])
+    mean, scale = map(float, moments(filled)) if standardize else (0.0, 1.0)
+    return {"name": training.name, "fill": fill, "mean": mean, "scale": scale}
 
 
 def fit_categories(training: pd.Series) -> Column:
@@ -40,19 +31,12 @@ def fit_categories(training: pd.Series) -> Column:
     return {"name": training.name, "categories": sorted(common)}
 
 
-def target_scaling(encoding: Mapping[str, Any] | None) -> Scaling | None:
-    """From standardised amounts back to the file's units."""
-    if not (columns := (encoding or {}).get("targets")):
-        return None
-    return Scaling(*(torch.tensor([c[key] for c in columns]) for key in ("scale", "mean")))
-
-
 def width_of(columns: list[Column]) -> int:
     return sum(len(column.get("categories", "1")) for column in columns)
 
 
-def encode(rows: pd.DataFrame, columns: list[Column], decimal: str) -> np.ndarray:
-    """A category that is rare or new gives zeros."""
+def encode(rows: pd.DataFrame, columns: list[Column]) -> np.ndarray:
+    """Gaps are NaN among numbers, and "" in text. A rare or new category gives zeros."""
     from sklearn.preprocessing import OneHotEncoder
 
     inputs, at = np.empty((len(rows), width_of(columns)), np.float32), 0
@@ -67,19 +51,15 @@ def encode(rows: pd.DataFrame, columns: list[Column], decimal: str) -> np.ndarra
                 dtype=np.float32,
             )
             part = encoder.fit(values[:1]).transform(values)
+        elif cells.dtype.kind == "f":
+            filled = cells.fillna(column["fill"]).to_numpy()[:, None]
+            part = (filled - column["mean"]) / column["scale"]
         else:
-            part = scaled(cells, column, decimal)[:, None]
+            raise SetupError(f"The column '{cells.name}' must hold numbers, not text.")
         inputs[:, at : at + part.shape[1]] = part
         at += part.shape[1]
     return inputs
 
 
-def scaled(cells: pd.Series, column: Mapping[str, Any], decimal: str) -> np.ndarray:
-    numbers = cells if cells.dtype.kind == "f" else numbers_in(cells, decimal)
-    if numbers is None:
-        raise SetupError(f"The column '{cells.name}' must hold numbers, not text.")
-    return (numbers.fillna(column["fill"]).to_numpy() - column["mean"]) / column["scale"]
-
-
 def _categories(cells: pd.Series) -> np.ndarray:
-    return cells.mask(gaps(cells), "").to_numpy(object)[:, None]
+    return cells.to_numpy(object)[:, None]

@@ -1,19 +1,17 @@
-"""A delimited text file as a frame of text cells, under the names of its columns."""
+"""A table's rows as text, under the names of its columns."""
 
-import csv
 import itertools
+import math
 import re
 import unicodedata
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from fa_runner.data.table_lines import numbered_by_line
-from fa_runner.data.text_files import opened_text
-from fa_runner.errors import SetupError, first_line, listing, suggestion
+from fa_runner.data.table_formats import read_grid, too_many_cells
+from fa_runner.errors import SetupError, listing, suggestion
 
-_SEPARATORS = "\t;|,"  # of two that fit, the comma is the likelier to be part of a cell
 _SAMPLED_LINES = 200
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _SET_HEADER = (
@@ -21,11 +19,22 @@ _SET_HEADER = (
 )
 
 
+class Table(NamedTuple):
+    rows: pd.DataFrame  # by their lines' numbers from 1
+    notes: list[str]  # on the lines that are no rows
+    decimal: str | None  # the usual mark in such a file
+
+
 def read_table(
-    path: str, header: Any, encoding: str, targets: list[str | int]
-) -> tuple[pd.DataFrame, list[str]]:
-    """The rows, by their lines' numbers from 1, and notes on the lines that are none."""
-    cells, notes = _cells(path, encoding)
+    path: str,
+    header: Any,
+    encoding: str,
+    sheet: str | int | None,
+    targets: list[str | int],
+    max_bytes: float = math.inf,
+) -> Table:
+    cells, notes, decimal = read_grid(path, encoding, sheet, max_bytes)
+    cells = cells.apply(tidied)
     filled = (cells.notna() & (cells != "")).sum(axis=1)
     cells = cells[filled > 0]
     if len(cells) < 2:
@@ -41,7 +50,7 @@ def read_table(
         if line != cells.index[0]:
             notes.append(f"Left out: what stands above the header on line {line}")
     if len(longer := rows.index[(rows.iloc[:, len(names) :].fillna("") != "").any(axis=1)]):
-        raise _too_many_cells(path, f"line {longer[0]} has more than {len(names)} cells")
+        raise too_many_cells(path, f"line {longer[0]} has more than {len(names)} cells")
     rows = rows.iloc[:, : len(names)]
     repeats = (rows == named).all(axis=1) & (line is not None)
     remarks = (filled[rows.index] == 1) & (width > 2)
@@ -55,7 +64,7 @@ def read_table(
         notes.append(f"Lines that end early have gaps in their last columns ({_lines(short)})")
     if twice := [name for name, count in Counter(rows.columns).items() if count > 1]:
         raise SetupError(f"{path} has two columns named '{twice[0]}'. Rename one. {_SET_HEADER}")
-    return rows.fillna(""), notes
+    return Table(rows.fillna(""), notes, decimal)
 
 
 def column_named(names: list[str], wanted: str | int, option: str) -> str:
@@ -90,49 +99,6 @@ def _tidy(cell: str) -> str:
     runs = itertools.groupby(cell, lambda sign: unicodedata.category(sign) == "No")
     parts = (unicodedata.normalize("NFC" if kept else "NFKC", "".join(run)) for kept, run in runs)
     return "".join(parts).strip()
-
-
-def _cells(path: str, encoding: str) -> tuple[pd.DataFrame, list[str]]:
-    """Cells that a short line lacks are missing; empty ones are ""."""
-    with opened_text(path, encoding) as file:
-        try:
-            lines = list(itertools.islice(filter(str.strip, file), _SAMPLED_LINES))
-            separator, width = _separator(lines, path)
-            file.seek(0)
-            cells = pd.read_csv(
-                file,
-                sep=separator,
-                header=None,
-                names=range(width),
-                dtype=object,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-                engine="python",
-            )
-        except (pd.errors.ParserError, csv.Error) as error:
-            raise _too_many_cells(path, first_line(error)) from None
-    cells, notes = numbered_by_line(cells, separator, path)
-    return cells.apply(tidied), notes
-
-
-def _separator(lines: list[str], path: str) -> tuple[str, int]:
-    """The one that gives most lines the same number of cells, and the most cells that it gives."""
-    widths = {
-        mark: [len(row) for row in csv.reader(lines, delimiter=mark, skipinitialspace=True)]
-        for mark in _SEPARATORS
-    }
-    agreeing = {
-        mark: max(Counter(width for width in found if width > 1).values(), default=0)
-        for mark, found in widths.items()
-    }
-    best = max(agreeing, key=agreeing.__getitem__)
-    if agreeing[best] < 2:
-        raise SetupError(
-            f"{path} is no table: it needs rows whose cells are separated by commas, semicolons, "
-            "tabs or bars."
-        )
-    return best, max(widths[best])
 
 
 def _header_line(
@@ -172,13 +138,6 @@ def _header_line(
             f"dataset.header={line - 1}."
         )
     return line
-
-
-def _too_many_cells(path: str, cause: str) -> SetupError:
-    return SetupError(
-        f"Cannot read {path}: {cause}. A cell that holds the separator or a decimal comma needs a "
-        f"pair of quotes, and a quote that opens a cell must be closed. {_SET_HEADER}"
-    )
 
 
 def _key(name: str | int) -> str:

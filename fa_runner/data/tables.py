@@ -1,4 +1,4 @@
-"""A user's CSV file."""
+"""A user's table: from its file to split and encoded samples."""
 
 import hashlib
 import math
@@ -11,18 +11,34 @@ import torch
 from torch import Tensor
 
 from fa_runner.data import table_encoding
-from fa_runner.data.columns import describe_features, gaps, numbers_in, reason_to_leave_out
-from fa_runner.data.limits import require_readable, require_room
-from fa_runner.data.samples import Holdout, InMemory, Source, gather
-from fa_runner.data.table_encoding import Column, fit_categories, fit_numbers
+from fa_runner.data.columns import (
+    describe_features,
+    ends_in_totals,
+    labelled_totals,
+    reason_to_leave_out,
+    repeated_identifier,
+)
+from fa_runner.data.holdout import (
+    AUTOMATIC,
+    FEW_NUMBERS,
+    INDEPENDENT,
+    Holdout,
+    digest_of_split,
+    hold_out,
+    linked_samples,
+    row_digests,
+)
+from fa_runner.data.limits import require_room
+from fa_runner.data.samples import InMemory, Source, gather
+from fa_runner.data.table_encoding import fit_categories, fit_numbers
 from fa_runner.data.table_file import column_named, read_table
-from fa_runner.data.table_targets import TableTargets, table_targets
+from fa_runner.data.table_numbers import Notation, Numbers, gaps, read_numbers, refuse_codes
+from fa_runner.data.table_targets import table_targets
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import stream
 
 Names = str | int | Sequence[str | int]
-_DECIMALS = {".": ".", "point": ".", ",": ",", "comma": ","}
-_GROWTH = 40  # every cell is a Python string at first
+_MARKS = {"auto": None, ".": ".", "point": ".", ",": ",", "comma": ","}
 
 
 def csv(
@@ -31,119 +47,174 @@ def csv(
     *,
     task: str = "auto",
     header: int | bool | str | None = "auto",
-    decimal: str = ".",
+    sheet: str | int | None = None,
+    encoding: str = "auto",
+    decimal: str = "auto",
+    thousands: str = "auto",
+    day_first: bool | None = None,
+    missing: Any = None,
     drop: Names = (),
     keep: Names = (),
-    encoding: str = "utf-8-sig",
-    standardize: bool = True,
+    standardize: bool | str = True,
     holdout: Holdout = Holdout(),  # noqa: B008
     fitted: Mapping[str, Any] | None = None,
     max_bytes: float = math.inf,
 ) -> Source:
     """`fitted` is the encoding of an earlier run, which then serves in place of a new one."""
-    if decimal not in _DECIMALS:
-        raise SetupError(f"dataset.decimal must be point or comma, not {decimal!r}.")
-    decimal = _DECIMALS[decimal]
-    require_readable(path, _GROWTH, max_bytes)
-    rows, notes = read_table(path, header, encoding, _listed(target))
-    wanted, dropped, kept = (
-        [column_named(list(rows), name, f"dataset.{option}") for name in _listed(names)]
-        for option, names in (("target", target), ("drop", drop), ("keep", keep))
+    mark = _decimal_mark(decimal, thousands)
+    table = read_table(path, header, encoding, sheet, _listed(target), max_bytes)
+    rows, notes, missing = table.rows, table.notes, None if missing is None else _listed(missing)
+    wanted, dropped, kept = _named_columns(list(rows), target, drop, keep)
+    totals = labelled_totals(rows, kept)
+    rows = rows.drop(totals)
+    rows = rows.apply(lambda cells: cells.mask(gaps(cells, missing), ""))
+    group = _group_column(rows, holdout.group, wanted + kept)
+    columns = (fitted or {}).get("columns")
+    used = _used_columns(rows, columns, [*wanted, *dropped, *[group] * (group not in kept)])
+
+    notation = Notation(mark, day_first, missing, table.decimal)
+    as_text = [name for name, column in used.items() if "categories" in column]
+    as_text += wanted if task == "multilabel" and len(wanted) == 1 else []
+    numeric = rows[[*used, *wanted]].drop(columns=as_text)
+    lenient = wanted if task == "classification" else []
+    numbers = read_numbers(numeric, notation, lenient)
+    values = pd.DataFrame(
+        {name: numbers.columns.get(name, rows[name]) for name in [*used, *wanted]}
     )
-    if not wanted or len({*wanted, *dropped, *kept}) < len(wanted + dropped + kept):
+    if len(rows) > 3 and ends_in_totals(numbers.columns):
+        totals, values = totals.union(rows.index[-1:]), values.iloc[:-1]
+    lines, targets = table_targets(values[wanted], task)
+    for what, left in (("of totals", totals), ("with no target", values.index.difference(lines))):
+        if len(left):
+            notes.append(f"Left out: rows {what} (lines {listing(map(str, left))})")
+
+    features, left_out = values.loc[lines, list(used)], {}
+    if columns:
+        features = features.set_axis([column["name"] for column in columns], axis=1)
+        left_out = dict.fromkeys(rows.columns.difference([*used, *wanted]), "new to the model")
+    else:
+        left_out = _unusable(features, kept, numbers, first=rows.columns[0])
+        features = features.drop(columns=list(left_out))
+    left_out |= dict.fromkeys(dropped, "by dataset.drop")
+    left_out |= {group: "the group"} if group and group not in kept else {}
+    if features.empty:
+        raise SetupError(f"{path} has no column to learn from. Name some in dataset.keep.")
+    for name in numbers.columns.keys() - numbers.times - left_out.keys() if missing is None else ():
+        refuse_codes(values[name])
+
+    labels = targets.values["train"]
+    some = holdout.kept_rows({"train": len(labels)}, labels if targets.classes else None)["train"]
+    features, labels = features.iloc[some.numpy()], labels[some]
+    groups = rows.loc[features.index, group] if group else None
+    places, split, about_split = _split(
+        features, labels if targets.classes else None, groups, holdout
+    )
+    columns = columns or [
+        fit_numbers(cells, bool(standardize)) if cells.dtype.kind == "f" else fit_categories(cells)
+        for _, cells in features.iloc[places["train"].numpy()].items()
+    ]
+    require_room(8 * len(features) * table_encoding.width_of(columns), max_bytes, path)
+    inputs = torch.from_numpy(table_encoding.encode(features, columns))
+    sizes = "Rows: " + ", ".join(f"{name} {len(at):,}" for name, at in places.items())
+    described = describe_features(features, columns, left_out, numbers.times)
+    shown = numbers.notation
+    written = {"decimal": shown.decimal or shown.usual_decimal or ".", "day_first": shown.day_first}
+    return gather(
+        {name: InMemory(inputs[at], labels[at]) for name, at in places.items()},
+        targets.classes,
+        path,
+        notes=[sizes, *notes, *about_split, *described, *targets.notes],
+        encoding={"columns": columns, **written, "missing": missing or []},
+        target_names=wanted,
+        digest=_digest(features, targets.classes, labels),
+        split=split,
+    )
+
+
+def _decimal_mark(decimal: str, thousands: str) -> str | None:
+    """Either setting decides both, since the two marks differ."""
+    for key, value in (("decimal", decimal), ("thousands", thousands)):
+        if value not in _MARKS:
+            raise SetupError(f"dataset.{key} must be auto, point or comma, not {value!r}.")
+    mark, grouping = _MARKS[decimal], _MARKS[thousands]
+    if mark and mark == grouping:
+        raise SetupError("dataset.decimal and dataset.thousands must differ.")
+    return mark or (grouping and {".": ",", ",": "."}[grouping])
+
+
+def _listed(names: Any) -> list[Any]:
+    return [names] if isinstance(names, str | int | float) else list(names or ())
+
+
+def _named_columns(known: list[str], target: Names, drop: Names, keep: Names) -> list[list[str]]:
+    options = {"target": target, "drop": drop, "keep": keep}
+    named = [
+        [column_named(known, name, f"dataset.{option}") for name in _listed(names)]
+        for option, names in options.items()
+    ]
+    every = [name for names in named for name in names]
+    if not named[0] or len(set(every)) < len(every):
         raise SetupError(
             "dataset.target needs a column, and no column may be named twice in dataset.target, "
             "dataset.drop and dataset.keep."
         )
-    targets = table_targets(rows[wanted], task, decimal)
-    if len(lacking := rows.index.difference(targets.values.index)):
-        notes.append(f"Left out: rows with no target (lines {listing(map(str, lacking))})")
-    places = _split(len(targets.values), holdout)
-    notes.insert(0, "Rows: " + ", ".join(f"{split} {len(at):,}" for split, at in places.items()))
-
-    rows = rows.loc[targets.values.index]
-    if fitted and "columns" in fitted:
-        columns = fitted["columns"]
-        features = _as_fitted(rows.drop(columns=wanted + dropped), columns, decimal)
-        left_out = dict.fromkeys(rows.columns.difference([*features, *wanted]), "new to the model")
-    else:
-        features, left_out = _features(rows, wanted + dropped, kept, decimal)
-        training = features.iloc[places["train"]]
-        columns = [
-            fit_numbers(cells, standardize) if cells.dtype.kind == "f" else fit_categories(cells)
-            for _, cells in training.items()
-        ]
-    left_out |= dict.fromkeys(dropped, "by dataset.drop")
-    if not columns:
-        raise SetupError(f"{path} has no column to learn from. Name some in dataset.keep.")
-    require_room(8 * len(features) * table_encoding.width_of(columns), max_bytes, path)
-    inputs = torch.from_numpy(table_encoding.encode(features, columns, decimal))
-    labels, scales = _target_tensor(targets, places["train"], standardize, fitted or {})
-    return gather(
-        {split: InMemory(inputs[at], labels[at]) for split, at in places.items()},
-        targets.classes,
-        path,
-        notes=[*notes, *describe_features(features, columns, left_out), *targets.describe(wanted)],
-        encoding={"columns": columns, "decimal": decimal, "targets": scales},
-        digest=_digest(features, targets),
-    )
+    return named
 
 
-def _listed(names: Names | None) -> list[str | int]:
-    return [names] if isinstance(names, str | int) else list(names or ())
+def _group_column(rows: pd.DataFrame, group: str | int, spared: list[str]) -> str | None:
+    if group == AUTOMATIC:
+        return repeated_identifier(rows.drop(columns=spared))
+    return None if group == INDEPENDENT else column_named(list(rows), group, "dataset.group")
 
 
-def _split(count: int, holdout: Holdout) -> dict[str, np.ndarray]:
-    """The same for every seed, as the encoding is."""
-    sizes = holdout.sizes(count, "rows")
-    parts = torch.randperm(count, generator=stream(0, "table split")).split(list(sizes.values()))
-    return {split: part.sort().values.numpy() for split, part in zip(sizes, parts, strict=True)}
+def _used_columns(
+    rows: pd.DataFrame, fitted: list[dict[str, Any]] | None, others: list[str | None]
+) -> dict[str, dict[str, Any]]:
+    """Those that may become inputs, each with its earlier encoding if there is one."""
+    names = [name for name in rows if name not in others]
+    if fitted is None:
+        return {name: {} for name in names}
+    return {column_named(names, c["name"], "init_from's model needs a column"): c for c in fitted}
 
 
-def _features(
-    rows: pd.DataFrame, others: list[str], kept: list[str], decimal: str
-) -> tuple[pd.DataFrame, dict[str, str]]:
-    """The columns to learn from, as numbers or text; and why the rest are left out."""
-    features, left_out = {}, {}
-    for name in rows.columns.drop(others):
-        numbers = numbers_in(rows[name], decimal)
-        values = rows[name].mask(gaps(rows[name]), "") if numbers is None else numbers
-        is_first = name == rows.columns[0] and len(rows.columns) > len(others) + 1
-        if name not in kept and (reason := reason_to_leave_out(values, is_first)):
-            left_out[name] = reason
-        else:
-            features[name] = values
-    return pd.DataFrame(features, rows.index), left_out
+def _unusable(
+    features: pd.DataFrame, kept: list[str], numbers: Numbers, first: str
+) -> dict[str, str]:
+    """The columns that there is nothing to learn from, and why."""
+    reasons = {
+        name: reason_to_leave_out(
+            column, name == first and features.shape[1] > 1, is_time=name in numbers.times
+        )
+        for name, column in features.items()
+        if name not in kept
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
-def _as_fitted(rows: pd.DataFrame, columns: list[Column], decimal: str) -> pd.DataFrame:
-    features = {}
-    for column in columns:
-        cells = rows[column_named(list(rows), column["name"], "init_from's model needs a column")]
-        numbers = None if "categories" in column else numbers_in(cells, decimal)
-        features[column["name"]] = cells if numbers is None else numbers
-    return pd.DataFrame(features)
+def _split(
+    features: pd.DataFrame, labels: Tensor | None, groups: pd.Series | None, holdout: Holdout
+) -> tuple[dict[str, Tensor], str, list[str]]:
+    """Each split's rows, the digest of that choice, and notes."""
+    sizes, linked, notes = holdout.sizes(len(features), "rows"), None, list[str]()
+    if holdout.group != INDEPENDENT:
+        codes = torch.tensor(np.stack([pd.factorize(cells)[0] for _, cells in features.items()], 1))
+        if groups is not None:  # a row that names no group is one of its own
+            groups = pd.factorize(groups.mask(groups == "", "\0" + groups.index.astype(str)))[0]
+        small = codes if codes.shape[1] <= FEW_NUMBERS else None
+        linked, notes = linked_samples(row_digests(codes), small, groups)
+    shuffled = torch.randperm(len(features), generator=stream(0, "table split"))
+    parts = zip(sizes, shuffled.split(list(sizes.values())), strict=True)
+    plain, places, left = {name: part.sort().values for name, part in parts}, {}, shuffled.flip(0)
+    for name in list(sizes)[:0:-1]:
+        places["train"], places[name] = hold_out(left, sizes[name], linked, labels)
+        left = left[~torch.isin(left, places[name])]
+    return {name: places[name] for name in sizes}, digest_of_split(places, plain), notes
 
 
-def _target_tensor(
-    targets: TableTargets, training: np.ndarray, standardize: bool, fitted: Mapping[str, Any]
-) -> tuple[Tensor, list[Column]]:
-    """Also how amounts were scaled."""
-    values = targets.values
-    if targets.task == "classification":
-        return torch.tensor(values.to_numpy()[:, 0], dtype=torch.int64), []
-    if targets.task == "multilabel":
-        return torch.tensor(values.to_numpy(np.float32).copy(order="C")), []
-    scales = fitted.get("targets", [])
-    if [scale["name"] for scale in scales] != list(values):
-        scales = [fit_numbers(values[name].iloc[training], standardize) for name in values]
-    return torch.from_numpy(table_encoding.encode(values, scales, ".")), scales
-
-
-def _digest(features: pd.DataFrame, targets: TableTargets) -> bytes:
+def _digest(features: pd.DataFrame, classes: list[str] | None, targets: Tensor) -> bytes:
     """Of the values, so that it does not change with the way in which the table is saved."""
-    digest = hashlib.sha256(repr((features.shape, targets.classes)).encode())
-    for frame in (features, targets.values):
+    digest = hashlib.sha256(repr((features.shape, classes)).encode())
+    for frame in (features, pd.DataFrame(targets.numpy())):
         for _, cells in frame.items():
             is_text = cells.dtype.kind not in "biuf"
             digest.update("\0".join(cells).encode() if is_text else cells.to_numpy("<f8").tobytes())

@@ -1,16 +1,19 @@
-"""Turning a user's targets into class labels, several labels a sample, or regression rows."""
+"""The task that a user's targets ask for, whatever file they come from, and their tensors."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fa_runner.data.positions import are_whole, position_labels
+from fa_runner.data.positions import MAY_BE_POSITIONS, are_whole, meant_as_classes, position_labels
 from fa_runner.errors import SetupError, listing, require_choice
 
 TASKS = ("auto", "classification", "regression", "multilabel", "positions")
 _UNLABELLED = (-1, -100)
+_FEW = 10
+_SET_TASK = "Set dataset.task=classification or dataset.task=regression."
 
 
 @dataclass
@@ -19,14 +22,56 @@ class Targets:
     classes: list[str] | None  # None for regression
     shape: tuple[int, ...] = ()  # of one regression target
     notes: list[str] = field(default_factory=list)
+    per_position: bool = False
+    rows: dict[str, np.ndarray] = field(default_factory=dict)  # that are kept, if not all are
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """What the inputs say about targets that are whole numbers."""
+
+    kind: str | None = None  # "tokens", "sequence" or "images"
+    length: int = 0  # of a sequence
+    implied: Sequence[str] = ()  # the kinds for which the model answers at each position
+    names_classes: bool = False
 
 
 def encode_targets(
-    splits: dict[str, np.ndarray], task: str, where: str, ignore_label: int | None = None
+    splits: dict[str, np.ndarray],
+    task: str,
+    where: str,
+    ignore_label: int | None = None,
+    inputs: InputForm = InputForm(),
 ) -> Targets:
+    """Amounts come in float64, and are scaled later."""
     require_choice("dataset.task", task, TASKS)
     for split, values in splits.items():
         require_finite(values, f"{where}: the {split} targets")
+    train, notes, rows = splits["train"], [], {}
+    if task == "auto" and _one_for_each_position(train, inputs):
+        if inputs.kind in inputs.implied or meant_as_classes(train, ignore_label):
+            task = "positions"
+        else:
+            notes.append(MAY_BE_POSITIONS)
+    if ignore_label is not None and task != "positions":
+        rows = {s: _labelled_rows(values, ignore_label, where) for s, values in splits.items()}
+        notes += [f"Left out: {len(splits[s]) - len(rows[s])} unlabelled {s} samples" for s in rows]
+        splits = {split: values[rows[split]] for split, values in splits.items()}
+    are_labels = inputs.names_classes or inputs.kind == "images"
+    targets = _encoded(splits, task, where, ignore_label, are_labels)
+    return replace(
+        targets, notes=notes + targets.notes, per_position=task == "positions", rows=rows
+    )
+
+
+def _one_for_each_position(targets: np.ndarray, inputs: InputForm) -> bool:
+    fits = targets.dtype.kind in "iu" and targets.shape[1:] == (inputs.length,)
+    return fits and inputs.length > 1 and not _is_one_hot(targets)
+
+
+def _encoded(
+    splits: dict[str, np.ndarray], task: str, where: str, ignore_label: int | None, are_labels: bool
+) -> Targets:
     train = splits["train"]
     if task == "positions" and train.ndim > 1 and (train.ndim == 3 or not are_whole(train)):
         return _amounts_at_positions(splits, ignore_label, where)
@@ -39,22 +84,23 @@ def encode_targets(
     if len({values.shape[1] for values in rows.values()}) > 1:
         shapes = ", ".join(f"{split} {values.shape}" for split, values in splits.items())
         raise SetupError(f"{where}: the targets differ in form: {shapes}.")
-    if task == "multilabel":
+    if task == "auto" and _are_classes(rows["train"], where, are_labels):
+        labels = {split: _tidy(values[:, 0]) for split, values in rows.items()}
+        _refuse_unlabelled(labels, where)
+        return _classes(labels, where)
+    if task == "multilabel" or (task == "auto" and train.ndim == 2 and _are_flags(train)):
         return _several_labels(rows, where)
-    if task == "regression" or (task == "auto" and not _are_classes(rows["train"], where)):
-        return _amounts(rows, splits["train"].shape[1:], task, where)
+    if task != "classification":
+        return _amounts(rows, train.shape[1:], where)
     if rows["train"].shape[1] != 1:
         raise SetupError(
             f"{where}: class targets must be labels or one-hot, not {rows['train'].shape}. "
             "Set dataset.task=multilabel or dataset.task=positions if that is what they are."
         )
-    labels = {split: _tidy(values[:, 0]) for split, values in rows.items()}
-    if task == "auto":
-        _refuse_unlabelled(labels, where)
-    return _classes(labels, where)
+    return _classes({split: _tidy(values[:, 0]) for split, values in rows.items()}, where)
 
 
-def labelled_rows(targets: np.ndarray, ignore_label: int, where: str) -> np.ndarray:
+def _labelled_rows(targets: np.ndarray, ignore_label: int, where: str) -> np.ndarray:
     """The numbers of the samples whose label is not the one to ignore."""
     if targets.size != len(targets) or targets.dtype.kind not in "iuf":
         raise SetupError(f"{where}: dataset.ignore_label needs labels that are numbers.")
@@ -64,7 +110,7 @@ def labelled_rows(targets: np.ndarray, ignore_label: int, where: str) -> np.ndar
     return rows
 
 
-def is_one_hot(rows: np.ndarray) -> bool:
+def _is_one_hot(rows: np.ndarray) -> bool:
     return _are_flags(rows) and rows.shape[1] > 1 and bool((rows.sum(1) == 1).all())
 
 
@@ -99,20 +145,15 @@ def _several_labels(rows: dict[str, np.ndarray], where: str) -> Targets:
     return Targets(flags, [str(label) for label in range(rows["train"].shape[1])])
 
 
-def _amounts(rows: dict[str, np.ndarray], shape: tuple[int, ...], task: str, where: str) -> Targets:
+def _amounts(rows: dict[str, np.ndarray], shape: tuple[int, ...], where: str) -> Targets:
     amounts = {}
     for split, values in rows.items():
         numbers = _numbers(values)
         if numbers is None:
             raise SetupError(f"{where}: text cannot be a regression target.")
-        with np.errstate(over="ignore"):
-            numbers = numbers.astype(np.float32)
         require_finite(numbers, f"{where}: the {split} targets")
-        amounts[split] = torch.tensor(numbers)
-    note = f"Regression to targets of the shape {shape or (1,)}"
-    if task == "auto" and _are_flags(rows["train"]):
-        note += ". They are all 0 or 1: for several labels a sample, set dataset.task=multilabel."
-    return Targets(amounts, None, shape, [note])
+        amounts[split] = torch.from_numpy(numbers.astype(np.float64, order="C"))
+    return Targets(amounts, None, shape, [f"Regression to targets of the shape {shape or (1,)}"])
 
 
 def _amounts_at_positions(
@@ -121,12 +162,12 @@ def _amounts_at_positions(
     if ignore_label is not None:
         raise SetupError(f"{where}: dataset.ignore_label needs classes, and these are amounts.")
     rows = {s: values.reshape(*values.shape[:2], -1) for s, values in splits.items()}
-    return encode_targets(rows, "regression", where)
+    return _encoded(rows, "regression", where, None, False)
 
 
 def _numbers(values: np.ndarray) -> np.ndarray | None:
     try:
-        return values.astype(np.float64) if values.dtype.kind in "US" else values
+        return values.astype(np.float64) if values.dtype.kind in "USO" else values
     except ValueError:
         return None
 
@@ -136,11 +177,11 @@ def _are_flags(rows: np.ndarray) -> bool:
 
 
 def _labels_if_one_hot(rows: np.ndarray) -> np.ndarray:
-    return rows.argmax(1)[:, None] if is_one_hot(rows) else rows
+    return rows.argmax(1)[:, None] if _is_one_hot(rows) else rows
 
 
-def _are_classes(rows: np.ndarray, where: str) -> bool:
-    if rows.dtype.kind in "US":
+def _are_classes(rows: np.ndarray, where: str, are_labels: bool) -> bool:
+    if rows.dtype.kind in "USO":
         distinct, numbers = len(np.unique(rows)), _numbers(rows)
         amounts = numbers is not None and (numbers != numbers.round()).any()
         if distinct > 10 and (amounts or distinct > len(rows) // 2):
@@ -161,13 +202,18 @@ def _are_classes(rows: np.ndarray, where: str) -> bool:
         return False
     values = np.unique(rows)
     values = values[1:] if values[0] in _UNLABELLED and len(values) > 1 else values
-    numbered = values[0] in (0, 1) and values[-1] <= len(values)
-    if len(values) > (max(10, len(rows) // 4) if numbered else 10):
-        raise SetupError(
-            f"{where}: {len(values)} different whole numbers in {len(rows)} targets could be "
-            "classes or amounts. Set dataset.task=classification or dataset.task=regression."
-        )
-    return True
+    if len(values) <= _FEW:
+        return True
+    if values[0] not in (0, 1) or values[-1] > len(values):
+        return False
+    if are_labels:
+        return True
+    if len(values) > len(rows) // 4:
+        return False
+    raise SetupError(
+        f"{where}: the numbers from {values[0]:.0f} to {values[-1]:.0f} could be classes or "
+        f"amounts. {_SET_TASK}"
+    )
 
 
 def _refuse_unlabelled(labels: dict[str, np.ndarray], where: str) -> None:
@@ -178,12 +224,14 @@ def _refuse_unlabelled(labels: dict[str, np.ndarray], where: str) -> None:
     if len(found) > 2 and found[0] in _UNLABELLED and found[1] >= 0:
         raise SetupError(
             f"{where}: the label {found[0]} could be a class, or mark samples that have none. "
-            f"Leave them out with dataset.ignore_label={found[0]}, or keep the class with "
-            "dataset.task=classification."
+            f"Leave them out with dataset.ignore_label={found[0]} (in a table, "
+            f"dataset.missing=[{found[0]}]), or keep the class with dataset.task=classification."
         )
 
 
 def _tidy(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind == "O":  # a table's text
+        return labels
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "utf-8", "replace")
     if labels.dtype.kind == "U":

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fa_runner.data.limits import require_readable
-from fa_runner.data.samples import IGNORED, Holdout, InMemory, Source, gather
-from fa_runner.data.text_files import opened_text
+from fa_runner.data.holdout import Holdout
+from fa_runner.data.samples import IGNORED, InMemory, Source, gather
+from fa_runner.data.text_files import read_text
 from fa_runner.errors import SetupError, listing
 
 _BYTES_PER_CHARACTER = 32
@@ -22,7 +23,7 @@ def text(
     path: str,
     *,
     context: int = 64,
-    encoding: str = "utf-8-sig",
+    encoding: str = "auto",
     holdout: Holdout = Holdout(),  # noqa: B008
     fitted: Mapping[str, Any] | None = None,
     max_bytes: float = math.inf,
@@ -31,9 +32,10 @@ def text(
 
     `fitted` is the encoding of an earlier run, whose numbering of the characters is kept.
     """
-    require_readable(path, _BYTES_PER_CHARACTER, max_bytes)
-    with opened_text(path, encoding) as file:
-        content = file.read()
+    content, notes = read_text(path, encoding, _BYTES_PER_CHARACTER, max_bytes)
+    if holdout.subset:  # it counts windows
+        in_characters = replace(holdout, subset=holdout.subset * context + 1)
+        content = content[: in_characters.kept_sizes({"train": len(content) or 1})["train"]]
     characters = (fitted or {}).get("characters") or "".join(sorted(set(content)))
     if len(characters) < 2:
         raise SetupError(f"{path} has fewer than two different characters.")
@@ -49,11 +51,12 @@ def text(
         {split: _windows(part, context) for split, part in zip(sizes, stretches, strict=True)},
         list(characters),
         path,
-        notes=[f"Characters, of {len(characters)} kinds: {found}"],
+        notes=[*notes, f"Characters, of {len(characters)} kinds: {found}"],
         vocabulary=len(characters),
         per_position=True,
         encoding={"characters": characters},
         digest=hashlib.sha256(content.encode()).digest(),
+        split="random",
     )
 
 

@@ -1,7 +1,13 @@
-"""A user's own torch `Dataset`s. They are streamed, so their random transforms stay random."""
+"""A user's own torch `Dataset`s.
 
+Each is read once under a fixed seed, for its targets and its fingerprint. Training then streams it,
+so a random transform stays random. Held-out samples must meet none.
+"""
+
+import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,24 +15,24 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import Subset
 
+from fa_runner.data.holdout import AUTOMATIC, FEW_NUMBERS, INDEPENDENT, Holdout
 from fa_runner.data.pixels import is_deep, normalised_pixels
-from fa_runner.data.positions import (
-    MAY_BE_POSITIONS,
-    meant_as_classes,
-    vocabulary_size,
-    with_ignored,
-)
+from fa_runner.data.positions import vocabulary_size, with_ignored
 from fa_runner.data.samples import Source, Streamed, gather
-from fa_runner.data.targets import encode_targets, is_one_hot, labelled_rows
+from fa_runner.data.targets import InputForm, encode_targets
 from fa_runner.errors import SetupError
+from fa_runner.streams import seed_global_streams
 
-_FINGERPRINTED = 200  # inputs of each split that go into the fingerprint
+_PAD = "Bring all to one size; pad sequences, with -100 as the padding's target."
+_COMPARED = 100  # samples are read twice, to see whether they change
 
 
 def from_torch(
     built: Any,
     origin: str,
+    holdout: Holdout = Holdout(),  # noqa: B008
     *,
     task: str = "auto",
     workers: int = 0,
@@ -35,46 +41,52 @@ def from_torch(
 ) -> Source:
     """`built` is one data set, a (train, test) pair, or a mapping with train, test and val."""
     given = _splits(built, origin)
-    labels = {split: _targets(dataset, origin) for split, dataset in given.items()}
-    first = _as_tensor(given["train"][0][0])
+    steady = given | {"train": _steady_training_set(given, holdout, origin)}
+    kept = holdout.kept_rows({split: len(dataset) for split, dataset in steady.items()})
+    scans = {
+        split: _scan(dataset, kept[split], f"the {split} set of {origin}")
+        for split, dataset in steady.items()
+    }
+    train, first = scans["train"], _as_tensor(steady["train"][0][0])
+    if holdout.subset and train.targets.ndim == 1 and train.targets.dtype.kind in "iuU":
+        scans = {split: scan.with_targets_of(train) for split, scan in scans.items()}
     tokens = first.ndim == 1 and first.dtype in (torch.int32, torch.int64)
-    notes = []
-    if task == "auto" and (tokens or first.ndim == 2) and _one_for_each(first, labels["train"]):
-        implied = ("tokens" if tokens else "sequence") in model_reads
-        if implied or meant_as_classes(labels["train"], ignore_label):
-            task = "positions"
-        else:
-            notes.append(MAY_BE_POSITIONS)
-    rows: dict[str, Any] = {split: range(len(dataset)) for split, dataset in given.items()}
-    if ignore_label is not None and task != "positions":
-        for split, values in labels.items():
-            rows[split] = labelled_rows(values, ignore_label, origin).tolist()
-            labels[split] = values[rows[split]]
-            notes.append(f"Left out: {len(values) - len(rows[split])} unlabelled {split} samples")
-    targets = encode_targets(labels, task, origin, ignore_label)
+    kind = "tokens" if tokens else {2: "sequence", 3: "images"}.get(first.ndim)
+    names_classes = hasattr(_innermost(given["train"]), "classes")
+    form = InputForm(
+        kind, len(first) * (kind in ("tokens", "sequence")), model_reads, names_classes
+    )
+    labels = {split: scan.targets for split, scan in scans.items()}
+    targets = encode_targets(labels, task, origin, ignore_label, form)
+    scans |= {split: scans[split].only(rows) for split, rows in targets.rows.items()}
+    if not targets.per_position and _changes(given["train"], part=1):
+        raise SetupError(
+            f"The targets of {origin} change from one reading to the next, which only those of a "
+            "sequence's positions may. Give each sample one target."
+        )
 
-    parts, vocabulary = {}, None
-    for split, dataset in given.items():
+    def streamed(split: str, dataset: Any) -> Streamed:
+        scan, values = scans[split], targets.values[split]
         # A sequence may be cut afresh at each reading, so its targets are read with it.
-        fixed = None if task == "positions" else targets.values[split]
+        fixed = None if targets.per_position else values
         convert = partial(with_ignored, ignore_label=ignore_label) if targets.classes else _as_row
-        name = f"the {split} set of {origin}"
-        adapted = _Adapted(dataset, rows[split], fixed, convert, name)
-        identity = hashlib.sha256(targets.values[split].numpy().tobytes())
-        for row in range(0, len(adapted), max(1, len(adapted) // _FINGERPRINTED)):
-            identity.update(adapted[row][0].double().numpy().tobytes())
-        parts[split] = Streamed(adapted, identity.digest(), workers)
-    if tokens:
-        every = (np.asarray(d[row][0]) for split, d in given.items() for row in rows[split])
-        vocabulary = _vocabulary(every, task, origin)
+        adapted = _Adapted(
+            dataset, scan.rows.tolist(), fixed, convert, f"the {split} set of {origin}"
+        )
+        identity = hashlib.sha256(values.numpy().tobytes() + scan.digests.numpy().tobytes())
+        return Streamed(adapted, identity.digest(), workers, values, scan.digests, scan.inputs)
+
+    bounds = (scan.bounds for scan in scans.values())
     return gather(
-        parts,
+        {split: streamed(split, dataset) for split, dataset in given.items()},
         targets.classes,
         origin,
-        notes=notes + targets.notes,
-        vocabulary=vocabulary,
+        notes=targets.notes,
+        vocabulary=_vocabulary(bounds, targets.per_position, origin) if tokens else None,
         target_shape=targets.shape,
-        per_position=task == "positions",
+        per_position=targets.per_position,
+        groups=_groups(given, scans, holdout.group, origin),
+        steady=None if steady["train"] is given["train"] else streamed("train", steady["train"]),
     )
 
 
@@ -93,36 +105,140 @@ def _splits(built: Any, origin: str) -> dict[str, Any]:
     return given
 
 
-def _targets(dataset: Any, origin: str) -> np.ndarray:
-    listed = getattr(dataset, "targets", None)
-    if listed is not None and len(listed) == len(dataset):
-        # torchvision's list saves decoding every image, if nothing changes it on the way out.
-        rows = range(0, len(dataset), max(1, len(dataset) // 20))
-        unchanged = getattr(dataset, "target_transform", None) is None
-        if unchanged and all(np.array_equal(dataset[row][1], listed[row]) for row in rows):
-            return _stacked(listed, origin)
-    return _stacked([dataset[row][1] for row in range(len(dataset))], origin)
+def _changes(dataset: Any, part: int | None = None, seeds: tuple[int, int] = (0, 1)) -> bool:
+    """Whether two readings differ: in the inputs (`part` 0), the targets (1), or either."""
+    readings = []
+    for seed in seeds:
+        seed_global_streams(seed, "reading")
+        items = (dataset[step * len(dataset) // _COMPARED] for step in range(_COMPARED))
+        pairs = [(_digest(_as_tensor(item[0])), np.asarray(item[1]).tobytes()) for item in items]
+        readings.append(pairs if part is None else [pair[part] for pair in pairs])
+    return readings[0] != readings[1]
 
 
-def _stacked(targets: Any, origin: str) -> np.ndarray:
-    if isinstance(targets, list) and len({np.shape(target) for target in targets}) > 1:
+def _steady_training_set(given: Mapping[str, Any], holdout: Holdout, origin: str) -> Any:
+    """The training set without its random transform, if it can borrow a held-out set's."""
+    train, held_out = given["train"], [split for split in ("test", "val") if split in given]
+    for split in held_out:
+        if _changes(given[split]):
+            raise SetupError(
+                f"The {split} set of {origin} changes from one reading to the next, so its score "
+                "would depend on chance. Give test and val no random transform."
+            )
+    if not _changes(train):
+        return train
+    for split in held_out:
+        if not _changes(borrowing := _with_transform_of(train, _innermost(given[split]))):
+            return borrowing
+    if len(held_out) < 1 + bool(holdout.val):
         raise SetupError(
-            f"The targets of {origin} differ in shape. Pad sequences to one length, with -100 as "
-            "the padding's target."
+            f"{origin} has a random transform, which held-out samples must not meet. Return "
+            "{'train': ..., 'val': ..., 'test': ...}, with that transform in train alone."
         )
-    return np.asarray([np.asarray(t) for t in targets] if isinstance(targets, list) else targets)
+    if _changes(train, seeds=(0, 0)):
+        raise SetupError(
+            f"The train set of {origin} draws from a generator that no seed reaches, so a run "
+            "could not be repeated. Use the global generator of torch, NumPy or random."
+        )
+    return train
 
 
-def _one_for_each(steps: Tensor, labels: np.ndarray) -> bool:
-    fits = labels.dtype.kind in "iu" and labels.shape[1:] == (len(steps),) and len(steps) > 1
-    return fits and not is_one_hot(labels)
+def _innermost(dataset: Any) -> Any:
+    return _innermost(dataset.dataset) if isinstance(dataset, Subset) else dataset
 
 
-def _vocabulary(inputs: Any, task: str, origin: str) -> int | None:
+def _with_transform_of(dataset: Any, lender: Any) -> Any:
+    if isinstance(dataset, Subset):
+        return Subset(_with_transform_of(dataset.dataset, lender), dataset.indices)
+    borrowing = copy.copy(dataset)
+    for name in ("transform", "transforms"):  # torchvision's sets have both
+        if hasattr(lender, name) and name in getattr(dataset, "__dict__", {}):
+            setattr(borrowing, name, getattr(lender, name))
+    return borrowing
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """What one reading of a data set has shown."""
+
+    rows: Tensor
+    targets: np.ndarray
+    digests: Tensor
+    inputs: Tensor | None  # if they are small
+    bounds: np.ndarray  # the least and the largest input
+
+    def only(self, places: np.ndarray) -> "_Scan":
+        inputs = None if self.inputs is None else self.inputs[places]
+        rows, digests = self.rows[places], self.digests[places]
+        return replace(
+            self, rows=rows, targets=self.targets[places], digests=digests, inputs=inputs
+        )
+
+    def with_targets_of(self, other: "_Scan") -> "_Scan":
+        """A `subset` of the training set may lack some classes."""
+        known = np.flatnonzero(np.isin(self.targets, other.targets))
+        return self.only(known) if len(known) else self
+
+
+def _scan(dataset: Any, rows: Tensor, name: str) -> _Scan:
+    seed_global_streams(0, "reading")
+    targets, digests, small, bounds, shape = [], [], [], [], None
+    for row in rows.tolist():
+        item = dataset[row]
+        inputs = _checked(_as_tensor(item[0]), shape, row, name)
+        shape = inputs.shape
+        targets.append(np.asarray(item[1]))
+        digests.append(_digest(inputs))
+        small += [inputs.flatten().tolist()] if inputs.numel() <= FEW_NUMBERS else []
+        bounds += [] if inputs.is_floating_point() else [int(inputs.min()), int(inputs.max())]
+    if len({target.shape for target in targets}) > 1:
+        raise SetupError(f"The targets of {name} differ in shape. {_PAD}")
+    hashed = torch.from_numpy(np.frombuffer(b"".join(digests), np.int64).copy())
+    kept = torch.tensor(small, dtype=torch.float64) if small else None
+    return _Scan(rows, np.stack(targets), hashed, kept, np.array(bounds))
+
+
+def _digest(inputs: Tensor) -> bytes:
+    content = inputs.detach().contiguous().flatten().view(torch.uint8).numpy()
+    return hashlib.blake2b(content.data, digest_size=8).digest()
+
+
+def _checked(inputs: Tensor, shape: torch.Size | None, row: int, name: str) -> Tensor:
+    if shape is not None and inputs.shape != shape:
+        raise SetupError(f"Sample {row} of {name} differs in shape from the first. {_PAD}")
+    if inputs.is_floating_point() and not inputs.isfinite().all():
+        raise SetupError(f"Sample {row} of {name} holds NaN or infinity.")
+    return inputs
+
+
+def _groups(
+    given: Mapping[str, Any], scans: Mapping[str, _Scan], group: str | int, origin: str
+) -> dict[str, np.ndarray] | None:
+    """From an attribute that lists each item's group."""
+    attribute = "groups" if group == AUTOMATIC else str(group)
+
+    def listed(dataset: Any) -> np.ndarray:
+        if isinstance(dataset, Subset):
+            return listed(dataset.dataset)[np.asarray(dataset.indices)]
+        names = np.asarray(getattr(dataset, attribute, ()))
+        if names.shape != (len(dataset),):
+            raise SetupError(
+                f"Each split of {origin} needs an attribute '{attribute}' that lists the group of "
+                "each item. Set dataset.group to another name, or to none."
+            )
+        return names
+
+    is_absent = group == AUTOMATIC and not hasattr(_innermost(given["train"]), attribute)
+    if group == INDEPENDENT or is_absent:
+        return None
+    return {split: listed(given[split])[scan.rows.numpy()] for split, scan in scans.items()}
+
+
+def _vocabulary(inputs: Any, per_position: bool, origin: str) -> int | None:
     try:
         return vocabulary_size(inputs, origin)
     except SetupError:
-        if task == "positions":
+        if per_position:
             raise
         return None  # whole numbers of another kind, which a user's own model may expect
 
@@ -138,7 +254,7 @@ def _as_tensor(inputs: Any) -> Tensor:
 
 
 def _as_row(amounts: np.ndarray) -> Tensor:
-    return torch.from_numpy(amounts.astype(np.float32).ravel())
+    return torch.from_numpy(amounts.astype(np.float64).ravel())
 
 
 class _Adapted:
@@ -160,12 +276,8 @@ class _Adapted:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         row = self._rows[index]
         item = self._dataset[row]
-        inputs = _as_tensor(item[0])
-        self._shape = self._shape or inputs.shape
-        if inputs.shape != self._shape:
-            raise SetupError(f"Sample {row} of {self._name} differs in shape from the first.")
-        if inputs.is_floating_point() and not inputs.isfinite().all():
-            raise SetupError(f"Sample {row} of {self._name} holds NaN or infinity.")
+        inputs = _checked(_as_tensor(item[0]), self._shape, row, self._name)
+        self._shape = inputs.shape
         if self._targets is None:
             return inputs, self._convert(np.asarray(item[1]))
         return inputs, self._targets[index]

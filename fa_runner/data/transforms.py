@@ -1,5 +1,6 @@
 """From stored samples to a model's inputs, one whole batch at a time."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,34 @@ import torch
 from torch import Tensor
 
 from fa_runner.data.whitening import whitened
+
+_FAR = 1000  # a mean of so many deviations leaves float32 too few digits, as timestamps do
+
+
+def moments(sample: Tensor, constant: float = 1.0) -> tuple[Tensor, Tensor]:
+    """The mean and deviation along the last axis, in float64. `constant` stands for a zero one."""
+    chunks = sample.flatten(0, -2).split(2**20 // sample.shape[-1] + 1)
+    count = sample.numel() // sample.shape[-1]
+    mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0) / count
+    squares = torch.stack([(chunk - mean).square().sum(0) for chunk in chunks]).sum(0)
+    deviation = (squares / count).sqrt()
+    rounding = (1e-13 if sample.dtype == torch.float64 else 1e-7) * mean.abs()
+    return mean, torch.where(deviation > rounding, deviation, constant)
+
+
+def narrowed(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each split's float64 values as float32, unless that would lose their differences."""
+    mean, deviation = moments(parts["train"], constant=math.inf)
+    dtype = torch.float64 if (mean.abs() > _FAR * deviation).any() else torch.float32
+    return {split: values.to(dtype) for split, values in parts.items()}
+
+
+def target_scaling(encoding: Mapping[str, Any] | None) -> "Scaling | None":
+    """From the units of a user's amounts to those that are learned."""
+    if not (columns := (encoding or {}).get("targets")):
+        return None
+    pairs = torch.tensor([[c["mean"], c["scale"]] for c in columns], dtype=torch.float64)
+    return Scaling.of(*pairs.T)
 
 
 @dataclass(frozen=True)
@@ -20,7 +49,7 @@ class Scaling:
 
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Scaling":
-        return cls(saved["input_factor"], saved["input_offset"], saved.get("input_whitening"))
+        return cls(saved["input_factor"], saved["input_offset"], saved["input_whitening"])
 
     def for_checkpoint(self) -> dict[str, Tensor | None]:
         return {
@@ -34,13 +63,15 @@ class Scaling:
         unit = 1 / 255 if sample.dtype == torch.uint8 else 1.0
         if not standardize:
             return cls(torch.tensor([unit]), torch.zeros(1))
-        chunks = sample.flatten(0, -2).split(2**20 // sample.shape[-1] + 1)
-        count = sample.numel() // sample.shape[-1]
-        mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0) / count
-        squares = torch.stack([(chunk - mean).square().sum(0) for chunk in chunks]).sum(0)
-        deviation = (squares / count).sqrt()
-        deviation = torch.where(deviation > 1e-7 * mean.abs(), deviation, 1 / unit)
-        return cls((1 / deviation).float(), (-mean / deviation).float())
+        return cls.of(*moments(sample, constant=1 / unit))
+
+    @classmethod
+    def of(cls, mean: Tensor, deviation: Tensor) -> "Scaling":
+        dtype = torch.float64 if (mean.abs() > _FAR * deviation).any() else torch.float32
+        return cls((1 / deviation).to(dtype), (-mean / deviation).to(dtype))
+
+    def undone(self, scaled: Tensor) -> Tensor:
+        return (scaled - self.offset.to(scaled.device)) / self.factor.to(scaled.device)
 
     def to(self, device: torch.device) -> "Scaling":
         whitening = None if self.whitening is None else self.whitening.to(device)
@@ -50,13 +81,13 @@ class Scaling:
         if stored.dtype in (torch.int32, torch.int64):
             return stored  # tokens
         if stored.ndim != 4:
-            return torch.addcmul(self.offset, stored.float(), self.factor)
+            return torch.addcmul(self.offset, stored.to(self.factor.dtype), self.factor).float()
         # One long row of factors per image row is far faster than broadcasting three channels.
         repeats = stored.shape[2] * stored.shape[3] // len(self.factor)
         factor, offset = self.factor, self.offset
         if len(factor) > 1:
             factor, offset = factor.repeat(repeats), offset.repeat(repeats)
-        scaled = torch.addcmul(offset, stored.flatten(2).float(), factor)
+        scaled = torch.addcmul(offset, stored.flatten(2).to(factor.dtype), factor).float()
         images = scaled.view(stored.shape).permute(0, 3, 1, 2)
         return images if self.whitening is None else whitened(images, self.whitening)
 

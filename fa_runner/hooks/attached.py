@@ -14,7 +14,6 @@ from fa_runner.hooks.boundary import Boundary
 from fa_runner.hooks.circuit import Circuit
 from fa_runner.hooks.fixed_point import FixedPointBiases
 from fa_runner.hooks.loss.reader import StandardLoss
-from fa_runner.hooks.moved_taps import with_moved_taps
 from fa_runner.hooks.passes import NOTHING, Given, LossFunction, PassState, Probe
 from fa_runner.hooks.path import Board, Path
 from fa_runner.layers import calls
@@ -22,6 +21,7 @@ from fa_runner.layers.exposed import ExposedForward
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.wiring_table import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
+from fa_runner.store.migrate import migrated_rule_state
 from fa_runner.torch_compat import next_serial_number
 
 Indices = Tensor | Sequence[int] | None
@@ -257,9 +257,11 @@ class AttachedRule:
         return {f"{name}/{k}": v for name, part in parts for k, v in part.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        state = with_moved_taps(state, self.state_dict(), self.plan)
+        state = migrated_rule_state(state, self.state_dict())
         if differing := sorted(set(state) ^ set(self.state_dict())):
-            raise SetupError(f"The state is of another rule or model: {listing(differing)} differ.")
+            raise SetupError(
+                f"The state is of another rule, model or taps=[...]: {listing(differing)} differ."
+            )
         for name, part in self.circuit.stateful().items():
             part.load_state_dict({key: state[f"{name}/{key}"] for key in part.state_dict()})
 

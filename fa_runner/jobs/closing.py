@@ -10,9 +10,9 @@ from fa_runner.report.captions import counted
 from fa_runner.report.comparison import compare
 from fa_runner.report.layout import Layout, lay_out
 from fa_runner.report.publish import write_report
-from fa_runner.report.runs import Run, find_runs
 from fa_runner.report.tables import data_table
 from fa_runner.report.terminal import print_comparison
+from fa_runner.store.runs import Run, find_runs
 
 
 def close_sweep(config: Mapping[str, Any], runs: Sequence[Run | None], notes: list[str]) -> int:

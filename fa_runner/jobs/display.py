@@ -10,8 +10,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from fa_runner.results import mean_angle
-from fa_runner.scoring import ACCURACY, LOSS, Metric, Scoring
+from fa_runner.store.format import mean_angle
+from fa_runner.store.scoring import ACCURACY, LOSS, Metric, Scoring
 
 _QUIET_SECONDS = 60  # between two lines of progress in a log
 _LONG_WIRING = 12

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 
-from fa_runner import results
 from fa_runner.config.planned import Planned
 from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
@@ -21,11 +20,12 @@ from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.memory import peak_memory_mb
 from fa_runner.jobs.record import blank_result
-from fa_runner.jobs.run_folder import RunFolder, earlier_result
 from fa_runner.jobs.saving import Schedule
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import from_first_rank, rank, world_size
-from fa_runner.report.runs import Run
+from fa_runner.store.folder import RunFolder
+from fa_runner.store.format import CHECKPOINT, mean_angle
+from fa_runner.store.runs import Run, earlier_result, read_metrics
 from fa_runner.training.assembly import Assembly
 from fa_runner.training.loop import Loop, Record
 
@@ -53,18 +53,15 @@ class Job:
         return Run(self._folder.path, self._result)
 
     def __enter__(self) -> "Job":
-        while True:
-            with ExitStack() as stack:
-                path = from_first_rank(self._identity.folder)
-                self._folder = RunFolder(path, self._display.warn, writer=rank() == 0)
-                stack.enter_context(self._folder.locked())
-                self._earlier = earlier = from_first_rank(lambda: earlier_result(path))  # noqa: B023
-                # Other code may have taken the plain name while this waited for the lock.
-                if earlier is None or path == from_first_rank(self._identity.folder):
-                    self._identity.require_continues(earlier, path)
-                    self._announce(earlier)
-                    self._lock = stack.pop_all()
-                    return self
+        with ExitStack() as stack:
+            path = from_first_rank(self._identity.folder)
+            self._folder = RunFolder(path, self._display.warn, writer=rank() == 0)
+            stack.enter_context(self._folder.locked())
+            self._earlier = from_first_rank(lambda: earlier_result(path))
+            self._identity.require_continues(self._earlier, path)
+            self._announce(self._earlier)
+            self._lock = stack.pop_all()
+        return self
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
@@ -120,7 +117,7 @@ class Job:
         progress = loop.progress
         if epoch:
             self._result["epochs"] = progress.epoch
-            angle = results.mean_angle(progress.angles, self._result["output_layers"], "gradient")
+            angle = mean_angle(progress.angles, self._result["output_layers"], "gradient")
             self._display.epoch(epoch, loop.parts.task.scoring, angle)
         if loop.finished or self._schedule.is_due(progress.step, ends_epoch=bool(epoch)):
             with self._schedule.saving():
@@ -158,26 +155,22 @@ class Job:
         if earlier and earlier["status"] in ("finished", "diverged") and not lost:
             self.is_done, self._result = True, earlier
             say(f"{heading}: already {earlier['status']}; skipped")
+            if earlier["ranks"] != world_size():
+                say(f"It ran on {earlier['ranks']} ranks, not on {world_size()}.", style="yellow")
             if self._tracker.serves_an_agent:  # which waits for this run's score
-                self._track(results.read_metrics(path))
+                self._track(read_metrics(path))
         else:
             say(heading, style="bold")
             if lost:
                 say("Its last checkpoint is missing, so it is trained again.")
-            elif not earlier and path.name == self._identity.name_with_code:
-                say(f"{self._identity.name} is a run of other code, so this is a new one.")
             self._result["wandb_id"] = (earlier or self._result)["wandb_id"]
-        for doubt in self._identity.doubts_about(earlier) if earlier else ():
-            say(doubt, style="yellow")
 
     def _track(self, history: list[Record]) -> None:
         if rank() == 0:
             # The group is the name without the seed, so that W&B averages over seeds.
-            identity, name = self._identity, self._folder.path.name
-            own = identity.facts["code"] or self._settings.model.name == "custom"
-            stem, _, digest = (identity.name_with_code if own else name).rsplit("-", 2)
+            stem, _, digest = self._identity.name.rsplit("-", 2)
             self._tracker.start(
-                name,
+                self._folder.path.name,
                 id=self._result["wandb_id"],
                 group=f"{stem}-{digest}",
                 config=self._settings.plain,
@@ -188,6 +181,6 @@ class Job:
 
 
 def _lacks_checkpoint(result: Record, folder: Path) -> bool:
-    if result["status"] != "finished" or "checkpoint_saved" not in result:
+    if result["status"] != "finished":
         return False
-    return not (result["checkpoint_saved"] and (folder / results.CHECKPOINT).exists())
+    return not (result["checkpoint_saved"] and (folder / CHECKPOINT).exists())

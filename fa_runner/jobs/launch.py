@@ -18,12 +18,11 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.process import sigterm_interrupts
-from fa_runner.jobs.run_folder import earlier_result
 from fa_runner.jobs.running import run_jobs
 from fa_runner.jobs.stacks import stacks_of
 from fa_runner.jobs.workers import Seating
 from fa_runner.ranks import from_first_rank, rank, world_size
-from fa_runner.report.runs import Run
+from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.datasets import load_data
 
 

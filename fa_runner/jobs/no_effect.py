@@ -14,7 +14,7 @@ from fa_runner.data.splits import Data
 from fa_runner.errors import listing
 from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.report.groups import grouped
-from fa_runner.results import flatten
+from fa_runner.store.format import flatten
 
 
 def keys_without_effect(config: Mapping[str, Any], data: Data) -> list[str]:

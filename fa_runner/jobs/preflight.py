@@ -15,9 +15,9 @@ from fa_runner.jobs import backend
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.memory import collected_afterwards
 from fa_runner.jobs.no_effect import notes_on
-from fa_runner.jobs.run_folder import earlier_result
 from fa_runner.jobs.wandb_settings import require_usable
 from fa_runner.ranks import world_size
+from fa_runner.store.runs import earlier_result
 from fa_runner.training.assembly import Assembly, assemble
 from fa_runner.training.batches import smallest_batch
 from fa_runner.training.datasets import load_data
@@ -29,7 +29,6 @@ class Preflight:
     def __init__(self, *, run_here: bool) -> None:
         self._run_here = run_here
         self._tried: set[str] = set()
-        self._planned: dict[str, dict[str, Any]] = {}
         self._wirings: dict[str, tuple[dict[str, None], list[dict[str, str]]]] = {}
         self.about_data: dict[str, None] = {}
         self.about_options: list[str] = []
@@ -54,9 +53,8 @@ class Preflight:
 
     def folder_name(self, identity: Identity) -> str:
         """Also refuses a folder that the job cannot go on in."""
-        folder = identity.folder(self._planned)
+        folder = identity.folder()
         identity.require_continues(earlier_result(folder), folder)
-        self._planned.setdefault(folder.name, identity.facts)
         return folder.name
 
     def check(self, job: Planned, shown: bool = True) -> Identity:

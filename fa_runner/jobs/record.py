@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 import fa_runner
-from fa_runner import results
 from fa_runner.jobs.backend import describe_device
 from fa_runner.jobs.identity import Identity
 from fa_runner.ranks import world_size
+from fa_runner.store.format import FORMAT
 
 
 def blank_result(identity: Identity, device: torch.device) -> dict[str, Any]:
     config = identity.facts["config"]
     scores = ("test_accuracy", "val_accuracy", "test_loss", "val_loss", "best_epoch")
     return {
-        "format": results.FORMAT,
+        "format": FORMAT,
         "status": "interrupted",
         "error": "The run was stopped, or is still going.",
         **{group: config[group]["name"] for group in ("mode", "dataset", "model")},
@@ -36,9 +36,9 @@ def blank_result(identity: Identity, device: torch.device) -> dict[str, Any]:
         "hardware": describe_device(device),
         "threads": torch.get_num_threads(),
         "ranks": world_size(),
-        "versions": _versions(),
         "wandb_id": secrets.token_hex(8),
         **identity.facts,
+        "versions": _versions(),
     }
 
 

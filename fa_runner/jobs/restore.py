@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from fa_runner.config import instantiate
 from fa_runner.config.schema import checked
 from fa_runner.data.raw import Encoder
-from fa_runner.data.table_encoding import target_scaling
-from fa_runner.data.transforms import Scaling
+from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError
 from fa_runner.hooks.own_prediction import OwnPrediction
+from fa_runner.store.checkpoint import read_checkpoint
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.assembly import attach_rule
-from fa_runner.training.checkpoints import load_scored_state, read_checkpoint
 from fa_runner.training.networks import build_model, sizes_in
+from fa_runner.training.starting_point import load_scored_state
 from fa_runner.training.tasks import TASKS, Task
 
 
@@ -29,14 +29,14 @@ class Predictor(nn.Module):
 
     def __init__(self, model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         super().__init__()
-        config, encoding = checkpoint["config"], checkpoint.get("encoding") or {}
+        config, encoding = checkpoint["config"], checkpoint["encoding"]
         self.model, self.classes = model, checkpoint["classes"]
         self.encode = Encoder(
             config["dataset"],
             tuple(checkpoint["input_shape"]),
             Scaling.from_checkpoint(checkpoint),
             encoding,
-            checkpoint.get("vocabulary"),
+            checkpoint["vocabulary"],
         )
         self._task = _task_of(checkpoint)
 
@@ -73,7 +73,7 @@ def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Modu
         model = build_model(settings, **sizes_in(checkpoint))
         model.load_state_dict(checkpoint["best_model"])
         if _has_own_prediction(checkpoint):
-            kind = torch.long if checkpoint.get("vocabulary") else None
+            kind = torch.long if checkpoint["vocabulary"] else None
             example = torch.zeros(3, *checkpoint["input_shape"], dtype=kind)
             rule = attach_rule(settings, model, example, _task_of(checkpoint))
             prediction = OwnPrediction(rule)
@@ -85,10 +85,8 @@ def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Modu
 
 
 def _has_own_prediction(checkpoint: Mapping[str, Any]) -> bool:
-    if "best_rule" in checkpoint:
-        return checkpoint["best_rule"] is not None
-    if not any(key.startswith("noise at ") for key in checkpoint["rule"]):
-        return False  # every rule that makes its own passes at taps has such a key
+    if checkpoint["own_prediction"] is not None:
+        return checkpoint["own_prediction"]
     spec = checkpoint["config"]["mode"]
     try:
         rule: Any = instantiate.locate("mode", spec)
@@ -103,9 +101,8 @@ def _has_own_prediction(checkpoint: Mapping[str, Any]) -> bool:
 
 
 def _task_of(checkpoint: Mapping[str, Any]) -> Task:
-    config, classes = checkpoint["config"], checkpoint["classes"]
-    kind = TASKS[checkpoint.get("task") or ("classification" if classes else "regression")]
-    shape = checkpoint.get("target_shape") or (checkpoint["outputs"],)
+    config, kind = checkpoint["config"], TASKS[checkpoint["task"]]
+    shape = checkpoint["target_shape"] or (checkpoint["outputs"],)
     loss = config["loss"] if config["loss"] in kind.losses else kind.losses[0]
-    scaling = target_scaling(checkpoint.get("encoding") or {})
+    scaling = target_scaling(checkpoint["encoding"])
     return kind((tuple(shape),), loss, target_scaling=scaling)

@@ -11,7 +11,7 @@ from fa_runner.jobs.job import Job
 from fa_runner.jobs.memory import collected_afterwards, reset_peak_memory
 from fa_runner.jobs.stacks import obstacle_to_stacking, stacks_of
 from fa_runner.jobs.together import Member, train
-from fa_runner.report.runs import Run
+from fa_runner.store.runs import Run
 from fa_runner.training.datasets import load_data
 
 

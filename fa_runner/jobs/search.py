@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from fa_runner import results
 from fa_runner.config.intervals import Interval
 from fa_runner.config.planned import Planned
 from fa_runner.config.schema import require_tunable
@@ -17,12 +17,12 @@ from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.preflight import Preflight
 from fa_runner.jobs.study import FIRST_ROUND, LATER_ROUNDS, Point, Study
 from fa_runner.ranks import rank
-from fa_runner.report import searches
 from fa_runner.report.captions import counted
 from fa_runner.report.groups import grouped
-from fa_runner.report.runs import Run
-from fa_runner.report.searches import Range, Search, Trial
-from fa_runner.scoring import LOSS, R2
+from fa_runner.store import searches
+from fa_runner.store.runs import Run, read_result
+from fa_runner.store.scoring import LOSS, R2
+from fa_runner.store.searches import Range, Search, Trial
 
 
 @dataclass
@@ -52,7 +52,7 @@ def plan_rows(
         intervals = [interval for interval, keys in changed.items() if keys]
         keys = list(dict.fromkeys(key for keys in changed.values() for key in keys))
         ranges = {i.name: Range(i.low, i.high, i.log) for i in intervals}
-        fixed = sorted(item for item in identity.settings.items() if item[0] not in keys)
+        fixed = _unsearched(identity.settings, keys)
         digest = hashlib.sha256(repr([fixed, ranges]).encode()).hexdigest()[:10]
         name = f"{identity.name.rpartition('-')[0]}-{digest}.json"
         path = Path(first.config["output_dir"], searches.FOLDER, name)
@@ -71,15 +71,22 @@ def plan_rows(
     return rows
 
 
+def _unsearched(settings: dict[str, Any], keys: list[str]) -> list[tuple[str, Any]]:
+    return sorted(item for item in settings.items() if item[0] not in keys)
+
+
 def _continued(row: SearchedRow, identities: list[Identity], sweep: Sweep) -> SearchedRow:
     """A search stays on the seed that began it, and other seeds take its winner."""
-    stem, _, digest = row.record.path.name.rsplit("-", 2)
-    for path in sorted(row.record.path.parent.glob(f"{stem}-s*-{digest}")):
+    record, stem = row.record, row.record.path.name.rsplit("-", 2)[0]
+    for path in sorted(record.path.parent.glob(f"{stem}-s*.json")):
         try:
             earlier = Search.read(path)
             folder = earlier.folder_of(earlier.trials[0])
-            begun = Run(folder, results.read_result(folder))
+            begun = Run(folder, read_result(folder))
         except (OSError, ValueError, IndexError):
+            continue
+        then, now = (_unsearched(run.settings, record.keys) for run in (begun, identities[0]))
+        if (earlier.ranges, then) != (record.ranges, now):
             continue
         seeds = [Run(Path(), identity.facts).seeds for identity in identities]
         if begun.seeds in seeds:

@@ -68,4 +68,4 @@ def _kind(job: Planned) -> str:
 
 
 def _most(job: Planned) -> int:
-    return job.config.get("stack", 1)  # a user's own config.yaml may be older than the key
+    return job.config.get("stack", 1)

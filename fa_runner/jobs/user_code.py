@@ -2,21 +2,27 @@
 
 import ast
 import hashlib
+import os
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
 from fa_runner.config import instantiate
+from fa_runner.store.format import flatten
 
 # A result records the versions of these, and an upgrade does not make its runs new ones.
 _VERSIONED = {"fa_runner", "torch", "torchvision", *sys.stdlib_module_names}
 _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+# Functions that import a module by its name, and those that may load any file.
+_BY_NAME = {"import_module", "__import__", "get_class", "get_method", "get_object", "run_module"}
+_BY_ANY_MEANS = {"spec_from_file_location", "SourceFileLoader", "run_path", "exec", "locate"}
+_UNKNOWN = "*"  # ends the name of a package from which any module may be loaded
 # What was read of each module that this process has imported, and so goes on running.
 _imported: dict[str, tuple[Any, str, list[str]]] = {}
 
@@ -29,12 +35,15 @@ def code_digests(config: Mapping[str, Any]) -> dict[str, str]:
         if targets := sorted(t for t in named if t.partition(".")[0] not in _VERSIONED):
             for target in targets:
                 instantiate.locate(key, {"_target_": target})
-            digests[key] = _digest(repr(sorted(_reached(targets).items())).encode())
+            digests[key] = _digest(repr(sorted(_reached(targets, value).items())).encode())
     return digests
 
 
-def _reached(targets: list[str]) -> dict[str, str]:
-    """The targets' modules, and every module outside the installed packages that they import."""
+def _reached(targets: list[str], options: Any) -> dict[str, str]:
+    """The targets' modules, and every module outside the installed packages that they may import.
+
+    A name that is computed could be any module's in the user's folders, or one of the `options`.
+    """
     digests, seen = {}, set()
     pending = [name for target in targets for name in _with_parents(target)]
     named = set(pending)
@@ -46,15 +55,42 @@ def _reached(targets: list[str]) -> dict[str, str]:
             continue
         if not any(Path(spec.origin).is_relative_to(library) for library in _LIBRARIES):
             digests[name], imports = _read(spec, Path(spec.origin))
-            pending += [parent for module in imports for parent in _with_parents(module)]
+            for package in (it[:-1] for it in imports if it.endswith(_UNKNOWN)):
+                texts = [it for it in flatten({"": options}).values() if isinstance(it, str)]
+                digests |= _loadable(package, spec, texts)
+                imports = [*imports, *(it for it in texts if it.replace(".", "_").isidentifier())]
+            pending += [parent for it in imports for parent in _with_parents(it.rstrip(".*"))]
         elif name in named and "." not in name:
             digests[name] = _installed(Path(spec.origin))
     return digests
 
 
+def _loadable(package: str, loader: ModuleSpec, options: list[str]) -> dict[str, str]:
+    """The digest of each Python file of the package or, without one, around the loading module."""
+    found = _find(package.rstrip(".")) if package else None
+    if package and not (found and found.submodule_search_locations):
+        return {}
+    assert loader.origin is not None
+    top = Path(loader.origin).parents[len(loader.parent.split(".")) if loader.parent else 0]
+    roots = [*map(Path, found.submodule_search_locations or ())] if found else [top, Path.cwd()]
+    files = {f"{p.relative_to(root)}": p for root in roots[::-1] for p in _python_files(root)}
+    files |= {Path(it).name: Path(it) for it in options if it.endswith(".py") and Path(it).exists()}
+    return {f"{package}/{name}": _parsed(path, "")[0] for name, path in files.items()}
+
+
+def _python_files(root: Path) -> Iterator[Path]:
+    """Folders with none, and those that no import could name, are not entered."""
+    for place, folders, names in os.walk(root):
+        own = [Path(place, name) for name in names if name.endswith(".py")]
+        is_library = any(Path(place).is_relative_to(library) for library in _LIBRARIES)
+        enters = (own or Path(place) == root) and not is_library
+        folders[:] = [name for name in folders if enters and name.isidentifier()]
+        yield from () if is_library else own
+
+
 def _with_parents(name: str) -> list[str]:
     parts = name.split(".")
-    return [".".join(parts[: count + 1]) for count in range(len(parts))]
+    return [".".join(parts[: count + 1]) for count in range(len(parts)) if name]
 
 
 def _find(name: str) -> ModuleSpec | None:
@@ -70,26 +106,51 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _read(spec: ModuleSpec, path: Path) -> tuple[str, list[str]]:
-    """Comments, docstrings and layout do not count."""
     module = sys.modules.get(spec.name)
-    if module and spec.name in _imported and _imported[spec.name][0] is module:
-        return _imported[spec.name][1:]
+    if not (module and spec.name in _imported and _imported[spec.name][0] is module):
+        _imported[spec.name] = module, *_parsed(path, spec.parent or "")
+    return _imported[spec.name][1:]
+
+
+def _parsed(path: Path, package: str) -> tuple[str, list[str]]:
+    return _parsed_source(path.read_bytes(), package)
+
+
+@lru_cache(maxsize=4096)
+def _parsed_source(source: bytes, package: str) -> tuple[str, list[str]]:
+    """A digest in which comments, docstrings and layout do not count; and what it imports."""
     try:
-        tree = ast.parse(source := path.read_bytes())
-    except SyntaxError:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
         return _digest(source), []
-    imports, depth = [], len(spec.parent.split(".")) if spec.parent else 0
+    imports, depth = [], len(package.split(".")) if package else 0
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imports += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.level <= depth:
-            relative = "." * node.level + (node.module or "")
-            origin = resolve_name(relative, spec.parent)
-            imports += [f"{origin}.{alias.name}" for alias in node.names]
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            imports += [f"{origin}.{alias.name}".removesuffix(".*") for alias in node.names]
+            renamed = {alias.name for alias in node.names if alias.asname}
+            imports += [_UNKNOWN] * bool(renamed & (_BY_NAME | _BY_ANY_MEANS))
+        elif isinstance(node, ast.Call):
+            imports += _loaded_by(node)
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = node.body[ast.get_docstring(node) is not None :]
-    _imported[spec.name] = module, _digest(ast.unparse(tree).encode()), imports
-    return _imported[spec.name][1:]
+    return _digest(ast.unparse(tree).encode()), imports
+
+
+def _loaded_by(call: ast.Call) -> list[str]:
+    """`import_module("a.b")` gives "a.b", and `import_module(f"a.{name}")` gives "a.*"."""
+    function = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    if function not in _BY_NAME:
+        return [_UNKNOWN] * (function in _BY_ANY_MEANS)
+    name = call.args[0] if call.args else None
+    start = name.values[0] if isinstance(name, ast.JoinedStr) and name.values else name
+    start = name.left if isinstance(name, ast.BinOp) and isinstance(name.op, ast.Add) else start
+    text = str(start.value) if isinstance(start, ast.Constant) else "."
+    if text.startswith("."):
+        return [_UNKNOWN]
+    return [text if start is name else text[: text.rfind(".") + 1] + _UNKNOWN]
 
 
 @cache

@@ -136,12 +136,12 @@ class KFAC:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = state["moments"]
-        if not self._structure.fits(saved):
-            older = self._find_structure(native_only=True)
-            if not older.fits(saved):
+        if not self._structure.fits(saved):  # it may have a diagonal where there could be factors
+            coarser = self._find_structure(native_only=True)
+            if not coarser.fits(saved):
                 raise SetupError("The saved K-FAC state is of another model or other options.")
             self._collector.remove()
-            self._structure, self._collector = older, self._make_collector(older)
+            self._structure, self._collector = coarser, self._make_collector(coarser)
         for moment, part in zip(self._structure.moments(), saved, strict=True):
             moment.load_state_dict(part)
         self._steps, self._collector.draws = state["steps"], state["draws"]

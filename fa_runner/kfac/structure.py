@@ -58,7 +58,7 @@ def find_structure(
 ) -> Structure:
     """`blocks` are the largest block sizes of A and of G; 0 leaves a factor out.
 
-    With `native_only`, the weights of GRUs, RNNs and functions are diagonal, as in older states.
+    With `native_only`, the weights of GRUs, RNNs and functions are diagonal.
     """
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     trainable = {p: name for p, name in names.items() if p.requires_grad}

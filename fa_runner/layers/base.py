@@ -15,7 +15,7 @@ class Layer(ABC):
 
     kind: str
     channel_axis = -1
-    native = True  # a module type that is known as a whole; K-FAC's older states have only these
+    native = True  # a module type that is known as a whole
     time_major = False  # rows that join batch and time go step by step
     routed = False  # each call has some of the batch's rows, in an order of its own
     steps = 0  # 1 if it is called once for each position in turn, and -1 if from the last

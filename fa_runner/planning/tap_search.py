@@ -1,7 +1,6 @@
 """Choosing taps from the dry run, and checking those that a user names."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 from fa_runner.errors import SetupError, listing, suggestion
@@ -54,10 +53,7 @@ class TapSearch:
         for _, members in groupby(candidates, weights_before.get):
             ports = list(members)
             if chosen := choose_port(ports, merges, position, self._alike):
-                modules = list(filter(at_module, ports))
-                former = choose_port(modules, merges, position, self._alike)
-                name = former.port.name if former and former.port else None
-                yield replace(self._describe([chosen]), formerly=name)
+                yield self._describe([chosen])
 
     def _at_every_step(self, position: str) -> Iterator[Tap]:
         """For a loop over time that runs all layers in each step, as a spiking network's does."""

@@ -1,7 +1,7 @@
 """A tap: a place in the model that receives a direct rule's signal, and that signal's layout."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ class Tap:
     sequence: bool = False  # one B serves every position
     aligned: bool = False  # each position has an error of its own
     batch_axis: int = 0  # the tap's axis that matches the error's first
-    # Where it would stand if only modules could be tapped. Older states know it by this name.
-    formerly: str | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:

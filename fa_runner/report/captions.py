@@ -1,10 +1,22 @@
 """The words under a table."""
 
+from collections.abc import Callable, Sequence
+
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.groups import Group, grouped
+from fa_runner.report.groups import Group, grouped, varies
 from fa_runner.report.markup import one_line
-from fa_runner.report.names import title
+from fa_runner.report.names import display_name, title
 from fa_runner.report.tuning import Row
+from fa_runner.store.format import GROUPS
+
+_SOURCES = {
+    "searched": "searched on the validation set",
+    "tuned": "tuned in advance by fa-runner's authors, on the validation set",
+    "published": "borrowed from the published protocol",
+    "borrowed": "borrowed from another setting, and not tuned for this one",
+    "given": "set by hand",
+    None: "of an origin that was not recorded",
+}
 
 
 def caption(comparison: Comparison) -> str:
@@ -16,6 +28,71 @@ def caption(comparison: Comparison) -> str:
     text = f"{', '.join(about)}. " if about else ""
     text += "Mean ± sample deviation over n seeds; angles to backprop are means over hidden layers."
     return one_line(" ".join(filter(None, [text, origins(comparison), tuning(comparison)])))
+
+
+def differences(comparison: Comparison, shown: Sequence[str]) -> str:
+    """All that differs between rules on one task, besides the keys that the table has `shown`."""
+    groups = [row.group for row in comparison.rows]
+    tasks = grouped(groups, lambda group: (group.settings["data"], group.settings["model.name"]))
+    sentences = []
+    for key in dict.fromkeys(key for group in groups for key in group.settings):
+        # An option that only some choices have comes with the choice.
+        owner, having = key.partition(".")[0], [g for g in groups if key in g.settings]
+        is_own = owner in GROUPS and not any(
+            varies(key, [g for g in t if g in having]) for t in tasks
+        )
+        if key in (*shown, "lr", "init_digest") or key.endswith(("_target_", "_split_")) or is_own:
+            continue
+        if any(varies(key, task) for task in tasks):
+            name = "Optimizer" if key == "optimizer.name" else title(key)
+            values = _by_rows(comparison, having, lambda g: display_name(key, g.shown(key)))  # noqa: B023
+            sentences.append(f"{name}: {values}.")
+    return " ".join(sentences)
+
+
+def rates(comparison: Comparison, shown: Sequence[str]) -> str:
+    """Each row's learning rate, and where it comes from."""
+    sources = {row.group: _SOURCES[_source(row)] for row in comparison.rows}
+    values = "" if "lr" in shown else _by_rows(comparison, list(sources), lambda g: g.shown("lr"))
+    origin = f"The rates were {_by_rows(comparison, list(sources), sources.__getitem__)}."
+    return f"Learning rate: {values}. {origin}" if values else origin
+
+
+def _source(row: Row) -> str | None:
+    if varies("lr", row.rivals) or any("lr" in search.keys for search in row.searches):
+        return "searched"
+    return row.group.runs[0].result["config"].get("lr_source")
+
+
+def _by_rows(comparison: Comparison, groups: list[Group], text: Callable[[Group], str]) -> str:
+    """Such as "AdamW for Kolen–Pollack; Adam for the others"."""
+    *rarer, commonest = sorted(grouped(groups, text), key=len)
+    keys = ["mode.name"]
+    for key in comparison.naming:
+        if any(len(set(map(text, same))) > 1 for same in _alike_in(keys, groups)):
+            keys.append(key)
+
+    def named(alike: list[Group]) -> str:
+        names = (
+            " ".join(
+                display_name(k, g.shown(k)) if k.endswith(".name") else f"{title(k)}={g.shown(k)}"
+                for k in keys
+            )
+            for g in alike
+        )
+        return f"{text(alike[0])} for {', '.join(dict.fromkeys(names))}"
+
+    is_everyone = len(groups) == len(comparison.rows)
+    if not rarer and is_everyone:
+        return text(commonest[0])
+    rest = f"{text(commonest[0])} for the others"
+    return "; ".join(
+        [*map(named, rarer), rest if is_everyone and commonest[1:] else named(commonest)]
+    )
+
+
+def _alike_in(keys: list[str], groups: list[Group]) -> list[list[Group]]:
+    return grouped(groups, lambda group: tuple(map(group.settings.get, keys)))
 
 
 def origins(comparison: Comparison) -> str:

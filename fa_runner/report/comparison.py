@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fa_runner.report.earlier import completed
 from fa_runner.report.groups import Group, follows, group_runs, grouped, varies
 from fa_runner.report.names import order, title
-from fa_runner.report.runs import Found, Run
 from fa_runner.report.tuning import CHOICES, Row, choose_rows, warnings_about
 from fa_runner.report.versions import about_code, without_mended
-from fa_runner.scoring import LOSS
+from fa_runner.store.runs import Found, Run
+from fa_runner.store.scoring import LOSS
 
 
 @dataclass
@@ -38,8 +37,7 @@ class Comparison:
 
 
 def compare(found: Found, tune: Sequence[str]) -> Comparison:
-    runs, notes = completed(found.runs)
-    groups = group_runs(without_mended(runs))
+    groups = group_runs(without_mended(found.runs))
     keys = list(dict.fromkeys(key for group in groups for key in group.settings))
     tunable = {key for key in keys if _is_tuned(key, tune)}
     rows, untunable = choose_rows(groups, tunable, found.searches)
@@ -55,7 +53,7 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
     leading = [key for key in columns if key in ("mode.name", *comparison.naming)]
     rows.sort(key=lambda row: [order(k, row.group.settings.get(k)) for k in (*leading, *columns)])
     comparison.unfinished = _unfinished(rows)
-    notes = [*found.warnings, *notes, *untunable, *about_code(groups)]
+    notes = [*found.warnings, *untunable, *about_code(groups)]
     notes += _add_differences(comparison)
     for row in rows:
         label = comparison.label(row.group)
@@ -63,6 +61,8 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
         notes += [f"{label}: {warning}" for warning in _own_warnings(row.group)]
         if len({run.result.get("ranks", 1) for run in row.group.finished}) > 1:
             notes.append(f"{label}: its seeds ran on different numbers of ranks.")
+        if len({run.result.get("versions", {}).get("torch") for run in row.group.finished}) > 1:
+            notes.append(f"{label}: its seeds ran on different versions of PyTorch.")
     comparison.warnings = list(dict.fromkeys(notes))
     return comparison
 
@@ -94,6 +94,10 @@ def _unfinished(rows: list[Row]) -> list[Run]:
 def _follows_names(key: str, groups: Sequence[Group]) -> bool:
     """Whether the key only changes with its own choice, as `model.spec` does with the model."""
     owner, dot, option = ("dataset.data" if key == "data" else key).partition(".")
+    if option == "_split_":
+        return follows(
+            ["data", "val_fraction", "dataset.test_fraction", "dataset.group"], key, groups
+        )
     if option == "_code_":
         return follows([f"{owner}.name", f"{owner}._target_"], key, groups)
     everywhere = all(key in group.settings or key in group.runs[0].no_effect for group in groups)

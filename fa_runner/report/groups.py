@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fa_runner.report.runs import Run
-from fa_runner.results import mean_angle
-from fa_runner.scoring import Metric, Scoring
+from fa_runner.store.format import mean_angle
+from fa_runner.store.runs import Run
+from fa_runner.store.scoring import Metric, Scoring
 
 Item = TypeVar("Item")
 
@@ -81,8 +81,8 @@ class Group:
         if key == "data":
             return f"{self.runs[0].result['data']['source']} ({self.settings[key][:6]})"
         value = self.settings.get(key, "")
-        if key.endswith("._code_"):
-            return value[:6]
+        if key.endswith(("._code_", "._split_")):
+            return value if value == "unknown" else value[:6]
         if value is None or isinstance(value, bool):
             return {None: "null", True: "true", False: "false"}[value]
         return f"{value:.8g}" if isinstance(value, float) else str(value)

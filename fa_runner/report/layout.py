@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.report.captions import counted, origins, tuning
+from fa_runner.report.captions import counted, differences, origins, rates, tuning
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.groups import Group, follows, grouped
 from fa_runner.report.markup import typeset
@@ -13,7 +13,7 @@ from fa_runner.report.names import display_name, order, title
 from fa_runner.report.tables import NONE
 from fa_runner.report.tuning import Row
 from fa_runner.report.values import Value, choose_value, printed
-from fa_runner.scoring import LOSS, Metric
+from fa_runner.store.scoring import LOSS, Metric
 
 _TASK = ("dataset.name", "model.name")
 _HEADINGS = {"mode.name": "Rule", "dataset.name": "Data set", "data": "Data"}
@@ -172,4 +172,5 @@ def _caption(
         text += " † Not every seed was run or finished."
     chosen = tuning(comparison)
     chosen = f"Learning rate{chosen[2:]}" if chosen.startswith(("lr ", "lr,")) else chosen
-    return typeset(" ".join(filter(None, [text, origins(comparison), chosen])))
+    settings = differences(comparison, shown), rates(comparison, shown)
+    return typeset(" ".join(filter(None, [text, origins(comparison), *settings, chosen])))

@@ -3,11 +3,8 @@
 import re
 from typing import Any
 
-# Backprop, the layerwise rules, the direct ones, those with no global error, and the control.
-MODES = (
-    *("BP", "FA", "DFA", "sDFA", "DRTP", "noisyDFA", "uSF", "frSF", "brSF", "KP", "WM"),
-    *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim", "shallow"),
-)
+from fa_runner.store.format import MODES
+
 _DISPLAYED = {
     "mode.name": {
         "BP": "Backprop",
@@ -53,7 +50,7 @@ def display_name(key: str, name: str) -> str:
 
 
 def title(key: str) -> str:
-    return key.removesuffix(".name").replace("._code_", " code")
+    return key.removesuffix(".name").replace("._code_", " code").replace("._split_", " split")
 
 
 def order(key: str, value: Any) -> tuple[Any, ...]:

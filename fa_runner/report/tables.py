@@ -14,7 +14,7 @@ from fa_runner.report.groups import Spread
 from fa_runner.report.markup import for_latex, for_markdown, one_line
 from fa_runner.report.names import title
 from fa_runner.report.tuning import Row
-from fa_runner.scoring import ACCURACY, LOSS, Metric
+from fa_runner.store.scoring import ACCURACY, LOSS, Metric
 
 Table = tuple[list[str], list[list[Any]]]
 NONE = "–"

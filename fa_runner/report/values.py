@@ -8,10 +8,10 @@ from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.groups import Spread, grouped
 from fa_runner.report.markup import typeset
-from fa_runner.report.runs import need_r2
 from fa_runner.report.tables import ANGLES, metrics_of
 from fa_runner.report.tuning import Row
-from fa_runner.scoring import R2, Metric
+from fa_runner.store.runs import need_r2
+from fa_runner.store.scoring import R2, Metric
 
 _SPLITS = {"test": "test", "val": "validation"}
 Value = Callable[[Row], tuple[Spread | None, Metric]]  # the metric's name is for the reader

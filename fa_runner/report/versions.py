@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fa_runner.report.groups import Group, grouped
-from fa_runner.report.runs import Run
+from fa_runner.store.runs import Run
 
 
 def without_mended(runs: Sequence[Run]) -> list[Run]:

@@ -23,11 +23,9 @@ from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.streams import global_streams_restored
 from fa_runner.training import datasets, footprint
 from fa_runner.training.budget import Budget
-from fa_runner.training.checkpoints import load_scored_state
-from fa_runner.training.leaks import leaks, trained_on
 from fa_runner.training.networks import build_model, sizes_in, weightless_model
 from fa_runner.training.optimizers import build_optimizer
-from fa_runner.training.starting_point import StartingPoint
+from fa_runner.training.starting_point import StartingPoint, load_scored_state
 from fa_runner.training.task_choice import choose_task
 from fa_runner.training.tasks import Task
 
@@ -74,24 +72,18 @@ class Assembly:
 
 def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     start, budget = StartingPoint.of(settings), Budget(settings)
-    if start:
-        data = start.prepared(data)
-    task, recipe = choose_task(settings, data, device), _recipe(settings, data)
+    data, notes = start.prepared(data, settings) if start else (data, [])
+    task, recipe = choose_task(settings, data, device), _recipe(settings, data, start)
     if not budget.is_a_gpus:  # what does not fit there stays on the host
         budget.count("the data", data.held_bytes)
     weightless = weightless_model(settings, **sizes_in(recipe))
     weights = footprint.bytes_of(weightless.parameters()) if weightless else 0
     budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
 
-    splits = data.split(settings.val_fraction, settings.seed, device)
+    splits = data.split(settings.seed, device)
     model = build_model(settings, **sizes_in(recipe))
-    notes = splits.notes + (start.load_into(model, settings, data) if start else [])
-    old = start.checkpoint if start else None
-    recipe["trained_on"] = trained_on(old, settings, data, splits)
-    if start:
-        task.doubts = leaks(start.checkpoint, settings, data, splits)
-        recipe |= {"origin": start.origin, "leaks": task.doubts}
-        notes += task.doubts
+    task.doubts = recipe["leaks"]
+    notes += splits.notes + (start.load_into(model, settings, data) if start else []) + task.doubts
     # Batch and time are told apart by their lengths.
     example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
     model.to(device).train()
@@ -103,6 +95,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         budget.count("the feedback", _rehearsed_feedback(settings, weightless, example, task))
 
     rule = attach_rule(settings, model, example, task)
+    recipe["own_prediction"] = rule.has_own_prediction
     task.require_output(rule.output_shape)
     if data.task == "regression" and rule.output_shape:
         splits = splits.with_amounts(rule.output_shape[1:])
@@ -142,12 +135,25 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     )
 
 
-def _recipe(settings: Settings, data: Data) -> dict[str, Any]:
+def _recipe(settings: Settings, data: Data, start: StartingPoint | None) -> dict[str, Any]:
     described = ("input_shape", "outputs", "classes", "vocabulary", "target_shape", "task")
+    holdout = dataclasses.asdict(data.holdout) | {"seed": data.split_seed(settings.seed)}
+    del holdout["subset"]
+    # A run that only evaluates passes on what the earlier one was trained on.
+    passed_on = (
+        start and not settings.epochs and start.checkpoint["fingerprint"] != data.fingerprint
+    )
+    trained_on = data.training_digests(settings.seed)
     return {
         "config": settings.plain,
         **{key: getattr(data, key) for key in (*described, "encoding", "stored_as", "fingerprint")},
         "per_position": data.per_position,
+        "holdout": holdout,
+        "split": data.split_digest,
+        "trained_on": trained_on[:0] if passed_on and trained_on is not None else trained_on,
+        "inherited": start.seen_elsewhere(data) if start else None,
+        "origin": start.origin if start else None,
+        "leaks": start.doubts(data, settings) if start else [],
         **data.scaling.for_checkpoint(),
     }
 
@@ -168,10 +174,6 @@ def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Tas
     mode = instantiate.locate("mode", spec)
     options = instantiate.accepted(mode, **_loss_name(task)) | instantiate.options_of(spec)
     options["seed"] = settings.seed if settings.mode.seed is None else settings.mode.seed
-    # A rule of a user's may name each option that the first release passed it, and no more.
-    for name in ("share_feedback", "error_at"):
-        if options.get(name) == type(settings.mode).model_fields[name].default:
-            del options[name]
     rule = attach(model, mode, example=example, **options)  # type: ignore[arg-type]
     rule.serve_runner(None if task.own_loss else StandardLoss(task.loss_name, task.smoothing))
     return rule

@@ -7,7 +7,8 @@ from typing import Any
 
 from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
-from fa_runner.data.samples import Holdout, Source
+from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
+from fa_runner.data.samples import Source
 from fa_runner.data.splits import Data
 from fa_runner.data.torch_data import from_torch
 from fa_runner.data.transforms import Augmentation
@@ -16,19 +17,39 @@ from fa_runner.streams import seed_global_streams
 from fa_runner.training.budget import host_limit
 from fa_runner.training.starting_point import StartingPoint
 
-_PREPARING = ("standardize", "test_fraction", "whiten_patches")
 _READING = ("task", "workers", "ignore_label")  # a user's own loader need not take these
 
 
 def load_data(settings: Settings) -> Data:
-    spec = {
-        key: value
-        for key, value in settings.plain["dataset"].items()
-        if key not in ("flip", "crop")
+    """On the data that `init_from` had, it is split as it was for that run."""
+    options, start = settings.dataset, StartingPoint.of(settings)
+    holdout = {"test": options.test_fraction, "val": settings.val_fraction, "group": options.group}
+    if start:
+        with contextlib.suppress(SetupError):  # its split need not suit other data
+            data = _loaded(settings, start.checkpoint["holdout"], start)
+            if data.fingerprint == start.checkpoint["fingerprint"]:
+                return data
+    if not settings.epochs and options.group == AUTOMATIC:  # nothing is learned from any copy
+        holdout["group"] = INDEPENDENT
+    return _loaded(settings, holdout, start)
+
+
+def _loaded(settings: Settings, holdout: dict[str, Any], start: StartingPoint | None) -> Data:
+    general = ("flip", "crop", "standardize", "test_fraction", "whiten_patches", "group")
+    spec = {key: value for key, value in settings.plain["dataset"].items() if key not in general}
+    # BCE, and a squashed output, need the targets in their own range.
+    squashed = settings.plain["model"].get("output_activation", "identity") != "identity"
+    standardize = settings.dataset.standardize
+    context = {
+        "standardize": "inputs"
+        if standardize and (squashed or settings.loss == "bce")
+        else standardize,
+        "holdout": holdout | {"subset": settings.subset},
+        "max_bytes": host_limit(settings),
+        "fitted": start.checkpoint["encoding"] if start else None,
+        "model_reads": _model_reads(settings),
     }
-    return _load(
-        json.dumps([spec, _context(settings, spec), _model_reads(settings)]), settings.data_dir
-    )
+    return _load(json.dumps([spec, context]), settings.data_dir, settings.dataset.whiten_patches)
 
 
 def augmentation(settings: Settings, data: Data) -> Augmentation:
@@ -41,29 +62,9 @@ def augmentation(settings: Settings, data: Data) -> Augmentation:
     return chosen
 
 
-def _context(settings: Settings, spec: dict[str, Any]) -> dict[str, Any]:
-    """What one of our loaders asks for, from outside the data set's own options."""
-    if not str(spec.get("_target_")).startswith("fa_runner."):
-        return {}
-    context = instantiate.accepted(
-        instantiate.locate("dataset", spec),
-        max_bytes=host_limit(settings),
-        standardize=settings.dataset.standardize,
-        holdout=(settings.dataset.test_fraction, settings.val_fraction),
-        fitted=None,
-    )
-    if clashing := sorted(context.keys() & spec.keys() - {"standardize"}):
-        raise SetupError(f"This data set has no option dataset.{clashing[0]}.")
-    if "fitted" in context and (start := StartingPoint.of(settings)):
-        context["fitted"] = start.checkpoint.get("encoding")
-    return context
-
-
 def _model_reads(settings: Settings) -> list[str]:
     """The layouts in which whole numbers for each position are classes, under this model."""
     spec = settings.plain["model"]
-    if spec.get("_target_") == "fa_runner.models.lstm":
-        return ["tokens"]  # the first release gave it steps with such targets as a regression
     with contextlib.suppress(Exception):  # building the model will say what is wrong with it
         if instantiate.accepted(instantiate.locate("model", spec), per_position=True):
             return ["tokens", "sequence"]
@@ -71,23 +72,22 @@ def _model_reads(settings: Settings) -> list[str]:
 
 
 @functools.lru_cache(maxsize=3)
-def _load(arguments: str, data_dir: str) -> Data:
-    spec, context, model_reads = json.loads(arguments)
-    preparation = {key: spec.pop(key) for key in _PREPARING if key in spec}
-    if "holdout" in context:
-        context["holdout"] = Holdout(*context["holdout"])
+def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
+    spec, context = json.loads(arguments)
+    context["holdout"] = holdout = Holdout(**context["holdout"])
     seed_global_streams(0, "dataset")
     reading = {key: spec[key] for key in _READING if key in spec}
-    if spec.get("_target_"):
+    built: Any = instantiate.options_of(spec, *reading)
+    if target := spec.get("_target_"):
         loader = instantiate.locate("dataset", spec)
-        taken = instantiate.accepted(loader, data_dir=data_dir, model_reads=model_reads, **reading)
-        options = instantiate.options_of(spec, *reading) | context
-        built = instantiate.call("dataset", loader, **(taken | options))
+        ours = instantiate.accepted(loader, **context) if target.startswith("fa_runner.") else {}
+        if clashing := sorted(ours.keys() & spec.keys()):
+            raise SetupError(f"This data set has no option dataset.{clashing[0]}.")
+        taken = instantiate.accepted(loader, data_dir=data_dir, **reading)
+        built = instantiate.call("dataset", loader, **(taken | built | ours))
         if isinstance(built, Source) and (unused := [key for key in reading if key not in taken]):
             raise SetupError(f"This data set has no option dataset.{unused[0]}.")
-    else:
-        built = instantiate.options_of(spec, *reading)
     if not isinstance(built, Source):
-        origin = spec.get("_target_") or f"dataset={spec['name']}"
-        built = from_torch(built, origin, model_reads=model_reads, **reading)
-    return Data(built, **preparation)
+        origin = target or f"dataset={spec['name']}"
+        built = from_torch(built, origin, holdout, model_reads=context["model_reads"], **reading)
+    return Data(built, holdout, standardize=context["standardize"], whiten_patches=whiten_patches)

@@ -15,7 +15,7 @@ from torch import Tensor
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
-from fa_runner.results import mean_angle
+from fa_runner.store.format import mean_angle
 from fa_runner.streams import global_states, global_streams_restored, set_global_states
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.assembly import Assembly
@@ -62,9 +62,7 @@ class Loop:
         self._pending: Iterator[StepInput] | None = None
         self._streams: Record | None = None  # as a checkpoint within an epoch left them
         self._since: float | None = None
-        self._best: dict[
-            str, Record | None
-        ] = {}  # "best_model" and "best_rule", once one is chosen
+        self._best: dict[str, Record | None] = {}  # what `_scored` gave in the best epoch
 
     @property
     def finished(self) -> bool:
@@ -184,7 +182,7 @@ class Loop:
             part.load_state_dict(state[name])
         self.progress, self._pending, self._do_step = Progress(**state["progress"]), None, None
         chosen = self.splits.val and self.progress.best
-        self._best = {key: state[key] for key in self._scored() if chosen and key in state}
+        self._best = {key: state[key] for key in self._scored() if chosen}
         if ranks := state.get("within_epoch"):
             if len(ranks) != world_size():
                 raise SetupError(

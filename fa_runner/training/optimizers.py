@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_runner import results
 from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.store.format import flatten
 
 
 def build_optimizer(
@@ -32,7 +32,7 @@ def build_optimizer(
             for it in (True, False)
         ]
     if settings.lr_scale:
-        factors = _factors(results.flatten(settings.lr_scale), rule)
+        factors = _factors(flatten(settings.lr_scale), rule)
         groups = [
             group | {"params": members, "lr_scale": factor}
             for group in groups

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fa_runner.config import instantiate
 from fa_runner.errors import SetupError, require_choice
-from fa_runner.scoring import Metric
+from fa_runner.store.scoring import Metric
 from fa_runner.training.losses import Loss
 
 _INPUTS = ("predictions", "probabilities", "outputs")

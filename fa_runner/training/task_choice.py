@@ -4,7 +4,7 @@ import torch
 
 from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
-from fa_runner.data.table_encoding import target_scaling
+from fa_runner.data.transforms import target_scaling
 from fa_runner.errors import SetupError
 from fa_runner.training.own_code import own_loss, own_metric
 from fa_runner.training.tasks import TASKS, Classification, Positions, Regression, Task

@@ -12,7 +12,16 @@ from torch.nn import functional as F
 from fa_runner.data.samples import IGNORED
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError
-from fa_runner.scoring import ACCURACY, F1, LOSS, PERPLEXITY, R2, Metric, Scoring, top_accuracy
+from fa_runner.store.scoring import (
+    ACCURACY,
+    F1,
+    LOSS,
+    PERPLEXITY,
+    R2,
+    Metric,
+    Scoring,
+    top_accuracy,
+)
 from fa_runner.training.losses import LOSSES, Loss, full_precision
 from fa_runner.training.own_code import OwnMetric
 
@@ -33,7 +42,7 @@ class Task:
     top_k: int | None = None
     own_loss: Loss | None = None
     own_metric: OwnMetric | None = None
-    target_scaling: Scaling | None = None  # from a target as it is learned to the file's units
+    target_scaling: Scaling | None = None  # from the file's units to a target as it is learned
     doubts: list[str] = field(default_factory=list)  # about the held-out scores, whatever they are
 
     @property
@@ -70,7 +79,6 @@ class Task:
 
     def metrics(self, sums: Mapping[str, Any]) -> Scores:
         """From the totals of `sums`, with those of "rows" and "loss"."""
-        # Every log and result has had an accuracy since the first release, if only null.
         return {"loss": sums["loss"] / sums["rows"], "accuracy": None}
 
     def for_own_metric(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,7 +90,7 @@ class Task:
         return output.argmax(-1)
 
     def in_given_units(self, amounts: Tensor) -> Tensor:
-        amounts = self.target_scaling(amounts) if self.target_scaling else amounts
+        amounts = self.target_scaling.undone(amounts.flatten(1)) if self.target_scaling else amounts
         return amounts.reshape(-1, *self.shapes[0])
 
     def merit(self, record: Mapping[str, Any]) -> tuple[float, float]:
@@ -97,7 +105,7 @@ class Task:
         return [
             *self.doubts,
             f"The test R² is {record['test/r2']:.3g}, so the model does worse than predicting the "
-            "mean. Try more epochs, another lr, or targets of about unit size.",
+            "mean. Try more epochs, or another lr.",
         ]
 
     def _mean_loss(self, output: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -66,13 +66,13 @@ def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
         best["test/accuracy"],
         best["test/loss"],
     )
-    assert result["format"] == 1
+    assert result["format"] == 2
     assert result["seconds_per_epoch"] > 0
     assert set(result["angles"]["fc1"]) == {"gradient", "delta", "weight"}
     assert yaml.safe_load((result["folder"] / "config.yaml").read_text()) == result["config"]
 
-    data = Data(fa_runner.data.digits(), standardize=True, test_fraction=0.2)
-    rows = data.split(0, 0, torch.device("cpu")).test.rows
+    data = Data(fa_runner.data.digits())
+    rows = data.split(0, torch.device("cpu")).test.rows
     bunch, saved = load_digits(), read_checkpoint(result)
     images = torch.tensor(bunch.images[rows] / 16).float()[:, None]
     outputs = fa_runner.load_model(result["folder"])(

@@ -12,9 +12,9 @@ import yaml
 from commands import USER_CONF
 
 import fa_runner
-from fa_runner import results
 from fa_runner.cli.run import main
 from fa_runner.config.sources import CONF
+from fa_runner.store.format import run_name
 
 
 def choosing(preset):
@@ -213,9 +213,10 @@ def test_dotted_keys_in_a_file_mean_what_they_do_on_the_command_line(configs, tm
     assert (first["alignment"], second["mode"]["gain"]) == ({"every": 7}, 6)
 
 
-def test_what_the_folder_name_depends_on(configs, monkeypatch):
+def test_what_the_folder_name_depends_on(configs):
     def name(*arguments):
-        return results.run_name(configs(*arguments)[0], "data")
+        data = {"fingerprint": "f", "split": "random"}
+        return run_name({"config": configs(*arguments)[0], "data": data, "code": {}})
 
     plain = name()
     assert (
@@ -224,13 +225,31 @@ def test_what_the_folder_name_depends_on(configs, monkeypatch):
     )
     assert name("seed=3") == plain.replace("-s0-", "-s3-")
     assert len({plain, name("lr=0.1"), name("mode.gain=2"), name("epochs=1")}) == 4
-    monkeypatch.setitem(results.ADDED_KEYS, "mode.later", 5)
-    assert name("+mode.later=5") == plain != name("+mode.later=6")
 
 
-def test_released_folder_names_stay_as_they_are(configs):
-    """If this fails because a key was added, list it in `results.ADDED_KEYS`."""
-    assert results.run_name(configs()[0], "") == "DFA-digits-mlp-s0-09f01b43af"
+@pytest.mark.parametrize("dataset", ["digits", "mnist", "fashion_mnist", "cifar10", "text", "csv"])
+def test_no_default_of_the_network_or_the_data_depends_on_the_rule(configs, dataset):
+    own = {"text": ["dataset.path=a"], "csv": ["dataset.path=a", "dataset.target=b"]}
+    jobs = configs("-m", "mode=BP,DRTP,sDFA,F3,KP", f"dataset={dataset}", *own.get(dataset, ()))
+    assert len({repr([job["model"], job["dataset"], job["epochs"]]) for job in jobs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "source"),
+    [
+        ("mode=DRTP seed=4 threads=1", "tuned"),
+        ("mode=DRTP lr=0.01", "given"),
+        ("mode=DRTP model.hidden=[9]", "borrowed"),
+        ("mode=DRTP optimizer=sgd", "borrowed"),
+        ("mode=WM", "borrowed"),
+        ("dataset=fashion_mnist", "borrowed"),
+        ("experiment=drtp_mnist mode=FA", "published"),
+        ("experiment=drtp_mnist mode=FA dataset=digits", "borrowed"),
+        ("experiment=drtp_cifar10 mode=FA", "borrowed"),
+    ],
+)
+def test_a_config_says_where_its_rate_comes_from(configs, command, source):
+    assert configs(*command.split())[0]["lr_source"] == source
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in (CONF / "experiment").iterdir()))

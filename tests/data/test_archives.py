@@ -63,7 +63,7 @@ def test_a_target_for_each_position(either, mark, options):
 
 def test_steps_of_features_with_a_target_for_each(either):
     source = either(RANDOM.random((40, 5, 2)), TOKENS, model_reads=["sequence"])
-    data = Data(source, standardize=True, test_fraction=0.2)
+    data = Data(source)
     assert (data.task, data.input_shape, data.vocabulary) == ("positions", (5, 2), None)
 
 
@@ -82,7 +82,7 @@ def test_whole_numbers_for_each_position_are_amounts_unless_marked(either, x, y)
 
 def test_amounts_for_each_position(either):
     source = either(X[..., None], X, task="positions")
-    data = Data(source, standardize=True, test_fraction=0.2)
+    data = Data(source)
     assert (data.task, data.outputs, data.target_shape) == ("regression", 1, (5, 1))
     assert np.allclose(contents(source.train)[1], X)
 
@@ -96,14 +96,16 @@ def test_a_sequence_that_is_cut_at_random_keeps_its_own_targets():
             tokens = (torch.randint(9, ()) + torch.arange(4)) % 9
             return tokens[:-1], tokens[1:]
 
-    inputs, targets = contents(from_torch(Cuts(), "mine", model_reads=["tokens"]).train)
+    held_out = TensorDataset(torch.tensor(TOKENS[:, :3]), torch.tensor(TOKENS[:, 1:4]))
+    splits = {"train": Cuts(), "val": held_out, "test": held_out}
+    inputs, targets = contents(from_torch(splits, "mine", model_reads=["tokens"]).train)
     assert torch.equal(inputs[:, 1:], targets[:, :-1])
 
 
-def test_rows_of_flags_are_labels_when_the_task_says_so(either):
+def test_rows_of_flags_are_labels(either):
     flags = (X > 0.5).astype(int)
-    assert "dataset.task=multilabel" in either(X, flags).notes[-1]
-    source = either(X, flags, task="multilabel")
+    source = either(X, flags)
+    assert (source.classes, either(X, flags, task="regression").classes) == (list("01234"), None)
     assert np.array_equal(contents(source.train)[1], flags)
     with pytest.raises(SetupError, match="a 0 or a 1"):
         either(X, flags * 2, task="multilabel")
@@ -137,10 +139,28 @@ def test_other_names(load):
 
 def test_keys_that_the_data_makes_idle(load):
     def idle(splits, val_fraction):
-        source = load(**{f"{r}_{s}": v for s in splits for r, v in (("x", X), ("y", Y))})
-        data = Data(source, standardize=True, test_fraction=0.2)
+        arrays = {f"x_{split}": X + at / 10 for at, split in enumerate(splits)}
+        source = load(**arrays, **{f"y_{split}": Y for split in splits})
+        data = Data(source)
         return data.no_effect({"val_fraction": val_fraction})
 
     assert idle(["train"], 0.1) == set()
     assert idle(["train", "val", "test"], 0) == {"dataset.test_fraction"}
     assert idle(["train", "val", "test"], 0.1) == {"dataset.test_fraction", "val_fraction"}
+
+
+def test_many_numbered_targets_are_classes_only_where_the_inputs_say_so(either):
+    many = np.arange(80) % 12
+    with pytest.raises(SetupError, match="from 0 to 11 could be classes or amounts"):
+        either(RANDOM.random((80, 5)), many)
+    assert len(either(RANDOM.random((80, 3, 6, 6)), many).classes) == 12
+    assert either(RANDOM.random((80, 5)), many + 100).classes is None
+
+
+def test_timestamps_and_large_amounts_are_scaled_without_losing_digits(either):
+    seconds = RANDOM.uniform(0, 60, (40, 1))
+    train = Data(either(1.7e9 + seconds, 3e9 - 2 * seconds)).split(0, torch.device("cpu")).train
+    inputs, targets = train.head(40)
+    expected = (seconds[train.rows] - seconds[train.rows].mean()) / seconds[train.rows].std()
+    assert (inputs.dtype, targets.dtype) == (torch.float32, torch.float32)
+    np.testing.assert_allclose(torch.cat([inputs, -targets], 1), expected.repeat(2, 1), atol=1e-5)

@@ -11,6 +11,7 @@ from PIL import Image
 
 from fa_runner import SetupError
 from fa_runner.data import folder
+from fa_runner.data.holdout import Holdout
 from fa_runner.data.splits import Data
 
 
@@ -112,7 +113,7 @@ def test_deep_images_keep_every_level(read, tmp_path, kind):
 
 def test_new_pixels_in_a_streamed_file_change_the_fingerprint(read, tmp_path):
     def data():
-        return Data(read(memory_limit_mb=0), standardize=True, test_fraction=0.2)
+        return Data(read(memory_limit_mb=0), Holdout(val=0, group="none"))
 
     read("a b")
     before, path = data(), tmp_path / "d" / "a" / "0.bmp"
@@ -122,7 +123,6 @@ def test_new_pixels_in_a_streamed_file_change_the_fingerprint(read, tmp_path):
     Image.new("L", (4, 4), 9).save(path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert data().fingerprint != before.fingerprint
-    assert data().former_fingerprint == before.former_fingerprint
 
 
 def test_a_damaged_cache_is_not_believed(read, tmp_path):
@@ -132,3 +132,13 @@ def test_a_damaged_cache_is_not_believed(read, tmp_path):
     assert b"\2" * 32 in content
     cache.write_bytes(content.replace(b"\2" * 32, b"\0" * 32))
     assert torch.equal(read().train.inputs, clean)
+
+
+@pytest.mark.parametrize("row", ["{}.bmp\t{}\t0\t0\t4\t4", "{},{}", "images/{}.bmp {}"])
+def test_a_flat_split_with_a_list_of_labels(read, tmp_path, row):
+    with pytest.raises(SetupError, match="lists each one's name and class"):
+        read("train/n1/images train/n2/images val/images test/images")
+    (tmp_path / "d/val/notes.txt").write_text(f"{row.format(0, 'n2')}\n{row.format(1, 'n1')}\n")
+    Image.new("L", (4, 4), 77).save(tmp_path / "d/val/images/0.bmp")
+    test = read().test
+    assert (test.inputs[:, 0, 0, 0].tolist(), test.targets.tolist()) == ([2, 77], [0, 1])

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fa_runner import SetupError
 from fa_runner.data import folder, npz, synth_regression
+from fa_runner.data.holdout import Holdout
 from fa_runner.data.splits import Data
 from fa_runner.data.torch_data import from_torch
 from fa_runner.data.transforms import Augmentation
@@ -26,10 +27,10 @@ def picture(path, level, mode="RGB", size=(8, 6)):
 
 
 def fill(root, splits=("train", "test"), classes=("cat", "dog")):
-    for split in splits:
+    for at, split in enumerate(splits):
         for label, name in enumerate(classes):
             for index in range(5):
-                picture(root / split / name / f"{index}.png", 100 * label + index)
+                picture(root / split / name / f"{index}.png", 100 * label + index + 9 * at)
     return root
 
 
@@ -105,7 +106,7 @@ def test_an_unreadable_image_is_named(fa_run, tmp_path, memory_limit_mb):
     ("extra", "message"),
     [
         ("test/bird/0.png", "bird is in the test set"),
-        ("val/0.png", "val has no class folder"),
+        ("val/0.png", "val are in no folder of a training class"),
         ("training/cat/0.png", "Both"),
         ("holdout/cat/0.png", "looks like a split"),
     ],
@@ -158,7 +159,7 @@ def test_inputs_in_any_usual_form(load):
         (X[:, 0, :, 0], {}, (5,)),
     ):
         source = load(options, x_train=inputs, x_test=inputs[:9])
-        assert Data(source, standardize=True, test_fraction=0.2).input_shape == shape
+        assert Data(source).input_shape == shape
 
 
 def test_real_targets_are_a_regression(load):
@@ -188,7 +189,6 @@ class Explosive:
         ({"y_test": None}, "no y_test"),
         ({"x_test": X[:9, :5]}, r"x_test is \(9, 5, 5, 3\)"),
         ({"x_train": X[:, :3], "x_test": X[:9, :3]}, "dataset.layout"),
-        ({"y_train": np.arange(30)}, "classes or amounts"),
         ({"y_train": np.array([Explosive()] * 30)}, "y_train holds Python objects"),
         ({"x": X}, "mean the same"),
         ({"x_test": X[:9] / 255}, "scales may differ"),
@@ -224,15 +224,15 @@ def test_two_archives_in_one_sweep_stay_apart(fa_run, tmp_path):
 
 
 def test_splits_are_disjoint_and_scaled_by_the_training_set(load):
-    data = Data(load(x_test=None, y_test=None), standardize=True, test_fraction=0.2)
-    first, second = (data.split(0.25, seed, torch.device("cpu")) for seed in (0, 1))
+    data = Data(load(x_test=None, y_test=None), Holdout(val=0.25))
+    first, second = (data.split(seed, torch.device("cpu")) for seed in (0, 1))
     assert sorted(torch.cat([first.train.rows, first.val.rows, first.test.rows]).tolist()) == list(
         range(30)
     )
     assert (len(first.val), len(first.test)) == (6, 6)
     assert torch.equal(first.test.rows, second.test.rows)
-    assert not torch.equal(first.val.rows, second.val.rows)
-    train = data.split(0, 0, torch.device("cpu")).train
+    assert torch.equal(first.val.rows, second.val.rows)
+    train = first.train
     raw = torch.tensor(X[train.rows]).float()
     expected = (raw - raw.mean((0, 1, 2))) / raw.std((0, 1, 2), correction=0)
     assert_same(train.head(99)[0], expected.permute(0, 3, 1, 2), 1e-5)
@@ -275,7 +275,7 @@ def test_an_image_of_unknown_range_is_refused(tmp_path):
 def test_torch_data_sets_with_the_same_labels_differ_in_fingerprint():
     images, labels = torch.tensor(X).float(), torch.tensor(Y)
     sources = (from_torch(TensorDataset(inputs, labels), "mine") for inputs in (images, images + 1))
-    first, second = (Data(source, standardize=True, test_fraction=0.2) for source in sources)
+    first, second = (Data(source) for source in sources)
     assert first.fingerprint != second.fingerprint
     assert first.input_shape == (3, 6, 5)
     with pytest.raises(SetupError, match="input, target"):

@@ -12,20 +12,20 @@ META = torch.device("meta")
 
 
 def data():
-    return Data(synth_regression(20, 10), standardize=True, test_fraction=0.2)
+    return Data(synth_regression(20, 10))
 
 
 def test_a_second_data_set_takes_the_firsts_place():
     first, second = data(), data()
-    copy = weakref.ref(first.split(0.1, 0, META).train.samples)
-    assert first.split(0.1, 1, META).train.samples is copy()
-    second.split(0.1, 0, META)
+    copy = weakref.ref(first.split(0, META).train.samples)
+    assert first.split(1, META).train.samples is copy()
+    second.split(0, META)
     assert copy() is None
 
 
 @pytest.mark.parametrize(("room", "whole"), [(2.1, True), (1.9, False)])
 def test_what_takes_half_the_free_memory_is_sent_in_batches(monkeypatch, room, whole):
     monkeypatch.setattr(placement, "_free_bytes", lambda device: room * 30 * (256 + 10) * 4)
-    splits = data().split(0.1, 0, META)
+    splits = data().split(0, META)
     assert (splits.train.samples.inputs.is_meta, not splits.notes) == (whole, whole)
     assert all(part.is_meta for part in splits.test.head(4))

@@ -2,7 +2,7 @@ import pytest
 
 from fa_runner import SetupError
 from fa_runner.data import text
-from fa_runner.data.samples import Holdout
+from fa_runner.data.holdout import Holdout
 
 TEXT = "".join(f"line {n}, é𝄞\n" for n in range(10, 30))[:200]
 
@@ -29,13 +29,13 @@ def test_the_splits_are_stretches_and_each_target_is_the_next_character(read):
 
 def test_line_ends_and_a_byte_order_mark_change_nothing(read):
     assert read("\ufeff" + TEXT.replace("\n", "\r\n")).digest == read().digest
-    assert read(TEXT.encode("utf-16"), encoding="utf-16").digest == read().digest
+    assert read(TEXT.encode("utf-16")).digest == read().digest
 
 
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (TEXT.encode("utf-16"), {}, "dataset.encoding"),
+        (TEXT.encode("utf-16"), {"encoding": "utf-8"}, "dataset.encoding"),
         (TEXT, {"context": 500}, "dataset.context=500"),
         ("", {}, "fewer than two"),
         (TEXT, {"max_bytes": 1000}, "limits.memory_mb"),

@@ -146,7 +146,7 @@ def test_an_activation_module_is_tapped_at_its_output_whatever_it_is_made_of():
 def test_a_state_from_taps_at_modules_loads_where_its_shape_allows():
     x, former = batch(2, 8, 8)[0], ["conv2:input", "fc1:input", "fc2:input"]
     saved = fa_runner.attach(LeNet(), "DFA", example=x, taps=former, seed=3).state_dict()
-    with pytest.raises(SetupError, match=r"taps=\['conv2:input', 'fc1:input', 'fc2:input'\]"):
+    with pytest.raises(SetupError, match="another rule, model or taps"):
         fa_runner.attach(LeNet(), "DFA", example=x).load_state_dict(saved)
 
     class Forked(nn.Module):

@@ -1,8 +1,6 @@
 """What is recorded is what ran: edited code, swapped targets, and options with no effect."""
 
-import csv
 import importlib
-import json
 import sys
 
 import numpy as np
@@ -11,15 +9,11 @@ import pytest
 NET = """from torch import nn
 def Net():
     {note}
-    from .sizes import WIDTH
+    {imports}
     return nn.Sequential(nn.Flatten(), nn.Linear(64, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 10))
 """
 MINE = ("-m", "mode=BP", "model=custom", "model._target_=own_nets.nets.Net", "batch_size=700")
 SMALL = ("model.hidden=[4]", "batch_size=700")
-
-
-def table(outcome):
-    return list(csv.DictReader((outcome.folder / "comparison.csv").open(encoding="utf-8")))
 
 
 @pytest.fixture
@@ -32,8 +26,8 @@ def edit(fa_run, tmp_path, monkeypatch):
         for name in [name for name in sys.modules if name.startswith("own_nets")]:
             del sys.modules[name]
 
-    def write(width, note="pass"):
-        (tmp_path / "own_nets" / "nets.py").write_text(NET.format(note=note))
+    def write(width, note="pass", imports="from .sizes import WIDTH"):
+        (tmp_path / "own_nets" / "nets.py").write_text(NET.format(note=note, imports=imports))
         (tmp_path / "own_nets" / "sizes.py").write_text(f"WIDTH = {width}")
         forget()  # as a new command would
         importlib.invalidate_caches()
@@ -49,24 +43,42 @@ def test_runs_of_edited_code_are_new_runs_in_rows_of_their_own(fa_run, edit):
     assert "skipped" in fa_run(*MINE, into=folder).out
     edit(3)  # in a module that the target's imports
     edited = fa_run(*MINE, "seed=0,1", into=folder)
-    assert ("skipped" in edited.out, "a run of other code" in edited.out) == (False, True)
+    assert "skipped" not in edited.out
     assert sorted(result["parameters"] for result in edited.results) == [160, 235, 235]
-    assert sorted(row["n"] for row in table(edited)) == ["1", "2"]
+    assert sorted(row["n"] for row in edited.table) == ["1", "2"]
     assert "The code of model=custom changed" in edited.out
     assert fa_run(*MINE, "seed=0,1", into=folder).out.count("skipped") == 2
     edit(2)
     undone = fa_run(*MINE, "seed=0,1", into=folder)
-    assert (undone.out.count("skipped"), [row["n"] for row in table(undone)]) == (1, ["2", "2"])
+    assert (undone.out.count("skipped"), [row["n"] for row in undone.table]) == (1, ["2", "2"])
 
 
-def test_a_run_with_no_record_of_its_code_is_skipped_with_a_word(fa_run, edit):
-    edit(2)
-    first = fa_run(*MINE)
-    path = first.result["folder"] / "result.json"
-    path.write_text(
-        json.dumps({k: v for k, v in first.result.items() if k not in ("code", "folder")})
-    )
-    assert "skipped\nIt has no record of its code" in fa_run(*MINE, into=first.folder).out
+@pytest.mark.parametrize(
+    "loading",
+    [
+        "importlib.import_module('own_nets.sizes')",
+        "importlib.import_module(f'own_nets.{name}')",
+        "importlib.import_module('.' + name, __package__)",
+        "__import__('.'.join(['own_nets', name]), fromlist=[''])",
+    ],
+)
+def test_so_is_an_edit_to_a_module_that_is_loaded_by_its_name(fa_run, edit, loading):
+    def write(width):
+        edit(width, f"import importlib; name = 'sizes'; WIDTH = {loading}.WIDTH", imports="pass")
+
+    write(2)
+    folder = fa_run(*MINE).folder
+    write(2)
+    assert "skipped" in fa_run(*MINE, into=folder).out
+    write(3)
+    assert [row["n"] for row in fa_run(*MINE, "seed=1", into=folder).table] == ["1", "1"]
+
+
+def test_a_run_of_another_version_is_not_taken_for_this_one(fa_run, monkeypatch):
+    folder = fa_run(*SMALL).folder
+    monkeypatch.setattr("fa_runner.__version__", "99.0")
+    monkeypatch.setattr("fa_runner.jobs.record._versions", lambda: {"fa-runner": "99.0"})
+    assert len(fa_run(*SMALL, into=folder).table) == 2
 
 
 def test_two_of_our_own_targets_get_two_folders_and_two_rows(fa_run, tmp_path):
@@ -78,13 +90,13 @@ def test_two_of_our_own_targets_get_two_folders_and_two_rows(fa_run, tmp_path):
     outcome = fa_run(*command)
     assert {result["folder"].name for result in outcome.results} == listed
     signals = sorted(result["wiring"][0]["signal"] for result in outcome.results)
-    assert (signals, len(table(outcome))) == (["DFA at tap act1", "FA from fc2"], 2)
+    assert (signals, len(outcome.table)) == (["DFA at tap act1", "FA from fc2"], 2)
 
 
 def test_a_rule_that_a_swept_option_does_not_affect_runs_once(fa_run):
     outcome = fa_run("-m", *SMALL, "mode=BP,FA", "mode.gain=2,3", "mode.seed=5,6")
     assert [result["mode"] for result in outcome.results] == ["BP"] + ["FA"] * 4
-    rows = [(row["mode"], row["mode.gain"], row["n"]) for row in table(outcome)]
+    rows = [(row["mode"], row["mode.gain"], row["n"]) for row in outcome.table]
     assert rows == [("BP", "", "1"), ("FA", "2", "2"), ("FA", "3", "2")]
     assert "mode.gain, mode.seed have no effect with mode=BP." in outcome.out
 
@@ -97,10 +109,11 @@ def test_an_option_counts_if_a_rule_of_one_layer_uses_it(fa_run):
 
 
 def test_fractions_have_no_effect_on_data_with_splits_of_its_own(fa_run, tmp_path):
-    arrays = {"x": np.random.default_rng(0).random((30, 4)), "y": np.arange(30) % 3}
-    splits = {f"{k}_{s}": v for s in ("train", "val", "test") for k, v in arrays.items()}
+    random, names = np.random.default_rng(0), ("train", "val", "test")
+    splits = {f"x_{s}": random.random((30, 4)) for s in names}
+    splits |= {f"y_{s}": np.arange(30) % 3 for s in names}
     np.savez(tmp_path / "own.npz", **splits)
     data = ("dataset=npz", "dataset.path=own.npz", "dataset.test_fraction=0.2,0.5")
     outcome = fa_run("-m", *SMALL, *data, "val_fraction=0.1,0.5,0")
-    assert [row["val_fraction"] for row in table(outcome)] == ["0", ""]
+    assert [row["val_fraction"] for row in outcome.table] == ["0", ""]
     assert "no effect with dataset=npz" in outcome.out

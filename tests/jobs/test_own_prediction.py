@@ -16,13 +16,15 @@ RUN = ("--config-dir", str(HERE / "conf"), "mode=fromHead", "model.hidden=[16]")
 
 @pytest.fixture
 def result(fa_run):
-    result = fa_run(*RUN, "epochs=6", "lr=1", "scheduler=constant").result
+    result = fa_run(
+        *RUN, "epochs=6", "lr=0.03", "scheduler=multistep", "scheduler.gamma=1e3"
+    ).result
     assert result["best_epoch"] < 6  # so that the heads have moved on since
     return result
 
 
 def test_the_loaded_model_has_the_reported_score(result, fa_run):
-    test = load_data(settings_for()).split(0.1, 0, torch.device("cpu")).test
+    test = load_data(settings_for()).split(0, torch.device("cpu")).test
     x, y = test.head(len(test))
     model = fa_runner.load_model(result["folder"])
     assert F.cross_entropy(model(x), y).item() == pytest.approx(result["test_loss"], rel=1e-5)
@@ -33,7 +35,7 @@ def test_the_loaded_model_has_the_reported_score(result, fa_run):
 
 def test_a_checkpoint_without_the_best_epochs_heads_gives_its_weights_and_no_prediction(result):
     checkpoint = read_checkpoint(result)
-    del checkpoint["best_rule"]
+    checkpoint["best_rule"] = None
     torch.save(checkpoint, result["folder"] / "checkpoint.pt")
     model, x = fa_runner.load_model(result["folder"]), torch.zeros(2, 1, 8, 8)
     with pytest.raises(fa_runner.SetupError, match="only for the last epoch"):

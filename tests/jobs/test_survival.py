@@ -17,7 +17,7 @@ from nets import MODES, assert_same
 
 import fa_runner
 from fa_runner.jobs.process import program
-from fa_runner.jobs.run_folder import RunFolder
+from fa_runner.store.folder import RunFolder
 from fa_runner.training.step import Step
 
 TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
@@ -232,12 +232,12 @@ def test_a_redirected_log_has_two_lines_a_run(fa_run):
 def test_newer_and_damaged_files_are_refused_and_kept(fa_run):
     first = fa_run(*TROUBLED)
     folder = first.result["folder"]
-    torch.save({"format": 2}, folder / "checkpoint.pt")
-    with pytest.raises(fa_runner.SetupError, match=r"format 2.*Upgrade"):
+    torch.save({"format": 3}, folder / "checkpoint.pt")
+    with pytest.raises(fa_runner.SetupError, match=r"format 3.*Upgrade"):
         fa_runner.load_model(folder)
     (folder / "checkpoint.pt").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(fa_runner.SetupError, match="damaged"):
         fa_runner.load_model(folder)
-    (folder / "result.json").write_text(json.dumps({"format": 2}))
+    (folder / "result.json").write_text(json.dumps({"format": 3}))
     assert "Upgrade fa-runner" in fa_run.error(*TROUBLED, into=first.folder)
-    assert json.loads((folder / "result.json").read_text()) == {"format": 2}
+    assert json.loads((folder / "result.json").read_text()) == {"format": 3}

@@ -14,6 +14,9 @@ import fa_runner
 from fa_runner.cli import report
 
 every_command = pytest.mark.parametrize("name", COMMANDS)
+# A user's whole-pass rule may have met the same noise twice; validation had a part in the scaling.
+CORRECTED = ["own_prediction", "stack"]
+unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name not in CORRECTED])
 
 
 @pytest.fixture
@@ -26,7 +29,7 @@ def rerun(fa_run, tmp_path):
     return run
 
 
-@every_command
+@unchanged
 def test_finished_runs_are_skipped_and_left_as_they_are(rerun, name):
     outcome, old = rerun(name, "finished"), STORED / "finished" / name
     assert outcome.status == 0, outcome.err
@@ -35,12 +38,35 @@ def test_finished_runs_are_skipped_and_left_as_they_are(rerun, name):
         assert (outcome.folder / path.relative_to(old)).read_bytes() == path.read_bytes()
 
 
+@pytest.mark.parametrize("name", CORRECTED)
+@pytest.mark.parametrize("state", ["finished", "interrupted"])
+def test_corrected_runs_are_new_ones_beside_the_old(rerun, name, state):
+    outcome, old = rerun(name, state), STORED / state / name
+    assert (outcome.status, len(outcome.results)) == (0, 2 * len(read_results(old))), outcome.err
+    assert sorted(row["version"] for row in outcome.table) == ["0.1.0", fa_runner.__version__]
+    for path in old.glob("runs/*/*"):
+        assert (outcome.folder / path.relative_to(old)).read_bytes() == path.read_bytes()
+
+
 @every_command
+def test_init_from_gives_the_stored_scores(fa_run, tmp_path, name):
+    write_data(tmp_path)
+    old = read_results(STORED / "finished" / name)[-1]
+    words = [*SHARED, *COMMANDS[name].split()]
+    words = [w for w in words if not w.startswith(("epochs", "-m", "seed", "lr", "search"))]
+    new = fa_run(*words, "epochs=0", "seed=3", f"init_from={old['folder']}").result
+    for key in ("test_loss", "val_loss"):
+        assert new[key] == pytest.approx(old[key], rel=1e-4)
+
+
+@unchanged
 def test_interrupted_runs_end_as_they_did(rerun, name):
     outcome = rerun(name, "interrupted")
     assert "resuming after epoch 1 and 1 step" in outcome.out, outcome.err
-    for new, old in zip(outcome.results, read_results(STORED / "finished" / name), strict=True):
-        assert (new["folder"].name, new["wiring"]) == (old["folder"].name, old["wiring"])
+    both = outcome.results, read_results(STORED / "finished" / name)
+    ordered = (sorted(results, key=lambda r: (r["seed"], r["lr"])) for results in both)
+    for new, old in zip(*ordered, strict=True):
+        assert (new["seed"], new["lr"], new["wiring"]) == (old["seed"], old["lr"], old["wiring"])
         assert new["test_loss"] == pytest.approx(old["test_loss"], rel=1e-3)
         assert_same(read_checkpoint(new)["rule"], read_checkpoint(old)["rule"], 1e-3)
 

@@ -8,19 +8,20 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from commands import USER_CONF, read_checkpoint, read_metrics, read_results
 from nets import assert_same
 from release import program
-from release.released import COMMANDS, HERE, NAMED, SHARED, write_data
+from release.released import COMMANDS, HERE, SHARED, write_data
 
 import fa_runner
-from fa_runner import results
 from fa_runner.cli import report
-from fa_runner.cli.run import main
+from fa_runner.store.format import flatten
 
 STORED = HERE / "stored"
 every_folder = pytest.mark.parametrize("name", COMMANDS)
+# Validation had a part in their scaling, their targets were not scaled, or their code is unknown.
+CORRECTED = ["f3", "regression", "own_code", "images", "streamed"]
+unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name not in CORRECTED])
 
 
 def stored(name):
@@ -58,22 +59,49 @@ def rerun(fa_run, tmp_path):
     return run
 
 
-@every_folder
+@unchanged
 def test_a_finished_run_is_skipped_and_left_as_it_is(rerun, name):
     outcome = rerun(name, "finished")
     assert (outcome.status, "already finished" in outcome.out) == (0, True), outcome.err
     assert contents(outcome.folder) == contents(STORED / "finished" / name)
 
 
+@pytest.mark.parametrize("name", CORRECTED)
+def test_a_corrected_run_is_a_new_one_beside_the_old(rerun, name):
+    outcome, old = rerun(name, "finished"), STORED / "finished" / name
+    assert (outcome.status, len(outcome.results)) == (0, 2), outcome.err
+    assert sorted(row["version"] for row in outcome.table) == ["0.1.0", fa_runner.__version__]
+    for path in old.glob("runs/*/*"):
+        assert (outcome.folder / path.relative_to(old)).read_bytes() == path.read_bytes()
+
+
 @every_folder
+def test_init_from_gives_the_stored_scores(fa_run, tmp_path, name):
+    write_data(tmp_path)
+    (old,) = read_results(STORED / "finished" / name)
+    words = [word for word in (*SHARED, *COMMANDS[name].split()) if word != "epochs=2"]
+    new = fa_run(*words, "epochs=0", "seed=3", f"init_from={old['folder']}").result
+    assert new["test_loss"] == pytest.approx(old["test_loss"], rel=1e-4)
+    if old["val_loss"] is None:
+        assert new.get("val_loss") is None
+    elif name != "streamed":  # whose fingerprint did not cover the pixels
+        assert new["val_loss"] == pytest.approx(old["val_loss"], rel=1e-4)
+
+
+def test_a_later_seed_joins_the_row_of_a_stored_run(fa_run, rerun):
+    folder = rerun("kp", "finished").folder
+    outcome = fa_run(*SHARED, *COMMANDS["kp"].split(), "seed=1", into=folder)
+    assert [row["n"] for row in outcome.table] == ["2"]
+
+
+@unchanged
 @pytest.mark.parametrize("state", ["interrupted", None])
 def test_a_resumed_or_new_run_ends_as_it_did(rerun, name, state):
     outcome = rerun(name, state)
     (old,) = read_results(STORED / "finished" / name)
     new = outcome.result
     assert ("resuming after epoch 1" in outcome.out) == bool(state)
-    if state or name != "streamed":  # whose fingerprint did not cover the pixels
-        assert new["folder"].name == old["folder"].name
+    assert not state or new["folder"].name == old["folder"].name
     kept = ("status", "test_loss", "val_loss", "best_epoch", "epochs", "wiring", "output_layers")
     assert_holds(new, {key: old[key] for key in kept}, 1e-3)
     timeless = [
@@ -107,27 +135,9 @@ def test_stored_runs_are_reported(tmp_path, monkeypatch):
     assert sorted(losses) == sorted(result["test_loss"] for result in finished)
 
 
-@pytest.mark.parametrize("command", NAMED)
-def test_configs_keep_their_folder_names_and_targets(command, capsys):
-    """If this fails because a key was added, list it in `ADDED_KEYS`."""
-    # The best recipe has changed, and the released one goes on under another name.
-    assert main(["--cfg", *command.replace("best_cifar10", "quick_cifar10").split()]) == 0
-    configs = list(yaml.safe_load_all(capsys.readouterr().out))
-    for config in configs:  # DRTP's defaults have changed
-        if config["mode"]["name"] == "DRTP" and "experiment=drtp" not in command:
-            config["mode"]["center_targets"] = True
-            default = "experiment" not in command and config["optimizer"]["name"] == "adam"
-            rates = {"digits": 3e-3, "mnist": 1e-2, "fashion_mnist": 1e-2} if default else {}
-            config["lr"] = rates.get(config["dataset"]["name"], config["lr"])
-    expected = stored("configs")[command]
-    assert [results.run_name(config, "fingerprint") for config in configs] == expected["names"]
-    assert all(pydoc.locate(path) for path in expected["targets"] if path.startswith("fa_runner"))
-
-
-def test_best_cifar10_still_takes_every_key_of_its_released_recipe(capsys):
-    assert main(["--cfg", "-m", "experiment=quick_cifar10,best_cifar10", "mode=DRTP"]) == 0
-    released, present = map(results.flatten, yaml.safe_load_all(capsys.readouterr().out))
-    assert released.keys() - present.keys() == {"lr_scale"}  # which has keys of its own now
+def test_the_targets_that_stored_configs_name_are_still_there():
+    named = {path for command in stored("configs").values() for path in command["targets"]}
+    assert all(pydoc.locate(path) for path in named if path.startswith("fa_runner"))
 
 
 def test_a_released_program_gives_the_same_values():
@@ -138,4 +148,4 @@ def test_the_stored_files_name_no_machine():
     for path in STORED.glob("*/*/runs/*/checkpoint.pt"):
         config = torch.load(path, weights_only=True)["config"]
         assert config == json.loads(path.with_name("result.json").read_bytes())["config"]
-        assert not any(Path(str(v)).is_absolute() for v in results.flatten(config).values())
+        assert not any(Path(str(v)).is_absolute() for v in flatten(config).values())

@@ -7,6 +7,7 @@ import json
 import pytest
 
 from fa_runner.cli.report import main
+from fa_runner.store.scoring import LOSS, Scoring
 
 
 @pytest.fixture
@@ -16,8 +17,8 @@ def add(tmp_path):
     def run(mode="BP", seed=0, test=90.0, val=90.0, lr=0.1, under="a", config=None, **changes):
         groups = {group: {"name": group[0]} for group in ("dataset", "model", "optimizer")}
         result = {
-            **{"format": 1, "status": "finished", "error": None, "mode": mode, "seed": seed},
-            **{"dataset": "d", "model": "m", "data": {"fingerprint": "f", "source": "s"}},
+            **{"format": 2, "status": "finished", "error": None, "mode": mode, "seed": seed},
+            **{"dataset": "d", "model": "m", "code": {}, "versions": {"fa-runner": "1"}},
             **{
                 "test_accuracy": test,
                 "val_accuracy": val,
@@ -31,10 +32,15 @@ def add(tmp_path):
                 "lr": lr,
                 "seed": seed,
                 "tune": ["lr"],
+                "lr_source": "given",
                 **groups,
                 **(config or {}),
             },
         }
+        if changes.get("test_accuracy", test) is None:
+            result["task"] = Scoring("regression", (LOSS,)).stored()
+        data = {"fingerprint": "f", "split": "random", "source": "s"}
+        changes["data"] = data | changes.get("data", {})
         folder = tmp_path / under / "runs" / f"run{next(count)}"
         folder.mkdir(parents=True)
         (folder / "result.json").write_text(json.dumps(result | changes))

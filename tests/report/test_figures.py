@@ -12,9 +12,10 @@ from fa_runner.config.sources import CONF
 from fa_runner.report.comparison import compare
 from fa_runner.report.figures import _draw
 from fa_runner.report.looks import LOOKS, styles
-from fa_runner.report.names import MODES, display_name
-from fa_runner.report.runs import find_runs
+from fa_runner.report.names import display_name
 from fa_runner.report.series import charts
+from fa_runner.store.format import MODES
+from fa_runner.store.runs import find_runs
 
 
 @pytest.fixture

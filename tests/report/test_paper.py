@@ -37,8 +37,33 @@ def test_rules_go_down_and_data_sets_across_with_the_best_in_bold(grid, paper):
         "| DFA | **72.50 ± 0.71** | 97.50 ± 0.71 |",
         "| Shallow | 40.50 ± 0.71 | 92.50 ± 0.71 |",
         "",
-        "Test accuracy (%): mean ± sample deviation over 2 seeds. The best mean is in bold.",
+        "Test accuracy (%): mean ± sample deviation over 2 seeds. The best mean is in bold. "
+        "Learning rate: 0.1. The rates were set by hand.",
     ]
+
+
+def test_the_printed_caption_says_all_that_differs_between_rules(add, report, tmp_path):
+    def config(optimizer, dropout, source):
+        model = {"name": "m", "dropout": dropout}
+        return {"optimizer": {"name": optimizer}, "model": model, "lr_source": source}
+
+    add("BP", config=config("adam", 0.2, "tuned"))
+    add("DFA", config=config("adam", 0.2, "tuned"))
+    add("DRTP", lr=0.01, config=config("adam", 0.0, "published"))
+    for lr in (0.3, 0.5):
+        add("KP", lr=lr, val=lr, config=config("adamw", 0.2, "given"))
+    report()
+    (caption,) = (
+        ln for ln in (tmp_path / "paper.tex").read_text().splitlines() if "caption{" in ln
+    )
+    for sentence in (
+        "Optimizer: AdamW for Kolen--Pollack; Adam for the others.",
+        "model.dropout: 0 for DRTP; 0.2 for the others.",
+        "Learning rate: 0.01 for DRTP; 0.5 for Kolen--Pollack; 0.1 for the others.",
+        "borrowed from the published protocol for DRTP; searched on the validation set for Kolen",
+        "tuned in advance by fa-runner's authors, on the validation set for the others.",
+    ):
+        assert sentence in caption
 
 
 def test_the_rows_the_columns_and_the_value_can_be_chosen(grid, paper):

@@ -8,8 +8,8 @@ from scipy import stats
 
 from fa_runner.cli.report import main
 from fa_runner.report.comparison import compare
-from fa_runner.report.runs import find_runs
 from fa_runner.report.series import charts
+from fa_runner.store.runs import find_runs
 
 
 def test_statistics_against_scipy(add, report):
@@ -147,7 +147,7 @@ def test_a_damaged_result_is_left_out_and_a_newer_one_refused(add, report, tmp_p
     (add("FA") / "result.json").write_text('{"form')
     assert len(report()) == 1
     assert "is left out" in capsys.readouterr().out
-    add("FA", format=2)
+    add("FA", format=3)
     assert main([str(tmp_path)]) == 2
     assert "Upgrade" in capsys.readouterr().err
     assert main([str(tmp_path / "figures")]) == 2
@@ -255,15 +255,19 @@ def test_a_rule_that_took_a_built_in_ones_place_goes_by_its_own_name(add, report
     assert [row["mode"] for row in report()] == ["DFA", "fa_runner.rules.BP"]
 
 
-def test_a_seed_that_is_added_to_a_released_sweep_joins_its_row(add, report, capsys):
-    config = {"mode": {"name": "BP", "gain": 1}, "model": {"name": "m", "_target_": "my.Net"}}
-    add(config=config)
-    data = {"fingerprint": "new", "former_fingerprint": "f", "source": "s"}
-    add(seed=1, config=config, code={"model": "aaa"}, no_effect=["mode.gain"], data=data)
-    assert [row["n"] for row in report()] == ["2"]
-    assert "no record of their code" in capsys.readouterr().out
-    add(seed=2, config=config, code={"model": "bbb"}, no_effect=["mode.gain"], data=data)
-    assert [row["n"] for row in report()] == ["1"] * 3
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"versions": {"fa-runner": "99.0"}},
+        {"code": {"model": "aaa"}},
+        {"data": {"fingerprint": "f", "split": "123abc", "source": "s"}},
+    ],
+)
+def test_another_version_code_or_split_is_never_averaged(add, report, other):
+    add()
+    add(seed=1)
+    add(seed=2, **other)
+    assert sorted(row["n"] for row in report()) == ["1", "2"]
 
 
 def test_a_crash_leaves_the_table_once_edited_code_has_done_the_job(add, report):

@@ -74,7 +74,7 @@ def mean_miss(y_true, y_hat):
 
 def test_a_regressions_metric_gets_amounts_whatever_it_calls_them(fa_run, tmp_path):
     amounts = 10 * X[:, :1] + 0.5
-    np.savez(tmp_path / "d.npz", x_train=X, y_train=amounts, x_test=X, y_test=amounts)
+    np.savez(tmp_path / "d.npz", x_train=-X, y_train=amounts, x_test=X, y_test=amounts)
     shared = ("dataset=npz", "dataset.path=d.npz", "dataset.task=regression", SMALL)
     result = fa_run(*shared, f"metric={{_target_:{__name__}.mean_miss}}").result
     predicted = load_model(result["folder"], raw=True).predict(X)
@@ -122,7 +122,7 @@ def test_an_evaluation_goes_by_the_rule_that_trained(fa_run):
     assert "mode=BP. Add that" in fa_run.error(*start, "epochs=0")
 
 
-def test_held_out_samples_that_were_trained_on_are_counted(fa_run, tmp_path, monkeypatch):
+def test_held_out_samples_that_any_earlier_run_trained_on_are_left_out(fa_run, tmp_path):
     def run(train, test, origin=None):
         name = f"{train.start}-{test.start}.npz"
         np.savez(
@@ -135,12 +135,10 @@ def test_held_out_samples_that_were_trained_on_are_counted(fa_run, tmp_path, mon
     second = run(slice(30, 50), slice(50, 60), first)
     assert second.result["warnings"] == []
     third = run(slice(40, 60), slice(15, 33), second)
-    assert "8 of the 18 test samples" in third.result["warnings"][0]
-    assert "8 of the 18 test samples" in (third.folder / "paper.md").read_text()
-    assert run(slice(40, 60), slice(15, 33), third).result["warnings"] == third.result["warnings"]
-    monkeypatch.setattr("fa_runner.training.leaks._MOST_NUMBERS", 10)
-    unknown = run(slice(30, 50), slice(50, 60), run(slice(0, 20), slice(50, 60)))
-    assert "could not be checked" in unknown.result["warnings"][0]
+    assert "Left out: 8 of 18 test samples" in third.out
+    kept = load_model(third.result["folder"], raw=True)(X[20:30])
+    expected = F.cross_entropy(kept, torch.tensor(Y[20:30])).item()
+    assert third.result["test_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_changed_model_of_ones_own_is_noticed(fa_run, tmp_path, monkeypatch):
@@ -192,7 +190,6 @@ def test_a_run_is_evaluated_and_fine_tuned_wherever_it_lies(fa_run, tmp_path):
     assert "model.activation=tanh" in fa_run.error(
         SMALL, "init_from=moved", "model.activation=relu"
     )
-    assert "seed=0, so it may have trained" in fa_run(SMALL, "init_from=moved", "seed=1").out
 
 
 def test_other_data_is_prepared_as_the_first_was(fa_run, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from loops import loop_on
 from nets import MODES, assert_same
+from torch.utils.data import Subset
 
 CPU = torch.device("cpu")
 SHARED = ("model.hidden=[8,8]", "model.dropout=0.2", "model.norm=batch", "epochs=2")
@@ -15,11 +16,20 @@ SHARED += ("batch_size=400", "alignment.every=3")
 class Jittered(torch.utils.data.Dataset):
     """Draws from all three global streams, as a user's transforms may."""
 
+    def __init__(self):
+        self.transform = lambda x: x + torch.randn(3) + random.random() + np.random.rand()
+
     def __len__(self):
         return 60
 
     def __getitem__(self, index):
-        return torch.randn(3) + random.random() + np.random.rand(), index % 2
+        return self.transform(torch.full((3,), index / 60)), index % 2
+
+
+def jittered():
+    test = Jittered()
+    test.transform = torch.neg
+    return Subset(Jittered(), range(12, 60)), Subset(test, range(12))
 
 
 def trained(overrides, stops=()):
@@ -36,7 +46,7 @@ def trained(overrides, stops=()):
     return timeless, [state[key] for key in ("model", "best_model", "rule")]
 
 
-STREAMED = f"dataset=custom dataset._target_={__name__}.Jittered batch_size=12"
+STREAMED = f"dataset=custom dataset._target_={__name__}.jittered batch_size=12"
 
 
 @pytest.mark.parametrize(

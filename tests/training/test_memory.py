@@ -5,6 +5,7 @@ from loops import loop_on
 
 from fa_runner.rules.feedback import Distribution
 
+CLASSES = ("dataset=npz", "dataset.task=classification")
 ROWS = np.random.default_rng(0).random((5000, 2), dtype=np.float32)
 
 
@@ -31,7 +32,7 @@ def test_what_cannot_fit_is_refused_by_name(fa_run, tmp_path, overrides, cause):
     np.savez(tmp_path / "d.npz", x=ROWS, y=np.arange(5000) % 1000)
     given = {"dataset.path": "d.npz", "model.hidden": "[4,4]", "limits.memory_mb": 20}
     given |= dict(override.split("=") for override in overrides.split())
-    message = fa_run.error("dataset=npz", *(f"{key}={value}" for key, value in given.items()))
+    message = fa_run.error(*CLASSES, *(f"{key}={value}" for key, value in given.items()))
     assert cause in message
     assert "limits.memory_mb" in message
 
@@ -42,5 +43,5 @@ def test_feedback_is_refused_before_it_is_drawn(fa_run, tmp_path, monkeypatch, m
     drawn, draw = [], Distribution.draw
     monkeypatch.setattr(Distribution, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
     sizes = ("model.hidden=[4000,4]", "limits.memory_mb=20", f"mode={mode}")
-    assert "(the feedback" in fa_run.error("dataset=npz", "dataset.path=d.npz", *sizes)
+    assert "(the feedback" in fa_run.error(*CLASSES, "dataset.path=d.npz", *sizes)
     assert [matrix.is_meta for matrix in drawn] == [True, True]

@@ -88,7 +88,7 @@ def test_scores_at_positions_leave_out_the_ignored(on_arrays):
     [
         (TOKENS, "mlp", "regression"),
         (TOKENS, "lstm", "positions"),
-        (TOKENS[..., None] / 2, "lstm", "regression"),
+        (TOKENS[..., None] / 2, "lstm", "positions"),
         (TOKENS[..., None] / 2, "gru", "positions"),
     ],
 )
@@ -143,7 +143,14 @@ def test_regression_to_any_shape(on_arrays, model, offset):
     assert predicted.shape == (20, 2, 2)
     r2 = metrics.r2_score(amounts[:20].reshape(20, 4), predicted.reshape(20, 4))
     assert outcome.result["test_r2"] == pytest.approx(r2, rel=1e-3)
-    assert ("worse than predicting the mean" in outcome.err) == bool(offset) == (r2 < 0)
+    assert r2 > 0
+    assert "worse than predicting the mean" not in outcome.err
+
+
+def test_a_model_that_is_worse_than_the_mean_brings_a_warning(on_arrays):
+    outcome = on_arrays(X, X[:, 0] + 1000, "model.hidden=[8]", "dataset.standardize=inputs")
+    assert outcome.result["test_r2"] < 0
+    assert "worse than predicting the mean" in outcome.err
 
 
 def test_amounts_at_each_position(on_arrays):

@@ -48,7 +48,4 @@ class Scoring:
     def of_result(cls, result: Mapping[str, Any]) -> "Scoring":
         if task := result.get("task"):
             return cls(task["name"], tuple(Metric(**metric) for metric in task["metrics"]))
-        # The first release had two tasks, and named neither.
-        if result["status"] == "finished" and result.get("test_accuracy") is None:
-            return cls("regression", (LOSS,))
-        return cls("classification", (ACCURACY, LOSS))
+        return cls("classification", (ACCURACY, LOSS))  # it ended before it knew its task

@@ -1,4 +1,4 @@
-"""Finding run folders, and what each one ran."""
+"""Finding and reading run folders, and what each one ran."""
 
 import json
 import os
@@ -9,16 +9,64 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fa_runner import results
 from fa_runner.errors import SetupError, first_line
-from fa_runner.report import searches
-from fa_runner.report.names import MODES
-from fa_runner.report.searches import Search
-from fa_runner.scoring import LOSS, R2, Scoring
+from fa_runner.store import searches
+from fa_runner.store.format import (
+    METRICS,
+    MODES,
+    RESULT,
+    STATUSES,
+    require_format,
+    settings_of,
+    version_of,
+)
+from fa_runner.store.migrate import migrated_result
+from fa_runner.store.scoring import LOSS, R2, Scoring
+from fa_runner.store.searches import Search
 
-_NEEDED = ("mode", "dataset", "model", "seed", "data", "angles", "output_layers", "test_loss")
+_NEEDED = (
+    "mode",
+    "dataset",
+    "model",
+    "seed",
+    "data",
+    "code",
+    "angles",
+    "output_layers",
+    "test_loss",
+)
 _BUILT_IN_MODES = {mode: mode.lower() for mode in MODES}
 _DEFAULT_LOSSES = {"regression": "mse", "multilabel": "bce"}
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """Raises ValueError or OSError for a damaged file, and SetupError for one from the future."""
+    result = json.loads((folder / RESULT).read_bytes())
+    require_format(result, folder / RESULT)
+    if result.get("status") not in STATUSES or not isinstance(result.get("config"), dict):
+        raise ValueError("it has no status or no config")
+    return migrated_result(result, folder)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The whole lines of the log: a run that was killed may have left half of one."""
+    path = folder / METRICS
+    records = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records
+
+
+def earlier_result(folder: Path) -> dict[str, Any] | None:
+    try:
+        return read_result(folder)
+    except SetupError:
+        raise
+    except (OSError, ValueError):
+        return None
 
 
 @dataclass
@@ -52,12 +100,11 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Equal for runs that differ in nothing but their seeds. Lists are turned into text."""
-        config = self.result["config"]
-        settings = results.settings(config) | {"data": self.result["data"]["fingerprint"]}
-        for group, options in config.items():
-            if isinstance(options, dict) and "_target_" in options:
-                settings[f"{group}._target_"] = options["_target_"]
-        settings |= {f"{g}._code_": digest for g, digest in self.result.get("code", {}).items()}
+        data = self.result["data"]
+        settings = settings_of(self.result["config"])
+        settings["version"] = version_of(self.result)
+        settings |= {"data": data["fingerprint"], "dataset._split_": data["split"]}
+        settings |= {f"{g}._code_": digest for g, digest in self.result["code"].items()}
         # A rule that was put in the place of one of ours must not appear under that one's name.
         target, ours = settings.get("mode._target_"), _BUILT_IN_MODES.get(settings["mode.name"])
         if target and ours and target.rpartition(".")[2].lower() != ours:
@@ -78,13 +125,14 @@ class Run:
         units = {k: v for k, v in settings.items() if k.partition(".")[0] == "loss"}
         if units.get("loss") == "auto":
             units["loss"] = _DEFAULT_LOSSES.get(self.scoring.task, "ce")
-        if self.scoring.task == "regression" and "dataset.target" in settings:  # a table's amounts
-            units |= {key: settings.get(key) for key in ("dataset.standardize", "init_digest")}
+        if self.scoring.task == "regression" and self.result["data"]["source"] != "generated":
+            scaling = ("dataset.standardize", "model.output_activation", "init_digest", "version")
+            units |= {key: settings.get(key) for key in scaling}
         return frozenset(units.items())
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        return results.read_metrics(self.folder)
+        return read_metrics(self.folder)
 
     def score(self, split: str) -> float | None:
         return self.result.get(f"{split}_{self.scoring.score.name}")
@@ -110,8 +158,8 @@ class Found:
 def find_runs(roots: Sequence[Path]) -> Found:
     found = Found()
     for place, names in _walk(roots):
-        if results.RESULT in names:
-            with _left_out_if_damaged(place / results.RESULT, found):
+        if RESULT in names:
+            with _left_out_if_damaged(place / RESULT, found):
                 found.runs.append(_read_run(place))
         elif place.name == searches.FOLDER:
             for path in sorted(place.glob("*.json")):
@@ -133,7 +181,7 @@ def _walk(roots: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _read_run(folder: Path) -> Run:
-    result = results.read_result(folder)
+    result = read_result(folder)
     if missing := [key for key in _NEEDED if key not in result]:
         raise ValueError(f"it has no {missing[0]}")
     if "name" not in result["config"].get("mode", {}):

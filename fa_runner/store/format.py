@@ -1,4 +1,4 @@
-"""The format of a run's folder. docs/files.md describes it."""
+"""The files of a run's folder, and the name that says what it ran. See docs/files.md."""
 
 import hashlib
 import json
@@ -8,17 +8,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fa_runner.added_keys import ADDED_KEYS, is_ours
 from fa_runner.errors import SetupError
 
-FORMAT = 1
+FORMAT = 2
 CONFIG, METRICS, RESULT, CHECKPOINT = "config.yaml", "metrics.jsonl", "result.json", "checkpoint.pt"
+GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
 STATUSES = ("finished", "diverged", "failed", "interrupted")
+# Backprop, the layerwise rules, the direct ones, those with no global error, and the control.
+MODES = (
+    *("BP", "FA", "DFA", "sDFA", "DRTP", "noisyDFA", "uSF", "frSF", "brSF", "KP", "WM"),
+    *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim", "shallow"),
+)
 
-# Keys that say where or how a run is done and shown, and do not change what it computes.
+# Keys that say where or how a run is done and shown, and do not change what it computes. Those that
+# say how a file is read count through the fingerprint of what was read.
 INCIDENTAL = re.compile(
     r"(seed|device|data_dir|output_dir|dry_run|tune|threads|checkpoint_seconds|limits\..*|wandb\..*"
-    r"|stack|search\..*|init_from|dataset\.(path|workers|memory_limit_mb)"
+    r"|stack|search\..*|init_from|lr_source|dataset\.(path|workers|memory_limit_mb)"
+    r"|dataset\.(encoding|header|decimal|thousands|day_first|missing|sheet)"
     r"|dataset\.(.*\.)?(root|data_dir))$"
 )
 
@@ -33,33 +40,30 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """All that decides a run's outcome but for its seed and data, by dotted key."""
     return {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in flatten(config).items()
         if not INCIDENTAL.match(key)
-        and not (key in ADDED_KEYS and ADDED_KEYS[key] == value and is_ours(key, config))
-        # The group's name already says which of our own classes it is, and they may move.
-        and not (
-            key.count(".") == 1
-            and key.endswith("._target_")
-            and str(value).startswith("fa_runner.")
-        )
     }
 
 
-def run_name(config: Mapping[str, Any], fingerprint: str) -> str:
-    identity = settings(config)
-    if any(k.startswith("dataset.") and k.endswith((".path", ".root")) for k in flatten(config)):
-        # The path is left out, so it takes the content to tell two of a user's data sets apart.
-        identity["fingerprint"] = fingerprint
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+def version_of(result: Mapping[str, Any]) -> str | None:
+    """The version of fa-runner whose computation this is."""
+    return result.get("same_as_version") or result.get("versions", {}).get("fa-runner")
+
+
+def run_name(result: Mapping[str, Any]) -> str:
+    """Equal for runs that compute and measure the same: its settings, data, code and version."""
+    config, data = result["config"], result["data"]
+    identity = [settings_of(config), data["fingerprint"], data["split"], result["code"]]
+    text = json.dumps([*identity, version_of(result)], sort_keys=True)
     names = (
         re.sub(r"[^\w.]+", "_", config[group]["name"])[:40]
         for group in ("mode", "dataset", "model")
     )
-    return f"{'-'.join(names)}-s{config['seed']}-{digest}"
+    return f"{'-'.join(names)}-s{config['seed']}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
@@ -82,27 +86,6 @@ def require_format(content: Any, path: Path) -> None:
             f"{path} has format {content['format']}, and this release reads up to {FORMAT}. "
             "Upgrade fa-runner."
         )
-
-
-def read_result(folder: Path) -> dict[str, Any]:
-    """Raises ValueError or OSError for a damaged file, and SetupError for one from the future."""
-    result = json.loads((folder / RESULT).read_bytes())
-    require_format(result, folder / RESULT)
-    if result.get("status") not in STATUSES or not isinstance(result.get("config"), dict):
-        raise ValueError("it has no status or no config")
-    return result
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of the log: a run that was killed may have left half of one."""
-    path = folder / METRICS
-    records = []
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        try:
-            records.append(json.loads(line))
-        except ValueError:
-            continue
-    return records
 
 
 def mean_angle(

@@ -9,21 +9,12 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from fa_runner import results
-from fa_runner.errors import SetupError
 from fa_runner.files import replacing, write_text
-from fa_runner.training.checkpoints import Damaged, load_verified, serialised
+from fa_runner.store.checkpoint import Damaged, load_verified, serialised
+from fa_runner.store.format import CHECKPOINT, CONFIG, METRICS, RESULT, strict_json
+from fa_runner.store.runs import read_metrics
 
 _RESERVED_BYTES = 2**19
-
-
-def earlier_result(folder: Path) -> dict[str, Any] | None:
-    try:
-        return results.read_result(folder)
-    except SetupError:
-        raise
-    except (OSError, ValueError):
-        return None
 
 
 class RunFolder:
@@ -57,12 +48,12 @@ class RunFolder:
         if self._writer:
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
-            write_text(self.path / results.CONFIG, yaml.safe_dump(dict(config), sort_keys=False))
-            write_text(self.path / results.RESULT, results.strict_json(result, indent=2))
+            write_text(self.path / CONFIG, yaml.safe_dump(dict(config), sort_keys=False))
+            write_text(self.path / RESULT, strict_json(result, indent=2))
             self._reserve.write_bytes(os.urandom(_RESERVED_BYTES))
 
     def load_checkpoint(self) -> dict[str, Any] | None:
-        path = self.path / results.CHECKPOINT
+        path = self.path / CHECKPOINT
         try:
             return load_verified(path) if path.exists() else None
         except Damaged as error:
@@ -73,20 +64,20 @@ class RunFolder:
         """Drops what was logged after that step, which the run is about to log again."""
         if not self._writer:
             return []
-        kept = [r for r in results.read_metrics(self.path) if r["step"] <= last_step]
-        write_text(self.path / results.METRICS, "".join(map(results.strict_json, kept)))
+        kept = [r for r in read_metrics(self.path) if r["step"] <= last_step]
+        write_text(self.path / METRICS, "".join(map(strict_json, kept)))
         return kept
 
     def log(self, record: Mapping[str, Any]) -> None:
         if self._writer:
-            with self._optional(results.METRICS), (self.path / results.METRICS).open("a") as file:
-                file.write(results.strict_json(record))
+            with self._optional(METRICS), (self.path / METRICS).open("a") as file:
+                file.write(strict_json(record))
 
     def save_checkpoint(self, state: Mapping[str, Any]) -> bool:
         """Whether it is on the disk."""
         if self._writer:
-            content, path = serialised(state), self.path / results.CHECKPOINT
-            with self._optional(results.CHECKPOINT):
+            content, path = serialised(state), self.path / CHECKPOINT
+            with self._optional(CHECKPOINT):
                 with replacing(path) as file:
                     file.write(content)
                 return True
@@ -96,11 +87,11 @@ class RunFolder:
         if self._writer:
             self._reserve.unlink(missing_ok=True)
             try:
-                write_text(self.path / results.RESULT, results.strict_json(result, indent=2))
+                write_text(self.path / RESULT, strict_json(result, indent=2))
             except OSError as error:
                 self._warn(
-                    f"Cannot write {self.path / results.RESULT}: {error.strerror}. Its content:\n"
-                    + results.strict_json(result)
+                    f"Cannot write {self.path / RESULT}: {error.strerror}. Its content:\n"
+                    + strict_json(result)
                 )
 
     @contextlib.contextmanager

@@ -2,12 +2,13 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fa_runner import results
 from fa_runner.files import write_text
+from fa_runner.store.format import FORMAT, require_format, strict_json
 
 FOLDER = "searches"
 
@@ -46,15 +47,18 @@ class Search:
         return self.path.parent.parent / "runs" / trial.run
 
     def write(self) -> None:
-        content: dict[str, Any] = {"format": results.FORMAT, **asdict(self)}
+        with suppress(OSError, ValueError):
+            if self.read(self.path) == self:
+                return
+        content: dict[str, Any] = {"format": FORMAT, **asdict(self)}
         del content["path"]
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(self.path, results.strict_json(content, indent=2))
+        write_text(self.path, strict_json(content, indent=2))
 
     @classmethod
     def read(cls, path: Path) -> "Search":
         content = json.loads(path.read_bytes())
-        results.require_format(content, path)
+        require_format(content, path)
         try:
             ranges = {key: Range(**bounds) for key, bounds in content["ranges"].items()}
             trials = [Trial(**trial) for trial in content["trials"]]

@@ -1,0 +1,1 @@
+"""The format of a run's folder. Only `checkpoint.py` and `folder.py` import torch."""
