@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import profiles, scaling, stacks, steps
 from benchmarks.workloads import Bench
-from fa_runner.jobs import backend
+from fa_runner.jobs.machine import choose_device, describe_device
 
 ALL = {
     benchmark.__name__: benchmark
@@ -25,7 +25,7 @@ device = next((word[7:] for word in sys.argv[1:] if word.startswith("device=")),
 names = [word for word in sys.argv[1:] if not word.startswith("device=")] or list(ALL)
 if unknown := set(names) - set(ALL):
     sys.exit(f"Unknown benchmark {', '.join(unknown)}. Choose from: {', '.join(ALL)}.")
-hardware = backend.describe_device(backend.choose_device(device))
+hardware = describe_device(choose_device(device))
 print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
 print("| What | Measured | Target | | Detail |\n|---|---|---|---|---|")
 with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.workloads import Bench, results_in
 from fa_runner import SetupError, __version__
-from fa_runner.jobs import backend
+from fa_runner.jobs.machine import choose_device, describe_device
 
 Section = tuple[bool, str]
 FA_RUN = (sys.executable, "-m", "fa_runner", "-m", "wandb.mode=disabled")
@@ -90,7 +90,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=7.5)
     flags, report = parser.parse_args(), Path("gpu-report.md")
     try:
-        hardware = backend.describe_device(backend.choose_device(flags.device))
+        hardware = describe_device(choose_device(flags.device))
     except SetupError:
         sys.exit(f"There is nothing to check: PyTorch {torch.__version__} finds no {flags.device}.")
     os.environ["WANDB_ERROR_REPORTING"] = "false"

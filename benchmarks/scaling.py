@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.timing import at_most, interleaved
 from benchmarks.workloads import Bench, command, one_step, results_in
-from fa_runner.training.traced.gradients import state_of
+from fa_runner.training.recorded.graph import state_of
 
 
 def activations(bench: Bench) -> None:

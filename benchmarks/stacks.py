@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.timing import at_least, report
 from benchmarks.workloads import Bench, command, results_in
-from fa_runner.training.run_stack import RunStack
+from fa_runner.training.stack import RunStack
 
 _TINY = ("mode=DRTP", "model.hidden=[32,32]", "batch_size=32")
 

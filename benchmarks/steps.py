@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks import peers
 from benchmarks.timing import at_least, at_most, interleaved, report
 from benchmarks.workloads import Bench, first_batch, one_step, run_epoch
-from fa_runner.training.networks import build_model
+from fa_runner.training.setup.model import build_model
 
 DEEP = ("dataset=mnist", "model.hidden=[1000,1000,1000,1000]", "batch_size=256")
 CONV = "model.spec=CONV_64_3_1_1_CONV_256_3_1_1_FC_1000_FC_1000_FC_10"

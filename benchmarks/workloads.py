@@ -14,11 +14,11 @@ from fa_runner.config.schema import checked
 from fa_runner.config.settings import Settings
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
-from fa_runner.jobs import backend
-from fa_runner.training.assembly import assemble
-from fa_runner.training.batches import StepInput
-from fa_runner.training.datasets import load_data
+from fa_runner.jobs.machine import choose_device, configure
 from fa_runner.training.loop import Loop
+from fa_runner.training.setup.assembly import assemble
+from fa_runner.training.setup.data import load_data
+from fa_runner.training.step import StepInput
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Bench:
         return checked(job.config)
 
     def loop(self, *overrides: str) -> Loop:
-        settings, device = self.settings(*overrides), backend.choose_device(self.device)
-        backend.configure(settings, device)
+        settings, device = self.settings(*overrides), choose_device(self.device)
+        configure(settings, device)
         return Loop(settings, assemble(settings, load_data(settings), device), lambda record: None)
 
 

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from fa_runner.callbacks.lightning import LightningCallback as LightningCallback
     from fa_runner.errors import SetupError
     from fa_runner.hooks.attach import attach
-    from fa_runner.jobs.restore import load_model
+    from fa_runner.jobs.load_model import load_model
     from fa_runner.kfac.preconditioner import KFAC
-    from fa_runner.layers.custom import register_layer
+    from fa_runner.layers.kinds import register_layer
     from fa_runner.rules.base import DirectRule, LayerwiseRule
     from fa_runner.rules.pass_rule import PassRule
     from fa_runner.rules.tap_rule import TapRule
@@ -43,8 +43,8 @@ _HOMES = {
     "TapRule": "rules.tap_rule",
     "alignment": "angles",
     "attach": "hooks.attach",
-    "load_model": "jobs.restore",
-    "register_layer": "layers.custom",
+    "load_model": "jobs.load_model",
+    "register_layer": "layers.kinds",
 }
 
 

@@ -6,11 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fa_runner.graph.dataflow import downstream, upstream
 from fa_runner.hooks.attached import AttachedRule, require_attached
-from fa_runner.hooks.passes import NOTHING
 from fa_runner.layers.base import Layer
-from fa_runner.layers.linear import Linear
 from fa_runner.layers.watch import Listener, Watcher
 
 
@@ -35,8 +32,7 @@ def alignment(
     gradient after it, against backprop's plain one. Training is not disturbed in any way.
     """
     require_attached(rule, "alignment")
-    state = rule.board.state
-    known = next((g for g in (state.offered, state.taken) if g.targets is targets), NOTHING)
+    known = rule.observer().given_with(targets)
     indices = known.indices if indices is None else indices
     mask = known.mask if mask is None else mask
 
@@ -45,10 +41,10 @@ def alignment(
 
     gradients, deltas, weight_angles = _measure(rule, train)
     with rule.paused():
-        true_gradients, true_deltas, _ = _measure(rule, train)
+        true_gradients, true_deltas, _ = _measure(rule, train, with_weights=False)
     preconditioned = preconditioner.precondition(gradients) if preconditioner else None
     angles = {}
-    for layer in rule.plan.flow.called:
+    for layer in rule.flow.called:
         true_gradient = _of_weight(layer, true_gradients)
         angles[layer.name] = {
             "gradient": angle(_of_weight(layer, gradients), true_gradient),
@@ -87,60 +83,27 @@ def _length(tensor: Tensor) -> Tensor:
 
 
 def _measure(
-    rule: AttachedRule, train: Callable[[], object]
+    rule: AttachedRule, train: Callable[[], object], with_weights: bool = True
 ) -> tuple[dict[Tensor, Tensor], dict[Layer, Tensor], dict[Layer, float | None]]:
     deltas: dict[Layer, list[Tensor]] = {}
-    state = rule.board.state
+    passes = rule.observer()
 
     def listen(layer: Layer, _: Tensor, output: Tensor) -> Listener | None:
-        if state.observing:
+        if passes.is_looking:
             return None
         # A use that no signal reaches keeps its zeros, so that both passes line up.
         delta = torch.zeros_like(output, memory_format=torch.contiguous_format)
         deltas.setdefault(layer, []).append(delta.view(-1))
         return delta.copy_
 
-    layers = rule.plan.flow.called
+    layers = rule.flow.called
     parameters = list({p: None for ly in layers for p in ly.parameters() if p.requires_grad})
     watcher = Watcher(layers, listen)
     try:
         with rule.probing([*parameters, watcher.anchor]) as gradients:
             train()
-            weight_angles = {} if state.paused else _weight_angles(rule)
+            pairs = rule.weights_and_feedback() if with_weights else {}
+            weight_angles = {layer: angle(*pair) for layer, pair in pairs.items()}
     finally:
         watcher.remove()
     return gradients, {layer: torch.cat(uses) for layer, uses in deltas.items()}, weight_angles
-
-
-def _weight_angles(rule: AttachedRule) -> dict[Layer, float | None]:
-    feedback = rule.circuit.feedback
-    by_weight = {link.layer.weight_identity: link for link in rule.circuit.links if link.layer}
-    angles = {
-        layer: angle(layer.weight, by_weight[layer.weight_identity].effective())
-        for layer in rule.plan.layers
-        if layer.weight_identity in by_weight and layer.name in feedback
-    }
-    tapped = rule.plan.tapped_nodes()
-    for node in rule.plan.flow.nodes:
-        if not isinstance(node.layer, Linear) or node.layer in angles:
-            continue
-        # W_l against B_lᵀ B_(l−1), for a layer that stands alone between two taps.
-        below, above = (
-            [
-                n
-                for n in walk([node], lambda n: n.weighted or n in tapped)
-                if n.weighted or n in tapped
-            ]
-            for walk in (upstream, downstream)
-        )
-        if len(below) != 1 or len(above) > 1 or any(n not in tapped for n in below + above):
-            continue
-        if any(tapped[n].name not in feedback for n in below + above):
-            continue
-        lower = feedback[tapped[below[0]].name].effective().flatten(1)
-        if above:
-            product = feedback[tapped[above[0]].name].effective().flatten(1).T @ lower
-        else:
-            product = getattr(rule.plan.taps[tapped[below[0]]], "output_sign", 1) * lower
-        angles[node.layer] = angle(node.layer.as_matrix(node.layer.weight)[0], product)
-    return angles

@@ -1,6 +1,8 @@
 """Errors that a user can mend, and the wording that they share."""
 
 import difflib
+import json
+import shlex
 from collections.abc import Iterable
 
 
@@ -32,3 +34,26 @@ def listing(names: Iterable[str], most: int = 4) -> str:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def pasteable(option: str, value: object, group: str = "mode") -> str:
+    override = shlex.quote(f"{group}.{option}={_in_hydra(value)}")
+    return f"{option}={value!r} (fa-run: {override})"
+
+
+def accept_backprop(names: Iterable[str]) -> str:
+    return f"Accept that with {pasteable('backprop', list(names))}"
+
+
+def _in_hydra(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_key(key)}:{item}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_hydra, value))}]"
+    # A bare 0 would be a number.
+    return str(value) if str(value).isidentifier() else json.dumps(value)
+
+
+def _key(name: str) -> str:
+    """Hydra takes no quotes here, so a name that reads as a number becomes a glob for itself."""
+    return rf"\[{name[0]}\]{name[1:]}" if name.replace(".", "", 1).isdigit() else name

@@ -3,9 +3,9 @@
 from fa_runner.config.schema import checked
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
-from fa_runner.training.assembly import assemble
-from fa_runner.training.datasets import load_data
 from fa_runner.training.loop import Loop
+from fa_runner.training.setup.assembly import assemble
+from fa_runner.training.setup.data import load_data
 
 
 def settings_for(*overrides):

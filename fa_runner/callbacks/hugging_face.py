@@ -89,7 +89,7 @@ class HuggingFaceCallback(TrainerCallback):
         return loss
 
     def _may_shift(self, labels: Tensor) -> bool:
-        readout = self._rule.plan.readout
+        readout = self._rule.readout
         if readout is None or not readout.per_position:
             return False
         return labels.ndim == 2 and readout.is_labels(labels)
@@ -97,13 +97,13 @@ class HuggingFaceCallback(TrainerCallback):
     def _find_shift(self, compute_loss: Callable[[], Tensor], labels: Tensor) -> None:
         """In a trial pass. The error at the logits is negative at the wanted classes."""
         rule, found = self._rule, []
-        assert rule.plan.readout is not None
+        assert rule.readout is not None
 
         def keep(logits: Tensor) -> Tensor:
             found.append(logits.detach().requires_grad_())
             return found[-1].clone()
 
-        handle = hook_output(rule.model.get_submodule(rule.plan.readout.module), keep)
+        handle = hook_output(rule.model.get_submodule(rule.readout.module), keep)
         try:
             with rule.paused(), untouched(rule.model):
                 (error,) = torch.autograd.grad(compute_loss(), found[-1])

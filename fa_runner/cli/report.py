@@ -9,9 +9,9 @@ from fa_runner.cli.failure import exit_status
 from fa_runner.config.schema import require_tunable
 from fa_runner.errors import SetupError
 from fa_runner.report.comparison import compare
-from fa_runner.report.layout import Layout, lay_out
+from fa_runner.report.paper import Layout, lay_out
 from fa_runner.report.publish import write_report
-from fa_runner.report.terminal import print_comparison
+from fa_runner.report.tables import print_comparison
 from fa_runner.store.runs import find_runs
 
 

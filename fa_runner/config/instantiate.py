@@ -1,12 +1,13 @@
 """Building what a `_target_` in the config names."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import hydra.utils
 
 from fa_runner.config.hydra_compat import import_object
+from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, first_line, suggestion
 
 
@@ -72,3 +73,20 @@ def _built(key: str, value: Any) -> Any:
         return hydra.utils.instantiate({"value": value}, _convert_="all")["value"]
     except hydra.errors.InstantiationException as error:
         raise SetupError(f"Cannot build {key}: {first_line(error.__cause__ or error)}") from error
+
+
+_TRUSTED = ("fa_runner", "torch", "torchvision")
+
+
+def impure_code(
+    settings: Settings, groups: Sequence[str] = ("model", "mode", "loss")
+) -> str | None:
+    """Why the step must not be recorded, to follow "because". None if it may be."""
+    for group in groups:
+        for name in targets_in(settings.plain[group]):
+            if name.partition(".")[0] not in _TRUSTED:
+                target = locate(group, {"_target_": name})
+                # Not inherited, since a subclass may add a state.
+                if getattr(target, "__dict__", {}).get("pure") is not True:
+                    return f"{name} may keep a state in Python, and does not say `pure = True`"
+    return None

@@ -1,6 +1,7 @@
 """From Hydra's composed config to the plain dict that the rest of the package sees."""
 
 import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,70 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from fa_runner.config.origin import pin_origin
 from fa_runner.config.schema import checked
-from fa_runner.errors import SetupError, first_line
-from fa_runner.store.format import GROUPS, INCIDENTAL
+from fa_runner.errors import SetupError, first_line, listing
+from fa_runner.store.format import CHECKPOINT, GROUPS, INCIDENTAL
+from fa_runner.store.runs import read_result
+
+_TRAINING = (
+    "mode",
+    "lr",
+    "lr_source",
+    "optimizer",
+    "scheduler",
+    "preconditioner",
+    "clip_norm",
+    "lr_scale",
+)
+
+
+def pin_init_from(config: dict[str, Any]) -> None:
+    """Makes `init_from` the run's own folder, and adds `init_digest`."""
+    if config.get("init_from") is not None:
+        folder = _run_folder(Path(str(config["init_from"])).expanduser().absolute())
+        config.update(init_from=str(folder), init_digest=digest_of(folder))
+        if config.get("epochs") == 0:  # the score is that run's, and must go by its rule
+            trained = result_of(folder).get("config", {})
+            config.update({key: trained[key] for key in _TRAINING if key in trained})
+
+
+def result_of(folder: Path) -> dict[str, Any]:
+    """Empty if only the checkpoint was kept."""
+    try:
+        return read_result(folder)
+    except (OSError, ValueError):
+        return {}
+
+
+def digest_of(folder: Path) -> str:
+    path = folder / CHECKPOINT
+    try:
+        status = path.stat()
+        return _digest(path, status.st_size, status.st_ctime_ns)
+    except OSError as error:
+        raise SetupError(f"init_from: cannot read {path}: {error.strerror}.") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(path: Path, *state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def _run_folder(path: Path) -> Path:
+    """A run's folder, its checkpoint, or an `output_dir` that holds one run."""
+    if path.name == CHECKPOINT:
+        return path.parent
+    if (path / CHECKPOINT).exists():
+        return path
+    runs = sorted(found.parent for found in path.glob(f"runs/*/{CHECKPOINT}"))
+    if not runs:
+        raise SetupError(f"init_from={path} is no run's folder: it has no {CHECKPOINT}.")
+    if len(runs) > 1:
+        names = listing(f"runs/{run.name}" for run in runs)
+        raise SetupError(f"init_from={path} holds {len(runs)} runs. Name one of {names}.")
+    return runs[0]
+
 
 # Where a choice keeps a copy of its options, which a preset for another choice may overwrite.
 OWN_VALUES = "_own_"
@@ -67,7 +128,7 @@ def plain_config(
         if owner.get(key) is not None:
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
     config["lr_source"] = _rate_source(config, choices, overrides)
-    pin_origin(config)
+    pin_init_from(config)
     checked(config)
     return config
 

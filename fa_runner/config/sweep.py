@@ -1,5 +1,6 @@
 """From the command line's overrides to the checked config of every job."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -7,14 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from fa_runner.config import hydra_keys
 from fa_runner.config.hydra_compat import Hydra, each_combination
-from fa_runner.config.intervals import Interval
 from fa_runner.config.overrides import (
+    Interval,
     NoSuchOption,
     compose,
     normalised,
@@ -22,11 +25,86 @@ from fa_runner.config.overrides import (
     parsed,
     quoted,
 )
-from fa_runner.config.planned import Composer, Planned
 from fa_runner.config.resolve import plain_config, register_resolvers
 from fa_runner.config.schema import require_tunable
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, first_line
 from fa_runner.store.format import flatten
+
+_UNSET = {"run": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "sweep": "${output_dir}"}
+
+
+def asked_folder(master: DictConfig, overrides: Sequence[str], multirun: bool) -> str | None:
+    """`hydra.run.dir` or `hydra.sweep.dir`, if it is to stand for `output_dir`."""
+    kind, other = ("sweep", "run") if multirun else ("run", "sweep")
+    key, typed = f"hydra.{kind}.dir", {o.partition("=")[0].lstrip("+") for o in overrides}
+    if f"hydra.{other}.dir" in typed and key not in typed:
+        raise SetupError(
+            f"hydra.{other}.dir has no effect {'with' if multirun else 'without'} -m. "
+            f"Use {key} or output_dir."
+        )
+    # Beside output_dir, it still says where a launcher keeps its own files.
+    if {key, "output_dir"} <= typed and master.hydra.runtime.choices["hydra/launcher"] == "basic":
+        raise SetupError(f"{key} and output_dir mean the same. Give one of them.")
+    given = _as_written(master, kind)["dir"] != _UNSET[kind]
+    if not given or "output_dir" in typed or (master.output_dir and key not in typed):
+        return None
+    try:
+        HydraConfig.instance().set_config(master.copy())
+        return str(master.hydra[kind].dir)
+    except OmegaConfBaseException as error:
+        raise SetupError(f"Cannot work out {key}: {first_line(error)}") from None
+
+
+def needs_hydras_loop(master: DictConfig) -> bool:
+    """Whether anything is asked for that Hydra does around each job. It is slower than ours."""
+    hydra, choices = master.hydra, master.hydra.runtime.choices
+    if choices["hydra/sweeper"] != "basic":
+        raise SetupError("Only Hydra's basic sweeper is supported. To search, use search.trials.")
+    logs = any(choices[f"hydra/{kind}_logging"] not in ("none", None) for kind in ("job", "hydra"))
+    uses_job_folder = hydra.job.chdir or hydra.output_subdir is not None or logs
+    if _as_written(master, "sweep")["subdir"] != "." and not uses_job_folder:
+        raise SetupError("hydra.sweep.subdir has no effect: each run has its folder under runs/.")
+    asked = uses_job_folder or hydra.verbose or hydra.callbacks or hydra.job.env_set
+    return bool(asked or hydra.sweeper.max_batch_size or choices["hydra/launcher"] != "basic")
+
+
+def shared_environment(master: DictConfig) -> dict[str, str]:
+    """The part of `hydra.job.env_set` that is the same for all jobs."""
+    written = _as_written(master, "job")["env_set"]
+    return {name: str(value) for name, value in written.items() if "${" not in str(value)}
+
+
+def _as_written(master: DictConfig, section: str) -> Any:
+    return OmegaConf.to_container(master.hydra[section], resolve=False)
+
+
+@dataclass(frozen=True)
+class Planned:
+    config: dict[str, Any]
+    overrides: list[str]  # from which Hydra composes it
+    varied: list[str]  # those of them that the sweep's other jobs do not all share
+
+
+class Composer:
+    """Composing is slow, so jobs that differ only in seed and rate share one composition."""
+
+    def __init__(self, hydra: Hydra, overrides: Sequence[str]) -> None:
+        self._hydra = hydra
+        self.parser = OverridesParser.create(config_loader=hydra.config_loader)
+        self._searchpath = [o for o in overrides if o.startswith("hydra.searchpath")]
+        self._composed = functools.lru_cache(maxsize=64)(self._compose)
+
+    def config(self, overrides: Sequence[str]) -> dict[str, Any]:
+        light = [override for override in overrides if override.startswith(("seed=", "lr="))]
+        config, choices = self._composed(*(o for o in overrides if o not in light))
+        for override in parsed(self.parser, light):
+            config[override.key_or_group] = override.value()
+        return plain_config(config, choices, overrides)
+
+    def _compose(self, *overrides: str) -> tuple[DictConfig, Any]:
+        whole = compose(self._hydra, [*overrides, *self._searchpath], RunMode.RUN)
+        keys = [str(key) for key in whole if key != "hydra"]
+        return OmegaConf.masked_copy(whole, keys), whole.hydra.runtime.choices
 
 
 @dataclass
@@ -90,7 +168,7 @@ def _plan(
             raise SetupError(f"{override.input_line} gives several values. {fix}")
         if override.is_discrete_sweep() and override.key_or_group == "experiment":
             _require_sweeps_named(hydra, list(override.sweep_string_iterator()), overrides)
-    folder = hydra_keys.asked_folder(master, overrides, multirun)
+    folder = asked_folder(master, overrides, multirun)
     if folder or master.output_dir is None:
         master.output_dir = str(Path(folder).expanduser()) if folder else new_folder
         overrides = [*overrides, f"output_dir={quoted(master.output_dir)}"]
@@ -104,8 +182,8 @@ def _plan(
         composer,
         choices["hydra/launcher"],
         master.hydra.launcher.get("n_jobs"),
-        hydra_keys.needs_hydras_loop(master),
-        hydra_keys.shared_environment(master),
+        needs_hydras_loop(master),
+        shared_environment(master),
     )
     if multirun:
         _expand(sweep, master)

@@ -20,10 +20,15 @@ from fa_runner.data.holdout import (
     identifying,
     linked_samples,
 )
-from fa_runner.data.placement import held_bytes, placed
-from fa_runner.data.samples import InMemory, Pair, Samples, Source, Streamed
-from fa_runner.data.transforms import Augmentation, Scaling, moments, target_scaling
-from fa_runner.data.whitening import SAMPLED_NUMBERS, fit_filter
+from fa_runner.data.source import InMemory, Pair, Samples, Source, Streamed, held_bytes, placed
+from fa_runner.data.transforms import (
+    SAMPLED_NUMBERS,
+    Augmentation,
+    Scaling,
+    fit_filter,
+    moments,
+    target_scaling,
+)
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
@@ -109,7 +114,7 @@ class Data:
         if holdout.group not in (AUTOMATIC, INDEPENDENT) and not (source.groups or source.split):
             raise SetupError("This data has no groups, so dataset.group must be auto or none.")
         self._source = source = _subset(source, holdout)
-        self.origin, self.classes, self.holdout = source.origin, source.classes, holdout
+        self.title, self.classes, self.holdout = source.title, source.classes, holdout
         self._notes, self.fingerprint = list(source.notes), _fingerprint(source)
         self._rows, self.split_digest = self._chosen_rows()
 

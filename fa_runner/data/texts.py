@@ -1,20 +1,26 @@
 """A text file, in which each character is the target of the one before it."""
 
 import hashlib
+import io
+import lzma
 import math
+import tarfile
+import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from charset_normalizer import from_bytes
+from pandas.io.common import get_handle
 from torch import Tensor
 from torch.nn import functional as F
 
 from fa_runner.data.holdout import Holdout
-from fa_runner.data.samples import IGNORED, InMemory, Source, gather
-from fa_runner.data.text_files import read_text
-from fa_runner.errors import SetupError, listing
+from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_readable, require_room
+from fa_runner.errors import SetupError, first_line, listing
 
 _BYTES_PER_CHARACTER = 32
 
@@ -62,9 +68,9 @@ def text(
 
 def tokens_of(content: str, characters: str, where: str) -> Tensor:
     """Each character's place in `characters`, which is sorted."""
-    if strangers := sorted(set(content) - set(characters)):
+    if unknown := sorted(set(content) - set(characters)):
         raise SetupError(
-            f"{where} has {listing(map(repr, strangers), most=8)}, which the model's vocabulary "
+            f"{where} has {listing(map(repr, unknown), most=8)}, which the model's vocabulary "
             "lacks. Remove or replace them."
         )
     known, codes = (np.frombuffer(s.encode("utf-32-le"), "<u4") for s in (characters, content))
@@ -76,3 +82,46 @@ def _windows(tokens: Tensor, context: int) -> InMemory:
     padding = (0, -(len(tokens) - 1) % context)
     inputs, targets = F.pad(tokens[:-1], padding), F.pad(tokens[1:], padding, value=IGNORED)
     return InMemory(inputs.view(-1, context), targets.view(-1, context))
+
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that can decode the file is taken
+_DAMAGED = (EOFError, ValueError, zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error)
+
+
+def read_text(path: str, encoding: str, growth: int, max_bytes: float) -> tuple[str, list[str]]:
+    """With \\n for every line end, and notes. `growth` is as for `require_readable`."""
+    content, notes = _unpacked(path, growth, max_bytes), []
+    if encoding == "auto":
+        found = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+        fitting = {name for match in found for name in match.could_be_from_charset}
+        encoding = next((name for name in _ENCODINGS if name in fitting), "utf_8")
+        if encoding == "cp1252":
+            notes.append("The file is not UTF-8, and is read as Windows-1252 (dataset.encoding).")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except UnicodeError:
+        text = "\0"
+    except LookupError:
+        raise SetupError(f"Unknown dataset.encoding {encoding!r}.") from None
+    if "\0" in text:
+        raise SetupError(
+            f"{path} is not text in {encoding}. Save it as UTF-8, or set dataset.encoding."
+        )
+    return text.removeprefix("\ufeff"), notes
+
+
+def _unpacked(path: str, growth: int, max_bytes: float) -> bytes:
+    require_readable(path, growth, max_bytes)
+    chunks, size = [], 0
+    try:
+        with get_handle(path, "rb", compression="infer", is_text=False) as opened:
+            while chunk := opened.handle.read(2**22):
+                chunks.append(chunk)
+                size += len(chunk)
+                require_room(size * growth, max_bytes, f"Even a part of {path}, once unpacked,")
+    except SetupError:
+        raise
+    except (OSError, ImportError, *_DAMAGED) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise SetupError(f"Cannot read dataset.path={path}: {cause}") from None
+    return b"".join(chunks)

@@ -18,10 +18,9 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from fa_runner.data.holdout import AUTOMATIC, FEW_NUMBERS, INDEPENDENT, Holdout
-from fa_runner.data.pixels import is_deep, normalised_pixels
-from fa_runner.data.positions import vocabulary_size, with_ignored
-from fa_runner.data.samples import Source, Streamed, gather
-from fa_runner.data.targets import InputForm, encode_targets
+from fa_runner.data.images.decode import is_deep, normalised_pixels
+from fa_runner.data.source import Source, Streamed, gather
+from fa_runner.data.targets import InputForm, encode_targets, vocabulary_size, with_ignored
 from fa_runner.errors import SetupError
 from fa_runner.streams import seed_global_streams
 
@@ -31,7 +30,7 @@ _COMPARED = 100  # samples are read twice, to see whether they change
 
 def from_torch(
     built: Any,
-    origin: str,
+    title: str,
     holdout: Holdout = Holdout(),  # noqa: B008
     *,
     task: str = "auto",
@@ -40,11 +39,11 @@ def from_torch(
     model_reads: Sequence[str] = (),
 ) -> Source:
     """`built` is one data set, a (train, test) pair, or a mapping with train, test and val."""
-    given = _splits(built, origin)
-    steady = given | {"train": _steady_training_set(given, holdout, origin)}
+    given = _splits(built, title)
+    steady = given | {"train": _steady_training_set(given, holdout, title)}
     kept = holdout.kept_rows({split: len(dataset) for split, dataset in steady.items()})
     scans = {
-        split: _scan(dataset, kept[split], f"the {split} set of {origin}")
+        split: _scan(dataset, kept[split], f"the {split} set of {title}")
         for split, dataset in steady.items()
     }
     train, first = scans["train"], _as_tensor(steady["train"][0][0])
@@ -57,11 +56,11 @@ def from_torch(
         kind, len(first) * (kind in ("tokens", "sequence")), model_reads, names_classes
     )
     labels = {split: scan.targets for split, scan in scans.items()}
-    targets = encode_targets(labels, task, origin, ignore_label, form)
+    targets = encode_targets(labels, task, title, ignore_label, form)
     scans |= {split: scans[split].only(rows) for split, rows in targets.rows.items()}
     if not targets.per_position and _changes(given["train"], part=1):
         raise SetupError(
-            f"The targets of {origin} change from one reading to the next, which only those of a "
+            f"The targets of {title} change from one reading to the next, which only those of a "
             "sequence's positions may. Give each sample one target."
         )
 
@@ -71,7 +70,7 @@ def from_torch(
         fixed = None if targets.per_position else values
         convert = partial(with_ignored, ignore_label=ignore_label) if targets.classes else _as_row
         adapted = _Adapted(
-            dataset, scan.rows.tolist(), fixed, convert, f"the {split} set of {origin}"
+            dataset, scan.rows.tolist(), fixed, convert, f"the {split} set of {title}"
         )
         identity = hashlib.sha256(values.numpy().tobytes() + scan.digests.numpy().tobytes())
         return Streamed(adapted, identity.digest(), workers, values, scan.digests, scan.inputs)
@@ -80,28 +79,28 @@ def from_torch(
     return gather(
         {split: streamed(split, dataset) for split, dataset in given.items()},
         targets.classes,
-        origin,
+        title,
         notes=targets.notes,
-        vocabulary=_vocabulary(bounds, targets.per_position, origin) if tokens else None,
+        vocabulary=_vocabulary(bounds, targets.per_position, title) if tokens else None,
         target_shape=targets.shape,
         per_position=targets.per_position,
-        groups=_groups(given, scans, holdout.group, origin),
+        groups=_groups(given, scans, holdout.group, title),
         steady=None if steady["train"] is given["train"] else streamed("train", steady["train"]),
     )
 
 
-def _splits(built: Any, origin: str) -> dict[str, Any]:
+def _splits(built: Any, title: str) -> dict[str, Any]:
     if isinstance(built, tuple) and len(built) == 2 and not isinstance(built[0], Tensor):
         built = {"train": built[0], "test": built[1]}
     given = dict(built) if isinstance(built, Mapping) else {"train": built}
     given = {split: dataset for split, dataset in given.items() if dataset is not None}
     if "train" not in given or not set(given) <= {"train", "val", "test"}:
-        raise SetupError(f"{origin} must give train, and may give test and val; not {list(given)}.")
+        raise SetupError(f"{title} must give train, and may give test and val; not {list(given)}.")
     for split, dataset in given.items():
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
-            raise SetupError(f"The {split} set of {origin} must have a length above 0, and items.")
+            raise SetupError(f"The {split} set of {title} must have a length above 0, and items.")
         if not isinstance(dataset[0], tuple | list) or len(dataset[0]) < 2:
-            raise SetupError(f"The items of the {split} set of {origin} must be (input, target).")
+            raise SetupError(f"The items of the {split} set of {title} must be (input, target).")
     return given
 
 
@@ -116,13 +115,13 @@ def _changes(dataset: Any, part: int | None = None, seeds: tuple[int, int] = (0,
     return readings[0] != readings[1]
 
 
-def _steady_training_set(given: Mapping[str, Any], holdout: Holdout, origin: str) -> Any:
+def _steady_training_set(given: Mapping[str, Any], holdout: Holdout, title: str) -> Any:
     """The training set without its random transform, if it can borrow a held-out set's."""
     train, held_out = given["train"], [split for split in ("test", "val") if split in given]
     for split in held_out:
         if _changes(given[split]):
             raise SetupError(
-                f"The {split} set of {origin} changes from one reading to the next, so its score "
+                f"The {split} set of {title} changes from one reading to the next, so its score "
                 "would depend on chance. Give test and val no random transform."
             )
     if not _changes(train):
@@ -132,12 +131,12 @@ def _steady_training_set(given: Mapping[str, Any], holdout: Holdout, origin: str
             return borrowing
     if len(held_out) < 1 + bool(holdout.val):
         raise SetupError(
-            f"{origin} has a random transform, which held-out samples must not meet. Return "
+            f"{title} has a random transform, which held-out samples must not meet. Return "
             "{'train': ..., 'val': ..., 'test': ...}, with that transform in train alone."
         )
     if _changes(train, seeds=(0, 0)):
         raise SetupError(
-            f"The train set of {origin} draws from a generator that no seed reaches, so a run "
+            f"The train set of {title} draws from a generator that no seed reaches, so a run "
             "could not be repeated. Use the global generator of torch, NumPy or random."
         )
     return train
@@ -212,7 +211,7 @@ def _checked(inputs: Tensor, shape: torch.Size | None, row: int, name: str) -> T
 
 
 def _groups(
-    given: Mapping[str, Any], scans: Mapping[str, _Scan], group: str | int, origin: str
+    given: Mapping[str, Any], scans: Mapping[str, _Scan], group: str | int, title: str
 ) -> dict[str, np.ndarray] | None:
     """From an attribute that lists each item's group."""
     attribute = "groups" if group == AUTOMATIC else str(group)
@@ -223,7 +222,7 @@ def _groups(
         names = np.asarray(getattr(dataset, attribute, ()))
         if names.shape != (len(dataset),):
             raise SetupError(
-                f"Each split of {origin} needs an attribute '{attribute}' that lists the group of "
+                f"Each split of {title} needs an attribute '{attribute}' that lists the group of "
                 "each item. Set dataset.group to another name, or to none."
             )
         return names
@@ -234,9 +233,9 @@ def _groups(
     return {split: listed(given[split])[scan.rows.numpy()] for split, scan in scans.items()}
 
 
-def _vocabulary(inputs: Any, per_position: bool, origin: str) -> int | None:
+def _vocabulary(inputs: Any, per_position: bool, title: str) -> int | None:
     try:
-        return vocabulary_size(inputs, origin)
+        return vocabulary_size(inputs, title)
     except SetupError:
         if per_position:
             raise

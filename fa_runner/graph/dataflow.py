@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fa_runner.graph.operations import LOOKUPS
 from fa_runner.layers.base import Layer
-from fa_runner.layers.interception import Interception
+from fa_runner.layers.functional.interception import Interception
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Call:
     """One call of a function, known by the module that returned last before it."""
 
     after: str
-    anchors: tuple[nn.Module, ...] = field(repr=False)  # what `after` names
+    preceding: tuple[nn.Module, ...] = field(repr=False)  # what `after` names
     visit: int  # which return of it, from 1
     visits: int
     function: str | None  # None is that return itself, of a weight that has no module of its own

@@ -1,6 +1,6 @@
 """One forward pass that leaves no trace, and reads the model's structure from autograd's graph."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from graphlib import TopologicalSorter
@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, first_line
-from fa_runner.graph.accounting import account_for_parameters
-from fa_runner.graph.dataflow import Dataflow, Node
-from fa_runner.graph.operations import CUSTOM, operation_of
-from fa_runner.graph.recorder import Recorder
-from fa_runner.graph.steps import mark_steps, sequence_lengths
+from fa_runner.graph.dataflow import Dataflow, Node, upstream
+from fa_runner.graph.marks import Marker
+from fa_runner.graph.operations import CUSTOM, UNBINDING, operation_of
+from fa_runner.graph.weights import account_for_parameters
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.streams import separate_streams
@@ -72,11 +71,11 @@ def _flow(
     applied: set[str] = set()
     while True:
         with _as_in_training(model, evaluating):
-            recorder, output = _record(model, layers, example, left, applied)
-        flow = _read_graph(model, recorder, output, sequence_lengths(example))
+            marker, output = _record(model, layers, example, left, applied)
+        flow = _read_graph(model, marker, output, sequence_lengths(example))
         # Such a product reached the output, so it was no step in computing a weight after all.
         hidden = {name for node in flow.nodes for name in node.hidden_weights}
-        if not (missed := (hidden & recorder.weights.passed_over) - applied):
+        if not (missed := (hidden & marker.weights.passed_over) - applied):
             return flow
         applied |= missed
 
@@ -87,18 +86,18 @@ def _record(
     example: Any,
     left: Collection[str],
     applied: Collection[str],
-) -> tuple[Recorder, Any]:
+) -> tuple[Marker, Any]:
     with (
         calls.untouched(model),
         # The same structure, whatever was drawn before.
         separate_streams(next(model.parameters()).device, 0, "dry run"),
         _without_kept_graphs(model),
         torch.enable_grad(),
-        closing(Recorder(model, layers, left, applied)) as recorder,
+        closing(Marker(model, layers, left, applied)) as marker,
     ):
-        args, kwargs = recorder.mark_inputs(example)
+        args, kwargs = marker.mark_inputs(example)
         try:
-            with recorder:
+            with marker:
                 output = model(*args, **kwargs)
         except SetupError:
             raise
@@ -109,9 +108,9 @@ def _record(
                 f"{first_line(error)}"
             ) from error
         stored = calls.tensors_in([list(vars(module).values()) for module in model.modules()])
-        recorder.stored = [tensor.grad_fn for tensor in stored]
-    recorder.weights.finish(layers)
-    return recorder, output
+        marker.stored = [tensor.grad_fn for tensor in stored]
+    marker.weights.finish(layers)
+    return marker, output
 
 
 @contextmanager
@@ -154,7 +153,7 @@ def _without_kept_graphs(model: nn.Module) -> Iterator[None]:
                         vars(module)[name] = attributes[name]
 
 
-def _read_graph(model: nn.Module, recorder: Recorder, output: Any, lengths: set[int]) -> Dataflow:
+def _read_graph(model: nn.Module, marker: Marker, output: Any, lengths: set[int]) -> Dataflow:
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     ends = [tensor.grad_fn for tensor in calls.tensors_in(output) if tensor.grad_fn]
     if not ends:
@@ -174,7 +173,7 @@ def _read_graph(model: nn.Module, recorder: Recorder, output: Any, lengths: set[
     nodes: dict[Any, Node] = {}
     order = TopologicalSorter({key: [s for s, _ in sources] for key, sources in edges.items()})
     for function in order.static_order():
-        node = nodes[function] = recorder.marks.get(function) or Node(operation_of(function))
+        node = nodes[function] = marker.marks.get(function) or Node(operation_of(function))
         if node.operation == f"{CUSTOM}CheckpointFunctionBackward":
             raise SetupError("Re-entrant checkpointing hides layers. Pass use_reentrant=False.")
         node.shape, node.index = output_shape(function), selected_index(function)
@@ -185,20 +184,53 @@ def _read_graph(model: nn.Module, recorder: Recorder, output: Any, lengths: set[
             node.slots.append(slot)
             nodes[source].users.append(node)
     vectors = {n for n, p in model.named_parameters() if sum(s > 1 for s in p.shape) <= 1}
-    recorder.functions.finish(lengths)
+    marker.functions.finish(lengths)
     account_for_parameters(list(nodes.values()), vectors)
-    mark_steps(
-        [node for key, node in recorder.marks.items() if key in nodes], recorder.called, lengths
-    )
-    aside = [function for function in recorder.made if function and function not in nodes]
-    kept = [*ends, *recorder.stored, *(source for it in aside for source, _ in it.next_functions)]
+    mark_steps([node for key, node in marker.marks.items() if key in nodes], marker.called, lengths)
+    aside = [function for function in marker.made if function and function not in nodes]
+    kept = [*ends, *marker.stored, *(source for it in aside for source, _ in it.next_functions)]
     return Dataflow(
         nodes=list(nodes.values()),
         outputs=[nodes[end] for end in ends],
         output_shape=tuple(output.shape) if isinstance(output, Tensor) else None,
         returned=[tuple(tensor.shape) for tensor in calls.tensors_in(output)],
-        called=list(recorder.called),
+        called=list(marker.called),
         vectors=vectors,
-        interception=recorder.weights.interception,
+        interception=marker.weights.interception,
         kept={nodes[function] for function in kept if function in nodes},
     )
+
+
+def sequence_lengths(example: Any) -> set[int]:
+    """Either of the first two axes may be time, in features or in tokens."""
+    return {
+        size
+        for tensor in calls.tensors_in(example)
+        if tensor.ndim > 1 + tensor.is_floating_point()
+        for size in tensor.shape[:2]
+    }
+
+
+def mark_steps(nodes: list[Node], called: Mapping[Layer, int], lengths: set[int]) -> None:
+    """`nodes` are in the order of their making, and `called` counts each layer's calls."""
+    for layer, times in called.items():
+        rows = layer.channel_axis == -1 and len(layer.input_shape or ()) == 2
+        if not (layer.steps or layer.time_major) and rows and times > 1 and times in lengths:
+            layer.steps = _direction([node for node in nodes if node.layer is layer], times)
+
+
+def _direction(uses: list[Node], length: int) -> int:
+    """From the position that the earliest call to read any has read."""
+    for use in uses:
+        before = upstream([use], _picks)
+        read = {node.index for node in before if node.index is not None}
+        for node in (node for node in (use, *before) if not _picks(node)):
+            edges = zip(node.inputs, node.slots, strict=True)
+            read |= {slot for source, slot in edges if source.operation in UNBINDING}
+        if read:
+            return 1 if 0 in read or not read & {-1, length - 1} else -1
+    return 1
+
+
+def _picks(node: Node) -> bool:
+    return node.index is not None or node.operation in UNBINDING

@@ -1,1 +1,1 @@
-"""What puts a rule to work on a model, with one path for each family of rules."""
+"""What puts a rule to work on a model, with one family for each family of rules."""

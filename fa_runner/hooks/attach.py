@@ -11,19 +11,18 @@ from torch import Tensor, nn
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.graph.dataflow import Dataflow
 from fa_runner.graph.dry_run import dry_run
-from fa_runner.hooks.attached import AttachedRule
-from fa_runner.hooks.boundary import has_rule
-from fa_runner.hooks.circuit import family_of
+from fa_runner.hooks.attached import AttachedRule, drop_own_prediction
+from fa_runner.hooks.families.registry import family_of
 from fa_runner.hooks.guards import SHARDED
-from fa_runner.hooks.late_checks import LateChecks
-from fa_runner.hooks.own_prediction import drop_own_prediction
 from fa_runner.hooks.padding import attention_mask
+from fa_runner.hooks.pass_hooks import has_rule
+from fa_runner.hooks.state import LateChecks
 from fa_runner.layers.calls import tensors_in
 from fa_runner.layers.discovery import find_layers
 from fa_runner.planning.assignment import Assignment, Mode, make_rule
-from fa_runner.planning.notes import inner_note
 from fa_runner.planning.plan import Plan, make_plan
 from fa_runner.planning.tap_search import UnclearBatchAxis
+from fa_runner.planning.wiring import inner_note
 from fa_runner.torch_compat import is_sharded
 
 
@@ -64,10 +63,10 @@ def attach(
 
     # What may use backprop needs no hooks, and keeps PyTorch's own kernels.
     left = {name for name in names if assignment.is_named(name) and assignment[name].transports}
-    found, exposures = find_layers(model, left)
-    openings: list[Any] = list(exposures)
-    for exposure in exposures:
-        exposure.install()
+    found, unfused_modules = find_layers(model, left)
+    installed: list[Any] = list(unfused_modules)
+    for unfused in unfused_modules:
+        unfused.install()
 
     def plan_for(inputs: Any) -> Plan:
         flow, names = dry_run(model, found, inputs, left), None if taps is None else _names(taps)
@@ -83,12 +82,14 @@ def attach(
         if inner is None and taps is None and (note := inner_note(plan)):
             advice = f"Say inner='{assignment.inner.name}' if that is meant, or name the taps."
             warnings.warn(f"{note} {advice}", stacklevel=2)
-        openings.insert(0, plan.flow.interception)
+        installed.insert(0, plan.flow.interception)
         plan.flow.interception.install()
-        return AttachedRule(model, plan, openings, seed=seed, bias_fraction_bits=bias_fraction_bits)
+        return AttachedRule(
+            model, plan, installed, seed=seed, bias_fraction_bits=bias_fraction_bits
+        )
     except BaseException:
-        for opening in openings:
-            opening.remove()
+        for handle in installed:
+            handle.remove()
         raise
 
 

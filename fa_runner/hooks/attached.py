@@ -1,8 +1,11 @@
 """A rule at work on a model: the handle that `attach` returns."""
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -10,16 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, listing
-from fa_runner.hooks.boundary import Boundary
-from fa_runner.hooks.circuit import Circuit
+from fa_runner.hooks.context import Context, Family
+from fa_runner.hooks.families.registry import Families
 from fa_runner.hooks.fixed_point import FixedPointBiases
 from fa_runner.hooks.loss.reader import StandardLoss
-from fa_runner.hooks.passes import NOTHING, Given, LossFunction, PassState, Probe
-from fa_runner.hooks.path import Board, Path
+from fa_runner.hooks.observer import PassObserver
+from fa_runner.hooks.pass_hooks import PassHooks
+from fa_runner.hooks.state import NOTHING, Given, LossFunction, Phase, Probe
 from fa_runner.layers import calls
-from fa_runner.layers.exposed import ExposedForward
-from fa_runner.planning.plan import Plan
-from fa_runner.planning.wiring_table import Wire, describe_wiring
+from fa_runner.layers.base import Layer
+from fa_runner.layers.calls import ForwardWrap, wrappers_of
+from fa_runner.layers.fused.unfuse import UnfusedForward
+from fa_runner.planning.plan import Plan, name_the_output
+from fa_runner.planning.wiring import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
 from fa_runner.store.migrate import migrated_rule_state
 from fa_runner.torch_compat import next_serial_number
@@ -28,32 +34,34 @@ Indices = Tensor | Sequence[int] | None
 
 
 class AttachedRule:
-    """What docs/python.md does not name serves the rest of this package, and may change."""
+    """The only way in to the hooks. What docs/python.md does not name may change."""
 
     def __init__(
         self,
         model: nn.Module,
         plan: Plan,
-        exposures: list[ExposedForward],
+        unfused_modules: list[UnfusedForward],
         *,
         seed: int,
         bias_fraction_bits: int | None,
     ) -> None:
-        self.model, self.plan = model, plan
-        self.name = plan.assignment.default.name
-        self._state = PassState()
-        self.board = Board(model, plan, self._state, seed)
-        self.circuit = Circuit(self.board)
+        self.model, self._plan = model, plan
+        self.name, self.owns_pass = plan.assignment.default.name, plan.assignment.default.owns_pass
+        # What the dry run has found.
+        self.flow, self.readout, self.layers = plan.flow, plan.readout, plan.layers
+        self.taps, self.output_layers = list(plan.taps), plan.output_layers
+        self._context = Context(model, plan, seed)
+        self._state, self._families = self._context.state, Families(self._context)
         self.sums_biases_exactly = bias_fraction_bits is not None
         self._biases = None
         if bias_fraction_bits is not None:
             self._biases = FixedPointBiases(plan, bias_fraction_bits, self._state)
-        self._boundary = Boundary(self.board, self.circuit)
+        self._pass_hooks = PassHooks(self._context, self._families)
         self._handles: list[Any] = [
-            *exposures,
-            *self.circuit.install(),
+            *unfused_modules,
+            *self._families.install(),
             *(self._biases.install() if self._biases else []),
-            *self._boundary.install(),
+            *self._pass_hooks.install(),
         ]
         for parameter in plan.frozen:
             parameter.grad = None
@@ -62,61 +70,82 @@ class AttachedRule:
     @property
     def feedback(self) -> Mapping[str, Tensor]:
         """The live feedback tensors, by layer or by tap. Write to them in place."""
-        self.circuit.follow_model()
-        named = self.circuit.feedback.items()
+        self._families.follow_model()
+        named = self._families.feedback.items()
         return MappingProxyType({name: link.matrix.detach() for name, link in named})
 
     @property
     def wiring(self) -> list[Wire]:
         """Which signal each layer gets."""
-        return describe_wiring(self.model, self.plan)
+        return describe_wiring(self.model, self._plan)
 
     @property
     def output_shape(self) -> tuple[int, ...] | None:
         """For the example. None unless the model returns one tensor."""
-        return self.plan.flow.output_shape
-
-    @property
-    def output_layers(self) -> list[str]:
-        return self.plan.output_layers
+        return self.flow.output_shape
 
     @property
     def has_unreached_layers(self) -> bool:
-        return self.plan.flow.may_skip or len(self.plan.layers) > len(self.plan.flow.called)
+        return self.flow.may_skip or len(self.layers) > len(self.flow.called)
 
     @property
     def has_own_prediction(self) -> bool:
-        return self.plan.assignment.default.has_own_prediction()
+        return self._plan.assignment.default.has_own_prediction()
 
     @property
     def suits_wrappers(self) -> bool:
         """Whether all gradients come from one backward pass, as DistributedDataParallel needs."""
-        return not any(rule.owns_pass or rule.update_in_forward for rule in self.circuit.paths)
+        return not any(rule.owns_pass or rule.update_in_forward for rule in self._families.by_rule)
+
+    @property
+    def reads_loss(self) -> bool:
+        rules = self._families.by_rule
+        return any((rule.tapped and rule.reads_loss) or rule.owns_pass for rule in rules)
+
+    def kfac_obstacle(self) -> str | None:
+        """Why K-FAC cannot precondition these gradients, if it cannot."""
+        if self.readout is None:
+            return f"K-FAC needs the logits, from attach. {name_the_output(self.flow)}"
+        return next(filter(None, (r.kfac_obstacle() for r in self._plan.assignment.rules())), None)
+
+    def working_memory(self, samples: int) -> dict[str, int]:
+        """The bytes that training on so many samples adds to `state_dict()`, by what they hold."""
+        outputs, needs = math.prod((self.output_shape or ())[1:]), dict[str, int]()
+        for rule in self._families.by_rule:
+            needs |= rule.working_memory(samples, outputs, self._plan.relaying_layers(rule))
+        return needs
+
+    def observer(self) -> PassObserver:
+        return PassObserver(self._context)
+
+    def weights_and_feedback(self) -> dict[Layer, tuple[Tensor, Tensor]]:
+        """Each W beside the matrix that stands in its place in the backward pass."""
+        return self._families.weights_and_feedback()
 
     def needed_modules(self) -> set[str] | None:
         """Those that every pass has to reach. None if it has to start from the input."""
-        if self.plan.assignment.default.owns_pass:
+        if self._plan.assignment.default.owns_pass:
             return None
-        return {tap.port.module for tap in self.plan.taps}
+        return {tap.port.module for tap in self._plan.taps}
 
     def hidden_weights(self) -> set[Tensor]:
         """With their Kolen-Pollack twins, which an optimizer has to treat exactly alike."""
-        layers = (layer for layer in self.plan.layers if layer.name not in self.output_layers)
+        layers = (layer for layer in self.layers if layer.name not in self.output_layers)
         hidden = {layer.weight_parameters()[0] for layer in layers}
         return hidden | {matrix for matrix, weight in self.twins().items() if weight in hidden}
 
     def twins(self) -> dict[Tensor, Tensor]:
         """Each learned matrix that takes a weight's gradient, with that weight."""
-        learned = (link for link in self.circuit.links if link.matrix.requires_grad)
+        learned = (link for link in self._families.links if link.matrix.requires_grad)
         return {link.matrix: link.layer.weight for link in learned if link.layer}
 
     def tensors(self) -> list[Tensor]:
         """The feedback and the heads: the very objects that a pass reads."""
-        self.circuit.follow_model()
-        links = (tensor for f in self.circuit.links for tensor in (f.matrix, *f.state.values()))
+        self._families.follow_model()
+        links = (tensor for f in self._families.links for tensor in (f.matrix, *f.state.values()))
         return [
             *links,
-            *(tensor for path in self.circuit.paths.values() for tensor in path.tensors()),
+            *(tensor for family in self._families.by_rule.values() for tensor in family.tensors()),
         ]
 
     @property
@@ -127,23 +156,23 @@ class AttachedRule:
     @property
     def loss_scale(self) -> float | Tensor:
         """The factor on a mean loss. It counts only where the loss cannot be read."""
-        stated = self.board.losses.reader.stated_scale
+        stated = self._context.losses.reader.stated_scale
         return 1.0 if stated is None else stated
 
     @loss_scale.setter
     def loss_scale(self, scale: float | Tensor) -> None:
-        self.board.losses.reader.stated_scale = scale
+        self._context.losses.reader.stated_scale = scale
 
     def set_trainer_scale(self, scale: float | Tensor) -> None:
         """The factor that a callback's trainer puts on the loss, on top of `loss_scale`."""
-        self.board.losses.reader.trainer_scale = scale
+        self._context.losses.reader.trainer_scale = scale
 
     def serve_runner(self, loss: StandardLoss | None) -> None:
         """In fa-run the loss is a mean that sees only the logits. A built-in one is not read."""
-        self._state.in_runner, self.loss_scale = True, 1.0
-        self.board.losses.reader.declared = loss
-        if not self.plan.assignment.default.owns_pass:
-            self._boundary.unseen_passes.remove()
+        self._context.in_runner, self.loss_scale = True, 1.0
+        self._context.losses.reader.declared = loss
+        if not self._plan.assignment.default.owns_pass:
+            self._pass_hooks.unseen_passes.remove()
 
     def set_targets(
         self, targets: Tensor, indices: Indices = None, mask: Tensor | None = None
@@ -153,7 +182,7 @@ class AttachedRule:
         if rows is not None and len(rows) != len(targets):
             raise ValueError(f"There are {len(targets)} targets, but {len(rows)} indices.")
         if mask is not None:
-            mask = torch.as_tensor(mask, device=self.board.reference.device).bool()
+            mask = torch.as_tensor(mask, device=self._context.reference.device).bool()
             if mask.ndim != 2 or len(mask) != len(targets):
                 raise ValueError(
                     f"The mask must have the shape ({len(targets)}, positions), "
@@ -193,9 +222,9 @@ class AttachedRule:
         state.offered = state.offered._replace(loss_fn=loss_fn)
         network = self.model if through is None else through
         plain = state.paused or not self._handles
-        train = Path.train if plain else type(self.circuit.main).train
+        train = Family.train if plain else type(self._families.main).train
         try:
-            output, loss = train(self.circuit.main, calls.caller(network), x)
+            output, loss = train(self._families.main, calls.caller(network), x)
         finally:
             state.offered = state.standing
         if through is None and not state.probing:
@@ -204,12 +233,12 @@ class AttachedRule:
 
     def predict(self, x: Any) -> Any:
         """The model's output, unless the rule has a way of its own to predict."""
-        return self.circuit.main.predict(calls.caller(self.model), x)
+        return self._families.main.predict(calls.caller(self.model), x)
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """Learned feedback and heads, which an optimizer has to step."""
-        self.circuit.follow_model()
-        return iter(self.circuit.parameters().values())
+        """OptimizerSync feedback and heads, which an optimizer has to step."""
+        self._families.follow_model()
+        return iter(self._families.parameters().values())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -217,10 +246,10 @@ class AttachedRule:
         self._freeze(False)
         first = next_serial_number()
         try:
-            with self._state.having(paused=True):
+            with self._state.having(phase=Phase.PAUSED):
                 yield
         finally:
-            self._state.makers.add(first)
+            self._context.makers.add(first)
             self._freeze(not self._state.paused)
 
     @contextmanager
@@ -229,7 +258,7 @@ class AttachedRule:
         state, saved = self._state, {key: v.clone() for key, v in self.state_dict().items()}
         probe = Probe(inputs)
         try:
-            changed = {"probing": True, "probe": probe}
+            changed = {"probe": probe, "latest": replace(state.latest, called=Counter())}
             # Restoring the random streams gives every probe the same dropout masks.
             with (
                 state.having(**vars(state) | changed),
@@ -249,11 +278,11 @@ class AttachedRule:
 
     def synchronize(self) -> None:
         """In a distributed run, call this on every rank after each epoch. F3 needs it."""
-        for rule in self.circuit.paths:
+        for rule in self._families.by_rule:
             rule.synchronize()
 
     def state_dict(self) -> dict[str, Tensor]:
-        parts = self.circuit.stateful().items()
+        parts = self._families.stateful().items()
         return {f"{name}/{k}": v for name, part in parts for k, v in part.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -262,7 +291,7 @@ class AttachedRule:
             raise SetupError(
                 f"The state is of another rule, model or taps=[...]: {listing(differing)} differ."
             )
-        for name, part in self.circuit.stateful().items():
+        for name, part in self._families.stateful().items():
             part.load_state_dict({key: state[f"{name}/{key}"] for key in part.state_dict()})
 
     def __repr__(self) -> str:
@@ -271,7 +300,7 @@ class AttachedRule:
 
     def _freeze(self, frozen: bool) -> None:
         if self._handles:
-            for parameter in self.plan.frozen:
+            for parameter in self._plan.frozen:
                 parameter.requires_grad_(not frozen)
 
 
@@ -281,3 +310,35 @@ def require_attached(rule: object, taker: str) -> None:
             f"{taker} takes what attach returns, not a {type(rule).__name__}. "
             'For backprop, give it fa_runner.attach(model, "BP", example=x).'
         )
+
+
+class OwnPrediction:
+    """From now on `model(x)` is `rule.predict(x)`. The rule stays paused, and trains nothing."""
+
+    def __init__(self, rule: AttachedRule) -> None:
+        self._rule, self._is_predicting = rule, False
+        self.obstacle: str | None = None  # why it cannot predict, if it cannot
+        rule._state.phase = Phase.PAUSED
+        self._visit = ForwardWrap(rule.model, self._predict)
+
+    def remove(self) -> None:
+        self._visit.remove()
+        self._rule.remove()
+
+    def _predict(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_predicting:  # the rule's own calls of the model
+            return forward(*args, **kwargs)
+        if self.obstacle:
+            raise SetupError(self.obstacle)
+        self._is_predicting = True
+        try:
+            return self._rule.predict(kwargs or (args[0] if len(args) == 1 else args))
+        finally:
+            self._is_predicting = False
+
+
+def drop_own_prediction(model: nn.Module) -> None:
+    """A loaded model can take a rule like any other."""
+    for wrapper in list(wrappers_of(model)):
+        if isinstance(owner := getattr(wrapper, "__self__", None), OwnPrediction):
+            owner.remove()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fa_runner.errors import SetupError, listing
 from fa_runner.graph.dataflow import upstream
-from fa_runner.hooks.passes import PassState
+from fa_runner.hooks.state import PassState
 from fa_runner.layers.base import Layer
 from fa_runner.layers.watch import Listener, Watcher
 from fa_runner.planning.plan import Plan

@@ -1,13 +1,24 @@
 """Noticing when the model stops being the one that the dry run saw."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fa_runner.hooks.path import Board
-from fa_runner.layers.advice import accept_backprop
-from fa_runner.layers.calls import tensors_in
-from fa_runner.torch_compat import children, is_sharded
+from fa_runner.errors import accept_backprop
+from fa_runner.graph.operations import CUSTOM, LOOKUPS, MIXING, PRODUCTS, operation_of
+from fa_runner.hooks.context import Context
+from fa_runner.hooks.state import Maker, Phase
+from fa_runner.layers.calls import alias, tensors_in
+from fa_runner.torch_compat import (
+    backward_number,
+    backward_roots,
+    children,
+    is_sharded,
+    output_shape,
+    serial_number,
+)
 
 SHARDED = (
     "FSDP is not supported: it replaces the weights that the rule has to see. "
@@ -15,9 +26,9 @@ SHARDED = (
 )
 
 
-class Guards:
-    def __init__(self, board: Board) -> None:
-        model, plan, self._state = board.model, board.plan, board.state
+class ModelChangeGuard:
+    def __init__(self, context: Context) -> None:
+        model, plan, self._state = context.model, context.plan, context.state
         self._modules = [(n, m, type(m), dict(children(m))) for n, m in model.named_modules()]
         read = {name for node in plan.flow.nodes for name in node.reads}
         accounted = {parameter for name, parameter in model.named_parameters() if name in read}
@@ -46,7 +57,7 @@ class Guards:
                 )
 
     def end_pass(self, output: Any) -> None:
-        called = self._state.called
+        called = self._state.latest.called
         if late := [ly for ly in self._unplanned if ly in called and ly.weight.requires_grad]:
             reached = _leaves(output)
             for layer in (layer for layer in late if layer.weight not in reached):
@@ -78,3 +89,173 @@ def _leaves(output: Any) -> set[Tensor]:
             seen.add(function)
             pending += [source for source, _ in function.next_functions]
     return {function.variable for function in seen if hasattr(function, "variable")}
+
+
+_COMPILED = f"{CUSTOM}CompiledFunctionBackward"
+
+
+class _Value(NamedTuple):
+    """What a node's result is made of."""
+
+    weights: frozenset[Tensor] = frozenset()
+    is_activation: bool = False  # a weight has been applied to data
+    is_seen: bool = False  # in a call of the model
+
+
+_CONSTANT, _SEEN = _Value(), _Value(is_activation=True, is_seen=True)
+
+
+class UnseenPassGuard:
+    def __init__(self, context: Context) -> None:
+        plan, self._state, self._context = context.plan, context.state, context
+        self._name = plan.assignment.default.name
+        idle = all(rule.transports or rule.freezes for rule in plan.assignment.rules())
+        layers = [] if idle else plan.detached_layers()
+        self._weights = list({p: None for layer in layers for p in layer.weight_parameters()})
+        self._handles: list[Any] = []
+        self._hooked_as = self._searched = -1
+
+    def install(self) -> list[Any]:
+        self._hooked_as = id(self)
+        trained = (weight for weight in self._weights if weight.requires_grad)
+        self._handles = [weight.register_hook(self._at_gradient) for weight in trained]
+        return [self]
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def follow_copy(self) -> None:
+        """A deep copy of a tensor has none of its hooks."""
+        if self._handles and self._hooked_as != id(self):
+            self.install()
+
+    def _at_gradient(self, gradient: Tensor) -> None:
+        state = self._state
+        if self._searched == backward_number() or state.phase is not Phase.IDLE or state.probing:
+            return
+        if torch.compiler.is_compiling():
+            return
+        self._searched = backward_number()
+        sources, seen = self._unseen_part()
+        operations = {node: operation_of(node) for node in sources}
+        if any(map(_may_mix, operations.values())) and self._has_pass(sources, operations, seen):
+            raise RuntimeError(
+                f"A gradient came from a pass that {self._name} did not see, so it is backprop's. "
+                "A traced, scripted or exported copy of the model has no hooks, nor has a function "
+                "of its weights. Call model(x); or if backprop is meant, use rule.paused()."
+            )
+
+    def _unseen_part(self) -> tuple[dict[Any, list[Any]], set[Any]]:
+        """Each of its nodes with their sources, and the nodes of the model's that it reads."""
+        sources: dict[Any, list[Any]] = {}
+        seen, pending = set(), backward_roots()
+        while pending:
+            node = pending.pop()
+            if node in sources or node in seen:
+                continue
+            maker = self._context.makers.of(node)
+            if maker is Maker.OBSERVATION:
+                raise RuntimeError(
+                    f"{self._name} sends a gradient through network.observe, which has no taps, so "
+                    "it is backprop's. Learn from network.run, and detach what was observed."
+                )
+            below = [] if maker is Maker.MODEL else [s for s, _ in node.next_functions if s]
+            if maker is None and not (self._context.compiled and operation_of(node) == _COMPILED):
+                sources[node] = below
+            else:
+                seen.add(node)
+            pending += below
+        return sources, seen
+
+    def _has_pass(
+        self, sources: dict[Any, list[Any]], operations: dict[Any, str], seen: set[Any]
+    ) -> bool:
+        guarded, values = set(self._weights), dict.fromkeys(seen, _SEEN)
+        for node in (node for node in sources if hasattr(node, "variable")):
+            weight = node.variable
+            values[node] = _Value(frozenset([weight])) if weight in guarded else _CONSTANT
+        # Between compiled graphs a rule's own nodes are unmarked, and only a weight's use tells.
+        strict = not self._context.compiled
+        for node in sorted(sources.keys() - values.keys(), key=serial_number):
+            operands = [values.get(source, _CONSTANT) for source in sources[node]]
+            active = [value for value in operands if value.is_activation]
+            bare = [value.weights for value in operands if value.weights and value not in active]
+            weights = frozenset[Tensor]().union(*(value.weights for value in operands))
+            operation, sides = operations[node], [n for n in output_shape(node) if n > 1]
+            applies = operation in LOOKUPS or (operation in PRODUCTS and len(bare) == 1)
+            if _may_mix(operation):
+                unseen = strict and any(not value.is_seen for value in active)
+                if active and not weights <= frozenset().union(*(v.weights for v in active)):
+                    return True  # a signal passes a transposed weight
+                if unseen and not bare and math.prod(sides) > 1:
+                    return True  # or a frozen one
+                if strict and operation not in PRODUCTS and len(weights) > 1:
+                    return True  # a fused or scripted part of a network
+                if strict and applies and not seen and len(sides) > 1:
+                    return True  # a layer, in a loss that no call of the model has a part in
+            if active or applies:
+                values[node] = _Value(
+                    weights, True, bool(active) and all(v.is_seen for v in active)
+                )
+            else:  # a weight that is reduced to a vector no longer mixes features
+                values[node] = _Value(weights) if len(sides) > 1 else _CONSTANT
+        return False
+
+
+def _may_mix(operation: str) -> bool:
+    return operation in MIXING or operation.startswith((CUSTOM, "CppFunction"))
+
+
+class _Refusal(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, message: str) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+        ctx.message = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        raise RuntimeError(ctx.message)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *others: Tensor) -> Tensor:
+        ctx.others = len(others)
+        return alias(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * ctx.others
+
+
+@torch.compiler.disable
+def refusing(tensor: Tensor, message: str) -> Tensor:
+    """The same values, through which no gradient may pass."""
+    return _Refusal.apply(tensor, message) if tensor.is_floating_point() else tensor
+
+
+@torch.compiler.disable
+def refusing_inputs(output: Tensor, inputs: tuple[Tensor, ...], message: str) -> Tensor:
+    """The same output. A backward pass from it raises if it is meant to reach these inputs."""
+    if not output.is_floating_point():
+        return output
+    return _Tie.apply(output, *(refusing(tensor, message) for tensor in inputs))
+
+
+def refuse_second_derivative(name: str) -> None:
+    """Call this in a backward pass."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name}'s signal is no derivative, so the rule has no second one (create_graph=True). "
+            "Compute a gradient penalty, and its backward pass, under rule.paused()."
+        )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_runner.hooks.late_checks import LateChecks
-from fa_runner.hooks.path import Board
+from fa_runner.hooks.context import Context
+from fa_runner.hooks.state import LateChecks
 from fa_runner.layers.base import Layer
 from fa_runner.planning.taps import Tap
 
@@ -34,7 +34,7 @@ def attention_mask(kwargs: Mapping[str, Any], checks: LateChecks) -> Tensor | No
 
 
 def real_units(tap: Tap, shape: tuple[int, ...], mask: Tensor | None) -> Tensor | None:
-    """It broadcasts to the tapped tensor. None if that has no axis for the mask's positions."""
+    """The mask, laid out to broadcast to a tapped tensor. None if that lacks its positions."""
     if mask is None or len(shape) != 3:
         return None
     real = mask.movedim(0, tap.batch_axis)[..., None] if tap.sequence else mask[:, None]
@@ -53,31 +53,40 @@ def require_mask_fits(tap: Tap, tapped: Tensor, mask: Tensor | None, checks: Lat
         )
 
 
-def real_rows(layer: Layer, tensor: Tensor, board: Board) -> Tensor | None:
-    """The same for the input or the output of the layer's latest call."""
-    mask = board.state.taken.mask
+def real_rows(layer: Layer, tensor: Tensor, context: Context) -> Tensor | None:
+    """The mask, laid out for the input or the output of the layer's latest call."""
+    mask = context.state.latest.given.mask
     if mask is None:
         return None
-    return at_positions(layer, tensor.shape, mask, board, board.state.called[layer] - 1)
+    return at_positions(
+        layer, tensor.shape, mask, context.plan.samples, context.state.latest.called[layer] - 1
+    )
 
 
-def at_samples(layer: Layer, shape: torch.Size, values: Tensor, board: Board) -> Tensor | None:
-    """A value for each sample, to broadcast to a layer's input or output. None if none fits."""
+def at_samples(
+    layer: Layer, shape: torch.Size, values: Tensor, example: int | None
+) -> Tensor | None:
+    """A value for each sample, to broadcast to a layer's input or output. None if none fits.
+
+    `example` is the batch size of the dry run, which tells batch from time where they are equal.
+    """
     samples, sequence = len(values), layer.channel_axis == -1 and len(shape) == 3
     fits_second = sequence and shape[1] == samples
-    if fits_second and (shape[0] != samples or _is_time_first(layer, board.plan.samples)):
+    if fits_second and (shape[0] != samples or _is_time_first(layer, example)):
         return values[None, :, None]
     if len(shape) > 1 and shape[0] == samples:
         return values.view(-1, *[1] * (len(shape) - 1))
     if len(shape) == 2 and shape[0] % samples == 0:
-        return at_positions(layer, shape, values[:, None].expand(-1, shape[0] // samples), board, 0)
+        return at_positions(
+            layer, shape, values[:, None].expand(-1, shape[0] // samples), example, 0
+        )
     return None
 
 
 def at_positions(
-    layer: Layer, shape: torch.Size, mask: Tensor, board: Board, call: int
+    layer: Layer, shape: torch.Size, mask: Tensor, example: int | None, call: int
 ) -> Tensor | None:
-    """Likewise for values of the shape (batch, positions), in the layer's call of this number."""
+    """As `at_samples`, for values of the shape (batch, positions), in call number `call`."""
     samples, positions = mask.shape
     if layer.routed:
         return None
@@ -87,7 +96,7 @@ def at_positions(
         return None
     if len(shape) == 3:
         fitting = [m for m in (mask, mask.T) if m.shape == shape[:2]]
-        if len(fitting) == 2 and _is_time_first(layer, board.plan.samples):
+        if len(fitting) == 2 and _is_time_first(layer, example):
             return mask.T[..., None]
         return fitting[0][..., None] if fitting else None
     if layer.steps and shape[:-1] == (samples,):

@@ -10,8 +10,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from fa_runner.store.format import mean_angle
-from fa_runner.store.scoring import ACCURACY, LOSS, Metric, Scoring
+from fa_runner.store.format import ACCURACY, LOSS, Metric, Scoring, mean_angle
 
 _QUIET_SECONDS = 60  # between two lines of progress in a log
 _LONG_WIRING = 12

@@ -1,23 +1,30 @@
 """What makes a job the same as one that ran before, and the folder that it therefore has."""
 
+import inspect
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 import fa_runner
-from fa_runner.config.origin import result_of
+from fa_runner.config import instantiate
+from fa_runner.config.resolve import result_of
 from fa_runner.config.settings import Settings
+from fa_runner.config.sources import CONF
+from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
-from fa_runner.errors import SetupError
-from fa_runner.jobs.no_effect import keys_without_effect
-from fa_runner.jobs.user_code import code_digests
+from fa_runner.errors import SetupError, listing
+from fa_runner.jobs.code_digest import code_digests
+from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
-from fa_runner.store.format import CHECKPOINT, RESULT, run_name
+from fa_runner.report.groups import grouped
+from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.runs import Run, earlier_result
-from fa_runner.training.starting_point import StartingPoint
+from fa_runner.training.setup.init_from import StartingPoint
 
 Result = dict[str, Any]
 
@@ -37,7 +44,7 @@ class Identity:
                 "data": {
                     "fingerprint": data.fingerprint,
                     "split": data.split_digest,
-                    "source": data.origin,
+                    "source": data.title,
                 },
                 "versions": {"fa-runner": fa_runner.__version__},
                 "code": code,
@@ -107,3 +114,38 @@ def _origin(start: StartingPoint, settings: Settings, code: Mapping[str, str]) -
         "weights may now compute something else."
     )
     return start.origin | {"warnings": [doubt]}
+
+
+def keys_without_effect(config: Mapping[str, Any], data: Data) -> list[str]:
+    rule = instantiate.locate("mode", config["mode"])
+    ignored = set(getattr(rule, "ignores", ()))
+    for ancestor in getattr(rule, "__mro__", ()):
+        if not ancestor.__module__.startswith("fa_runner.") and "__init__" in vars(ancestor):
+            ignored -= set(inspect.signature(ancestor.__init__).parameters)  # a user's may use it
+    for other in (config["mode"]["layers"] or {}).values():
+        ignored &= getattr(BUILT_IN.get(str(other).lower()), "ignores", set())
+    return sorted({f"mode.{option}" for option in ignored} | data.no_effect(config))
+
+
+def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
+    """For each job's idle keys that were typed, or that a file set though no job uses them."""
+    nowhere = set.intersection(*(set(keys) for _, keys in jobs))
+    found: dict[str, dict[str, None]] = {}
+    for job, keys in jobs:
+        typed = {override.partition("=")[0].lstrip("+") for override in job.overrides}
+        values = flatten(job.config)
+        for key in keys:
+            if key in typed or (key in nowhere and values.get(key) != _defaults().get(key)):
+                group = "mode" if key.startswith("mode.") else "dataset"
+                found.setdefault(key, {})[f"{group}={job.config[group]['name']}"] = None
+    return [
+        f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect with "
+        f"{listing(found[keys[0]])}."
+        for keys in grouped(found, lambda key: tuple(found[key]))
+    ]
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    written: Any = OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
+    return flatten(written)

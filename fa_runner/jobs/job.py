@@ -4,30 +4,35 @@ It does not train. Whoever does calls, between `with job` and its end: `begin`, 
 `resume`, then `stepped` after each step, and `complete` or `fail`.
 """
 
+import platform
+import secrets
+import time
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fa_runner.config.planned import Planned
+import fa_runner
 from fa_runner.config.settings import Settings
+from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
-from fa_runner.jobs.memory import peak_memory_mb
-from fa_runner.jobs.record import blank_result
-from fa_runner.jobs.saving import Schedule
+from fa_runner.jobs.machine import describe_device, peak_memory_mb
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import from_first_rank, rank, world_size
 from fa_runner.store.folder import RunFolder
-from fa_runner.store.format import CHECKPOINT, mean_angle
+from fa_runner.store.format import CHECKPOINT, FORMAT, mean_angle
 from fa_runner.store.runs import Run, earlier_result, read_metrics
-from fa_runner.training.assembly import Assembly
 from fa_runner.training.loop import Loop, Record
+from fa_runner.training.setup.assembly import Assembly
 
 
 class Job:
@@ -184,3 +189,59 @@ def _lacks_checkpoint(result: Record, folder: Path) -> bool:
     if result["status"] != "finished":
         return False
     return not (result["checkpoint_saved"] and (folder / CHECKPOINT).exists())
+
+
+def blank_result(identity: Identity, device: torch.device) -> dict[str, Any]:
+    config = identity.facts["config"]
+    scores = ("test_accuracy", "val_accuracy", "test_loss", "val_loss", "best_epoch")
+    return {
+        "format": FORMAT,
+        "status": "interrupted",
+        "error": "The run was stopped, or is still going.",
+        **{group: config[group]["name"] for group in ("mode", "dataset", "model")},
+        "seed": config["seed"],
+        "lr": config["lr"],
+        **dict.fromkeys((*scores, "seconds_per_epoch", "peak_memory_mb", "ended")),
+        "epochs": 0,
+        "angles": {},
+        "initial_angles": {},
+        "output_layers": [],
+        "wiring": [],
+        "checkpoint_saved": False,
+        "device": str(device),
+        "hardware": describe_device(device),
+        "threads": torch.get_num_threads(),
+        "ranks": world_size(),
+        "wandb_id": secrets.token_hex(8),
+        **identity.facts,
+        "versions": _versions(),
+    }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "torchvision", "hydra-core", "wandb")}
+    return {"fa-runner": fa_runner.__version__, "python": platform.python_version(), **libraries}
+
+
+_SAVING_SHARE = 0.01  # of the time, at most, goes to checkpoints within an epoch
+_STEPS_PER_VOTE = 16  # ranks have to agree on a checkpoint, and agreeing stalls a GPU
+
+
+class Schedule:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._took = seconds, 0.0
+        self._saved_at = time.monotonic()
+
+    def is_due(self, step: int, ends_epoch: bool) -> bool:
+        if not ends_epoch and world_size() > 1 and step % _STEPS_PER_VOTE:
+            return False
+        wait = self._seconds if ends_epoch else max(self._seconds, self._took / _SAVING_SHARE)
+        return from_first_rank(lambda: time.monotonic() - self._saved_at >= wait)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._saved_at = time.monotonic()
+        self._took = self._saved_at - began

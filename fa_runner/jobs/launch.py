@@ -1,29 +1,76 @@
 """Handing jobs to where they run: this process, or one of Hydra's launchers."""
 
 import base64
+import functools
+import itertools
+import os
 import pickle
 import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+import torch
+from filelock import BaseFileLock, FileLock, Timeout
 from omegaconf import DictConfig
 
 from fa_runner.config.hydra_compat import Hydra, HydrasLoop
 from fa_runner.config.overrides import quoted
-from fa_runner.config.planned import Planned
 from fa_runner.config.schema import checked
-from fa_runner.config.sweep import Sweep
+from fa_runner.config.sweep import Planned, Sweep
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.process import sigterm_interrupts
-from fa_runner.jobs.running import run_jobs
-from fa_runner.jobs.stacks import stacks_of
-from fa_runner.jobs.workers import Seating
+from fa_runner.jobs.train import run_jobs, stacks_of
 from fa_runner.ranks import from_first_rank, rank, world_size
 from fa_runner.store.runs import Run, earlier_result
-from fa_runner.training.datasets import load_data
+from fa_runner.training.setup.data import load_data
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class GpuSharing:
+    """Made by the command, and sent to each worker."""
+
+    locks: Path
+    visible: str | None
+
+    @classmethod
+    def here(cls, output_dir: str) -> "GpuSharing":
+        return cls(Path(output_dir, ".workers"), os.environ.get(_VISIBLE))
+
+    def assign(self, jobs: list[Planned]) -> list[Planned]:
+        """Gives this worker's GPU to the jobs that name none. CUDA must not have started."""
+        # submitit hides every GPU from the processes that it starts.
+        os.environ.pop(_VISIBLE, None)
+        if self.visible is not None:
+            os.environ[_VISIBLE] = self.visible
+        if (gpus := torch.cuda.device_count()) < 2:
+            return jobs
+        own = {"device": f"cuda:{_worker_number(self.locks)[0] % gpus}"}
+        return [
+            replace(job, config=job.config | own)
+            if job.config["device"] in ("auto", "cuda")
+            else job
+            for job in jobs
+        ]
+
+
+@functools.cache
+def _worker_number(locks: Path) -> tuple[int, BaseFileLock]:
+    """The cache holds the lock for as long as this process lives."""
+    locks.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count():
+        lock = FileLock(locks / str(number))
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            continue
+        break
+    return number, lock
 
 
 @dataclass
@@ -35,12 +82,12 @@ class _Task:
 
     import_path: list[str]
     brief: bool
-    seating: Seating | None
+    sharing: GpuSharing | None
 
     def __call__(self, composed: DictConfig) -> list[Run | None]:
         sys.path += [place for place in self.import_path if place not in sys.path]
         jobs = pickle.loads(zlib.decompress(base64.b64decode(composed.vars.planned)))
-        jobs = self.seating.seat(jobs) if self.seating else jobs
+        jobs = self.sharing.assign(jobs) if self.sharing else jobs
         with sigterm_interrupts():
             return run_jobs(jobs, Display(quiet=rank() > 0, brief=self.brief))
 
@@ -65,8 +112,8 @@ class Launcher:
                 folder = quoted(sweep.jobs[0].config["output_dir"])
                 overrides = [*overrides, f"hydra.sweep.dir={folder}"]
             try:
-                seating = Seating.here(sweep.jobs[0].config["output_dir"])
-                task = _Task(import_path, display.brief, seating if self._is_local else None)
+                sharing = GpuSharing.here(sweep.jobs[0].config["output_dir"])
+                task = _Task(import_path, display.brief, sharing if self._is_local else None)
                 self._loop = HydrasLoop(hydra, overrides, sweep.multirun, task)
             except Exception as error:
                 cause = first_line(error.__cause__ or error)

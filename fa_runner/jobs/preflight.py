@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 
-from fa_runner.config.planned import Planned
 from fa_runner.config.schema import checked
 from fa_runner.config.settings import Settings
+from fa_runner.config.sweep import Planned
 from fa_runner.errors import SetupError, first_line
-from fa_runner.jobs import backend
-from fa_runner.jobs.identity import Identity
-from fa_runner.jobs.memory import collected_afterwards
-from fa_runner.jobs.no_effect import notes_on
-from fa_runner.jobs.wandb_settings import require_usable
+from fa_runner.jobs.identity import Identity, notes_on
+from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
+from fa_runner.jobs.tracking import require_usable
 from fa_runner.ranks import world_size
 from fa_runner.store.runs import earlier_result
-from fa_runner.training.assembly import Assembly, assemble
-from fa_runner.training.batches import smallest_batch
-from fa_runner.training.datasets import load_data
+from fa_runner.training.setup.assembly import Assembly, assemble
+from fa_runner.training.setup.data import load_data
+from fa_runner.training.step import smallest_batch
 
 
 class Preflight:
@@ -61,9 +59,9 @@ class Preflight:
         """Fetches the data."""
         config, settings = job.config, checked(job.config)
         if self._run_here:
-            device = backend.choose_device(settings.device)
+            device = choose_device(settings.device)
             if device.type == "cpu":
-                backend.speed_up_cpu()
+                speed_up_cpu()
             if settings.cuda_graphs and device.type != "cuda":
                 raise SetupError("cuda_graphs=true needs a CUDA GPU.")
         with _explained(f"dataset={settings.dataset.name}"):

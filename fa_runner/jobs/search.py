@@ -1,28 +1,69 @@
 """A fair search: the same budget for each row on the first seed, then its winner on the others."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fa_runner.config.intervals import Interval
-from fa_runner.config.planned import Planned
+import optuna
+from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
+from scipy.stats import qmc
+
+from fa_runner.config.overrides import Interval
 from fa_runner.config.schema import require_tunable
-from fa_runner.config.sweep import Sweep
+from fa_runner.config.sweep import Planned, Sweep
 from fa_runner.errors import SetupError
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.preflight import Preflight
-from fa_runner.jobs.study import FIRST_ROUND, LATER_ROUNDS, Point, Study
 from fa_runner.ranks import rank
 from fa_runner.report.captions import counted
 from fa_runner.report.groups import grouped
-from fa_runner.store import searches
-from fa_runner.store.runs import Run, read_result
-from fa_runner.store.scoring import LOSS, R2
-from fa_runner.store.searches import Range, Search, Trial
+from fa_runner.store.format import LOSS, R2
+from fa_runner.store.runs import SEARCHES, Range, Run, Search, Trial, read_result
+
+Point = dict[Interval, float]
+# Fixed, so that what is tried depends neither on the workers at hand nor on the budget.
+FIRST_ROUND, LATER_ROUNDS = 8, 4
+
+
+class Study:
+    """The same scores bring the same trials, so a search needs no state but its run folders."""
+
+    def __init__(self, intervals: Sequence[Interval]) -> None:
+        self._intervals = intervals
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        sampler = optuna.samplers.TPESampler(
+            seed=0, n_startup_trials=FIRST_ROUND, constant_liar=True
+        )
+        self._study = optuna.create_study(direction="maximize", sampler=sampler)
+        # Every row starts from the same points, one in each eighth of each interval.
+        for positions in qmc.Sobol(len(intervals), seed=0).random(FIRST_ROUND):
+            pairs = zip(intervals, positions.tolist(), strict=True)
+            self._study.enqueue_trial({interval.key: interval.at(at) for interval, at in pairs})
+        self._waiting: list[optuna.Trial] = []
+
+    def ask(self, count: int) -> list[Point]:
+        space = {interval.key: _distribution(interval) for interval in self._intervals}
+        self._waiting = [self._study.ask(space) for _ in range(count)]
+        return [
+            {interval: interval.rounded(trial.params[interval.key]) for interval in self._intervals}
+            for trial in self._waiting
+        ]
+
+    def tell(self, merits: Sequence[float | None]) -> None:
+        """None is a trial without a score. It counts as the worst, and the sampler learns so."""
+        for trial, merit in zip(self._waiting, merits, strict=True):
+            self._study.tell(trial, -math.inf if merit is None else merit)
+
+
+def _distribution(interval: Interval) -> BaseDistribution:
+    if interval.whole:
+        return IntDistribution(int(interval.low), int(interval.high), log=interval.log)
+    return FloatDistribution(interval.low, interval.high, log=interval.log)
 
 
 @dataclass
@@ -55,7 +96,7 @@ def plan_rows(
         fixed = _unsearched(identity.settings, keys)
         digest = hashlib.sha256(repr([fixed, ranges]).encode()).hexdigest()[:10]
         name = f"{identity.name.rpartition('-')[0]}-{digest}.json"
-        path = Path(first.config["output_dir"], searches.FOLDER, name)
+        path = Path(first.config["output_dir"], SEARCHES, name)
         record = Search(path, first.config["search"]["trials"], ranges, keys)
         row = SearchedRow([job for job, _ in alike], intervals, record)
         effective.update(intervals)

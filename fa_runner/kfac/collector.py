@@ -4,7 +4,9 @@ The forward pass only notes each layer's input. The factors are filled when the 
 logits, because only then is the loss known: its kind, and the weight that it gives each row.
 """
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,10 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.hooks.attached import AttachedRule
-from fa_runner.hooks.loss.loop_loss import LoopLoss, at_error, nonzero
-from fa_runner.hooks.padding import at_positions, at_samples
+from fa_runner.hooks.loss.loop_loss import LoopLoss, nonzero
 from fa_runner.kfac.blocks import KroneckerBlock
-from fa_runner.kfac.fisher import exact_errors, sampled_error, with_random_signs
 from fa_runner.kfac.structure import Structure
 from fa_runner.layers.base import Layer, MatrixLayer
 from fa_runner.layers.calls import map_first_output, without_autocast
@@ -66,9 +66,9 @@ class Collector:
         self.parts: dict[KroneckerBlock, list[tuple[Tensor, Tensor]]] = {}
         self.has_pass = False  # in this step
         self.may_overflow: bool | Tensor = False  # a GradScaler may be at work in this step
-        self._passes, self._readout, self._structure = rule.board.state, readout, structure
+        self._passes, self._readout, self._structure = rule.observer(), readout, structure
         self._loss, self._fisher, self._seed, self._keep_parts = loss, fisher, seed, keep_parts
-        self._board, self._sampling = rule.board, False
+        self._sampling = False
         self._pass = self._in_backward = _Pass()
         self._calls: Counter[Layer] = Counter()  # in this pass
         self._uses: Counter[KroneckerBlock] = Counter()  # in this step
@@ -98,10 +98,6 @@ class Collector:
         self.has_pass = self.may_overflow = False
         return whole
 
-    @property
-    def _training(self) -> bool:
-        return self._passes.active and self._passes.training and not self._passes.probing
-
     @torch.compiler.disable
     def _begin_pass(self, module: nn.Module, args: Any) -> None:
         if self.collecting:
@@ -109,7 +105,7 @@ class Collector:
 
     def _at_layer(self, layer: Layer, inputs: Tensor, output: Tensor) -> Listener | None:
         assert isinstance(layer, MatrixLayer)
-        if not self._training:
+        if not self._passes.is_training:
             return None
         rows = output.numel() // output.shape[layer.channel_axis]
         blocks, use = self._blocks[layer], _Use(layer, inputs, output.shape, self._calls[layer])
@@ -121,7 +117,7 @@ class Collector:
         return partial(self._at_delta, self._pass, use, kept) if kept or self.collecting else None
 
     def _at_delta(self, seen: _Pass, use: _Use, kept: list[KroneckerBlock], delta: Tensor) -> None:
-        is_real = not (self._sampling or self._passes.probing)
+        is_real = not (self._sampling or self._passes.is_measuring)
         if seen.is_read and (self._sampling or (is_real and self._takes_real_errors)):
             # δ has its row's weight once, so that its square would have it twice.
             shares = None if seen.is_even else self._shares_at(use, seen, by_position=True)
@@ -138,18 +134,17 @@ class Collector:
 
     def _at_gradient(self, block: Any, gradient: Tensor) -> None:
         seen = self._in_backward
-        if seen.is_read and self._takes_real_errors and not self._passes.probing:
+        if seen.is_read and self._takes_real_errors and not self._passes.is_measuring:
             block.add(gradient, seen.per_example**2 * seen.mass)
 
     @torch.compiler.disable
     def _at_readout(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not (self._training and self.collecting):
+        if not (self._passes.is_training and self.collecting):
             return output
-        losses, given = self._board.losses, self._passes.taken
 
         def watched(logits: Tensor) -> Tensor:
             listener = partial(self._collect, self._pass, logits)
-            return at_error(logits, losses, given, listener) if logits.requires_grad else logits
+            return self._passes.on_error(logits, listener) if logits.requires_grad else logits
 
         return map_first_output(output, watched)
 
@@ -172,16 +167,10 @@ class Collector:
             factors = factors.ne(0).to(factors.dtype) if loss.is_declared else factors
             samples = factors.ne(0).any(-1).sum(dtype=factors.dtype)
         else:
-            samples, scale = (
-                lay_out(logits).shape[:-1].numel(),
-                abs(float(loss.scale(needed=False))),
-            )
-        seen.is_read, seen.mask, self._in_backward, self.has_pass = (
-            True,
-            loss.given.mask,
-            seen,
-            True,
-        )
+            samples = lay_out(logits).shape[:-1].numel()
+            scale = abs(float(loss.scale(needed=False)))
+        seen.is_read, seen.mask = True, loss.given.mask
+        self._in_backward, self.has_pass = seen, True
         seen.per_example = nonzero(samples) / nonzero(scale)
         if not loss.is_declared:
             seen.mass = scale / nonzero(samples)
@@ -190,7 +179,7 @@ class Collector:
         with without_autocast(logits):
             self._add_inputs(seen, samples)
             if not real_errors:
-                with self._passes.having(probing=True), self._board.losses.fixed(loss):
+                with self._passes.own_backward(loss):
                     with torch.enable_grad():
                         laid_out = lay_out(logits)
                     self._sample(seen, kind, laid_out, factors)
@@ -208,7 +197,7 @@ class Collector:
         seen.uses.clear()
 
     def _at_positions(self, use: _Use, values: Tensor) -> Tensor | None:
-        return at_positions(use.layer, use.shape, values, self._board, use.call)
+        return self._passes.at_positions(use.layer, use.shape, values, use.call)
 
     def _shares_at(self, use: _Use, seen: _Pass, by_position: bool) -> Tensor | None:
         """The rows' shares, to broadcast to the layer's output.
@@ -218,15 +207,12 @@ class Collector:
         shares = seen.shares
         if shares is None:
             return None
-        if (
-            by_position
-            and shares.ndim == 2
-            and (found := self._at_positions(use, shares)) is not None
-        ):
+        found = self._at_positions(use, shares) if by_position and shares.ndim == 2 else None
+        if found is not None:
             return found
         shares = shares.reshape(len(shares), -1)
         by_sample = shares.sum(1) / shares.count_nonzero(1).clamp(min=1)
-        return at_samples(use.layer, use.shape, by_sample, self._board)
+        return self._passes.at_samples(use.layer, use.shape, by_sample)
 
     def _sample(self, seen: _Pass, kind: str, logits: Tensor, factors: Tensor | None) -> None:
         """Sends errors whose second moment is the curvature of the loss."""
@@ -267,3 +253,38 @@ class Collector:
 def _by_row(use: _Use, values: Tensor) -> Tensor:
     """From values that broadcast to the layer's output, one for each of its rows."""
     return values.expand(use.shape).select(use.layer.channel_axis, 0).flatten()
+
+
+def sampled_error(loss: str, output: Tensor, generator: torch.Generator) -> Tensor:
+    """The error for a target drawn from the model's own prediction. Classes are the last axis."""
+    outputs = output.shape[-1]
+    draw = output.new_empty(output.shape)
+    if loss == "mse":
+        return draw.normal_(generator=generator) * math.sqrt(2 / outputs)
+    if loss == "bce":
+        chance = output.sigmoid()
+        return (chance - (draw.uniform_(generator=generator) < chance).int()) / math.sqrt(outputs)
+    chance = output.softmax(-1)
+    # By the cumulative sum, as `multinomial` would wait for the host to check its input.
+    passed = chance.cumsum(-1) < draw[..., :1].uniform_(generator=generator)
+    drawn = passed.sum(-1, keepdim=True).clamp(max=outputs - 1)
+    return chance - torch.zeros_like(chance).scatter_(-1, drawn, 1.0)
+
+
+def exact_errors(loss: str, output: Tensor) -> Iterator[Tensor]:
+    """The C columns of a square root of the Hessian."""
+    outputs = output.shape[-1]
+    for unit in torch.eye(outputs, dtype=output.dtype, device=output.device):
+        if loss == "mse":
+            yield unit.expand_as(output) * math.sqrt(2 / outputs)
+        elif loss == "bce":
+            yield unit * (output.sigmoid() * (-output).sigmoid() / outputs).sqrt()
+        else:
+            chance = output.softmax(-1)
+            yield (chance - unit) * (chance * unit).sum(-1, keepdim=True).sqrt()
+
+
+def with_random_signs(error: Tensor, generator: torch.Generator) -> Tensor:
+    """Keeps each sample's square, and makes the products between samples average to zero."""
+    flipped = error.new_empty(*error.shape[:-1], 1).uniform_(generator=generator) < 0.5
+    return torch.where(flipped, -error, error)

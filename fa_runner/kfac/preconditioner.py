@@ -12,7 +12,6 @@ from fa_runner.hooks.attached import AttachedRule, require_attached
 from fa_runner.hooks.loss.fit import KINDS
 from fa_runner.kfac.collector import Collector
 from fa_runner.kfac.structure import find_structure
-from fa_runner.planning.unreached import name_the_output
 from fa_runner.ranks import world_size
 
 
@@ -53,14 +52,11 @@ class KFAC:
             raise SetupError("K-FAC needs damping ≥ 0, 0 ≤ decay < 1 and max_kl > 0.")
         if min(factor_every, inverse_every, max_forward_block, max_backward_block) < 1:
             raise SetupError("K-FAC's intervals and block sizes must be 1 or more.")
-        if rule.plan.readout is None:
-            raise SetupError(
-                f"K-FAC needs the logits, from attach. {name_the_output(rule.plan.flow)}"
-            )
-        if loss == "ce" and rule.plan.readout.outputs == 1:
-            raise SetupError("One output has no softmax. Give K-FAC loss='bce' or loss='mse'.")
-        for obstacle in filter(None, (r.kfac_obstacle() for r in rule.plan.assignment.rules())):
+        if obstacle := rule.kfac_obstacle():
             raise SetupError(obstacle)
+        assert rule.readout is not None
+        if loss == "ce" and rule.readout.outputs == 1:
+            raise SetupError("One output has no softmax. Give K-FAC loss='bce' or loss='mse'.")
         self._damping, self._decay, self._warm_start = damping, decay, warm_start
         self._factor_every, self._inverse_every = factor_every, inverse_every
         self._step_control, self._max_kl = step_control, max_kl
@@ -68,7 +64,7 @@ class KFAC:
         self._find_structure = partial(
             find_structure,
             rule.model,
-            rule.plan.flow,
+            rule.flow,
             blocks=(
                 0 if factors == "backward" else max_forward_block,
                 0 if factors == "forward" else max_backward_block,
@@ -81,7 +77,7 @@ class KFAC:
         self._make_collector = partial(
             Collector,
             rule,
-            rule.plan.readout,
+            rule.readout,
             loss=loss,
             fisher=fisher,
             seed=seed,

@@ -8,11 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fa_runner.errors import SetupError, listing, suggestion
+from fa_runner.errors import SetupError, listing, pasteable, suggestion
 from fa_runner.graph.dataflow import Dataflow, Node
-from fa_runner.kfac.blocks import DiagonalBlock, KroneckerBlock
-from fa_runner.kfac.factor import Factor, Moment
-from fa_runner.layers.advice import pasteable
+from fa_runner.kfac.blocks import DiagonalBlock, Factor, KroneckerBlock, Moment
 from fa_runner.layers.base import Layer, MatrixLayer
 
 _COPIES = 3  # the running mean, its inverse, and the sum on its way into the mean

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor, nn
 
-from fa_runner.layers.stand_in import StandIn
+from fa_runner.layers.weight_origin import FunctionalWeight
 
 
 class Layer(ABC):
@@ -40,17 +40,17 @@ class Layer(ABC):
 
     def weight_parameters(self) -> list[Tensor]:
         """The weight, or the parameters from which it is computed."""
-        return self.module.sources() if isinstance(self.module, StandIn) else [self.weight]
+        return self.module.sources() if isinstance(self.module, FunctionalWeight) else [self.weight]
 
     @property
     def computed(self) -> bool:
         """If so, `weight` is a copy of what the last call applied."""
-        return isinstance(self.module, StandIn) and self.module.computed
+        return isinstance(self.module, FunctionalWeight) and self.module.computed
 
     @property
     def weight_identity(self) -> Hashable:
         """Equal for layers that share their weight."""
-        part = self.module.origin.part if isinstance(self.module, StandIn) else ()
+        part = self.module.origin.part if isinstance(self.module, FunctionalWeight) else ()
         return frozenset(self.weight_parameters()), part, self.weight.shape
 
     def as_last_called(self) -> "Layer":

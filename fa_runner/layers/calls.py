@@ -1,14 +1,16 @@
 """Calling a model, and editing what passes through a module's hooks."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fa_runner.streams import global_streams_restored
-from fa_runner.torch_compat import buffers
+from fa_runner.torch_compat import buffers, hooks
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -134,3 +136,55 @@ def untouched(model: nn.Module) -> Iterator[None]:
     finally:
         for own, kept in originals:
             own.update(kept)
+
+
+Wrapper = Callable[..., Any]  # called as wrapper(forward, *args, **kwargs), in place of forward
+
+
+class WrappedForward:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.own = vars(module).get("forward")
+        self.wrappers: list[Wrapper] = []
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Hugging Face's Trainer picks a data set's columns by it."""
+        return inspect.signature(self._forward())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self._forward()
+        for wrapper in self.wrappers:
+            forward = partial(wrapper, forward)
+        return forward(*args, **kwargs)
+
+    def _forward(self) -> Callable[..., Any]:
+        return self.own or partial(type(self.module).forward, self.module)
+
+
+class ForwardWrap:
+    """Keeps `wrapper` round the module's `forward` until `remove()`. Later ones go round it."""
+
+    def __init__(self, module: nn.Module, wrapper: Wrapper, innermost: bool = False) -> None:
+        wrapped = vars(module).get("forward")
+        if not isinstance(wrapped, WrappedForward):
+            wrapped = module.forward = WrappedForward(module)
+        self._wrapped, self._wrapper = wrapped, wrapper
+        wrapped.wrappers.insert(0 if innermost else len(wrapped.wrappers), wrapper)
+
+    def remove(self) -> None:
+        wrapped = self._wrapped
+        wrapped.wrappers.remove(self._wrapper)
+        # Whoever has wrapped the wrapped since keeps it, and it does nothing.
+        if not wrapped.wrappers and vars(wrapped.module).get("forward") is wrapped:
+            del wrapped.module.forward
+            if wrapped.own:
+                wrapped.module.forward = wrapped.own
+
+
+def wrappers_of(module: nn.Module) -> list[Wrapper]:
+    return module.forward.wrappers if isinstance(module.forward, WrappedForward) else []
+
+
+def is_watched(module: nn.Module) -> bool:
+    return isinstance(module.forward, WrappedForward) or len(hooks(module)) > 0

@@ -4,34 +4,38 @@ from collections.abc import Collection
 
 from torch import nn
 
-from fa_runner.layers.attention import ExposedAttention
 from fa_runner.layers.base import Layer
-from fa_runner.layers.cells import ExposedCell
-from fa_runner.layers.conv import Conv, ConvTranspose
-from fa_runner.layers.custom import REGISTERED, CustomLayer
-from fa_runner.layers.exposed import ExposedForward, is_parameter
-from fa_runner.layers.linear import Linear, TransposedLinear
-from fa_runner.layers.recurrent import ExposedRecurrence
+from fa_runner.layers.fused.attention import UnfusedAttention
+from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
+from fa_runner.layers.fused.unfuse import UnfusedForward, is_parameter
+from fa_runner.layers.kinds import (
+    REGISTERED,
+    Conv,
+    ConvTranspose,
+    CustomLayer,
+    Linear,
+    TransposedLinear,
+)
 
 
 def find_layers(
     model: nn.Module, left: Collection[str] = ()
-) -> tuple[list[Layer], list[ExposedForward]]:
+) -> tuple[list[Layer], list[UnfusedForward]]:
     """The layers that are modules, and the replacements for `forward` that some of them need.
 
     A GRU or an RNN whose weights are all `left` to autograd keeps its fused kernel.
     """
     layers: list[Layer] = []
-    exposures: list[ExposedForward] = []
+    unfused_modules: list[UnfusedForward] = []
     for name, module in model.named_modules():
         if layer := _layer(name, module):
             layers.append(layer)
-        elif exposure := _exposure(name, module):
-            if exposure.layers and all(not ly.native and ly.name in left for ly in exposure.layers):
+        elif unfused := _unfused(name, module):
+            if unfused.layers and all(not ly.native and ly.name in left for ly in unfused.layers):
                 continue
-            exposures.append(exposure)
-            layers += exposure.layers
-    return layers, exposures
+            unfused_modules.append(unfused)
+            layers += unfused.layers
+    return layers, unfused_modules
 
 
 def _behaves_as(module: nn.Module, *types: type[nn.Module]) -> bool:
@@ -46,19 +50,19 @@ def _behaves_as(module: nn.Module, *types: type[nn.Module]) -> bool:
     )
 
 
-def _exposure(name: str, module: nn.Module) -> ExposedForward | None:
-    exposures: dict[type[nn.Module], type[ExposedForward]] = {
-        nn.MultiheadAttention: ExposedAttention,
-        **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN), ExposedRecurrence),
-        **dict.fromkeys((nn.LSTMCell, nn.GRUCell, nn.RNNCell), ExposedCell),
+def _unfused(name: str, module: nn.Module) -> UnfusedForward | None:
+    unfused_modules: dict[type[nn.Module], type[UnfusedForward]] = {
+        nn.MultiheadAttention: UnfusedAttention,
+        **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN), UnfusedRecurrence),
+        **dict.fromkeys((nn.LSTMCell, nn.GRUCell, nn.RNNCell), UnfusedCell),
     }
-    for known, kind in exposures.items():
+    for known, kind in unfused_modules.items():
         if isinstance(module, known) and "forward" not in vars(module):
-            exposure = kind(name, module)
-            exposure.overridden = not _behaves_as(module, known)
-            for layer in exposure.layers:
-                layer.native &= not exposure.overridden
-            return exposure
+            unfused = kind(name, module)
+            unfused.overridden = not _behaves_as(module, known)
+            for layer in unfused.layers:
+                layer.native &= not unfused.overridden
+            return unfused
     return None
 
 

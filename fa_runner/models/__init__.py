@@ -1,12 +1,8 @@
 """Plain `nn.Module`s that know nothing of the rules. Configs name them by these paths."""
 
-from fa_runner.models.causal import transformer
-from fa_runner.models.recurrent import gru, lstm
-from fa_runner.models.residual import resnet
-from fa_runner.models.stack import cnn, lenet, mlp, small_cnn, wide_cnn
-from fa_runner.models.topology import topology
-from fa_runner.models.vision_transformer import vit
-from fa_runner.models.zoo import torchvision_model
+from fa_runner.models.sequences import gru, lstm, transformer
+from fa_runner.models.sequential import cnn, lenet, mlp, small_cnn, topology, wide_cnn
+from fa_runner.models.vision import resnet, torchvision_model, vit
 
 __all__ = [
     "cnn",

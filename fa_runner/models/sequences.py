@@ -1,9 +1,13 @@
 """What the sequence models share: how a step of the input becomes a vector."""
 
-from torch import Tensor
+from collections.abc import Callable
 
-from fa_runner.errors import SetupError
-from fa_runner.models.stack import Shape
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fa_runner.errors import SetupError, require_choice
+from fa_runner.models.sequential import Shape
 
 
 def steps_and_features(shape: Shape, vocabulary: int | None, who: str) -> tuple[int, int]:
@@ -19,3 +23,225 @@ def steps_and_features(shape: Shape, vocabulary: int | None, who: str) -> tuple[
 
 def as_steps(inputs: Tensor) -> Tensor:
     return inputs.movedim(1, -1).flatten(2) if inputs.ndim == 4 else inputs
+
+
+class Embedding(nn.Module):
+    def __init__(self, content: nn.Module, steps: int, width: int) -> None:
+        super().__init__()
+        self.content = content
+        self.positions = nn.Embedding(steps, width)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        steps, most = inputs.shape[1], self.positions.num_embeddings
+        if steps > most:
+            raise ValueError(f"The model reads at most {most} positions, not {steps}.")
+        return self.content(inputs) + self.positions(torch.arange(steps, device=inputs.device))
+
+
+class CausalAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        parts = self.qkv(inputs).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = parts.unbind()
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.down(self.up(inputs).relu())
+
+
+class Residual(nn.Module):
+    def __init__(self, branch: nn.Module, width: int, dropout: float, norm_first: bool) -> None:
+        super().__init__()
+        self.branch, self.drop, self.norm = branch, nn.Dropout(dropout), nn.LayerNorm(width)
+        self.norm_first = norm_first
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.norm_first:
+            return inputs + self.drop(self.branch(self.norm(inputs)))
+        return self.norm(inputs + self.drop(self.branch(inputs)))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float, norm_first: bool) -> None:
+        super().__init__()
+        self.attention = Residual(CausalAttention(width, heads), width, dropout, norm_first)
+        self.mlp = Residual(FeedForward(width), width, dropout, norm_first)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.mlp(self.attention(inputs))
+
+
+class CausalTransformer(nn.Module):
+    def __init__(
+        self, embed: Embedding, blocks: list[Block], norm: nn.Module, fc: nn.Linear, each: bool
+    ) -> None:
+        super().__init__()
+        self.embed, self.blocks, self.norm, self.fc = embed, nn.Sequential(*blocks), norm, fc
+        self.per_position = each
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        states = self.norm(self.blocks(self.embed(as_steps(inputs))))
+        return self.fc(states if self.per_position else states[:, -1])
+
+
+def transformer(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    vocabulary: int | None = None,
+    per_position: bool = False,
+    width: int = 64,
+    depth: int = 2,
+    heads: int = 4,
+    norm: str = "post",
+    dropout: float = 0.0,
+) -> nn.Module:
+    """`norm` comes before each branch ("pre"), or after its sum with the skip ("post")."""
+    require_choice("model.norm", norm, ("pre", "post"))
+    if width % heads:
+        raise SetupError(f"model.heads={heads} must divide model.width={width}.")
+    steps, features = steps_and_features(input_shape, vocabulary, "A transformer")
+    content = nn.Embedding(vocabulary, width) if vocabulary else nn.Linear(features, width)
+    return CausalTransformer(
+        Embedding(content, steps, width),
+        [Block(width, heads, dropout, norm == "pre") for _ in range(depth)],
+        nn.LayerNorm(width) if norm == "pre" else nn.Identity(),
+        nn.Linear(width, outputs),
+        per_position,
+    )
+
+
+class LSTMCell(nn.Module):
+    """The gates read [x, h], and with `peepholes` also the cell's state (Gers et al. 2002)."""
+
+    states = 2
+
+    def __init__(self, inputs: int, width: int, peepholes: bool = False) -> None:
+        super().__init__()
+        self.width = width
+        self.gates = nn.Linear(inputs + width, 4 * width)
+        with torch.no_grad():
+            self.gates.bias[width : 2 * width] += 1  # remember by default
+        self.peepholes = None
+        if peepholes:
+            self.peepholes = nn.ParameterList(torch.zeros(width) for _ in range(3))
+
+    def forward(self, inputs: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        hidden, cell = state
+        write, forget, candidate, read = self.gates(torch.cat([inputs, hidden], -1)).chunk(4, -1)
+        if self.peepholes is not None:
+            write, forget = write + self.peepholes[0] * cell, forget + self.peepholes[1] * cell
+        cell = forget.sigmoid() * cell + write.sigmoid() * candidate.tanh()
+        if self.peepholes is not None:
+            read = read + self.peepholes[2] * cell
+        return read.sigmoid() * cell.tanh(), cell
+
+
+class GRUCell(nn.Module):
+    """The equations of `nn.GRUCell`."""
+
+    states = 1
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.from_input, self.from_state = nn.Linear(inputs, 3 * width), nn.Linear(width, 3 * width)
+
+    def forward(self, inputs: Tensor, state: tuple[Tensor]) -> tuple[Tensor]:
+        (hidden,), sizes = state, [2 * self.width, self.width]
+        gates, candidate = self.from_input(inputs).split(sizes, -1)
+        own_gates, own_candidate = self.from_state(hidden).split(sizes, -1)
+        reset, keep = (gates + own_gates).sigmoid().chunk(2, -1)
+        candidate = (candidate + reset * own_candidate).tanh()
+        return (candidate + keep * (hidden - candidate),)
+
+
+class Unrolled(nn.Module):
+    """From (batch, steps, features) to the hidden state at every step."""
+
+    def __init__(self, cell: LSTMCell | GRUCell) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        state = (sequence.new_zeros(len(sequence), self.cell.width),) * self.cell.states
+        outputs = []
+        for step in sequence.unbind(1):
+            state = self.cell(step, state)
+            outputs.append(state[0])
+        return torch.stack(outputs, 1)
+
+
+class Recurrent(nn.Module):
+    """`kind` names the stack of layers, each of which `layer` builds from its input's width."""
+
+    def __init__(
+        self,
+        kind: str,
+        layer: Callable[[int], nn.Module],
+        input_shape: Shape,
+        outputs: int,
+        vocabulary: int | None,
+        per_position: bool,
+        width: int,
+        depth: int,
+    ) -> None:
+        super().__init__()
+        _, features = steps_and_features(input_shape, vocabulary, f"model={kind}")
+        self.kind, self.per_position = kind, per_position
+        self.embed = nn.Embedding(vocabulary, width) if vocabulary else None
+        widths = [width if vocabulary else features] + [width] * (depth - 1)
+        self.add_module(kind, nn.Sequential(*map(layer, widths)))
+        self.fc = nn.Linear(width, outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        steps = as_steps(inputs) if self.embed is None else self.embed(inputs)
+        states = getattr(self, self.kind)(steps)
+        return self.fc(states if self.per_position else states[:, -1])
+
+
+def lstm(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    vocabulary: int | None = None,
+    per_position: bool = False,
+    width: int = 128,
+    depth: int = 1,
+    peepholes: bool = False,
+) -> nn.Module:
+    """Reads tokens, an image row by row, or a sequence of the shape (steps, features)."""
+
+    def layer(inputs: int) -> nn.Module:
+        return Unrolled(LSTMCell(inputs, width, peepholes))
+
+    return Recurrent("lstm", layer, input_shape, outputs, vocabulary, per_position, width, depth)
+
+
+def gru(
+    input_shape: Shape,
+    outputs: int,
+    *,
+    vocabulary: int | None = None,
+    per_position: bool = False,
+    width: int = 128,
+    depth: int = 1,
+) -> nn.Module:
+    """Reads what `lstm` reads."""
+
+    def layer(inputs: int) -> nn.Module:
+        return Unrolled(GRUCell(inputs, width))
+
+    return Recurrent("gru", layer, input_shape, outputs, vocabulary, per_position, width, depth)

@@ -7,17 +7,14 @@ from functools import cached_property
 
 from torch import nn
 
-from fa_runner.errors import SetupError, listing
-from fa_runner.graph.dataflow import Dataflow, Node, downstream
-from fa_runner.layers.advice import pasteable
+from fa_runner.errors import SetupError, accept_backprop, listing, pasteable
+from fa_runner.graph.dataflow import Dataflow, Node, downstream, upstream
 from fa_runner.layers.base import Layer
-from fa_runner.layers.linear import Linear
+from fa_runner.layers.kinds import Linear
 from fa_runner.planning.assignment import Assignment
-from fa_runner.planning.freezing import frozen_parameters
 from fa_runner.planning.readout import Readout, find_readout
 from fa_runner.planning.tap_search import TapSearch
 from fa_runner.planning.taps import Tap
-from fa_runner.planning.unreached import name_the_output, refuse_hidden_weights
 from fa_runner.rules.base import DirectRule, Rule
 
 
@@ -161,3 +158,71 @@ def _choose_taps(
                 f"Tap '{tap.name}' follows '{below}', whose rule {rule.name} is not a direct one."
             )
     return chosen
+
+
+def frozen_parameters(
+    model: nn.Module, flow: Dataflow, assignment: Assignment
+) -> list[nn.Parameter]:
+    if not any(rule.freezes or rule.per_layer for rule in assignment.rules()):
+        return []
+    named = dict(model.named_parameters())
+    below_output = upstream(node for node in flow.nodes if node.weighted)
+    in_output: set[int] = set()
+    in_hidden: set[int] = set()
+    for node in flow.nodes:
+        used = [*(node.layer.parameters() if node.layer else []), *(named[n] for n in node.reads)]
+        (in_hidden if node in below_output else in_output).update(map(id, used))
+    in_layers = {id(parameter) for layer in flow.called for parameter in layer.parameters()}
+    frozen = {
+        name: p
+        for name, p in named.items()
+        if assignment[name].freezes or (assignment[name].per_layer and id(p) not in in_layers)
+    }
+    shared = [name for name, p in frozen.items() if id(p) in in_output & in_hidden]
+    # A tied weight learns as the output layer's alone, if no signal passes that layer.
+    last = [node for node in flow.nodes if node.weighted and node not in below_output]
+    if shared and not all(
+        node.layer and not assignment[node.name].relays and not assignment[node.name].tapped
+        for node in last
+    ):
+        raise SetupError(
+            f"shallow cannot both train and freeze {listing(shared)}, which the output layer "
+            "shares with a hidden one. Untie them, or use shallow for the whole model."
+        )
+    return [p for p in frozen.values() if p.requires_grad and id(p) not in in_output]
+
+
+def refuse_hidden_weights(
+    model: nn.Module, layers: list[Layer], flow: Dataflow, assignment: Assignment
+) -> None:
+    hidden = [name for node in flow.nodes for name in node.hidden_weights]
+    known = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    seen = flow.vectors | {node.parameter for node in flow.nodes}
+    # A matrix that the example did not use may be used in any way by another input.
+    hidden += [n for n, p in model.named_parameters() if id(p) not in known and n not in seen]
+    everything_frozen = all(rule.freezes for rule in assignment.rules())
+    refused = [name for name in dict.fromkeys(hidden) if not assignment[name].transports]
+    if refused and not everything_frozen:
+        parts = dict.fromkeys(_widest_part(name, layers, assignment) for name in refused)
+        raise SetupError(
+            f"{assignment[refused[0]].name} cannot reach {listing(refused)}: not applied by a "
+            "layer or a function that it knows, so backprop would pass through.\n"
+            f"{accept_backprop([*assignment.accepted(), *parts])}, or describe the layer with "
+            "register_layer."
+        )
+
+
+def name_the_output(flow: Dataflow) -> str:
+    final = flow.final_nodes()
+    last = [node.name for node in flow.nodes if node.layer and node in final]
+    named = [name for name in last if len(flow.visits(name)) == 1]
+    if not named:
+        return "Wrap it in a module that returns them alone, or name their module with output=..."
+    return f"Name the module that gives the logits, as in {pasteable('output', named[-1])}."
+
+
+def _widest_part(parameter: str, layers: list[Layer], assignment: Assignment) -> str:
+    """Its module, unless that would take the rule from a layer, or lose to a longer pattern."""
+    owner = parameter.rpartition(".")[0]
+    inside = any(f"{layer.name}.".startswith(f"{owner}.") for layer in layers)
+    return parameter if not owner or inside or assignment.is_named(parameter) else owner

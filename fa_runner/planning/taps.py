@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fa_runner.graph.dataflow import Port
+from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, upstream
+from fa_runner.graph.operations import is_passive
+from fa_runner.layers.base import Layer
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,95 @@ class Tap:
                 f"Tap '{self.name}' has the shape {tuple(activity.shape)}, but its feedback was "
                 f"made for {self.units} units. Keep to the input size of the example."
             )
+
+
+@dataclass(frozen=True)
+class LayerTap:
+    """A port of None is the layer's own output. Both places have the same shape."""
+
+    layer: Layer
+    entry: Port | None = None  # before the activation, so that no factor f′ applies
+    reading: Port | None = None  # after the activation and any dropout
+
+
+def layer_tap(flow: Dataflow, layer: Layer) -> LayerTap:
+    """Pooling before the activation is the only thing that lies between `entry` and the layer."""
+    calls = [node for node in flow.nodes if node.layer is layer]
+    found = LayerTap(layer)
+    stretches = (
+        groupby(_way_to_next_weight(calls[0]), lambda node: node.shape) if len(calls) == 1 else ()
+    )
+    for _, stretch in stretches:
+        first, *nodes = stretch
+        ports = [n.port for n in nodes if n.port and flow.stands_alone(n)]
+        activates = any(not is_passive(node.operation, len(node.inputs)) for node in nodes)
+        if ports and (first.layer or activates):
+            found = LayerTap(layer, None if first.layer else ports[0], ports[-1])
+        if activates:
+            break
+    return found
+
+
+def _way_to_next_weight(node: Node) -> list[Node]:
+    chain = [node]
+    while len(node.users) == 1 and not node.users[0].weighted:
+        chain.append(node := node.users[0])
+    return chain
+
+
+@dataclass(frozen=True)
+class TapCut:
+    module: nn.Module | None  # the last whose input is the only way on from the tap
+    untouched: bool  # no operation, which might work in place, lies between the two
+    sealed: bool  # that module is a layer, whose code takes no penalty
+    kept: bool  # in the dry run, the model used a tensor behind the cut for more than its logits
+    receivers: tuple[nn.Module, ...]  # the modules whose hooks see such a tensor
+    blocks: tuple[frozenset[Layer], ...]  # the layers before the tap, and those after it
+
+
+def cut_behind(tap: Tap, model: nn.Module, flow: Dataflow, tapped: set[Node]) -> TapCut:
+    visits = flow.visits(tap.name)
+    chain = visits[:1] if tap.over_time else _chain_from(visits[0], flow)
+    ends = [
+        n for n in chain[1:] if n.port and n.port.at_input and len(flow.visits(n.port.name)) == 1
+    ]
+    cut = ends[-1] if ends else visits[0] if tap.port.at_input else None
+    module = model.get_submodule(cut.port.module) if cut and cut.port else None
+    behind = _without_weights([cut] if cut in ends and cut else visits, flow)
+    ports = [node.port for node in behind if node.port and not node.port.call]
+    around = (walk(visits, tapped.__contains__) for walk in (upstream, downstream))
+    return TapCut(
+        module,
+        untouched=cut is not None and all(node.port for node in chain[: chain.index(cut)]),
+        sealed=module is not None and _is_layer(module, flow),
+        kept=not behind.isdisjoint(flow.kept),
+        receivers=tuple(
+            model.get_submodule(port.module) for port in ports if cut is None or port != cut.port
+        ),
+        blocks=tuple(frozenset(node.layer for node in side if node.layer) for side in around),
+    )
+
+
+def _chain_from(node: Node, flow: Dataflow) -> list[Node]:
+    chain = [node]
+    while len(node.users) == 1 and node not in flow.outputs:
+        (node,) = node.users
+        if node.weighted or node.reads or len(node.inputs) > 1:
+            break
+        chain.append(node)
+    return chain
+
+
+def _without_weights(starts: list[Node], flow: Dataflow) -> set[Node]:
+    """The starts, and all that is computed from them alone."""
+    found = set(starts)
+    for node in flow.nodes:
+        if node.inputs and not node.weighted and found.issuperset(node.inputs):
+            found.add(node)
+    return found
+
+
+def _is_layer(module: nn.Module, flow: Dataflow) -> bool:
+    pytorchs = type(module).__module__.startswith("torch.nn.modules.")
+    has_weights = next(module.parameters(recurse=False), None) is not None
+    return (pytorchs and has_weights) or any(layer.module is module for layer in flow.called)

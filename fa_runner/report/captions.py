@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.groups import Group, grouped, varies
-from fa_runner.report.markup import one_line
-from fa_runner.report.names import display_name, title
+from fa_runner.report.text import display_name, one_line, title
 from fa_runner.report.tuning import Row
 from fa_runner.store.format import GROUPS
 

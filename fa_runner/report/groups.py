@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fa_runner.store.format import mean_angle
+from fa_runner.store.format import Metric, Scoring, mean_angle
 from fa_runner.store.runs import Run
-from fa_runner.store.scoring import Metric, Scoring
 
 Item = TypeVar("Item")
 

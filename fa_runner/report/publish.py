@@ -7,9 +7,9 @@ from pathlib import Path
 from fa_runner.files import replacing, write_text
 from fa_runner.report import paper, tables
 from fa_runner.report.captions import caption, notes
+from fa_runner.report.charts import charts
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.layout import PaperTable
-from fa_runner.report.series import charts
+from fa_runner.report.paper import PaperTable
 
 _FIGURES = ("curves", "angles", "angle-by-depth", "score-by-*")
 
@@ -17,7 +17,7 @@ _FIGURES = ("curves", "angles", "angle-by-depth", "score-by-*")
 def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) -> None:
     import jinja2
 
-    from fa_runner.report.figures import render
+    from fa_runner.report.draw import render
 
     (folder / "figures").mkdir(parents=True, exist_ok=True)
     write_text(folder / "comparison.md", tables.markdown(comparison))

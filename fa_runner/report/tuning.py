@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fa_runner.report.groups import Difference, Group, grouped, varies
-from fa_runner.store.runs import need_r2
-from fa_runner.store.scoring import R2
-from fa_runner.store.searches import Range, Search, Trial
+from fa_runner.store.format import R2
+from fa_runner.store.runs import Range, Search, Trial, need_r2
 
 CHOICES = tuple(
     f"{g}.name" for g in ("dataset", "model", "preconditioner", "optimizer", "scheduler")

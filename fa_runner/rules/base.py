@@ -1,6 +1,6 @@
 """What a rule is: a few lines of mathematics that know nothing of hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError, require_choice
-from fa_runner.rules.feedback import Distribution, Feedback
-from fa_runner.rules.limits import Limits
+from fa_runner.layers.base import Layer
+from fa_runner.rules.feedback import Distribution, Feedback, Limits
 
 # The options that every rule accepts, by what they concern.
 DRAWING = frozenset({"distribution", "fan", "gain"})
@@ -68,6 +68,13 @@ class Rule:
         if self.update_in_forward:
             return "K-FAC needs the graph that update_in_forward frees. Use one of them."
         return None
+
+    def working_memory(self, samples: int, outputs: int, layers: Sequence[Layer]) -> dict[str, int]:
+        """The bytes that it needs besides its feedback and heads, by what they hold.
+
+        `samples` is the size of the training set, and `layers` are those that it passes δ through.
+        """
+        return {}
 
     @classmethod
     def has_own_prediction(cls) -> bool:

@@ -44,6 +44,10 @@ class F3(DirectRule):
             self._fresh.index_fill_(0, indices, True)
         return delayed * batch.weights
 
+    def working_memory(self, samples: int, outputs: int, layers: Any) -> dict[str, int]:
+        """The store is copied as it grows."""
+        return {"F3's stored errors": 2 * 4 * samples * outputs}
+
     def _reserve(self, samples: int, like: Tensor) -> None:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._errors, self._fresh = self._errors.to(like.device, dtype), self._fresh.to(like.device)

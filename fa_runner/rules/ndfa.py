@@ -4,8 +4,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
-from fa_runner.rules.heads import Pooled
-from fa_runner.rules.tap_rule import Site, TapRule, Visit
+from fa_runner.rules.tap_rule import Pooled, Site, TapRule, Visit
 
 
 class NDFA(TapRule):

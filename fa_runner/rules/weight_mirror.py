@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 from torch import Tensor
@@ -43,3 +44,9 @@ class WM(LayerwiseRule):
             correlation = layer.weight_gradient(echo, noise)
         rows = echo.numel() // echo.shape[layer.channel_axis]
         matrix.mul_(1 - self.decay).add_(correlation, alpha=self.rate / rows)
+
+    def working_memory(self, samples: int, outputs: int, layers: Any) -> dict[str, int]:
+        """ξ and y, for one layer at a time."""
+        rows = self.samples
+        sizes = (math.prod(ly.noise_shape(rows) or ()) + rows * len(ly.weight) for ly in layers)
+        return {"the noise of mode.mirror_samples": 4 * max(sizes, default=0)}

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fa_runner.store.format import CHECKPOINT, FORMAT
-from fa_runner.store.scoring import ACCURACY, LOSS, Scoring
+from fa_runner.store.format import ACCURACY, CHECKPOINT, FORMAT, LOSS, Scoring
 
 Record = dict[str, Any]
 

@@ -1,28 +1,89 @@
 """Finding and reading run folders, and what each one ran."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fa_runner.errors import SetupError, first_line
-from fa_runner.store import searches
+from fa_runner.files import write_text
 from fa_runner.store.format import (
+    FORMAT,
+    LOSS,
     METRICS,
     MODES,
+    R2,
     RESULT,
     STATUSES,
+    Scoring,
     require_format,
     settings_of,
+    strict_json,
     version_of,
 )
 from fa_runner.store.migrate import migrated_result
-from fa_runner.store.scoring import LOSS, R2, Scoring
-from fa_runner.store.searches import Search
+
+SEARCHES = "searches"
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    log: bool
+
+    def position(self, value: float) -> float:
+        """0 at the low end and 1 at the high one."""
+        scale = math.log if self.log else float
+        return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
+
+    def __str__(self) -> str:
+        return f"{self.low:g} to {self.high:g}{' (log scale)' * self.log}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: str  # the name of its folder
+    values: dict[str, float]
+
+
+@dataclass
+class Search:
+    path: Path
+    budget: int
+    ranges: dict[str, Range]  # by the key that was typed, which may be one of `vars`
+    keys: list[str]  # the settings that change with them
+    trials: list[Trial] = field(default_factory=list)
+    winner: int | None = None  # the best trial so far
+
+    def folder_of(self, trial: Trial) -> Path:
+        return self.path.parent.parent / "runs" / trial.run
+
+    def write(self) -> None:
+        with suppress(OSError, ValueError):
+            if self.read(self.path) == self:
+                return
+        content: dict[str, Any] = {"format": FORMAT, **asdict(self)}
+        del content["path"]
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(self.path, strict_json(content, indent=2))
+
+    @classmethod
+    def read(cls, path: Path) -> "Search":
+        content = json.loads(path.read_bytes())
+        require_format(content, path)
+        try:
+            ranges = {key: Range(**bounds) for key, bounds in content["ranges"].items()}
+            trials = [Trial(**trial) for trial in content["trials"]]
+            return cls(path, content["budget"], ranges, content["keys"], trials, content["winner"])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError("it is not the record of a search") from error
+
 
 _NEEDED = (
     "mode",
@@ -161,7 +222,7 @@ def find_runs(roots: Sequence[Path]) -> Found:
         if RESULT in names:
             with _left_out_if_damaged(place / RESULT, found):
                 found.runs.append(_read_run(place))
-        elif place.name == searches.FOLDER:
+        elif place.name == SEARCHES:
             for path in sorted(place.glob("*.json")):
                 with _left_out_if_damaged(path, found):
                     found.searches.append(Search.read(path))

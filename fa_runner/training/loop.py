@@ -12,23 +12,21 @@ from typing import Any
 
 from torch import Tensor
 
+from fa_runner.config.instantiate import impure_code
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.store.format import mean_angle
 from fa_runner.streams import global_states, global_streams_restored, set_global_states
 from fa_runner.torch_compat import map_tensors
-from fa_runner.training.assembly import Assembly
-from fa_runner.training.batches import Batches, StepInput
-from fa_runner.training.frozen import reuse_frozen_features
-from fa_runner.training.measures import Measures
-from fa_runner.training.optimizers import lay_out_state_as_weights
-from fa_runner.training.step import Step
-from fa_runner.training.tally import Sums, Tally
-from fa_runner.training.traced.graphs import Untraceable
-from fa_runner.training.traced.purity import impure_code
-from fa_runner.training.traced.replay import ReplayedStep, replay_pays
-from fa_runner.training.traced.step import TracedStep
+from fa_runner.training.evaluate import Measures
+from fa_runner.training.frozen_features import reuse_frozen_features
+from fa_runner.training.recorded.graph import Unrecordable
+from fa_runner.training.recorded.step import RecordedStep, ReplayedStep, replay_pays
+from fa_runner.training.setup.assembly import Assembly
+from fa_runner.training.setup.optimizer import lay_out_state_as_weights
+from fa_runner.training.step import Batches, Step, StepInput
+from fa_runner.training.tasks import Sums, Tally
 
 Record = dict[str, Any]
 
@@ -89,15 +87,15 @@ class Loop:
         lay_out_state_as_weights(self.parts.optimizer)
         if self.settings.compile and self.settings.epochs:
             try:
-                traced = TracedStep([self.step], self.examples(), self.settings)
+                traced = RecordedStep([self.step], self.examples(), self.settings)
                 self._do_step = lambda batch: traced([batch])
-            except Untraceable as cause:
+            except Unrecordable as cause:
                 ours = not impure_code(self.settings, groups=("model", "mode"))
                 part = "Only the model" if ours and self.step.compile_model() else "Nothing"
                 graphs = ", and no CUDA graph is captured" * self.settings.cuda_graphs
                 remark = f"{part} is compiled{graphs}, because {cause}."
         elif replay_pays(self.settings, self.step, self.batches.total):
-            with contextlib.suppress(Untraceable):
+            with contextlib.suppress(Unrecordable):
                 self._do_step = ReplayedStep(self.step, self.examples())
         if self.parts.device.type == "cuda":
             self.rehearse()

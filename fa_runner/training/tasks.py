@@ -9,21 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fa_runner.data.samples import IGNORED
-from fa_runner.data.transforms import Scaling
+from fa_runner.config.settings import Settings
+from fa_runner.data.source import IGNORED
+from fa_runner.data.splits import Data
+from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError
-from fa_runner.store.scoring import (
-    ACCURACY,
-    F1,
-    LOSS,
-    PERPLEXITY,
-    R2,
-    Metric,
-    Scoring,
-    top_accuracy,
-)
-from fa_runner.training.losses import LOSSES, Loss, full_precision
-from fa_runner.training.own_code import OwnMetric
+from fa_runner.ranks import from_every_rank
+from fa_runner.store.format import ACCURACY, F1, LOSS, PERPLEXITY, R2, Metric, Scoring, top_accuracy
+from fa_runner.training.losses import LOSSES, Loss, OwnMetric, full_precision, own_loss, own_metric
 
 Scores = dict[str, float | None]
 
@@ -208,3 +201,75 @@ class Regression(Task):
 TASKS: dict[str, type[Task]] = {
     task.name: task for task in (Classification, Positions, Multilabel, Regression)
 }
+
+
+def choose_task(settings: Settings, data: Data, device: torch.device) -> Task:
+    kind, loss = TASKS[data.task], settings.loss
+    name = loss if isinstance(loss, str) and loss != "auto" else kind.losses[0]
+    if name == "ce" and kind is Regression:
+        raise SetupError("loss=ce needs classes, and this data has real targets. Use loss=mse.")
+    if name == "bce" and not data.targets_are_probabilities:
+        raise SetupError("loss=bce needs classes, or targets from 0 to 1. Use loss=mse.")
+    if name not in kind.losses:
+        raise SetupError(f"loss={name} does not suit the task '{kind.name}'. Use {kind.losses[0]}.")
+    if settings.label_smoothing and (kind is Regression or not isinstance(loss, str)):
+        raise SetupError("label_smoothing needs labels, and one of the losses ce, bce and mse.")
+    if settings.top_k and not (issubclass(kind, Classification) and settings.top_k < data.outputs):
+        raise SetupError(f"top_k={settings.top_k} needs one class a row, out of more than that.")
+    shapes: tuple[tuple[int, ...], ...] = ((data.outputs,),)
+    if kind is Positions:
+        shapes = ((*data.target_shape, data.outputs),)
+    elif kind is Regression:
+        shapes = (data.target_shape,) if data.per_position else (data.target_shape, *shapes)
+    metric = settings.metric
+    task = kind(
+        shapes,
+        name,
+        settings.label_smoothing,
+        settings.top_k,
+        None if isinstance(loss, str) else own_loss(loss, device),
+        None if metric is None else own_metric(metric, of_amounts=kind is Regression),
+        target_scaling(data.encoding),
+    )
+    names = [metric.name for metric in task.scoring.metrics]
+    if task.own_metric and names.count(taken := task.own_metric.metric.name) > 1:
+        raise SetupError(f"There is a metric '{taken}' already. Give yours another metric.name.")
+    return task
+
+
+Sums = dict[str, Tensor | int]
+
+
+def batch_sums(task: Task, output: Tensor, loss: Tensor, targets: Tensor) -> Sums:
+    """Its "loss" is the batch's mean."""
+    return {"loss": loss, "rows": task.rows(targets), **task.sums(output.detach(), targets)}
+
+
+class Tally:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.totals: Sums = {}
+
+    def add(self, sums: Sums) -> None:
+        totals, rows, loss = self.totals, sums["rows"], torch.as_tensor(sums["loss"])
+        before = totals["loss"] if totals else torch.zeros_like(loss)
+        for name, value in sums.items():
+            if name != "loss":
+                totals[name] = totals[name] + value if name in totals else value
+        if isinstance(rows, Tensor):
+            totals["loss"] = before + loss * rows
+        else:
+            totals["loss"] = torch.add(before, loss, alpha=rows)
+
+    def on_host(self) -> Sums:
+        return {k: v.cpu() if isinstance(v, Tensor) else v for k, v in self.totals.items()}
+
+    def read(self, prefix: str) -> dict[str, float | None]:
+        """The metrics over all ranks."""
+        parts = [part for part in from_every_rank(self.on_host()) if part]
+        numbers = {name: sum(_exact(part[name]) for part in parts) for name in parts[0]}
+        return {f"{prefix}/{name}": value for name, value in self._task.metrics(numbers).items()}
+
+
+def _exact(total: Tensor | int) -> Tensor | float:
+    return total.double() if isinstance(total, Tensor) and total.ndim else float(total)

@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 import fa_runner
 from fa_runner.config.sources import CONF
 from fa_runner.data.splits import Data
-from fa_runner.training.networks import build_model
+from fa_runner.training.setup.model import build_model
 
 SMALL = "model.hidden=[32,32]"
 RUINED_AT_THE_END = (SMALL, "epochs=6", "scheduler=multistep", "scheduler.gamma=100")

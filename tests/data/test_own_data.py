@@ -72,7 +72,7 @@ def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
     root = fill(tmp_path / "data")
     first = folder(root, tmp_path).train.digest()
     with monkeypatch.context() as patch:
-        patch.delattr("fa_runner.data.images.normalised_pixels")
+        patch.delattr("fa_runner.data.images.decode.normalised_pixels")
         assert folder(root, tmp_path).train.digest() == first
     picture(root / "train" / "cat" / "0.png", 77)
     assert folder(root, tmp_path).train.inputs[0, 0, 0, 0] == 77

@@ -16,7 +16,7 @@ from PIL import Image
 from torchvision import datasets
 
 from fa_runner import SetupError, data
-from fa_runner.training.datasets import _load
+from fa_runner.training.setup.data import _load
 
 RANDOM = np.random.default_rng(0)
 GREY = RANDOM.integers(0, 256, (20, 28, 28), dtype=np.uint8)

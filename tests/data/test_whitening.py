@@ -7,7 +7,7 @@ from nets import assert_same
 from torch.nn import functional as F
 
 from fa_runner import load_model
-from fa_runner.data.whitening import fit_filter, whitened
+from fa_runner.data.transforms import fit_filter, whitened
 
 SHARED = (
     "dataset=npz",

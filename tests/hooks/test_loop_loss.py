@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fa_runner
-from fa_runner.hooks.late_checks import LateChecks
+from fa_runner.hooks.state import LateChecks
 
 READERS = ["DRTP", "sDFA", "F3", "local", "predsim", "NDFA", "PEPITA"]
 FUNCTIONS = {"ce": F.cross_entropy, "bce": F.binary_cross_entropy_with_logits, "mse": F.mse_loss}

@@ -248,9 +248,9 @@ def test_torch_func_is_right_or_refused_by_name(mode, transform):
 def test_removing_the_last_rule_takes_its_hook_off_the_optimizers():
     from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
 
-    from fa_runner.hooks.learned import Learned
+    from fa_runner.hooks.optimizer_sync import OptimizerSync
 
-    for learned in list(Learned._watched):  # other tests' rules
+    for learned in list(OptimizerSync._watched):  # other tests' rules
         learned.remove()
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, "KP", example=x)

@@ -8,11 +8,13 @@ import torch
 from loops import settings_for
 
 from fa_runner import SetupError
-from fa_runner.config.planned import Planned
-from fa_runner.jobs import backend, workers
+from fa_runner.config.sweep import Planned
+from fa_runner.jobs import machine, train
+from fa_runner.jobs.launch import GpuSharing, _worker_number
+from fa_runner.jobs.machine import choose_device, configure, why_unusable
 from fa_runner.jobs.process import process_group
 from fa_runner.streams import global_states, seed_global_streams, set_global_states
-from fa_runner.training.layout import channels_last_pays
+from fa_runner.training.setup.model import channels_last_pays
 from fa_runner.training.step import Step
 
 
@@ -25,14 +27,14 @@ def two_gpus(monkeypatch):
 
 def test_local_workers_see_the_gpus_and_take_them_in_turn(two_gpus, monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    seating = workers.Seating.here(tmp_path)
+    sharing = GpuSharing.here(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as submitit leaves it
     jobs = [Planned({"device": name}, [], []) for name in ("auto", "cuda", "cpu", "cuda:0")]
     seated, held = [], []
     for _ in range(3):
-        seated.append([job.config["device"] for job in seating.seat(jobs)])
-        held.append(workers._free_seat(seating.locks))
-        workers._free_seat.cache_clear()  # as another process would be
+        seated.append([job.config["device"] for job in sharing.assign(jobs)])
+        held.append(_worker_number(sharing.locks))
+        _worker_number.cache_clear()  # as another process would be
     assert seated == [[f"cuda:{gpu}"] * 2 + ["cpu", "cuda:0"] for gpu in (0, 1, 0)]
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5"
 
@@ -40,9 +42,9 @@ def test_local_workers_see_the_gpus_and_take_them_in_turn(two_gpus, monkeypatch,
 def test_each_rank_gets_a_gpu_of_its_own(two_gpus, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert backend.choose_device("cuda") == torch.device("cuda", 1)
+    assert choose_device("cuda") == torch.device("cuda", 1)
     with pytest.raises(SetupError, match="every rank on one GPU"):
-        backend.choose_device("cuda:1")
+        choose_device("cuda:1")
 
 
 @pytest.mark.parametrize(
@@ -67,10 +69,9 @@ def test_no_job_is_tried_after_a_device_side_assert(fa_run, monkeypatch):
     def asserting(*args):
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.cuda, "synchronize", asserting)
-        monkeypatch.setattr(backend, "why_unusable", lambda _: why_unusable(torch.device("cuda")))
+        monkeypatch.setattr(train, "why_unusable", lambda _: why_unusable(torch.device("cuda")))
         raise RuntimeError("CUDA error: device-side assert triggered")
 
-    why_unusable = backend.why_unusable
     monkeypatch.setattr(Step, "__call__", asserting)
     outcome = fa_run("-m", "seed=0,1,2", "model.hidden=[4]")
     assert (outcome.status, [result["status"] for result in outcome.results]) == (1, ["failed"])
@@ -99,12 +100,12 @@ def test_the_gpus_generator_is_seeded_for_each_epoch_and_saved_within_one(monkey
 
 @pytest.mark.parametrize(("precision", "tf32"), [("fp32", False), ("tf32", True)])
 def test_pytorch_can_still_be_asked_for_its_precision(two_gpus, monkeypatch, precision, tf32):
-    monkeypatch.setattr(backend, "_onednn_keeps_float32", lambda: True)
+    monkeypatch.setattr(machine, "_onednn_keeps_float32", lambda: True)
     for flag in ("benchmark", "allow_tf32"):
         monkeypatch.setattr(torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
     before, settings = torch.get_float32_matmul_precision(), settings_for(f"precision={precision}")
-    backend.configure(settings, torch.device("cpu"))
+    configure(settings, torch.device("cpu"))
     assert torch.get_float32_matmul_precision() == "medium"
-    backend.configure(settings, torch.device("cuda", 0))
+    configure(settings, torch.device("cuda", 0))
     assert torch.backends.cuda.matmul.allow_tf32 == tf32
     torch.set_float32_matmul_precision(before)

@@ -77,7 +77,7 @@ def test_so_is_an_edit_to_a_module_that_is_loaded_by_its_name(fa_run, edit, load
 def test_a_run_of_another_version_is_not_taken_for_this_one(fa_run, monkeypatch):
     folder = fa_run(*SMALL).folder
     monkeypatch.setattr("fa_runner.__version__", "99.0")
-    monkeypatch.setattr("fa_runner.jobs.record._versions", lambda: {"fa-runner": "99.0"})
+    monkeypatch.setattr("fa_runner.jobs.job._versions", lambda: {"fa-runner": "99.0"})
     assert len(fa_run(*SMALL, into=folder).table) == 2
 
 

@@ -9,7 +9,7 @@ from release.released_c5607d0 import HERE
 from torch.nn import functional as F
 
 import fa_runner
-from fa_runner.training.datasets import load_data
+from fa_runner.training.setup.data import load_data
 
 RUN = ("--config-dir", str(HERE / "conf"), "mode=fromHead", "model.hidden=[16]")
 

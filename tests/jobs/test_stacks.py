@@ -4,7 +4,7 @@ import pytest
 from commands import USER_CONF, read_checkpoint, read_metrics
 from nets import assert_same
 
-from fa_runner.training.traced.step import TracedStep
+from fa_runner.training.recorded.step import RecordedStep
 
 SWEEP = ("-m", "seed=0,1", "model.hidden=[8]", "model.dropout=0.2", "batch_size=647", "epochs=3")
 
@@ -36,7 +36,7 @@ def test_a_stacked_sweep_has_the_folders_and_results_of_a_plain_one(fa_run):
 
 @pytest.mark.parametrize("stack", [1, 3])
 def test_a_stack_that_was_stopped_goes_on_stacked_or_singly(fa_run, monkeypatch, stack):
-    step, steps = TracedStep.__call__, iter(range(99))
+    step, steps = RecordedStep.__call__, iter(range(99))
 
     def interrupted(*args):
         if next(steps) == 3:
@@ -44,8 +44,8 @@ def test_a_stack_that_was_stopped_goes_on_stacked_or_singly(fa_run, monkeypatch,
         return step(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(TracedStep, "__call__", interrupted)
-        patch.setattr("fa_runner.jobs.saving._SAVING_SHARE", 1e9)
+        patch.setattr(RecordedStep, "__call__", interrupted)
+        patch.setattr("fa_runner.jobs.job._SAVING_SHARE", 1e9)
         stopped = fa_run(*SWEEP, "stack=2", "checkpoint_seconds=0")
     assert [result["status"] for result in stopped.results] == ["interrupted"] * 2
     longer = ("-m", "seed=0,1,2", *SWEEP[2:])  # the new run has to catch up first
@@ -83,7 +83,7 @@ def test_a_users_code_with_a_state_trains_as_it_does_alone(fa_run, code):
 
 
 def test_runs_that_could_not_be_stacked_after_all_say_that_they_were_not(fa_run, monkeypatch):
-    monkeypatch.setattr("fa_runner.jobs.running.obstacle_to_stacking", lambda *_: None)
+    monkeypatch.setattr("fa_runner.jobs.train.obstacle_to_stacking", lambda *_: None)
     outcome = fa_run(*SWEEP, "mode=noisyDFA", "stack=2")
     assert "2 runs train singly" in outcome.out
     assert [result["stacked"] for result in outcome.results] == [1, 1]

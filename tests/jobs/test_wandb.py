@@ -10,8 +10,7 @@ from commands import USER_CONF, read_metrics
 from jobs.wandb_server import Server
 from wandb.proto.wandb_internal_pb2 import Record
 
-from fa_runner.jobs.tracking import Tracker
-from fa_runner.jobs.wandb_settings import choose_mode, own_settings
+from fa_runner.jobs.tracking import Tracker, choose_mode, own_settings
 from fa_runner.training.step import Step
 
 BLOCK = 32768

@@ -122,7 +122,7 @@ def test_fa_is_backprop_with_the_weights_as_feedback_and_not_otherwise(name):
     backprop = case.gradients()
     rule = case.attach("FA")
     aligned = case.gradients(rule)
-    (last,) = rule.plan.output_layers
+    (last,) = rule.output_layers
     for key, parameter in case.model.named_parameters():
         if parameter.ndim > 1:
             assert backprop[key].abs().max() > 0, key
@@ -141,7 +141,7 @@ def test_no_weight_is_read_in_the_backward_pass(name, mode):
     rule = case.attach(mode)
 
     def poisoning(output, y):
-        for layer in rule.plan.layers:
+        for layer in rule.layers:
             layer.weight.data.fill_(torch.nan)
         return loss(output, y)
 
@@ -172,7 +172,7 @@ def test_the_poison_does_show_backprop():
     ],
 )
 def test_taps_are_found_at_block_outputs(name, taps):
-    assert [tap.name for tap in Case(name).attach("DFA").plan.taps] == taps
+    assert [tap.name for tap in Case(name).attach("DFA").taps] == taps
 
 
 def test_inside_a_block_the_default_is_fa_and_backprop_is_an_option():

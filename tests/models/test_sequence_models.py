@@ -6,8 +6,7 @@ from torch.nn import functional as F
 
 import fa_runner
 from fa_runner import models
-from fa_runner.models.causal import Block
-from fa_runner.models.recurrent import GRUCell, Unrolled
+from fa_runner.models.sequences import Block, GRUCell, Unrolled
 
 TOKENS = torch.arange(18).view(3, 6) ** 2 % 7
 

@@ -103,7 +103,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         contextlib.chdir(scratch),
         mock.patch("fa_runner.config.resolve.Path", AsTyped),
-        mock.patch("fa_runner.jobs.saving._SAVING_SHARE", 1e9),
+        mock.patch("fa_runner.jobs.job._SAVING_SHARE", 1e9),
     ):
         write_data(Path())
         lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in write_folders().items()]

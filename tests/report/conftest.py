@@ -7,7 +7,7 @@ import json
 import pytest
 
 from fa_runner.cli.report import main
-from fa_runner.store.scoring import LOSS, Scoring
+from fa_runner.store.format import LOSS, Scoring
 
 
 @pytest.fixture

@@ -9,11 +9,10 @@ import yaml
 from matplotlib.colors import to_rgb
 
 from fa_runner.config.sources import CONF
+from fa_runner.report.charts import charts
 from fa_runner.report.comparison import compare
-from fa_runner.report.figures import _draw
-from fa_runner.report.looks import LOOKS, styles
-from fa_runner.report.names import display_name
-from fa_runner.report.series import charts
+from fa_runner.report.draw import LOOKS, _draw, styles
+from fa_runner.report.text import display_name
 from fa_runner.store.format import MODES
 from fa_runner.store.runs import find_runs
 

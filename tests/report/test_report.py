@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from fa_runner.cli.report import main
+from fa_runner.report.charts import charts
 from fa_runner.report.comparison import compare
-from fa_runner.report.series import charts
 from fa_runner.store.runs import find_runs
 
 

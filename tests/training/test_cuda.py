@@ -9,7 +9,7 @@ from loops import loop_on, settings_for
 from nets import MODES, assert_same, awake, batch, gradients, mlp
 
 import fa_runner
-from fa_runner.jobs import backend
+from fa_runner.jobs.machine import choose_device, configure
 
 pytestmark = pytest.mark.cuda
 SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
@@ -27,7 +27,7 @@ def test_cuda_gives_the_gradients_of_the_cpu(mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_cuda_step_never_synchronises(mode):
-    device = backend.choose_device("auto")
+    device = choose_device("auto")
     loop = loop_on(device, f"mode={mode}", *SMALL)
     batches = loop.batches.of_epoch(0)
     loop.tally.add(loop.step(next(batches)))
@@ -69,8 +69,8 @@ def test_a_captured_step_trains_as_the_eager_one_does(fa_run, stack):
 @pytest.mark.parametrize("model", ["cnn", "resnet20", "lstm", "gru", "vit"])
 def test_cudnn_and_fused_attention_keep_the_rule(model, mode):
     chosen, found = (f"model={model}", f"mode={mode}", "batch_size=16"), []
-    for device in map(backend.choose_device, ("cpu", "cuda")):
-        backend.configure(settings_for(*chosen), device)
+    for device in map(choose_device, ("cpu", "cuda")):
+        configure(settings_for(*chosen), device)
         loop = loop_on(device, *chosen)
         awake(loop.parts.rule)
         loop.step.gradients(next(loop.batches.of_epoch(0)))
@@ -84,7 +84,7 @@ def test_cudnn_and_fused_attention_keep_the_rule(model, mode):
 @pytest.mark.parametrize("mode", ["FA", "DFA", "noisyDFA", "F3", "WM", "FDFA", "NDFA", "PEPITA"])
 def test_a_run_that_stops_within_an_epoch_goes_on_to_the_same_weights(mode):
     chosen = (f"mode={mode}", "model.hidden=[16]", "model.dropout=0.1", "epochs=2")
-    whole, first, second = (loop_on(backend.choose_device("cuda"), *chosen) for _ in range(3))
+    whole, first, second = (loop_on(choose_device("cuda"), *chosen) for _ in range(3))
     while not whole.finished:
         whole.advance()
     for _ in range(15):

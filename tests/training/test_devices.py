@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_runner
-from fa_runner.jobs import backend
+from fa_runner.jobs.machine import choose_device, configure, speed_up_cpu
 from fa_runner.layers.calls import full_precision
 from fa_runner.rules import Site
-from fa_runner.rules.heads import Pooled
+from fa_runner.rules.tap_rule import Pooled
 
 META = torch.device("meta")
 SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
@@ -38,9 +38,9 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner,
     """A meta tensor has no values, so any `.item()`, `bool()` or copy to the host would raise."""
     # Inverting does wait, once in `inverse_every` steps.
     monkeypatch.setattr(
-        "fa_runner.kfac.factor.Factor.invert", lambda f, _: setattr(f, "inverse", f.mean)
+        "fa_runner.kfac.blocks.Factor.invert", lambda f, _: setattr(f, "inverse", f.mean)
     )
-    monkeypatch.setattr("fa_runner.kfac.factor.Moment._require_finite", lambda _: None)
+    monkeypatch.setattr("fa_runner.kfac.blocks.Moment._require_finite", lambda _: None)
     if (mode, preconditioner) == ("PEPITA", "kfac"):
         pytest.skip("K-FAC is refused")
     values = usable(mode, noise_std=0.1, error_bits=4, feedback_bits=1, sparsity=0.5)
@@ -111,14 +111,14 @@ def test_frozen_features_are_reused_only_where_that_changes_nothing(fa_run, monk
     for change in ("dataset.crop=1", "model.dropout=0.1", "mode=DFA"):
         assert loop_on(cpu, *shallow, change).splits.train.head(1)[0].shape == (1, 1, 8, 8)
     reusing = fa_run(*shallow).weights
-    monkeypatch.setattr("fa_runner.training.frozen.LIMIT_BYTES", 0)
+    monkeypatch.setattr("fa_runner.training.frozen_features.LIMIT_BYTES", 0)
     assert_same(reusing, fa_run(*shallow).weights, 1e-6)
 
 
 def test_fusing_and_channels_last_change_only_the_rounding(fa_run, monkeypatch):
     shared = (*SMALL, "model.channels=[4,4]", "optimizer=sgd", "mode=DKP", "deterministic=true")
     fast = fa_run(*shared).weights
-    monkeypatch.setattr("fa_runner.training.layout._corrupts_memory", lambda convolution: True)
+    monkeypatch.setattr("fa_runner.training.setup.model._corrupts_memory", lambda convolution: True)
     plain = fa_run(*shared, "+optimizer.fused=false").weights
     torch.use_deterministic_algorithms(False)
     assert fast["conv2.weight"].stride() != plain["conv2.weight"].stride()
@@ -132,7 +132,7 @@ def test_preparing_several_batches_at_once_changes_nothing(fa_run, monkeypatch):
 
 
 def test_the_cpu_settings_keep_float32_precision():
-    backend.speed_up_cpu()
+    speed_up_cpu()
     left, right = torch.randn(300, 1000), torch.randn(1000, 700)
     exact = left.double() @ right.double()
     assert (left @ right - exact).norm() < 2e-6 * exact.norm()
@@ -143,7 +143,7 @@ def test_heads_pool_without_the_kernel_that_a_gpu_cannot_repeat(shape, monkeypat
     pooled, rows = Pooled(Site("tap", shape, 4), most=12), batch(*shape)[0]
     expected = pooled(rows)
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    monkeypatch.setattr("fa_runner.rules.heads._POOLS", None)
+    monkeypatch.setattr("fa_runner.rules.tap_rule._POOLS", None)
     assert_same(pooled(rows), expected)
 
 
@@ -153,7 +153,7 @@ def test_only_tf32_turns_tf32_on_and_never_in_a_pass_that_needs_float32(monkeypa
     before, on_gpu = torch.get_float32_matmul_precision(), Mock(is_cuda=True, is_meta=True)
     try:
         for precision in ("bf16", "fp32", "tf32"):
-            backend.configure(settings_for(f"precision={precision}"), torch.device("cuda", 0))
+            configure(settings_for(f"precision={precision}"), torch.device("cuda", 0))
             with full_precision(on_gpu):
                 assert not any(kind.fp32_precision == "tf32" for kind in kinds)
             assert {kind.fp32_precision == "tf32" for kind in kinds} == {precision == "tf32"}
@@ -174,7 +174,7 @@ def test_bf16_comes_close_to_float32(fa_run):
 def test_a_checkpoint_loads_onto_another_device(choice, device):
     here, there = (
         loop_on(d, *choice.split(), *SMALL, "alignment.every=0")
-        for d in (torch.device("cpu"), backend.choose_device(device))
+        for d in (torch.device("cpu"), choose_device(device))
     )
     here.advance()
     there.load_state_dict(here.state_dict())

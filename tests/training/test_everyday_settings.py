@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from torch.nn import functional as F
 
 from fa_runner import load_model
-from fa_runner.training.own_code import own_metric
+from fa_runner.training.losses import own_metric
 
 CPU, SMALL = torch.device("cpu"), "model.hidden=[8,8]"
 PLAIN_STEPS = (SMALL, "optimizer=sgd", "optimizer.momentum=0", "lr=0.5", "scheduler=constant")

@@ -13,9 +13,8 @@ from nets import assert_same
 from torch import nn
 
 from fa_runner.config.schema import checked
-from fa_runner.training.run_stack import RunStack
-from fa_runner.training.traced import graphs
-from fa_runner.training.traced.graphs import Untraceable
+from fa_runner.training.recorded.graph import Unrecordable, _draws_inside
+from fa_runner.training.stack import RunStack
 
 CPU = torch.device("cpu")
 # Adam would turn the rounding error of a bias before a batch norm into whole steps.
@@ -135,7 +134,7 @@ def test_fused_attention_is_recorded_unless_it_draws_dropout_masks():
     attend = torch.ops.aten._scaled_dot_product_efficient_attention.default
     graph = torch.fx.Graph()
     nodes = [graph.call_function(attend, (None,) * 4 + (True, p)) for p in (0.0, 0.1)]
-    assert [graphs._draws_inside(node) for node in nodes] == [False, True]
+    assert [_draws_inside(node) for node in nodes] == [False, True]
 
 
 @pytest.mark.parametrize("net", [MLP, CNN])
@@ -202,7 +201,7 @@ WAYWARD = f"model=custom model._target_={__name__}.Wayward +model.habit"
 )
 def test_what_cannot_be_stacked_says_why_and_is_left_as_it_was(choice, cause):
     loops = loops_for(choice, MEMBERS[:2])
-    with pytest.raises(Untraceable, match=cause):
+    with pytest.raises(Unrecordable, match=cause):
         RunStack(loops)
     assert_same(
         outcome(finished(loops[0])),
@@ -220,9 +219,9 @@ def test_a_users_own_model_is_stacked_if_it_says_that_it_is_pure():
 def uncompiled(monkeypatch):
     """Runs the very graph that Inductor would get, which takes a tenth of the time."""
     modules = []
-    monkeypatch.setattr("fa_runner.training.traced.compiling._COMPILED", {})
+    monkeypatch.setattr("fa_runner.training.recorded.step._COMPILED", {})
     monkeypatch.setattr(
-        "fa_runner.training.traced.compiling.compile_graph",
+        "fa_runner.training.recorded.step.compile_graph",
         lambda module, inputs: modules.append(module) or module,
     )
     return modules
@@ -262,7 +261,7 @@ def test_a_compiled_stack(uncompiled):
 )
 def test_replaying_a_long_runs_step_keeps_every_bit(choice, monkeypatch):
     plain, replayed = finished(*loops_for(choice, MEMBERS[:1])), *loops_for(choice, MEMBERS[:1])
-    monkeypatch.setattr("fa_runner.training.traced.replay.LEAST_STEPS", 0)
+    monkeypatch.setattr("fa_runner.training.recorded.step.LEAST_STEPS", 0)
     replayed.warm_up()
     monkeypatch.delattr("fa_runner.training.step.Step.gradients")
     assert_same(outcome(finished(replayed)), outcome(plain), 0)

@@ -16,9 +16,9 @@ from torch.nn import functional as F
 
 from fa_runner import load_model
 from fa_runner.cli import report
-from fa_runner.training.assembly import assemble
-from fa_runner.training.datasets import load_data
 from fa_runner.training.loop import Loop
+from fa_runner.training.setup.assembly import assemble
+from fa_runner.training.setup.data import load_data
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(5, 3, (120, 4))

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fa_runner.hooks.late_checks import LateChecks
 from fa_runner.hooks.loss.fit import residual
 from fa_runner.hooks.loss.reader import Backward, LossReader, Reading
-from fa_runner.hooks.passes import Given, LossFunction
+from fa_runner.hooks.state import Given, LateChecks, LossFunction
 from fa_runner.layers.calls import alias
 from fa_runner.planning.readout import Readout
 

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fa_runner.hooks.loss.fit import Evidence, Fit, is_multiple
-from fa_runner.hooks.loss.operations import Operations, operations_between
-from fa_runner.hooks.passes import Given
+from fa_runner.hooks.loss.fit import Evidence, Fit, Operations, is_multiple, operations_between
+from fa_runner.hooks.state import Given
 from fa_runner.layers.calls import as_type
 from fa_runner.planning.readout import Readout
 from fa_runner.torch_compat import backward_roots

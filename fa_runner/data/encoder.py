@@ -1,0 +1,115 @@
+"""From data as a user has it to a trained model's inputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fa_runner.data.images.decode import ImageForm, normalised_pixels, read_image
+from fa_runner.data.tables.columns import encode_cells
+from fa_runner.data.tables.numbers import Notation, gaps, read_numbers
+from fa_runner.data.tables.read import column_named, lacks_header, read_table, tidied
+from fa_runner.data.texts import tokens_of
+from fa_runner.data.transforms import Scaling
+from fa_runner.errors import SetupError
+
+_PICTURE = (str, PathLike, Image.Image)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    dataset: Mapping[str, Any]  # the run's options
+    input_shape: tuple[int, ...]
+    scaling: Scaling
+    encoding: Mapping[str, Any]
+    vocabulary: int | None
+
+    def __call__(self, raw: Any) -> Tensor:
+        if "characters" in self.encoding:
+            return self._text([raw] if isinstance(raw, str) else list(raw))
+        if "columns" in self.encoding:
+            return self._table(raw)
+        raw = [raw] if isinstance(raw, _PICTURE) else raw
+        if len(self.input_shape) == 3 and len(raw) and isinstance(raw[0], _PICTURE):
+            return self.scaling(torch.stack([self._picture(one) for one in raw]))
+        values = raw if isinstance(raw, Tensor) else torch.tensor(np.array(raw, order="C"))
+        return values.long() if self.vocabulary else self.scaling(self._as_stored(values))
+
+    def _text(self, texts: list[str]) -> Tensor:
+        if len({len(text) for text in texts}) != 1 or not texts[0]:
+            raise SetupError("Give one text, or a list of texts of one length.")
+        characters = self.encoding["characters"]
+        return torch.stack([tokens_of(text, characters, "The text") for text in texts])
+
+    def _table(self, raw: Any) -> Tensor:
+        columns = self.encoding["columns"]
+        if isinstance(raw, str | PathLike):
+            header = None if lacks_header(self.dataset["header"]) else "auto"
+            how = header, self.dataset["encoding"], self.dataset.get("sheet")
+            raw = read_table(str(raw), *how, [columns[0]["name"]]).rows
+        if isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values()):
+            raw = [raw]
+        given = pd.DataFrame(raw).rename(columns=str).reset_index(drop=True)
+        rows = {
+            column["name"]: _cells(given[column_named(list(given), column["name"], "Rows")], column)
+            for column in columns
+        }
+        notation = Notation(*map(self.encoding.get, ("decimal", "day_first", "missing")))
+        written = {name: cells for name, cells in rows.items() if cells.dtype.kind != "f"}
+        for name, cells in rows.items():
+            is_gap = (
+                gaps(cells, notation.missing) if name in written else cells.isin(notation.missing)
+            )
+            rows[name] = cells.mask(is_gap, "" if name in written else np.nan)
+        amounts = [c["name"] for c in columns if "categories" not in c and c["name"] in written]
+        frame = pd.DataFrame(rows)
+        frame = frame.assign(**read_numbers(frame[amounts], notation, expected=True).columns)
+        return torch.from_numpy(encode_cells(frame, columns))
+
+    def _picture(self, picture: Any) -> Tensor:
+        channels, rows, columns = self.input_shape
+        form = ImageForm((rows, columns), channels, bool(self.encoding.get("deep")))
+        if not isinstance(picture, Image.Image):
+            return read_image(Path(picture), form)
+        return torch.from_numpy(normalised_pixels(picture, form.size, channels, form.deep))
+
+    def _as_stored(self, values: Tensor) -> Tensor:
+        shape, values = self.input_shape, values.to(self.scaling.factor.dtype)
+        if self.encoding.get("deep"):
+            values = values / 65535
+        elif self.dataset.get("_target_") == "fa_runner.data.digits":
+            values = values / 16
+        if len(shape) == 3:
+            last = (*shape[1:], shape[0])
+            first = shape != last or self.dataset.get("layout") == "channels_first"
+            values = values.movedim(1, -1) if first and values.shape[1:] == shape else values
+            shape = last
+        if shape[-1] == 1 and values.shape[1:] == shape[:-1]:
+            values = values[..., None]
+        if values.shape[1:] != shape:
+            raise SetupError(
+                f"The model takes a batch of samples of the shape {shape}, "
+                f"not an array of the shape {tuple(values.shape)}."
+            )
+        return values.contiguous()
+
+
+def _cells(given: pd.Series, column: Mapping[str, Any]) -> pd.Series:
+    """As they would be in a file, whatever pandas has made of them."""
+    if "categories" not in column and given.dtype.kind in "iuf":
+        return given.astype(float)
+    spelled = {name.lower(): name for name in column.get("categories", ())}
+
+    def written(cell: Any) -> str:
+        if isinstance(cell, bool | np.bool_):
+            return spelled.get(str(cell).lower(), "")
+        return "" if pd.isna(cell) else str(cell)
+
+    return tidied(given.map(written).astype(object))

@@ -1,0 +1,1 @@
+"""`dataset=folder`: finding a folder's images, decoding them, and loading them."""

@@ -1,0 +1,94 @@
+"""What all hooks on one model share, and the base class of each family's hooks."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from fa_runner.hooks.edges import EdgeBlocker
+from fa_runner.hooks.loss.loop_loss import Losses
+from fa_runner.hooks.state import LateChecks, Makers, PassState
+from fa_runner.layers.base import Layer
+from fa_runner.planning.plan import Plan
+from fa_runner.planning.readout import Readout
+from fa_runner.rules.base import Rule
+from fa_runner.rules.feedback import Feedback
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
+
+
+class Context:
+    """The model, the plan for it, and all that lasts from one pass to the next."""
+
+    def __init__(self, model: nn.Module, plan: Plan, seed: int) -> None:
+        self.model, self.plan, self.seed = model, plan, seed
+        self.state, self.feedback = PassState(), dict[str, Feedback]()
+        self.blocker, self.makers, self.checks = EdgeBlocker(), Makers(), LateChecks()
+        self.in_runner = False  # the loop is fa-run's, whose loss sees the logits and nothing else
+        self.compiled = False  # some pass has gone through torch.compile
+        # All that belongs to no layer takes this parameter's device and type.
+        self.reference = next(p for p in self.model.parameters() if p.is_floating_point())
+        # Where the logits are not known, no rule is allowed that would ask about the loss.
+        readout = self.plan.readout or Readout("", 0, per_position=False)
+        self.losses = Losses(readout, self.checks)
+
+    def follow_model(self) -> None:
+        for link in self.feedback.values():
+            link.follow(link.layer.weight if link.layer else self.reference)
+
+    def draw(self, name: str, like: Tensor, rule: Rule, layer: Layer | None = None) -> Feedback:
+        self.feedback[name] = Feedback(
+            name,
+            like,
+            rule.distribution,
+            rule.limits,
+            seed=self.seed,
+            layer=layer,
+            learned=rule.learns_feedback,
+        )
+        return self.feedback[name]
+
+
+class Family:
+    """The hooks through which one rule acts. This base class has none, which gives backprop."""
+
+    def __init__(self, rule: Rule, context: Context) -> None:
+        self.rule: Any = rule
+        self.context, self.state = context, context.state
+
+    def install(self) -> list[Any]:
+        """Place the hooks. Each of the results has `remove()`."""
+        return []
+
+    def begin_pass(self) -> None:
+        pass
+
+    def follow_model(self) -> None:
+        """Go to the model's device and type."""
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """What an optimizer has to step, besides the feedback."""
+        return {}
+
+    def tensors(self) -> list[Tensor]:
+        """Its parameters and buffers."""
+        return []
+
+    def stateful(self) -> dict[str, Stateful]:
+        return {}
+
+    def train(self, call: Callable[[Any], Any], inputs: Any) -> tuple[Any, Tensor]:
+        """One training pass, with the targets and the loss that the state has been offered."""
+        targets, _, _, loss_fn = self.state.offered
+        assert loss_fn is not None and targets is not None
+        output = call(inputs)
+        loss = loss_fn(output, targets)
+        self.state.backward([loss], [None])
+        return output, loss
+
+    def predict(self, call: Callable[[Any], Any], inputs: Any) -> Any:
+        return call(inputs)

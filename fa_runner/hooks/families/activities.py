@@ -1,0 +1,142 @@
+"""Keeping the activities of the passes that a rule makes itself, and letting it change them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fa_runner.graph.ports import hook_output, hook_port
+from fa_runner.hooks.families.heads import HeadFamily
+from fa_runner.hooks.padding import real_rows
+from fa_runner.hooks.stop_gradient import boundary
+from fa_runner.layers.base import Layer
+from fa_runner.layers.calls import ForwardWrap
+from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
+from fa_runner.layers.fused.unfuse import UnfusedForward
+from fa_runner.planning.plan import Plan
+from fa_runner.planning.taps import LayerTap, layer_tap
+from fa_runner.rules.pass_rule import AtTap
+
+
+class Entry(NamedTuple):
+    """Where a signal for an activity enters the graph."""
+
+    tensor: Tensor
+    real: Tensor | None = None  # which parts of it are no padding
+    layer: Layer | None = None  # None at a tap
+
+
+class Activities:
+    def __init__(self, family: HeadFamily) -> None:
+        self._family, self._model = family, family.context.model
+        self.start(None, on=False)
+
+    def start(self, at_tap: AtTap | None, on: bool = True) -> None:
+        self._on, self._at_tap = on, at_tap
+        self.logits: Tensor | None = None
+        self.activities: dict[str, Tensor] = {}
+        self.entries: dict[str, Entry] = {}
+
+    def install_before(self) -> list[Any]:
+        family, plan = self._family, self._family.context.plan
+        handles = [hook_port(self._model, t.port, partial(self._keep, t.name)) for t in family.taps]
+        for layer in plan.flow.called if family.rule.per_layer else ():
+            if layer.name not in plan.output_layers and plan.assignment[layer.name] is family.rule:
+                handles += self._hook_layer(layer_tap(plan.flow, layer))
+        return handles
+
+    def install_after(self) -> list[Any]:
+        taps, last = self._family.taps, self._model.get_submodule(self._family.readout.module)
+        handles = [hook_port(self._model, t.port, partial(self._change, t.name)) for t in taps]
+        return [*handles, hook_output(last, self._keep_logits)]
+
+    def _hook_layer(self, tap: LayerTap) -> list[Any]:
+        return [
+            hook_port(self._model, port, partial(change, tap))
+            if port
+            else hook_output(tap.layer.module, partial(change, tap))
+            for port, change in ((tap.entry, self._enter), (tap.reading, self._read))
+        ]
+
+    def _keep(self, name: str, activity: Tensor) -> Tensor:
+        if self._on:
+            self.activities[name], self.entries[name] = activity, Entry(activity)
+        return activity
+
+    def _change(self, name: str, activity: Tensor) -> Tensor:
+        return self._at_tap(name, activity) if self._on and self._at_tap else activity
+
+    def _keep_logits(self, logits: Tensor) -> Tensor:
+        self.logits = logits if self._on else None
+        return logits
+
+    @torch.compiler.disable
+    def _enter(self, tap: LayerTap, tensor: Tensor) -> Tensor:
+        self._family.state.require_whole_model("Layer", tap.layer.name)
+        if not self._on:
+            return tensor
+        real = real_rows(tap.layer, tensor, self._family.context)
+        name, state = _next_key(tap.layer.name, self.entries), self._family.state
+        self.entries[name] = Entry(tensor, real, tap.layer)
+        if self._family.context.in_runner or not (state.active and tensor.requires_grad):
+            return tensor.detach()
+        self._family.context.blocker.watch(
+            name, marked := boundary(tensor)
+        )  # so that a penalty gets through
+        return marked
+
+    def _read(self, tap: LayerTap, tensor: Tensor) -> Tensor:
+        if not self._on:
+            return tensor
+        name = _next_key(tap.layer.name, self.activities)
+        self.activities[name] = tensor.detach().clone()
+        return self._change(name, tensor)
+
+
+def _next_key(name: str, used: Mapping[str, Any]) -> str:
+    """A layer that is called again, as in a recurrence, has an activity for each call."""
+    return f"{name}#{len(used)}" if name in used else name
+
+
+def fused_recurrences(model: nn.Module, plan: Plan) -> list[UnfusedForward]:
+    """Those that keep PyTorch's kernels in training, each with the same arithmetic in steps."""
+    opened = {p for layer in plan.detached_layers() for p in layer.weight_parameters()}
+    return [
+        UnfusedRecurrence(name, m) if isinstance(m, nn.RNNBase) else UnfusedCell(name, m)
+        for name, m in model.named_modules()
+        if isinstance(m, nn.RNNBase | nn.RNNCellBase) and opened.isdisjoint(m.parameters())
+    ]
+
+
+@contextmanager
+def carrying_tangents(layers: Sequence[Layer], fused: Sequence[UnfusedForward]) -> Iterator[None]:
+    """Left to itself, PyTorch also multiplies each input by its weight's tangent, which is zero."""
+    tangents: list[Tensor | None] = []
+
+    def take(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        value, tangent = forward_ad.unpack_dual(args[0]) if args else (None, None)
+        tangents.append(tangent)
+        return args if tangent is None else (value, *args[1:])
+
+    def give(layer: Layer, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        if (tangent := tangents.pop()) is None:
+            return output
+        return forward_ad.make_dual(output, layer.apply(tangent, layer.weight.detach()))
+
+    with ExitStack() as stack:
+        # The fused kernels of attention and recurrence have no forward-mode derivative.
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        for unfused in fused:
+            stack.callback(ForwardWrap(unfused.module, unfused.in_steps).remove)
+        for layer in layers:
+            if type(module := layer.module) in (nn.Linear, nn.Conv2d):
+                stack.enter_context(module.register_forward_pre_hook(take))
+                stack.enter_context(
+                    module.register_forward_hook(partial(give, layer), prepend=True)
+                )
+        yield

@@ -1,0 +1,231 @@
+"""The rules that work out each tap's signal themselves, and the heads that they own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError
+from fa_runner.hooks.context import Context, Stateful
+from fa_runner.hooks.families.tapped import TappedFamily, TapValue
+from fa_runner.hooks.loss.loop_loss import LoopLoss, nonzero
+from fa_runner.hooks.padding import real_units
+from fa_runner.planning.taps import Tap
+from fa_runner.rules.base import Batch
+from fa_runner.rules.feedback import Channel
+from fa_runner.rules.tap_rule import Site, TapRule, Visit
+from fa_runner.streams import separate_streams
+
+_SET_HEAD_LOSS = "pass the loss to rule.backward, or give attach head_loss=, its function"
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+class Rows(Protocol):
+    """The rows of a tap: samples, or the real positions of sequences."""
+
+    tap: Tap
+    kept: Tensor | None
+
+    def spread(self, values: Tensor) -> Tensor: ...
+
+
+class HeadLoss:
+    """Calling it gives a mean loss, which `scaled` brings to the size of the loop's.
+
+    It is `head_loss` if there is one, or else the `loss_fn` of `rule.backward`, or else the
+    standard loss that was read from the error.
+    """
+
+    def __init__(self, loss: LoopLoss, head_loss: LossFunction | None, rows: Rows) -> None:
+        self._loss, self._head_loss, self._rows = loss, head_loss, rows
+        self._as_in_loop: dict[Tensor, Tensor] = {}  # by the mean loss that was returned
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        loss, readout = self._loss, self._loss.readout
+        if self._head_loss:
+            mean = self._applied(self._head_loss, logits)
+            self._as_in_loop[mean] = mean * loss.factor_over(self._head_loss)
+            return mean
+        function = loss.given.loss_fn if readout.gives_output else None
+        if function is None or not self._suits_function():
+            return loss.of_rows(logits, self._rows.spread, _SET_HEAD_LOSS)
+        own = self._applied(lambda z, y: function(readout.as_returned(z), y), logits)
+        mean = own / nonzero(loss.scale(needed=False))
+        self._as_in_loop[mean] = own
+        return mean
+
+    def scaled(self, objective: Tensor) -> Tensor:
+        """The task's loss alone needs no reading, so a head can learn any loss that it is given."""
+        as_in_loop = self._as_in_loop.get(objective)
+        return objective * self._loss.scale() if as_in_loop is None else as_in_loop
+
+    def _suits_function(self) -> bool:
+        """Given more rows than the output has, a function may sum them, or lack their weights."""
+        rows, loss = self._rows, self._loss
+        as_output = not rows.tap.sequence or (rows.tap.aligned and rows.kept is None)
+        if as_output or loss.is_declared:
+            return True
+        if loss.reading().kind is None:
+            loss.weights()  # which raises, unless the loop has said that it is a mean
+        return loss.reading().kind is None
+
+    def _applied(self, function: LossFunction, logits: Tensor) -> Tensor:
+        rows, shape, targets = self._rows, self._loss.like.shape, self._loss.given.targets
+        assert targets is not None
+        targets = targets.to(logits.device)
+        if not rows.tap.aligned:
+            return function(logits.view(-1, *shape[1:]), rows.spread(targets))
+        if rows.kept is None:
+            return function(logits.view(shape), targets)
+        return function(logits[None], rows.spread(targets)[None])
+
+
+class HeadFamily(TappedFamily):
+    rule: TapRule
+    reads_activities = True
+
+    def __init__(self, rule: TapRule, context: Context) -> None:
+        super().__init__(rule, context)
+        self.sites = [Site(tap.name, tap.units, self.readout.outputs) for tap in self.taps]
+        self._channels = {t.name: Channel(t.name, rule.limits, context.seed) for t in self.taps}
+        self._heads: dict[str, nn.Module] = {}
+        self._learned: dict[str, list[nn.Parameter]] = {}
+        self._placed: tuple[torch.device, torch.dtype] | None = None
+        for tap, site in zip(self.taps, self.sites, strict=True):
+            if self.readout.per_position and not tap.aligned:
+                raise SetupError(
+                    f"{rule.name} needs a target for each row of tap '{tap.name}', which lacks "
+                    "the output's positions. Choose other taps with taps=[...]."
+                )
+            with separate_streams(context.reference.device, context.seed, "head", tap.name):
+                with torch.device("cpu"):
+                    head = rule.head(site)
+                if head is not None:
+                    self.own(tap.name, head)
+
+    def own(self, name: str, module: nn.Module) -> None:
+        """A head, or another module that is trained and saved with the rule."""
+        self._heads[name], self._placed = module, None
+        self.follow_model()
+
+    def follow_model(self) -> None:
+        place = self.context.reference.device, self.context.reference.dtype
+        if place != self._placed:
+            self._placed = place
+            for name, head in self._heads.items():
+                head.to(*place)
+                self._learned[name] = [p for p in head.parameters() if p.requires_grad]
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        heads = self._heads.items()
+        named = {f"{tap}/{k}": p for tap, head in heads for k, p in head.named_parameters()}
+        return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+
+    def tensors(self) -> list[Tensor]:
+        return [t for head in self._heads.values() for t in (*head.parameters(), *head.buffers())]
+
+    def stateful(self) -> dict[str, Stateful]:
+        heads = {f"head at {name}": _HeadState(head) for name, head in self._heads.items()}
+        channels = {f"noise at {name}": channel for name, channel in self._channels.items()}
+        return {**super().stateful(), **heads, **channels}
+
+    def learned_at(self, tap: Tap) -> list[Any]:
+        return self._learned.get(tap.name, [])
+
+    def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Any]:
+        batch, signals, updates = self.batch(loss), [], []
+        for tap, _, activity in values:
+            assert activity is not None
+            rows = _Rows(tap, activity, loss.given.mask)
+            task_loss = HeadLoss(loss, self.rule.head_loss, rows)
+            with torch.enable_grad():
+                visit = self._visit_of(rows, error, batch, task_loss)
+                signal, *learned = self._teach(tap, visit, task_loss)
+            signals.append(None if signal is None else rows.as_tapped(signal))
+            updates += learned
+        return signals + updates
+
+    def _teach(self, tap: Tap, visit: Visit, task_loss: HeadLoss) -> list[Tensor | None]:
+        signal, objective = self.rule.signal(visit), self.rule.objective(visit)
+        learned = self.learned_at(tap)
+        wanted = [visit.activity, *learned] if signal is None else learned
+        found: list[Tensor | None] = [None] * len(wanted)
+        if objective is not None and wanted:
+            scaled = task_loss.scaled(objective)
+            found = list(torch.autograd.grad(scaled, wanted, allow_unused=True))
+        return found if signal is None else [signal.detach(), *found]
+
+    def _visit_of(self, rows: "_Rows", error: Tensor, batch: Batch, task_loss: HeadLoss) -> Visit:
+        name, dtype = rows.tap.name, self.context.reference.dtype
+        targets = None if batch.targets is None else rows.spread(batch.targets).to(dtype)
+        batch = replace(batch, targets=targets, lay_out=rows.for_activity)
+        activity = rows.activity.to(dtype).detach().requires_grad_()
+        errors = rows.spread(self.readout.rows(error)).to(dtype)
+        head, channel = self._heads.get(name), self._channels[name]
+        return Visit(name, activity, head, errors, batch, task_loss, channel)
+
+    # A rule differentiates within the backward pass, which the compiler cannot follow.
+    _join = torch.compiler.disable(TappedFamily._join)
+
+
+class _Rows:
+    """A tapped tensor as rows: one for each sample, or for each real position of a sequence."""
+
+    def __init__(self, tap: Tap, tapped: Tensor, mask: Tensor | None) -> None:
+        self.tap, self._tapped, self.kept = tap, tapped, None
+        self._real = real_units(tap, tapped.shape, mask)
+        if not tap.sequence:
+            self.activity = tapped if self._real is None else tapped * self._real
+            return
+        self._shape = tapped.movedim(tap.batch_axis, 0).shape
+        self.activity = tapped.movedim(tap.batch_axis, 0).flatten(0, -2)
+        if self._real is not None:
+            self.kept = self._real.movedim(tap.batch_axis, 0).flatten()
+            self.activity = self.activity[self.kept]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From the output's rows to these."""
+        if not self.tap.sequence:
+            return values
+        if self.tap.aligned:
+            values = values.flatten(0, len(self._shape) - 2)
+        else:
+            values = values.repeat_interleave(self._shape[1:-1].numel(), 0)
+        return values if self.kept is None else values[self.kept]
+
+    def for_activity(self, weights: Tensor) -> Tensor:
+        """One number for each row, which broadcasts to `activity`."""
+        return self.spread(weights.mean(-1)).view(
+            len(self.activity), *[1] * (self.activity.ndim - 1)
+        )
+
+    def as_tapped(self, signal: Tensor) -> Tensor:
+        if self.kept is not None:
+            signal = signal.new_zeros(len(self.kept), signal.shape[1]).index_put(
+                (self.kept,), signal
+            )
+        elif self._real is not None:
+            signal = signal * self._real
+        if self.tap.sequence:
+            return (
+                signal.reshape(self._shape).movedim(0, self.tap.batch_axis).to(self._tapped.dtype)
+            )
+        # The backward kernels are far slower on mixed layouts.
+        alike = (signal.stride(), signal.dtype) == (self._tapped.stride(), self._tapped.dtype)
+        return signal if alike else torch.empty_like(self._tapped).copy_(signal)
+
+
+class _HeadState:
+    def __init__(self, head: nn.Module) -> None:
+        self.state_dict = head.state_dict
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        # Through `data`, since a graph that waits for its backward pass may hold them.
+        for key, tensor in self.state_dict().items():
+            if state[key].shape != tensor.shape:
+                raise SetupError(
+                    f"The saved head's {key} has another shape. It is of another model."
+                )
+            tensor.data.copy_(state[key])

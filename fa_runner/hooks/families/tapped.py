@@ -1,0 +1,267 @@
+"""The hooks of all rules whose signals arrive at taps.
+
+The graph is cut behind each tap, so no true gradient is computed below the output layer. At the
+output, one autograd node takes all the tapped tensors and in backward hands each its signal.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.graph.ports import hook_port
+from fa_runner.hooks.context import Context, Family, Stateful
+from fa_runner.hooks.guards import refuse_second_derivative
+from fa_runner.hooks.loss.loop_loss import LoopLoss, at_error
+from fa_runner.hooks.loss.reader import Backward
+from fa_runner.hooks.padding import require_mask_fits
+from fa_runner.hooks.state import Given, Phase
+from fa_runner.hooks.stop_gradient import StopGradient
+from fa_runner.layers import calls
+from fa_runner.planning.taps import Tap
+from fa_runner.rules.base import Batch, Rule
+from fa_runner.torch_compat import version
+
+
+class TapValue(NamedTuple):
+    tap: Tap
+    shape: torch.Size
+    activity: Tensor | None  # only for a family that `reads_activities`
+
+
+class TappedFamily(Family):
+    reads_activities = False
+
+    def __init__(self, rule: Rule, context: Context) -> None:
+        super().__init__(rule, context)
+        assert context.plan.readout is not None
+        self.readout = context.plan.readout
+        self.taps = [tap for tap, owner in context.plan.taps.items() if owner is rule]
+        self._reached: dict[str, list[Tensor]] = {}
+        self._stops, self._early = (
+            StopGradient(self.taps, context, self._at_cut),
+            EarlyUpdates(context),
+        )
+
+    def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Any]:
+        """Each tap's signal, and then the gradients of what each has `learned_at` it."""
+        raise NotImplementedError
+
+    def learned_at(self, tap: Tap) -> list[Tensor]:
+        return []
+
+    def install(self) -> list[Any]:
+        model = self.context.model
+        return [
+            *(hook_port(model, tap.port, partial(self._at_tap, tap)) for tap in self.taps),
+            *self._stops.install(),
+            model.get_submodule(self.readout.module).register_forward_hook(self._at_readout),
+        ]
+
+    def begin_pass(self) -> None:
+        self._reached = {}
+        if self.state.latest.is_training and self.taps:
+            self._require(self.state.latest.given)
+        if self.rule.update_in_forward:
+            self._early.begin_pass()
+
+    def stateful(self) -> dict[str, Stateful]:
+        order = list(dict.fromkeys([*self.context.plan.taps.values(), self.rule]))
+        return {f"rule {order.index(self.rule)}": self.rule}
+
+    def batch(self, loss: LoopLoss) -> Batch:
+        given, readout, targets = loss.given, self.readout, None
+        self._require(given)
+        if self.rule.needs_targets and given.targets is not None:
+            targets = loss.given_rows()
+            if (real := readout.real_rows(targets.shape[:-1], given.mask)) is not None:
+                targets = targets * real[..., None]
+        has_labels = given.targets is not None and readout.is_labels(given.targets)
+        return Batch(loss, targets, has_labels, given.indices, self.state.probing)
+
+    def _require(self, given: Given) -> None:
+        if self.rule.needs_targets and given.targets is None:
+            raise RuntimeError(
+                f"{self.rule.name} has no targets for this pass. Call rule.set_targets(y) before "
+                "every forward pass that trains; evaluate under torch.no_grad()."
+            )
+        if self.rule.needs_indices and given.indices is None:
+            raise RuntimeError(
+                f"{self.rule.name} needs each sample's place in the training set. "
+                "Pass indices=... to rule.set_targets and to alignment."
+            )
+
+    def _at_tap(self, tap: Tap, activity: Tensor) -> Tensor:
+        if not self.state.active or self.state.phase is Phase.BLOCK:
+            return activity
+        self.state.require_whole_model("Tap", tap.name)
+        if self.state.in_forward:
+            self._visit(tap, activity)
+        return self._stops.behind(tap, activity, freed=self._updates_now)
+
+    def _at_cut(self, name: str, tensor: Tensor) -> None:
+        """A tap at the input of a block that was skipped is served at the next block that runs."""
+        if name in self._reached or not self.state.in_forward or torch.compiler.is_compiling():
+            return
+        earlier = itertools.takewhile(lambda tap: tap.name != name, self.taps)
+        for tap in reversed(list(earlier)):
+            if tap.name in self._reached:
+                return
+            if tap.port.at_input and self._stops.block_has_run(tap):
+                self._visit(tap, tensor)
+                return
+
+    @property
+    def _updates_now(self) -> bool:
+        return (
+            self.rule.update_in_forward and self.state.latest.is_training and not self.state.probing
+        )
+
+    def _visit(self, tap: Tap, activity: Tensor) -> None:
+        name = tap.name
+        if name in self._reached and not tap.over_time:
+            raise RuntimeError(f"Tap '{name}' was reached twice in one pass.")
+        tap.check(activity)
+        visits = self._reached.setdefault(name, [])
+        if not (activity.requires_grad and self._stops.before(activity)):
+            return
+        if self._updates_now:
+            self._update_now(tap, activity)
+        else:
+            visits.append(activity)
+
+    def _update_now(self, tap: Tap, activity: Tensor) -> None:
+        require_mask_fits(tap, activity, self.state.latest.given.mask, self.context.checks)
+        with calls.without_autocast(activity):
+            loss = self._early.assumed_loss(activity)
+            # The rule ignores the error, which is not known yet, but for its shape.
+            found = self.gradients(
+                loss.like, loss, [TapValue(tap, activity.shape, activity.detach())]
+            )
+            pairs = zip([activity, *self.learned_at(tap)], found, strict=True)
+            torch.autograd.backward(*zip(*(p for p in pairs if p[1] is not None), strict=True))
+
+    def _at_readout(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not self.state.in_forward or not self.state.active:
+            return output
+        return calls.map_first_output(output, self._join)
+
+    def _join(self, output: Tensor) -> Tensor:
+        reached, self._reached = self._reached, {}
+        taps, tensors = [], []
+        for tap in self.taps:
+            if tap.name not in reached:
+                self._stops.require_skipped(tap)
+            elif visits := reached[tap.name]:
+                taps.append(tap)
+                tensors.append(torch.stack(visits, 1) if tap.over_time else visits[0])
+                require_mask_fits(
+                    tap, tensors[-1], self.state.latest.given.mask, self.context.checks
+                )
+        self._stops.before(output)
+        if not taps:
+            return self._early.checked(output) if self._updates_now else output
+        tensors += [tensor for tap in taps for tensor in self.learned_at(tap)]
+        join: Callable[..., Tensor] = _JoinTaps.apply
+        output = join(output, self, taps, self.state.latest.given, *tensors)
+        self.context.blocker.leave_open(output)
+        return output
+
+
+class _JoinTaps(torch.autograd.Function):
+    """`tensors` are the tapped ones, and then all that is learned at their taps."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        output: Tensor,
+        family: TappedFamily,
+        taps: list[Tap],
+        given: Given,
+        *tensors: Tensor,
+    ) -> Tensor:
+        ctx.family, ctx.taps, ctx.given = family, taps, given
+        ctx.shapes = [tensor.shape for tensor in tensors[: len(taps)]]
+        activities = tensors[: len(taps)] if family.reads_activities else ()
+        # A copy, since the loop may go on to change its logits in place.
+        reads = family.rule.reads_loss and not family.context.losses.reader.declared
+        ctx.save_for_backward(*activities, *([output.clone()] if reads else []))
+        ctx.reads = reads
+        return calls.alias(output)
+
+    @staticmethod
+    def backward(ctx: Any, error: Tensor) -> tuple[Tensor | None, ...]:
+        family, state, saved = ctx.family, ctx.family.state, ctx.saved_tensors
+        refuse_second_derivative(family.rule.name)
+        if not (torch.compiler.is_compiling() or state.latest.is_training or state.probing):
+            state.offered = state.standing  # a pass in eval mode has trained after all
+        kept = saved if family.reads_activities else [None] * len(ctx.taps)
+        values = [TapValue(tap, ctx.shapes[i], kept[i]) for i, tap in enumerate(ctx.taps)]
+        node = None if torch.compiler.is_compiling() else ctx
+        loss = family.context.losses.at(ctx.given, saved[-1] if ctx.reads else None, error, node)
+        return error, None, None, None, *family.gradients(error, loss, values)
+
+
+_OTHER_LOSS = (
+    "The loss is not the one that update_in_forward assumed, so the hidden layers' gradients are "
+    "wrong. Pass the loss to rule.backward. In a plain loop, set rule.loss_scale to the factor on "
+    "your mean loss before each forward pass, and give a rule with heads head_loss=..."
+)
+
+
+class EarlyUpdates:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._loss: LoopLoss | None = None
+
+    def begin_pass(self) -> None:
+        self._loss = None
+
+    def assumed_loss(self, activity: Tensor) -> LoopLoss:
+        """`loss_fn` is asked about made-up logits. Without one, the loss is taken for a mean."""
+        if self._loss is None:
+            given, readout = self._context.state.latest.given, self._context.losses.reader.readout
+            assert given.targets is not None
+            like = activity.new_zeros(()).expand(readout.shape_for(given.targets))
+            asks = given.loss_fn is not None and readout.gives_output
+            see = (lambda: self._asked(like)) if asks else None
+            self._loss = LoopLoss(self._context.losses, given, like, see)
+        return self._loss
+
+    @torch.compiler.disable
+    def checked(self, logits: Tensor) -> Tensor:
+        """The same logits. Their backward pass raises if the early gradients do not stand."""
+        assumed, self._loss = self._loss, None
+        if assumed is None or not logits.requires_grad:
+            return logits
+        parameters = self._context.model.parameters()
+        filled = next(((p, version(p.grad)) for p in parameters if p.grad is not None), None)
+
+        def check(loss: LoopLoss) -> None:
+            if filled:
+                _require_unchanged(*filled)
+            self._context.checks.require(assumed.holds_for(loss), _OTHER_LOSS)
+
+        return at_error(logits, self._context.losses, assumed.given, check)
+
+    @torch.enable_grad()
+    def _asked(self, like: Tensor) -> Backward:
+        given, readout = self._context.state.latest.given, self._context.losses.reader.readout
+        assert given.loss_fn is not None and given.targets is not None
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        steps = torch.arange(like.numel(), dtype=dtype, device=like.device).view(like.shape)
+        logits = steps.requires_grad_().cos()
+        loss = given.loss_fn(readout.as_returned(logits), given.targets)
+        (error,) = torch.autograd.grad(loss, logits)
+        return Backward(logits.detach(), error, logits.grad_fn, loss)
+
+
+def _require_unchanged(parameter: nn.Parameter, seen: int) -> None:
+    if parameter.grad is None or version(parameter.grad) != seen:
+        raise RuntimeError(
+            "The gradients from the forward pass were erased. With update_in_forward, "
+            "call zero_grad() before model(x), not after it."
+        )

@@ -1,0 +1,108 @@
+"""Getting the trained model back from a run's folder."""
+
+import warnings
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fa_runner.config import instantiate
+from fa_runner.config.schema import checked
+from fa_runner.data.encoder import Encoder
+from fa_runner.data.transforms import Scaling, target_scaling
+from fa_runner.errors import SetupError
+from fa_runner.hooks.attached import OwnPrediction
+from fa_runner.store.folder import read_checkpoint
+from fa_runner.streams import global_streams_restored
+from fa_runner.training.setup.assembly import attach_rule
+from fa_runner.training.setup.init_from import load_scored_state
+from fa_runner.training.setup.model import build_model, sizes_in
+from fa_runner.training.tasks import TASKS, Task
+
+
+class Predictor(nn.Module):
+    """A trained model behind its run's own scaling or encoding."""
+
+    def __init__(self, model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+        super().__init__()
+        config, encoding = checkpoint["config"], checkpoint["encoding"]
+        self.model, self.classes = model, checkpoint["classes"]
+        self.encode = Encoder(
+            config["dataset"],
+            tuple(checkpoint["input_shape"]),
+            Scaling.from_checkpoint(checkpoint),
+            encoding,
+            checkpoint["vocabulary"],
+        )
+        self._task = _task_of(checkpoint)
+
+    def forward(self, raw: Any) -> Tensor:
+        """The model's own output."""
+        return self.model(self.encode(raw).to(next(self.model.parameters()).device))
+
+    @torch.no_grad()
+    def predict(self, raw: Any) -> np.ndarray:
+        """Names of classes, a flag for each label, or amounts in the targets' units and shape."""
+        device, task = next(self.model.parameters()).device, self._task
+        batches = self.encode(raw).split(256)
+        found = torch.cat([task.predictions(self.model(b.to(device))).cpu() for b in batches])
+        if found.is_floating_point():
+            return task.in_given_units(found).numpy()
+        return found.numpy() if found.dtype == torch.bool else np.array(self.classes)[found.numpy()]
+
+
+@overload
+def load_model(run_folder: str | PathLike[str], *, raw: Literal[False] = False) -> nn.Module: ...
+@overload
+def load_model(run_folder: str | PathLike[str], *, raw: Literal[True]) -> Predictor: ...
+def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Module:
+    """The model of the epoch that the result reports: on the CPU, in eval mode, with no hooks.
+
+    Under a rule with a prediction of its own, calling the model gives that prediction.
+
+    With `raw`, it takes data as the files had it, and has `predict`, `encode` and `classes`.
+    This imports and calls the run's `_target_`s, so load only folders that you trust.
+    """
+    checkpoint = read_checkpoint(Path(run_folder))
+    settings = checked(checkpoint["config"])
+    with global_streams_restored(checkpoint["input_factor"].device):
+        model = build_model(settings, **sizes_in(checkpoint))
+        model.load_state_dict(checkpoint["best_model"])
+        if _has_own_prediction(checkpoint):
+            kind = torch.long if checkpoint["vocabulary"] else None
+            example = torch.zeros(3, *checkpoint["input_shape"], dtype=kind)
+            rule = attach_rule(settings, model, example, _task_of(checkpoint))
+            prediction = OwnPrediction(rule)
+            try:
+                load_scored_state(rule, checkpoint)
+            except SetupError as error:  # the weights are still of use
+                prediction.obstacle = str(error)
+    return (Predictor(model, checkpoint) if raw else model).eval()
+
+
+def _has_own_prediction(checkpoint: Mapping[str, Any]) -> bool:
+    if checkpoint["own_prediction"] is not None:
+        return checkpoint["own_prediction"]
+    spec = checkpoint["config"]["mode"]
+    try:
+        rule: Any = instantiate.locate("mode", spec)
+    except SetupError:
+        warnings.warn(
+            f"{spec['_target_']} cannot be imported, and the checkpoint does not say whether it "
+            "has a prediction of its own. The model gives its plain output.",
+            stacklevel=3,
+        )
+        return False
+    return rule.has_own_prediction()
+
+
+def _task_of(checkpoint: Mapping[str, Any]) -> Task:
+    config, kind = checkpoint["config"], TASKS[checkpoint["task"]]
+    shape = checkpoint["target_shape"] or (checkpoint["outputs"],)
+    loss = config["loss"] if config["loss"] in kind.losses else kind.losses[0]
+    scaling = target_scaling(checkpoint["encoding"])
+    return kind((tuple(shape),), loss, target_scaling=scaling)

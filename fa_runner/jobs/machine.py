@@ -1,0 +1,142 @@
+"""Choosing the device, and the settings of PyTorch that a run depends on."""
+
+import ctypes
+import functools
+import gc
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from fa_runner.config.settings import Settings
+from fa_runner.errors import SetupError, first_line
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise SetupError(f"device={name}, but PyTorch finds no CUDA GPU. Use device=auto or cpu.")
+    if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise SetupError(
+            f"device={name} would put every rank on one GPU. Use device=cuda, and choose the "
+            "GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise SetupError(f"There is no GPU {index}: PyTorch finds {torch.cuda.device_count()}.")
+    return torch.device("cuda", index)
+
+
+def configure(settings: Settings, device: torch.device) -> None:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    deterministic = settings.deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = not deterministic
+        tf32 = settings.precision == "tf32"
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = tf32
+    else:
+        speed_up_cpu()
+
+
+def why_unusable(device: torch.device) -> str | None:
+    """After a device-side assert, every later call on a GPU fails until the process ends."""
+    try:
+        if device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return first_line(error)
+    return None
+
+
+def speed_up_cpu() -> None:
+    _prepare_process()
+    if _onednn_keeps_float32():
+        torch.set_float32_matmul_precision("medium")
+
+
+@functools.cache
+def _prepare_process() -> None:
+    # Threads inherit this when they start, so it has to come before the first parallel op.
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each large activation is returned to the kernel and faulted in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def _is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (info.read_text("utf-8") if info.exists() else platform.processor())
+
+
+@functools.cache
+def _onednn_keeps_float32() -> bool:
+    """MKL leaves half of an AMD core idle. Permitting bf16 hands float32 products to oneDNN.
+
+    oneDNN takes up the permission only with AMX, which the check below would notice.
+    """
+    if not (_is_amd() and torch.backends.mkldnn.is_available()):
+        return False
+    torch.set_float32_matmul_precision("medium")
+    square = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    exact, product = square.double() @ square.double(), square @ square
+    torch.set_float32_matmul_precision("highest")
+    return bool((product - exact).norm() <= 1e-6 * exact.norm())
+
+
+def describe_device(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+
+
+@contextmanager
+def collected_afterwards() -> Iterator[None]:
+    """Hooks tie a model and its rule in a cycle, which only the collector frees.
+
+    Freezing spares it a walk over all that torch has imported, which takes longer than a small job.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        try:
+            Path("/proc/self/clear_refs").write_text("5")
+        except OSError:
+            return
+
+
+def peak_memory_mb(device: torch.device) -> float | None:
+    """Allocated by tensors on a GPU; resident in the whole process on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), None)

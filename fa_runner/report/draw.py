@@ -1,0 +1,171 @@
+"""How each rule's line is drawn."""
+
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from fa_runner.report.charts import Chart, Line, Panel
+from fa_runner.report.groups import Spread
+from fa_runner.report.text import typeset
+
+# The palettes of Okabe and Ito and of Paul Tol. No nineteen colours are distinct to every eye,
+# so each rule has its own marker too, and the rules that came later have hollow ones.
+LOOKS = {
+    "BP": ("#000000", "o", True),
+    "FA": ("#0072B2", "s", True),
+    "DFA": ("#D55E00", "^", True),
+    "sDFA": ("#E69F00", "v", True),
+    "DRTP": ("#009E73", "D", True),
+    "noisyDFA": ("#CC79A7", "*", True),
+    "uSF": ("#56B4E9", "<", True),
+    "frSF": ("#332288", ">", True),
+    "brSF": ("#44AA99", "p", True),
+    "KP": ("#882255", "P", True),
+    "WM": ("#999933", "h", True),
+    "DKP": ("#AA4499", "X", True),
+    "F3": ("#117733", "d", True),
+    "NDFA": ("#661100", "^", False),
+    "FDFA": ("#EE3377", "s", False),
+    "PEPITA": ("#7755EE", "o", False),
+    "local": ("#66AA00", "v", False),
+    "predsim": ("#225555", "D", False),
+    "shallow": ("#999999", "x", True),
+}
+_OTHER_COLOURS = ("#CC6677", "#DDCC77", "#6699CC", "#997700", "#BBCC33")
+_OTHER_MARKERS = ("+", "1", "2", "3", "4", "|")
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 4)))
+
+
+def styles(modes: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """By label, from each label's mode. Lines of one rule differ in their dashes, then in size."""
+    own = sorted(set(modes.values()) - set(LOOKS))
+    colours, markers = itertools.cycle(_OTHER_COLOURS), itertools.cycle(_OTHER_MARKERS)
+    looks = LOOKS | {mode: (next(colours), next(markers), True) for mode in own}
+    counts = {mode: itertools.count() for mode in modes.values()}
+    found = {}
+    for label, mode in modes.items():
+        colour, marker, filled = looks[mode]
+        lap, dashes = divmod(next(counts[mode]), len(_DASHES))
+        found[label] = {
+            "color": colour,
+            "marker": marker,
+            "markerfacecolor": colour if filled else "white",
+            "markersize": 4 + 2 * lap,
+            "linestyle": _DASHES[dashes],
+            "linewidth": 1.3 + 0.7 * lap,
+        }
+    return found
+
+
+_PLAIN = FuncFormatter(lambda value, _: typeset(f"{value:g}"))
+_STYLE: Any = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "pdf.fonttype": 42,
+}
+
+
+def render(chart: Chart) -> dict[str, bytes]:
+    """The chart's file by its suffix."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = _draw(chart)
+        files = {}
+        for suffix in ("png", "pdf"):
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=suffix, dpi=130)
+            figure.set_layout_engine("none")  # the second format can keep the first one's
+            files[suffix] = buffer.getvalue()
+    return files
+
+
+def _draw(chart: Chart) -> Figure:
+    columns = min(len(chart.panels), 2 if len(chart.panels) == 4 else 4)
+    rows = math.ceil(len(chart.panels) / columns)
+    labels = {line.label: line.mode for panel in chart.panels for line in panel.lines}
+    legend_width = 0.7 + 0.07 * min(60, max(map(len, labels)))
+    size = (3.9 * columns + legend_width, max(2.9 * rows, 0.2 * len(labels) + 0.3))
+    figure = Figure(size, layout="constrained")
+    by_label, handles = styles(labels), {}
+    for index, panel in enumerate(chart.panels):
+        first = figure.axes[0] if chart.of_angles and index else None
+        axes = figure.add_subplot(rows, columns, index + 1, sharey=first)
+        axes.set(title=panel.title[:70], xlabel=chart.x_label, ylabel=panel.y_label)
+        axes.grid(alpha=0.25)
+        null_at = _x_axis(axes, chart, panel)
+        _y_axis(axes, chart, panel)
+        shade = min(0.18, 1.2 / len(panel.lines))  # many bands would hide their lines
+        for line in panel.lines:
+            handles[line.label] = _plot(axes, chart, line, by_label[line.label], shade, null_at)
+    shown = [handles[label] for label in labels]
+    figure.legend(shown, [name[:60] for name in labels], loc="outside right upper", frameon=False)
+    return figure
+
+
+def _plot(
+    axes: Axes, chart: Chart, line: Line, style: dict[str, Any], shade: float, null_at: float
+) -> Any:
+    xs, means = [x for x, _ in line.points], [spread.mean for _, spread in line.points]
+    every = max(1, len(xs) // 8) if chart.x_label == "epoch" else 1
+    (handle,) = axes.plot(xs, means, markevery=every, **style)
+    lows, highs = zip(*(_band(axes, spread) for _, spread in line.points), strict=True)
+    axes.fill_between(xs, lows, highs, color=style["color"], alpha=shade, linewidth=0)
+    if line.apart:
+        axes.plot([null_at], [line.apart.mean], **style)
+        axes.vlines(null_at, *_band(axes, line.apart), color=style["color"], alpha=0.4)
+    return handle
+
+
+def _band(axes: Axes, spread: Spread) -> tuple[float, float]:
+    """A log axis has no room for 0, so there a band stops at the lowest seed."""
+    low, high = (spread.mean + sign * (spread.deviation or 0) for sign in (-1, 1))
+    if axes.get_yscale() == "log":
+        low = max(low, spread.least if spread.least > 0 else spread.mean)
+    return low, high
+
+
+def _x_axis(axes: Axes, chart: Chart, panel: Panel) -> float:
+    """Gives the place of null: one step beyond the last value."""
+    xs = sorted({x for line in panel.lines for x, _ in line.points})
+    if chart.x_axis == "count":
+        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1, steps=[1, 2, 5]))
+        return xs[-1]
+    null_at = xs[-1] + ((xs[-1] - xs[0]) / 4 or abs(xs[-1]) or 1)
+    ticks = xs
+    if not panel.ticks and xs[0] > 0 and xs[-1] >= 8 * xs[0]:
+        axes.set_xscale("log")
+        null_at = xs[-1] * (xs[-1] / xs[0]) ** 0.25
+    axes.xaxis.set_minor_locator(NullLocator())
+    if not panel.ticks and (len(xs) > 7 or chart.x_label == "parameters"):
+        # Such values are no grid, so round ones are easier to read.
+        steps = (1,) if xs[-1] > 100 * xs[0] else (1, 2, 5)
+        locator = LogLocator(subs=steps) if axes.get_xscale() == "log" else MaxNLocator(6)
+        ticks = [x for x in locator.tick_values(xs[0], xs[-1]) if xs[0] <= x <= xs[-1]] or xs
+    number = EngFormatter(sep="") if chart.x_label == "parameters" else _PLAIN
+    names = [panel.ticks[int(x)] if panel.ticks else number(x) for x in ticks]
+    if any(line.apart for line in panel.lines):
+        ticks, names = [*ticks, null_at], [*names, "null"]
+    crowded = sum(map(len, names)) > 40
+    axes.set_xticks(ticks, names, rotation=40 * crowded, ha="right" if crowded else "center")
+    return null_at
+
+
+def _y_axis(axes: Axes, chart: Chart, panel: Panel) -> None:
+    spreads = [spread for line in panel.lines for _, spread in line.points]
+    means = [spread.mean for spread in (*spreads, *filter(None, (x.apart for x in panel.lines)))]
+    if panel.may_be_log and min(means) > 0 and max(means) > 100 * min(means):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(_PLAIN)
+        axes.yaxis.set_minor_locator(NullLocator())
+    if chart.of_angles:
+        axes.axhline(90, color="#999999", linewidth=0.8, linestyle=":")

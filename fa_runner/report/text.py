@@ -1,0 +1,114 @@
+"""The order of the rules, and what a paper calls them and the data sets and models."""
+
+import re
+from typing import Any
+
+from fa_runner.store.format import MODES
+
+_DISPLAYED = {
+    "mode.name": {
+        "BP": "Backprop",
+        "noisyDFA": "Noisy DFA",
+        "KP": "Kolen–Pollack",
+        "WM": "Weight mirror",
+        "local": "Local (pred)",
+        "predsim": "Local (predsim)",
+        "shallow": "Shallow",
+    },
+    "dataset.name": {
+        "digits": "Digits",
+        "mnist": "MNIST",
+        "fashion_mnist": "Fashion-MNIST",
+        "cifar10": "CIFAR-10",
+        "cifar100": "CIFAR-100",
+        "synth_classification": "Synthetic classes",
+        "synth_regression": "Synthetic regression",
+    },
+    "model.name": {
+        **{name: name.upper() for name in ("mlp", "cnn", "lstm", "gru")},
+        "lenet": "LeNet",
+        "wide_cnn": "Wide CNN",
+        "small_cnn": "Small CNN",
+        "resnet20": "ResNet-20",
+        "resnet56": "ResNet-56",
+        "vit": "ViT",
+        "transformer": "Transformer",
+    },
+    "optimizer.name": {
+        **{name: name.upper() for name in ("sgd", "nag")},
+        "adam": "Adam",
+        "adamw": "AdamW",
+        "rmsprop": "RMSprop",
+        "muon": "Muon",
+    },
+    "preconditioner.name": {"kfac": "K-FAC"},
+}
+
+
+def display_name(key: str, name: str) -> str:
+    return _DISPLAYED.get(key, {}).get(name, name)
+
+
+def title(key: str) -> str:
+    return key.removesuffix(".name").replace("._code_", " code").replace("._split_", " split")
+
+
+def order(key: str, value: Any) -> tuple[Any, ...]:
+    """Numbers sort as numbers, also within text such as [200,200] or resnet110."""
+    if key == "mode.name" and value in MODES:
+        return 0, MODES.index(value)
+    if isinstance(value, int | float):
+        return 1, value
+    if value is None:
+        return (3,)
+    pieces = re.split(r"(\d+(?:\.\d+)?(?:e[-+]\d+)?)", str(value).rstrip("]"))
+    return 2, [float(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+_SUPERSCRIPTS = "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"
+_RAISED = str.maketrans("-0123456789", _SUPERSCRIPTS)
+_LOWERED = str.maketrans(_SUPERSCRIPTS, "-0123456789")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "°": r"$^\circ$",
+    "δ": r"$\delta$",
+    "×": r"$\times$",
+    "†": r"$^\dagger$",
+    "−": "$-$",
+    "–": "--",
+}
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def typeset(text: str) -> str:
+    """The numbers in a text as a paper prints them: −0.5 and 3×10⁻⁵."""
+    text = re.sub(
+        r"(?<![\w.])(\d+(?:\.\d+)?)e([-+]\d+)\b",
+        lambda number: f"{number[1]}×10{str(int(number[2])).translate(_RAISED)}",
+        text,
+    )
+    return re.sub(r"(?<![\w)-])-(?=\d)", "−", text)
+
+
+def for_markdown(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|~$&#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
+
+
+def for_latex(text: str) -> str:
+    escaped = "".join(_LATEX.get(character, character) for character in one_line(text))
+    return re.sub(
+        f"[{_SUPERSCRIPTS}]+", lambda run: f"$^{{{run[0].translate(_LOWERED)}}}$", escaped
+    )

@@ -1,0 +1,286 @@
+"""Recording the tensor operations of a function, hooks and backward pass included."""
+
+import contextlib
+import functools
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fa_runner.errors import first_line
+from fa_runner.ranks import world_size
+from fa_runner.streams import global_generator, global_streams_restored
+from fa_runner.torch_compat import argument_names, buffers, parameters
+from fa_runner.training.setup.assembly import Assembly
+from fa_runner.training.step import Step, StepInput
+from fa_runner.training.tasks import Sums
+
+aten = torch.ops.aten
+_DRAWS = (aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default)
+_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
+_CONSTANTS = (aten.scalar_tensor.default, aten.arange.default)
+_READERS = (aten.where.self, aten.eq.Tensor)
+
+
+class Unrecordable(Exception):
+    """The message completes "…, because"."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Random numbers that the graph takes as an input, so that each run can have its own stream."""
+
+    fill: Callable[..., Tensor]  # gives them, from an empty tensor and a generator
+    like: Tensor
+
+
+def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """Runs the function once, with all its effects."""
+    module = make_fx(function, decomposition_table=_SPELLED_OUT)(*inputs)
+    for node in list(module.graph.nodes):
+        if node.target in (aten.detach.default, aten.alias.default):  # there is no autograd left
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
+    return _finished(module)
+
+
+def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> list[Draw]:
+    """Afterwards it takes (*state, *its inputs, *draws), and holds no tensor but literals."""
+    graph, draws = module.graph, list[Draw]()
+    with graph.inserting_before(next(iter(graph.nodes))):
+        slots = {_place(t): graph.placeholder(f"state_{i}") for i, t in enumerate(state)}
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in list(graph.nodes):
+        if node.op == "get_attr":
+            held = getattr(module, node.target)
+            if isinstance(held, Tensor) and _place(held) in slots:
+                node.replace_all_uses_with(slots[_place(held)])
+            elif any(user.target is not aten.lift_fresh_copy.default for user in node.users):
+                raise Unrecordable("it uses a tensor or a generator that is no weight or buffer")
+        elif node.target in _DRAWS or node.target is aten.native_dropout.default:
+            first: Any = node.args[0]
+            value, options = first.meta["val"], node.args[1:]
+            like = torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
+            with graph.inserting_before(body):
+                drawn = graph.placeholder(f"draw_{len(draws)}")
+            if node.target in _DRAWS:
+                draws.append(Draw(functools.partial(_fill, node.target, options), like))
+                node.target, node.args, node.kwargs = aten.clone.default, (drawn,), {}
+            else:
+                draws.append(Draw(functools.partial(_fused_mask, options), like))
+                node.target, node.args = _dropped, (first, drawn, options[0])
+        elif _draws_inside(node):
+            name = str(node.target).split(".")[1].strip("_")
+            raise Unrecordable(
+                f"it draws random numbers inside {name}, which a recording cannot repeat"
+            )
+    _finished(module)
+    return draws
+
+
+def has_fused_attention(module: fx.GraphModule) -> bool:
+    return any("scaled_dot_product" in str(node.target) for node in module.graph.nodes)
+
+
+def free_of_layouts(module: fx.GraphModule) -> fx.GraphModule:
+    """With an axis for the runs in front, tensors lie otherwise in memory than when recorded."""
+    for node in module.graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target in (aten.as_strided.default, aten.as_strided_.default):
+            raise Unrecordable("it depends on how its tensors lie in memory")
+        elif "memory_format" in node.kwargs:
+            node.kwargs = {k: v for k, v in node.kwargs.items() if k != "memory_format"}
+    return _finished(module)
+
+
+def without_idle_calls(module: fx.GraphModule) -> fx.GraphModule:
+    """Batching leaves many views that change nothing, and constants that are made in each step."""
+    for node in list(module.graph.nodes):
+        if node.target in _VIEWS and node.meta["val"].shape == node.args[0].meta["val"].shape:
+            node.replace_all_uses_with(node.args[0])
+        elif node.target in _CONSTANTS and all(user.target in _READERS for user in node.users):
+            setattr(module, node.name, node.target(*node.args, **node.kwargs))
+            node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
+    return _finished(module)
+
+
+@contextlib.contextmanager
+def preserved(state: Sequence[Tensor]) -> Iterator[None]:
+    saved = [tensor.detach().clone() for tensor in state]
+    try:
+        yield
+    finally:
+        for tensor, value in zip(state, saved, strict=True):
+            tensor.data.copy_(value)
+
+
+def _finished(module: fx.GraphModule) -> fx.GraphModule:
+    # Batch norm updates its statistics without saying so, but its result is always used.
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _fill(operation: Any, arguments: Sequence[Any], tensor: Tensor, generator: Any) -> Tensor:
+    return operation(tensor, *arguments, generator=generator)
+
+
+def _fused_mask(options: Sequence[Any], tensor: Tensor, generator: Any) -> Tensor:
+    """The mask that a GPU's dropout kernel would draw. It takes none but the global generator."""
+    if generator is None:
+        return aten.native_dropout(tensor, *options)[1]
+    shared = global_generator(tensor.device)
+    before = shared.get_state()
+    shared.set_state(generator.get_state())
+    mask = aten.native_dropout(tensor, *options)[1]
+    generator.set_state(shared.get_state())
+    shared.set_state(before)
+    return mask
+
+
+def _dropped(inputs: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    return inputs * mask * (1 / (1 - p)), mask
+
+
+def _draws_inside(node: fx.Node) -> bool:
+    """Fused attention and recurrence draw only if they have dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    names = argument_names(node.target)
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    rates = [given.get(name, 0) for name in ("dropout_p", "dropout") if name in names]
+    return any(rates) or not rates
+
+
+def _norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
+
+
+def _scale(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+# These are what clipping uses, and cannot be batched as they are.
+_SPELLED_OUT: dict[Any, Callable[..., Any]] = {
+    aten._foreach_norm.Scalar: _norms,
+    aten._foreach_mul_.Tensor: _scale,
+}
+
+
+@dataclass
+class GradientGraph:
+    module: fx.GraphModule  # (*state, inputs, targets, *draws) to (*gradients, *sums)
+    draws: list[Draw]
+    trained: list[int]  # the places in the state of the tensors that have a gradient
+    sums: list[str]
+    counts: dict[str, int]  # the sums that the batch's shape decides
+
+    def sums_in(self, results: Sequence[Tensor]) -> Sums:
+        last = results[len(results) - len(self.sums) :]
+        return {**dict(zip(self.sums, last, strict=True)), **self.counts}
+
+
+def state_of(parts: Assembly) -> list[Tensor]:
+    """Every tensor that a step reads or changes, but for the optimizer's own."""
+    return [*parts.model.parameters(), *parts.model.buffers(), *parts.rule.tensors()]
+
+
+def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
+    """Leaves the run as it was."""
+    parts, state = step.parts, state_of(step.parts)
+    if world_size() > 1:
+        raise Unrecordable("torchrun spreads each run over its ranks")
+    if parts.task.own_loss and parts.rule.reads_loss:
+        raise Unrecordable("its rule reads the loss anew in each step")
+    if parts.kfac:
+        raise Unrecordable("K-FAC updates its factors only in some steps")
+    graph = GradientGraph(fx.GraphModule(nn.Module(), fx.Graph()), [], [], [], {})
+    expected: list[Tensor] = []
+
+    def gradients(inputs: Tensor, targets: Tensor) -> list[Tensor]:
+        sums = step.gradients(batch._replace(inputs=inputs, targets=targets))
+        # An optimizer's hook would give a Kolen-Pollack matrix its weight's clipped gradient.
+        twins = parts.rule.twins()
+        found = {i: twins.get(t, t).grad for i, t in enumerate(state) if t.requires_grad}
+        graph.trained = [place for place, gradient in found.items() if gradient is not None]
+        graph.sums = [name for name, value in sums.items() if isinstance(value, Tensor)]
+        graph.counts = {name: n for name, n in sums.items() if not isinstance(n, Tensor)}
+        results: list[Any] = [*map(found.get, graph.trained), *map(sums.get, graph.sums)]
+        expected[:] = results
+        return results
+
+    before, rule_state = _host_state(parts), parts.rule.state_dict()
+    try:
+        with preserved(state), _in_place_only(parts), global_streams_restored(parts.device):
+            graph.module = record(gradients, [batch.inputs, batch.targets])
+            changed = _host_state(parts) != before
+    except Unrecordable:
+        raise
+    except Exception as error:
+        if "data-dependent" in str(error) or "_local_scalar_dense" in str(error):
+            raise Unrecordable("it reads a tensor's value in Python") from error
+        raise Unrecordable(f"recording it fails ({first_line(error)[:100]})") from error
+    finally:
+        parts.rule.load_state_dict(rule_state)
+        step.clear_gradients()
+    if changed:
+        raise Unrecordable("it draws noise in Python")
+    graph.draws = with_state_as_inputs(graph.module, state)
+    _require_same_results(graph, parts, batch, expected)
+    return graph
+
+
+@contextlib.contextmanager
+def _in_place_only(parts: Assembly) -> Iterator[None]:
+    """A graph repeats what is written into a tensor, but not that another takes its place."""
+    modules = list(parts.model.modules())
+    tables: list[Any] = [table for m in modules for table in (parameters(m), buffers(m))]
+    held, storage = list(map(dict, tables)), [(t, t.data) for t in state_of(parts)]
+    try:
+        yield
+        now = state_of(parts)
+        kept = len(now) == len(storage) and all(
+            tensor is own and tensor.data_ptr() == data.data_ptr()
+            for tensor, (own, data) in zip(now, storage, strict=True)
+        )
+    finally:
+        for table, entries in zip(tables, held, strict=True):
+            table.update(entries)
+        for tensor, data in storage:
+            tensor.data = data
+    if not kept:
+        raise Unrecordable("it replaces a weight or a buffer, and does not change it in place")
+
+
+def _host_state(parts: Assembly) -> list[Any]:
+    draws = [int(value) for key, value in parts.rule.state_dict().items() if key.endswith("/draws")]
+    return [draws, torch.initial_seed(), random.getstate(), pickle.dumps(np.random.get_state())]
+
+
+@torch.no_grad()
+def _require_same_results(
+    graph: GradientGraph, parts: Assembly, batch: StepInput, expected: list[Tensor]
+) -> None:
+    state = state_of(parts)
+    with preserved(state), global_streams_restored(parts.device):
+        draws = [d.fill(torch.empty_like(d.like, device=parts.device), None) for d in graph.draws]
+        found = graph.module(*state, batch.inputs, batch.targets, *draws)
+    # A GPU may sum in another order each time, which moves a result by a unit of its precision.
+    tolerance = 4 * torch.finfo(torch.bfloat16).eps if parts.bf16 else 1e-3
+    for mine, theirs in zip(found, expected, strict=True):
+        if (mine - theirs).abs().max() > tolerance * theirs.abs().max() + 1e-6:
+            raise Unrecordable("its recorded operations do not give its gradients")

@@ -1,0 +1,1 @@
+"""From a job's settings to its data, model, rule and optimizer."""

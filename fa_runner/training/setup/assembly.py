@@ -1,0 +1,206 @@
+"""Putting a model, its rule, its optimizer and its data together from the settings."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.config import instantiate
+from fa_runner.config.settings import Settings
+from fa_runner.data.splits import Data, Splits
+from fa_runner.data.transforms import Augmentation
+from fa_runner.errors import SetupError
+from fa_runner.hooks.attach import attach
+from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.loss.reader import StandardLoss
+from fa_runner.kfac.preconditioner import KFAC
+from fa_runner.streams import global_streams_restored
+from fa_runner.training.setup.data import build_augmentation
+from fa_runner.training.setup.init_from import StartingPoint, load_scored_state
+from fa_runner.training.setup.memory import (
+    Activations,
+    Budget,
+    NothingAllocated,
+    bytes_of,
+    feedback_bytes,
+    measure_activations,
+)
+from fa_runner.training.setup.model import build_model, sizes_in, weightless_model
+from fa_runner.training.setup.optimizer import build_optimizer
+from fa_runner.training.tasks import Task, choose_task
+
+
+@dataclass
+class Assembly:
+    model: nn.Module
+    rule: AttachedRule
+    kfac: KFAC | None
+    optimizer: torch.optim.Optimizer
+    schedule: Callable[[float], float]
+    task: Task
+    splits: Splits
+    augmentation: Augmentation
+    device: torch.device
+    bf16: bool
+    activations: Activations
+    spare_bytes: float
+    recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
+    notes: list[str] = field(default_factory=list)  # for the person who starts the run
+    skipped: int = 0  # the model's first children, whose features the batches already hold
+
+    def arguments(self, inputs: Tensor) -> Any:
+        return (inputs, self.skipped) if self.skipped else inputs
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.bf16:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16)
+
+    def stateful(self) -> dict[str, Any]:
+        named = {"model": self.model, "rule": self.rule, "optimizer": self.optimizer}
+        return named | ({"kfac": self.kfac} if self.kfac else {})
+
+    def wiring(self) -> list[dict[str, str]]:
+        wires = [dataclasses.asdict(wire) for wire in self.rule.wiring]
+        if self.kfac:
+            blocks = self.kfac.structure.items()
+            for wire in wires:
+                own = (v for k, v in blocks if wire["layer"] in (k, k.rpartition(".")[0]))
+                wire["kfac"] = "; ".join(dict.fromkeys(own))
+        return wires
+
+
+def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
+    start, budget = StartingPoint.of(settings), Budget(settings)
+    data, notes = start.prepared(data, settings) if start else (data, [])
+    task, recipe = choose_task(settings, data, device), _recipe(settings, data, start)
+    if not budget.is_a_gpus:  # what does not fit there stays on the host
+        budget.count("the data", data.held_bytes)
+    weightless = weightless_model(settings, **sizes_in(recipe))
+    weights = bytes_of(weightless.parameters()) if weightless else 0
+    budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
+
+    splits = data.split(settings.seed, device)
+    model = build_model(settings, **sizes_in(recipe))
+    task.doubts = recipe["leaks"]
+    notes += splits.notes + (start.load_into(model, settings, data) if start else []) + task.doubts
+    # Batch and time are told apart by their lengths.
+    example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
+    model.to(device).train()
+    activations = measure_activations(model, example)
+    batch_size = min(settings.batch_size, len(splits.train))
+    budget.count("the activations of batch_size samples", batch_size * activations.total)
+    # If a matrix from the output to every unit might not fit, first see what the rule would draw.
+    if weightless and 5 * (weights + data.outputs * activations.total) > budget.spare:
+        budget.count("the feedback", _rehearsed_feedback(settings, weightless, example, task))
+
+    rule = attach_rule(settings, model, example, task)
+    recipe["own_prediction"] = rule.has_own_prediction
+    task.require_output(rule.output_shape)
+    if data.task == "regression" and rule.output_shape:
+        splits = splits.with_amounts(rule.output_shape[1:])
+    if start and not settings.epochs and rule.has_own_prediction:
+        load_scored_state(rule, start.checkpoint)
+    budget.count("the feedback", feedback_bytes(rule))
+    for what, size in rule.working_memory(len(splits.train)).items():
+        budget.count(what, size)
+    if task.own_metric:
+        held_out = max(len(splits.test), len(splits.val or ()))
+        budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
+    kfac = _build_kfac(settings, rule, task)
+    optimizer = build_optimizer(settings, rule, device)
+    if rule.twins() and not optimizer.defaults.get("weight_decay"):
+        if settings.mode.name != "KP":  # whose own default is a decay, so that 0 was typed
+            raise SetupError(
+                "KP's feedback approaches the weights only through their decay. Set "
+                "optimizer.weight_decay, as in optimizer=adamw optimizer.weight_decay=1."
+            )
+        notes.append("KP's feedback cannot approach the weights: optimizer.weight_decay is 0.")
+    return Assembly(
+        model,
+        rule,
+        kfac,
+        optimizer,
+        _build_schedule(settings),
+        task,
+        splits,
+        build_augmentation(settings, data),
+        device,
+        bf16=settings.precision == "bf16",
+        activations=activations,
+        spare_bytes=budget.spare,
+        recipe=recipe,
+        notes=notes,
+    )
+
+
+def _recipe(settings: Settings, data: Data, start: StartingPoint | None) -> dict[str, Any]:
+    described = ("input_shape", "outputs", "classes", "vocabulary", "target_shape", "task")
+    holdout = dataclasses.asdict(data.holdout) | {"seed": data.split_seed(settings.seed)}
+    del holdout["subset"]
+    # A run that only evaluates passes on what the earlier one was trained on.
+    passed_on = (
+        start and not settings.epochs and start.checkpoint["fingerprint"] != data.fingerprint
+    )
+    trained_on = data.training_digests(settings.seed)
+    return {
+        "config": settings.plain,
+        **{key: getattr(data, key) for key in (*described, "encoding", "stored_as", "fingerprint")},
+        "per_position": data.per_position,
+        "holdout": holdout,
+        "split": data.split_digest,
+        "trained_on": trained_on[:0] if passed_on and trained_on is not None else trained_on,
+        "inherited": start.seen_elsewhere(data) if start else None,
+        "origin": start.origin if start else None,
+        "leaks": start.doubts(data, settings) if start else [],
+        **data.scaling.for_checkpoint(),
+    }
+
+
+def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> int:
+    """0 for a model that cannot run without values. What is truly wrong, the real one shows."""
+    with contextlib.suppress(Exception), global_streams_restored(example.device):
+        with NothingAllocated():
+            rule = attach_rule(settings, model, example.to("meta"), task)
+        size = feedback_bytes(rule)
+        rule.remove()
+        return size
+    return 0
+
+
+def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> AttachedRule:
+    spec = settings.plain["mode"]
+    mode = instantiate.locate("mode", spec)
+    options = instantiate.accepted(mode, **_loss_name(task)) | instantiate.options_of(spec)
+    options["seed"] = settings.seed if settings.mode.seed is None else settings.mode.seed
+    rule = attach(model, mode, example=example, **options)  # type: ignore[arg-type]
+    rule.serve_runner(None if task.own_loss else StandardLoss(task.loss_name, task.smoothing))
+    return rule
+
+
+def _loss_name(task: Task) -> dict[str, str]:
+    """A user's own loss is read from each pass."""
+    return {} if task.own_loss else {"loss": task.loss_name}
+
+
+def _build_schedule(settings: Settings) -> Callable[[float], float]:
+    spec = settings.plain["scheduler"]
+    factor = instantiate.locate("scheduler", spec)
+    options = instantiate.accepted(factor, epochs=settings.epochs) | instantiate.options_of(spec)
+    instantiate.call("scheduler", factor, 0.0, **options)
+    return functools.partial(factor, **options)
+
+
+def _build_kfac(settings: Settings, rule: AttachedRule, task: Task) -> KFAC | None:
+    spec = settings.plain["preconditioner"]
+    if not spec.get("_target_"):
+        return None
+    build = instantiate.locate("preconditioner", spec)
+    given = instantiate.accepted(build, **_loss_name(task), seed=settings.seed)
+    return instantiate.call("preconditioner", build, rule, **(given | instantiate.options_of(spec)))

@@ -1,0 +1,93 @@
+"""Loading the data that a config names, once for a whole sweep."""
+
+import contextlib
+import functools
+import json
+from typing import Any
+
+from fa_runner.config import instantiate
+from fa_runner.config.settings import Settings
+from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
+from fa_runner.data.source import Source
+from fa_runner.data.splits import Data
+from fa_runner.data.torch_data import from_torch
+from fa_runner.data.transforms import Augmentation
+from fa_runner.errors import SetupError
+from fa_runner.streams import seed_global_streams
+from fa_runner.training.setup.init_from import StartingPoint
+from fa_runner.training.setup.memory import host_limit
+
+_READING = ("task", "workers", "ignore_label")  # a user's own loader need not take these
+
+
+def load_data(settings: Settings) -> Data:
+    """On the data that `init_from` had, it is split as it was for that run."""
+    options, start = settings.dataset, StartingPoint.of(settings)
+    holdout = {"test": options.test_fraction, "val": settings.val_fraction, "group": options.group}
+    if start:
+        with contextlib.suppress(SetupError):  # its split need not suit other data
+            data = _loaded(settings, start.checkpoint["holdout"], start)
+            if data.fingerprint == start.checkpoint["fingerprint"]:
+                return data
+    if not settings.epochs and options.group == AUTOMATIC:  # nothing is learned from any copy
+        holdout["group"] = INDEPENDENT
+    return _loaded(settings, holdout, start)
+
+
+def _loaded(settings: Settings, holdout: dict[str, Any], start: StartingPoint | None) -> Data:
+    general = ("flip", "crop", "standardize", "test_fraction", "whiten_patches", "group")
+    spec = {key: value for key, value in settings.plain["dataset"].items() if key not in general}
+    # BCE, and a squashed output, need the targets in their own range.
+    squashed = settings.plain["model"].get("output_activation", "identity") != "identity"
+    standardize = settings.dataset.standardize
+    context = {
+        "standardize": "inputs"
+        if standardize and (squashed or settings.loss == "bce")
+        else standardize,
+        "holdout": holdout | {"subset": settings.subset},
+        "max_bytes": host_limit(settings),
+        "fitted": start.checkpoint["encoding"] if start else None,
+        "model_reads": _model_reads(settings),
+    }
+    return _load(json.dumps([spec, context]), settings.data_dir, settings.dataset.whiten_patches)
+
+
+def build_augmentation(settings: Settings, data: Data) -> Augmentation:
+    chosen = Augmentation(settings.dataset.flip, settings.dataset.crop)
+    if chosen and (len(data.input_shape) != 3 or chosen.crop >= min(data.input_shape[1:])):
+        raise SetupError(
+            "dataset.flip and dataset.crop need images larger than the crop, not inputs of shape "
+            f"{data.input_shape}."
+        )
+    return chosen
+
+
+def _model_reads(settings: Settings) -> list[str]:
+    """The layouts in which whole numbers for each position are classes, under this model."""
+    spec = settings.plain["model"]
+    with contextlib.suppress(Exception):  # building the model will say what is wrong with it
+        if instantiate.accepted(instantiate.locate("model", spec), per_position=True):
+            return ["tokens", "sequence"]
+    return []
+
+
+@functools.lru_cache(maxsize=3)
+def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
+    spec, context = json.loads(arguments)
+    context["holdout"] = holdout = Holdout(**context["holdout"])
+    seed_global_streams(0, "dataset")
+    reading = {key: spec[key] for key in _READING if key in spec}
+    built: Any = instantiate.options_of(spec, *reading)
+    if target := spec.get("_target_"):
+        loader = instantiate.locate("dataset", spec)
+        ours = instantiate.accepted(loader, **context) if target.startswith("fa_runner.") else {}
+        if clashing := sorted(ours.keys() & spec.keys()):
+            raise SetupError(f"This data set has no option dataset.{clashing[0]}.")
+        taken = instantiate.accepted(loader, data_dir=data_dir, **reading)
+        built = instantiate.call("dataset", loader, **(taken | built | ours))
+        if isinstance(built, Source) and (unused := [key for key in reading if key not in taken]):
+            raise SetupError(f"This data set has no option dataset.{unused[0]}.")
+    if not isinstance(built, Source):
+        title = target or f"dataset={spec['name']}"
+        built = from_torch(built, title, holdout, model_reads=context["model_reads"], **reading)
+    return Data(built, holdout, standardize=context["standardize"], whiten_patches=whiten_patches)

@@ -1,0 +1,192 @@
+"""Starting from an earlier run's weights, with the data scaled and split as they were for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.config.resolve import digest_of
+from fa_runner.config.settings import Settings
+from fa_runner.data.holdout import INDEPENDENT
+from fa_runner.data.splits import WORDS, Data
+from fa_runner.data.transforms import Scaling
+from fa_runner.errors import SetupError, listing
+from fa_runner.hooks.attached import AttachedRule
+from fa_runner.store.folder import read_checkpoint
+from fa_runner.store.format import flatten
+
+# They change how a model starts or trains, and not what its weights compute.
+_FREE_OPTIONS = {"dropout", "input_dropout", "freeze_conv", "init", "zero_init", "zero_output"}
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    checkpoint: dict[str, Any]
+
+    @classmethod
+    def of(cls, settings: Settings) -> "StartingPoint | None":
+        if settings.init_from is None:
+            return None
+        folder = Path(settings.init_from)
+        checkpoint = read_checkpoint(folder)
+        if digest_of(folder) != settings.init_digest:
+            raise SetupError(f"init_from={folder} has changed since this command was started.")
+        return cls(checkpoint)
+
+    def prepared(self, data: Data, settings: Settings) -> tuple[Data, list[str]]:
+        """With that run's scales, and with none of its training samples held out; and notes."""
+        old, notes = self.checkpoint, []
+        scaling = Scaling.from_checkpoint(old) if self._has_inputs_of(data) else None
+        then, now = (encoding.get("targets", []) for encoding in (old["encoding"], data.encoding))
+        pairs = [(a["name"], b["name"]) for a, b in zip(then, now, strict=False)]
+        renamed = any(a and b and a.casefold() != b.casefold() for a, b in pairs)
+        keeps_targets = len(then) == len(now) and not (renamed and settings.epochs)
+        data = data.scaled_by(scaling, then if keeps_targets else None)
+        asked = settings.dataset.test_fraction, settings.val_fraction
+        if asked != (data.holdout.test, data.holdout.val):
+            notes.append(
+                "The data is split as for that run, with "
+                f"dataset.test_fraction={data.holdout.test} and val_fraction={data.holdout.val}."
+            )
+        seen = self.seen_elsewhere(data)
+        if seen is None or settings.dataset.group == INDEPENDENT:
+            return data, notes
+        found = data.held_out_among(seen, settings.seed)
+        for split, is_seen in found.items():
+            if is_seen.all():
+                raise SetupError(
+                    f"init_from was trained on the whole {WORDS[split]} set of this data. Use "
+                    "samples that are new to it or, if that is meant, set dataset.group=none."
+                )
+            if count := int(is_seen.sum()):
+                notes.append(
+                    f"Left out: {count:,} of {len(is_seen):,} {WORDS[split]} samples, on which "
+                    "init_from was trained"
+                )
+        return data.without(found, settings.seed), notes
+
+    def seen_elsewhere(self, data: Data) -> Tensor | None:
+        """Digests of what the weights were trained on, apart from this data's own training set."""
+        old = self.checkpoint
+        keys = ["inherited"] if self._has_split_of(data) else ["inherited", "trained_on"]
+        known = [old[key] for key in keys if old[key] is not None]
+        return torch.cat(known).unique() if known else None
+
+    def doubts(self, data: Data, settings: Settings) -> list[str]:
+        """Why the held-out scores may be too good, where that could not be prevented."""
+        old, own = self.checkpoint, data.training_digests(settings.seed)
+        is_ungrouped = data.holdout.group == INDEPENDENT != settings.dataset.group
+        if is_ungrouped and self._has_split_of(data) and own is not None:
+            copies = sum(int(it.sum()) for it in data.held_out_among(own, settings.seed).values())
+            if copies:
+                return [f"The run that it starts from trained on {copies:,} held-out samples."]
+        if self._has_split_of(data) or (
+            old["trained_on"] is not None and self._has_inputs_of(data)
+        ):
+            return old["leaks"]
+        return [
+            "The run that it starts from had other data, in a form that cannot be compared with "
+            "this, so it may have trained on what is held out now."
+        ]
+
+    def _has_split_of(self, data: Data) -> bool:
+        old = self.checkpoint
+        return (old["fingerprint"], old["split"]) == (data.fingerprint, data.split_digest)
+
+    def _has_inputs_of(self, data: Data) -> bool:
+        """Bytes and floats are in different units, so one's scaling cannot serve the other."""
+        old = self.checkpoint
+        alike = old["stored_as"] in (None, data.stored_as)
+        return alike and len(old["input_factor"]) == len(data.scaling.factor)
+
+    def load_into(self, model: nn.Module, settings: Settings, data: Data) -> list[str]:
+        """Returns notes for the user."""
+        old, fresh = self.checkpoint, model.state_dict()
+        self._require_same_settings(settings, data)
+        weights, notes = old["best_model"], []
+        other_outputs = (old["classes"], old["outputs"]) != (data.classes, data.outputs)
+        rescaled = not self._has_inputs_of(data)
+        if settings.epochs == 0 and (other_outputs or rescaled):
+            raise SetupError(
+                "epochs=0 needs inputs stored as those of init_from were, and the same outputs: "
+                f"{listing(old['classes'] or [str(old['outputs'])], most=12)}."
+            )
+        misfits = [k for k in weights if k not in fresh or _shape(weights[k]) != _shape(fresh[k])]
+        misfits += [key for key in fresh if key not in weights]
+        resized = [
+            key
+            for key in misfits
+            if _shape(weights.get(key))[:1] == (old["outputs"],)
+            and _shape(fresh.get(key)) == (data.outputs, *_shape(weights[key])[1:])
+        ]
+        if len(resized) < len(misfits):
+            raise SetupError(
+                f"The weights of init_from do not fit this model: {listing(misfits)}. They are "
+                f"for inputs of the shape {tuple(old['input_shape'])}, from "
+                f"dataset={old['config']['dataset']['name']}; here it is {data.input_shape}."
+            )
+        model.load_state_dict({**weights, **{key: fresh[key] for key in resized}})
+        if resized:
+            notes.append(f"The outputs are new, so {listing(resized)} start afresh.")
+        elif other_outputs:
+            notes.append("The classes are new, and start from the weights of the old ones.")
+        if rescaled:
+            notes.append("The inputs are stored unlike that run's, so they are scaled anew.")
+        if settings.epochs == 0:
+            notes.append("Nothing is trained, so the rule, rate and optimizer are that run's.")
+        return ["Starting from epoch {epoch} of a run under {mode}.".format(**self.origin), *notes]
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        old = self.checkpoint
+        if old["config"]["epochs"] == 0 and old["origin"]:  # it only passed the weights on
+            return old["origin"]
+        return {
+            "mode": old["config"]["mode"]["name"],
+            "epoch": old["progress"]["best"].get("epoch"),
+        }
+
+    def _require_same_settings(self, settings: Settings, data: Data) -> None:
+        """Another activation would take the weights without complaint."""
+        old, new = (flatten(c) for c in (self.checkpoint["config"], settings.plain))
+        scaled = [bool(config["dataset.standardize"]) for config in (old, new)]
+        keys = ["dataset.whiten_patches", *["dataset.standardize"] * (scaled[0] != scaled[1])]
+        keys += ["mode.name"] * (settings.epochs == 0)
+        if (
+            old["model._target_"] != new["model._target_"]
+            and old["model.name"] != new["model.name"]
+        ):
+            raise SetupError(f"init_from was trained with model={old['model.name']}. Add that.")
+        ours, outputs = new["model._target_"].startswith("fa_runner."), self.checkpoint["outputs"]
+        free = {"name", "_target_", *(_FREE_OPTIONS if ours else ["dropout"])}
+        if outputs != data.outputs:
+            counts = (k for k in new if (old.get(k), new[k]) == (outputs, data.outputs))
+            free |= {"spec"} if ours else {key.removeprefix("model.") for key in counts}
+        options = new if ours else old | new
+        keys += [key for key in options if key.startswith("model.") and key[6:] not in free]
+        if added := [key for key in keys if key not in old and new[key] is not None]:
+            raise SetupError(f"init_from was trained without {listing(added)}. Leave that out.")
+        needed = [
+            f"{'+' * (key not in new)}{key.removesuffix('.name')}={old[key]}".replace(" ", "")
+            for key in keys
+            if old.get(key) != new.get(key)
+        ]
+        if needed:
+            raise SetupError(f"init_from was trained with {' '.join(needed)}. Add that.")
+
+
+def load_scored_state(rule: AttachedRule, checkpoint: Mapping[str, Any]) -> None:
+    """For a rule with a prediction of its own: its state in the epoch that the result reports."""
+    if checkpoint["best_rule"] is None:
+        raise SetupError(
+            f"{rule.name} predicts with what it has learned, and the checkpoint holds that only "
+            "for the last epoch, not for the best. Repeat the run's command."
+        )
+    rule.load_state_dict(checkpoint["best_rule"])
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, Tensor) else ()

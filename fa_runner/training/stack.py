@@ -1,0 +1,104 @@
+"""Several runs that differ only in seed or rate, advanced by one batched step."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fa_runner.data.source import InMemory
+from fa_runner.streams import global_generator
+from fa_runner.torch_compat import map_tensors
+from fa_runner.training.loop import Loop, Record
+from fa_runner.training.recorded.graph import Unrecordable
+from fa_runner.training.recorded.step import RecordedStep
+from fa_runner.training.step import StepInput
+from fa_runner.training.tasks import Tally
+
+Outcome = Record | FloatingPointError | None
+
+
+class RunStack:
+    """The loops must stand at the same step. If this raises Unrecordable, they are unchanged."""
+
+    def __init__(self, loops: Sequence[Loop], every_size: bool = True) -> None:
+        """Without `every_size` it only shows that the loops can be stacked."""
+        self.loops, first = list(loops), loops[0]
+        if not first.settings.epochs:
+            raise Unrecordable("they only evaluate")
+        if not isinstance(first.splits.train.samples, InMemory):
+            raise Unrecordable("its data is streamed")
+        examples = first.examples()[: None if every_size else 1]
+        self._step = RecordedStep([loop.step for loop in loops], examples, first.settings)
+        self._tally, self._device = Tally(first.parts.task), first.parts.device
+        self._since: float | None = None
+        self._starting = True
+        if self._device.type == "cuda":
+            first.rehearse()
+
+    def advance(self) -> list[Outcome]:
+        """For each run, what `Loop.advance` would return or raise."""
+        self._since = self._since or time.perf_counter()
+        batches = self._start() if self._starting else [loop.prepare() for loop in self.loops]
+        self._tally.add(self._step(batches))
+        first = self.loops[0]
+        if (first.progress.step + 1) % len(first.batches.sizes):
+            return [loop.complete(batch) for loop, batch in zip(self.loops, batches, strict=True)]
+        self._hand_out()
+        self._starting = True
+        return [_end_epoch(loop, batch) for loop, batch in zip(self.loops, batches, strict=True)]
+
+    def state_dict(self, loop: Loop) -> Record:
+        """Copied, because saving a view would save all the runs."""
+        self._hand_out()
+        self._restore_stream(loop)
+        return map_tensors(Tensor.clone, loop.state_dict())
+
+    def dissolve(self) -> None:
+        """Each loop can then go on alone, or join another stack."""
+        self._hand_out()
+        self._step.state.release()
+        for loop in self.loops:
+            self._restore_stream(loop)
+            loop.suspend()
+
+    def _start(self) -> list[StepInput]:
+        """A loop that starts or resumes an epoch sets the global stream. Its run keeps a copy."""
+        batches, totals, self._starting = [], [], False
+        for loop, generator in zip(self.loops, self._step.generators, strict=True):
+            batches.append(loop.prepare())
+            generator.set_state(global_generator(self._device).get_state())
+            totals.append(loop.tally.totals)
+        self._tally.totals = {
+            name: torch.stack([one[name] for one in totals]) if isinstance(value, Tensor) else value  # type: ignore[misc]
+            for name, value in totals[0].items()
+        }
+        return batches
+
+    def _restore_stream(self, loop: Loop) -> None:
+        if not self._starting:
+            generator = self._step.generators[self.loops.index(loop)]
+            global_generator(self._device).set_state(generator.get_state())
+
+    def _hand_out(self) -> None:
+        """Gives each run its sums, and an equal share of the time."""
+        if not self._since:
+            return
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        share, self._since = (time.perf_counter() - self._since) / len(self.loops), None
+        each = {
+            name: value.unbind() if isinstance(value, Tensor) else [value] * len(self.loops)
+            for name, value in self._tally.totals.items()
+        }
+        for index, loop in enumerate(self.loops):
+            loop.progress.seconds += share
+            loop.tally.totals = {name: values[index] for name, values in each.items()}
+
+
+def _end_epoch(loop: Loop, batch: StepInput) -> Outcome:
+    loop.start_clock()
+    try:
+        return loop.complete(batch)
+    except FloatingPointError as error:
+        return error
