@@ -44,7 +44,7 @@ def separate_streams(device: torch.device, seed: int, *name: object) -> Iterator
     """
     derived = derive_seed(seed, *name)
     with global_streams_restored(device):
-        for generator in {torch.default_generator, global_generator(device)}:
+        for generator in torch_generators(device):
             generator.manual_seed(derived)
         random.seed(derived)
         np.random.seed(derived % 2**32)
@@ -61,6 +61,10 @@ def global_generator(device: torch.device) -> torch.Generator:
     if device.type != "cuda":
         return torch.default_generator
     return torch.cuda.default_generators[device.index]
+
+
+def torch_generators(device: torch.device) -> set[torch.Generator]:
+    return {torch.default_generator, global_generator(device)}
 
 
 def global_states(device: torch.device) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""PyTorch's private APIs, to check on an upgrade. `training/traced/` names ATen operators too."""
+"""PyTorch's private APIs, to check on an upgrade. `training/recorded/` names ATen operators too."""
 
 import sys
 import threading
@@ -124,6 +124,10 @@ def is_sharded(module: nn.Module) -> bool:
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, change, value)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    return _pytree.tree_map(change, value)
 
 
 def convolve(convolution: Any, inputs: Tensor, weight: Tensor) -> Tensor:

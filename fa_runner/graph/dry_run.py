@@ -70,7 +70,7 @@ def _flow(
 ) -> Dataflow:
     applied: set[str] = set()
     while True:
-        with _as_in_training(model, evaluating):
+        with as_in_training(model, evaluating):
             marker, output = _record(model, layers, example, left, applied)
         flow = _read_graph(model, marker, output, sequence_lengths(example))
         # Such a product reached the output, so it was no step in computing a weight after all.
@@ -114,7 +114,7 @@ def _record(
 
 
 @contextmanager
-def _as_in_training(model: nn.Module, evaluating: set[nn.Module]) -> Iterator[None]:
+def as_in_training(model: nn.Module, evaluating: set[nn.Module]) -> Iterator[None]:
     """Training-only branches run, and frozen weights show in the graph."""
     modes = {module: module.training for module in model.modules()}
     frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad]

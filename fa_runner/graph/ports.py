@@ -17,16 +17,17 @@ from fa_runner.torch_compat import in_backward
 Change = Callable[[Tensor], Tensor]
 
 
-def hook_port(model: nn.Module, port: Port, change: Change) -> Any:
+def hook_port(model: nn.Module, port: Port, change: Change, first: bool = False) -> Any:
     """What `change` returns goes on in the tensor's place. Hooks run in the order of these calls.
 
-    The result has `remove()`.
+    With `first`, a hook at an input runs before those that are there. The result has `remove()`.
     """
     module = model.get_submodule(port.module)
     if port.call:
         return CallHook(module, port.call, change)
     if port.at_input:
-        return module.register_forward_pre_hook(partial(_at_input, change), with_kwargs=True)
+        hook = partial(_at_input, change)
+        return module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True)
     return hook_output(module, change)
 
 

@@ -14,7 +14,7 @@ from fa_runner.graph.dataflow import Node, downstream
 from fa_runner.graph.operations import CUSTOM, JOINING, MIXING, NORMALISING, SHIFTING, SUMMING
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import tensors_in
-from fa_runner.layers.functional.interception import Enclosure, Interception, through
+from fa_runner.layers.functional.interception import Enclosure, Interception
 from fa_runner.layers.functional.products import Product, weighted_products
 from fa_runner.layers.weight_origin import (
     Frame,
@@ -82,7 +82,7 @@ class WeightSearch:
             functional.computed |= product.weight is not self._named[names[0]]
             functional.takes_constants |= not sure
             self._enclosure(functional, [origin, self.origins.of(product.bias)], frames)
-            return through(functional, product, self.origins)
+            return self.interception.apply(functional, product, self.origins)
         return None
 
     def finish(self, native: list[Layer]) -> None:

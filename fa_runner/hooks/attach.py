@@ -85,7 +85,7 @@ def attach(
         installed.insert(0, plan.flow.interception)
         plan.flow.interception.install()
         return AttachedRule(
-            model, plan, installed, seed=seed, bias_fraction_bits=bias_fraction_bits
+            model, plan, example, installed, seed=seed, bias_fraction_bits=bias_fraction_bits
         )
     except BaseException:
         for handle in installed:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, listing
-from fa_runner.hooks.context import Context, Family
+from fa_runner.hooks.context import Context, Family, Stateful
 from fa_runner.hooks.families.registry import Families
 from fa_runner.hooks.fixed_point import FixedPointBiases
 from fa_runner.hooks.loss.reader import StandardLoss
@@ -40,6 +40,7 @@ class AttachedRule:
         self,
         model: nn.Module,
         plan: Plan,
+        example: Any,
         unfused_modules: list[UnfusedForward],
         *,
         seed: int,
@@ -50,8 +51,9 @@ class AttachedRule:
         # What the dry run has found.
         self.flow, self.readout, self.layers = plan.flow, plan.readout, plan.layers
         self.taps, self.output_layers = list(plan.taps), plan.output_layers
-        self._context = Context(model, plan, seed)
+        self._context = Context(model, plan, example, seed)
         self._state, self._families = self._context.state, Families(self._context)
+        self.logged, self.lr_scales = self._context.logged, self._context.lr_scales
         self.sums_biases_exactly = bias_fraction_bits is not None
         self._biases = None
         if bias_fraction_bits is not None:
@@ -66,6 +68,7 @@ class AttachedRule:
         for parameter in plan.frozen:
             parameter.grad = None
         self._freeze(True)
+        self._context.example = None
 
     @property
     def feedback(self) -> Mapping[str, Tensor]:
@@ -77,7 +80,7 @@ class AttachedRule:
     @property
     def wiring(self) -> list[Wire]:
         """Which signal each layer gets."""
-        return describe_wiring(self.model, self._plan)
+        return describe_wiring(self.model, self._plan, self._context.seen)
 
     @property
     def output_shape(self) -> tuple[int, ...] | None:
@@ -122,11 +125,11 @@ class AttachedRule:
         """Each W beside the matrix that stands in its place in the backward pass."""
         return self._families.weights_and_feedback()
 
-    def needed_modules(self) -> set[str] | None:
-        """Those that every pass has to reach. None if it has to start from the input."""
-        if self._plan.assignment.default.owns_pass:
-            return None
-        return {tap.port.module for tap in self._plan.taps}
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Passes inside meet no hook of the rule's, and leave buffers and random streams alone."""
+        with self._state.having(phase=Phase.OBSERVING), calls.untouched(self.model):
+            yield
 
     def hidden_weights(self) -> set[Tensor]:
         """With their Kolen-Pollack twins, which an optimizer has to treat exactly alike."""
@@ -223,8 +226,9 @@ class AttachedRule:
         network = self.model if through is None else through
         plain = state.paused or not self._handles
         train = Family.train if plain else type(self._families.main).train
+        begin = self._pass_hooks.begin_without_call
         try:
-            output, loss = train(self._families.main, calls.caller(network), x)
+            output, loss = train(self._families.main, calls.caller(network), x, begin)
         finally:
             state.offered = state.standing
         if through is None and not state.probing:
@@ -282,21 +286,30 @@ class AttachedRule:
             rule.synchronize()
 
     def state_dict(self) -> dict[str, Tensor]:
-        parts = self._families.stateful().items()
+        parts = self._stateful(self._context.stream.draws > 0).items()
         return {f"{name}/{k}": v for name, part in parts for k, v in part.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        state = migrated_rule_state(state, self.state_dict())
-        if differing := sorted(set(state) ^ set(self.state_dict())):
+        parts = self._stateful("generator/draws" in state)
+        own = {
+            f"{name}/{k}": v for name, part in parts.items() for k, v in part.state_dict().items()
+        }
+        state = migrated_rule_state(state, own)
+        if differing := sorted(set(state) ^ set(own)):
             raise SetupError(
                 f"The state is of another rule, model or taps=[...]: {listing(differing)} differ."
             )
-        for name, part in self._families.stateful().items():
+        self._context.stream.draws = 0
+        for name, part in parts.items():
             part.load_state_dict({key: state[f"{name}/{key}"] for key in part.state_dict()})
 
     def __repr__(self) -> str:
         rows = (f"  {wire.layer} ({wire.kind}): {wire.signal}" for wire in self.wiring)
         return "\n".join(itertools.chain([f"{self.name} on {type(self.model).__name__}"], rows))
+
+    def _stateful(self, with_stream: bool) -> dict[str, Stateful]:
+        stream = {"generator": self._context.stream} if with_stream else {}
+        return {**self._families.stateful(), **stream}
 
     def _freeze(self, frozen: bool) -> None:
         if self._handles:

@@ -11,8 +11,11 @@ from fa_runner.hooks.state import LateChecks, Makers, PassState
 from fa_runner.layers.base import Layer
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.readout import Readout
+from fa_runner.planning.wiring import SeenSignals
 from fa_runner.rules.base import Rule
-from fa_runner.rules.feedback import Feedback
+from fa_runner.rules.feedback import Channel, Feedback
+
+Call = Callable[[Any], Any]  # of the model, on a tensor, a tuple or a dict
 
 
 class Stateful(Protocol):
@@ -24,10 +27,14 @@ class Stateful(Protocol):
 class Context:
     """The model, the plan for it, and all that lasts from one pass to the next."""
 
-    def __init__(self, model: nn.Module, plan: Plan, seed: int) -> None:
-        self.model, self.plan, self.seed = model, plan, seed
+    def __init__(self, model: nn.Module, plan: Plan, example: Any, seed: int) -> None:
+        self.model, self.plan, self.example, self.seed = model, plan, example, seed
         self.state, self.feedback = PassState(), dict[str, Feedback]()
         self.blocker, self.makers, self.checks = EdgeBlocker(), Makers(), LateChecks()
+        self.stream = Channel("generator", plan.assignment.default.limits, seed)  # for a PassRule
+        self.logged: dict[str, Tensor] = {}  # by that rule, in the latest step
+        self.lr_scales: dict[Tensor, float] = {}  # of its own parameters
+        self.seen = SeenSignals()
         self.in_runner = False  # the loop is fa-run's, whose loss sees the logits and nothing else
         self.compiled = False  # some pass has gone through torch.compile
         # All that belongs to no layer takes this parameter's device and type.
@@ -81,8 +88,11 @@ class Family:
     def stateful(self) -> dict[str, Stateful]:
         return {}
 
-    def train(self, call: Callable[[Any], Any], inputs: Any) -> tuple[Any, Tensor]:
-        """One training pass, with the targets and the loss that the state has been offered."""
+    def train(self, call: Call, inputs: Any, begin: Callable[[], None]) -> tuple[Any, Tensor]:
+        """One training pass, with the targets and the loss that the state has been offered.
+
+        `begin` does what a call of the model does first, for a rule that makes no such call.
+        """
         targets, _, _, loss_fn = self.state.offered
         assert loss_fn is not None and targets is not None
         output = call(inputs)
@@ -90,5 +100,5 @@ class Family:
         self.state.backward([loss], [None])
         return output, loss
 
-    def predict(self, call: Callable[[Any], Any], inputs: Any) -> Any:
+    def predict(self, call: Call, inputs: Any) -> Any:
         return call(inputs)

@@ -59,7 +59,7 @@ class ModelChangeGuard:
     def end_pass(self, output: Any) -> None:
         called = self._state.latest.called
         if late := [ly for ly in self._unplanned if ly in called and ly.weight.requires_grad]:
-            reached = _leaves(output)
+            reached = reached_parameters(output)
             for layer in (layer for layer in late if layer.weight not in reached):
                 raise RuntimeError(
                     f"No signal reaches '{layer.name}', which the example did not use. Attach the "
@@ -73,14 +73,14 @@ class ModelChangeGuard:
         for layer in called:
             for parameter in layer.weight_parameters():
                 idle.pop(parameter, None)
-        for weight in _leaves(output) & idle.keys():
+        for weight in reached_parameters(output) & idle.keys():
             raise RuntimeError(
                 f"The weight of '{idle[weight]}' was used without calling that layer, so backprop "
                 f"would pass through it. {accept_backprop([idle[weight]])}."
             )
 
 
-def _leaves(output: Any) -> set[Tensor]:
+def reached_parameters(output: Any) -> set[Tensor]:
     seen: set[Any] = set()
     pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(output)]
     while pending:

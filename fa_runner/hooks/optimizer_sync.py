@@ -7,7 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from fa_runner.errors import listing
 from fa_runner.hooks.context import Context
@@ -31,7 +34,7 @@ class OptimizerSync:
     """
 
     _watched: ClassVar["weakref.WeakSet[OptimizerSync]"] = weakref.WeakSet()
-    _optimizer_hook: ClassVar[Any] = None
+    _optimizer_hooks: ClassVar[list[Any]] = []
 
     def __init__(self, context: Context, families: Families) -> None:
         self._own, self._weights = families.parameters(), list(context.model.parameters())
@@ -43,6 +46,7 @@ class OptimizerSync:
         self._context = context
         self._undecided = set(self._twins) & set(self._own)  # not yet seen to decay
         self._gaps: dict[str, tuple[int, float]] = {}  # their steps so far, and the first ‖W − B‖
+        self._before: dict[Tensor, Tensor] = {}
         self._versions: tuple[int, dict[str, int]] | None = None
 
     def install(self) -> list[Any]:
@@ -55,18 +59,16 @@ class OptimizerSync:
 
     def remove(self) -> None:
         OptimizerSync._watched.discard(self)
-        if not OptimizerSync._watched and OptimizerSync._optimizer_hook:
-            OptimizerSync._optimizer_hook.remove()
-            OptimizerSync._optimizer_hook = None
+        while self._optimizer_hooks and not self._watched:
+            self._optimizer_hooks.pop().remove()
 
     @torch.compiler.disable
     def begin_pass(self) -> None:
         # Here and not in `install`, so that a deep copy is watched too.
         OptimizerSync._watched.add(self)
-        OptimizerSync._optimizer_hook = (
-            OptimizerSync._optimizer_hook
-            or register_optimizer_step_pre_hook(OptimizerSync._before_any_step)
-        )
+        if not self._optimizer_hooks:
+            self._optimizer_hooks.append(register_optimizer_step_pre_hook(self._before_any_step))
+            self._optimizer_hooks.append(register_optimizer_step_post_hook(self._after_any_step))
         if self._unproven:
             self._require_steps()
         for name in self._stepped:
@@ -86,15 +88,26 @@ class OptimizerSync:
         def settle() -> Any:
             loss = closure() if closure else None  # it makes the passes of this step
             held = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-            for learned in list(OptimizerSync._watched):
-                learned._before_step(held)
+            for sync in list(OptimizerSync._watched):
+                sync._before_step(held)
             return loss
 
         return (args[:1], {**kwargs, "closure": settle}) if closure else settle()
 
+    @staticmethod
+    @torch.no_grad()
+    def _after_any_step(*_: Any) -> None:
+        """A user's optimizer knows no `lr_scale`, so its step is scaled afterwards."""
+        for sync in OptimizerSync._watched:
+            while sync._before:
+                parameter, before = sync._before.popitem()
+                parameter.copy_(before.lerp_(parameter, sync._context.lr_scales[parameter]))
+
     def _before_step(self, held: dict[int, dict[str, Any]]) -> None:
         if self._undecided and not self._context.in_runner:
             self._require_decay(held)
+        scaled = () if self._context.in_runner else self._context.lr_scales
+        self._before = {p: p.detach().clone() for p in scaled if id(p) in held}
         self._weights_stepped |= any(id(weight) in held for weight in self._weights)
         for name, parameter in self._own.items():
             twin = self._twins.get(name)

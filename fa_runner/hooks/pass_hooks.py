@@ -38,6 +38,10 @@ class PassHooks:
             *(self._sync.install() if self._sync else []),
         ]
 
+    def begin_without_call(self) -> None:
+        self._begin_pass(self._context.model, (), {})
+        self._state.phase = Phase.IDLE
+
     def _begin_pass(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         state = self._state
         if in_export():

@@ -132,6 +132,7 @@ class Maker(Enum):
 
     MODEL = auto()  # a call of the model, or anything under `rule.paused()`
     MODEL_AND_RULE = auto()  # one in which a whole-pass rule changed the activities
+    BLOCK = auto()  # one of `network.blocks`
     OBSERVATION = auto()  # `network.observe`
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.edges import boundary, freed_boundary
@@ -19,7 +19,6 @@ from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
 from fa_runner.layers.calls import ForwardWrap
 from fa_runner.planning.taps import Tap, TapCut, cut_behind
-from fa_runner.torch_compat import hooks
 
 
 class StopGradient:
@@ -108,16 +107,11 @@ class StopGradient:
     def _is_seen(self, cut: TapCut) -> bool:
         if self._context.in_runner:
             return False
-        return cut.kept or any([_has_users_hook(module) for module in cut.receivers])  # noqa: C419
+        return cut.kept or any([calls.has_users_hook(module) for module in cut.receivers])  # noqa: C419
 
     def _require_unseen(self, name: str) -> None:
         if self._is_seen(self._cuts[name]):
             _refuse_compiled(name)
-
-
-def _has_users_hook(module: nn.Module) -> bool:
-    functions = (getattr(hook, "func", hook) for hook in hooks(module))
-    return any(not str(getattr(f, "__module__", "")).startswith("fa_runner.") for f in functions)
 
 
 @torch.compiler.disable

@@ -120,6 +120,10 @@ class Job:
     def stepped(self, loop: Loop, epoch: Record | None, state: Callable[[], Record]) -> None:
         """`epoch` is the record of the one that this step ended. `state` gives the loop's."""
         progress = loop.progress
+        if epoch and loop.parts.rule.owns_pass and loop.parts.wiring() != self._result["wiring"]:
+            self._result["wiring"] = loop.parts.wiring()
+            self._display.say("The rule's steps have shown which signal each layer gets:")
+            self._display.wiring(self._result["wiring"])
         if epoch:
             self._result["epochs"] = progress.epoch
             angle = mean_angle(progress.angles, self._result["output_layers"], "gradient")

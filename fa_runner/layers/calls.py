@@ -1,7 +1,7 @@
 """Calling a model, and editing what passes through a module's hooks."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -126,13 +126,19 @@ def full_precision(tensor: Tensor) -> Iterator[None]:
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
     """Code inside leaves the model's buffers and the global random streams as they were."""
+    device = next(model.parameters()).device
+    with copied_buffers(map(buffers, model.modules())), global_streams_restored(device):
+        yield
+
+
+@contextmanager
+def copied_buffers(tables: Iterable[dict[str, Any]]) -> Iterator[None]:
     # Swapped, not copied back: a graph that is waiting for its backward pass may hold them.
-    originals = [(own, dict(own)) for module in model.modules() if (own := buffers(module))]
+    originals = [(own, dict(own)) for own in tables if own]
     for own, kept in originals:
         own.update({name: it.detach().clone() for name, it in kept.items() if it is not None})
     try:
-        with global_streams_restored(next(model.parameters()).device):
-            yield
+        yield
     finally:
         for own, kept in originals:
             own.update(kept)
@@ -188,3 +194,8 @@ def wrappers_of(module: nn.Module) -> list[Wrapper]:
 
 def is_watched(module: nn.Module) -> bool:
     return isinstance(module.forward, WrappedForward) or len(hooks(module)) > 0
+
+
+def has_users_hook(module: nn.Module) -> bool:
+    functions = (getattr(hook, "func", hook) for hook in hooks(module))
+    return any(not str(getattr(f, "__module__", "")).startswith("fa_runner.") for f in functions)

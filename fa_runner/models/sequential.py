@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
 from fa_runner.errors import SetupError, require_choice
 
@@ -22,11 +22,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 
 class Chain(nn.Sequential):
-    def forward(self, inputs: Tensor, start: int = 0) -> Tensor:
-        """`inputs` are those of the child at `start`, so that frozen features can be reused."""
-        for module in list(self)[start:]:
-            inputs = module(inputs)
-        return inputs
+    """Its step is known to be the same, bit for bit, when it is replayed from a recording."""
 
 
 class ChainBuilder:

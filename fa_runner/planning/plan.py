@@ -42,9 +42,10 @@ class Plan:
         """Those that pass no signal down, as nothing below them would learn from it."""
         tapped = self.tapped_nodes()
         learning = [node for node in self.flow.nodes if node.layer or node.parameter]
-        passing = {node.layer for node in downstream(learning, tapped.__contains__)}
+        stop = None if self.assignment.default.needs_blocks else tapped.__contains__
+        passing = {node.layer for node in downstream(learning, stop)}
         passing |= set(self.layers) - set(self.flow.called)
-        if all(rule.freezes or rule.per_layer for rule in self.assignment.rules()):
+        if not any(rule.relays or rule.tapped for rule in self.assignment.rules()):
             passing = set()
         layers = self.layers
         if all(rule.freezes for rule in self.assignment.rules()):

@@ -1,7 +1,7 @@
 """Which signal each layer gets, in words, read from the same plan that places the hooks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
@@ -21,14 +21,29 @@ Signals = dict[tuple[str, str], None]  # (how, sender) pairs, as an ordered set
 _NONE = ("no signal", "")
 
 
-def describe_wiring(model: nn.Module, plan: Plan) -> list[Wire]:
-    arriving = _arriving_signals(plan)
+@dataclass
+class SeenSignals:
+    """What the steps of a rule that owns its pass have shown, since no plan can know it."""
+
+    own: set[Tensor] = field(default_factory=set)  # parameters that it has given a gradient itself
+    by_autograd: set[Tensor] | None = None  # and those that `backward` has reached, once known
+    through_blocks: bool = False  # it has sent a gradient to the input of a block
+
+
+def describe_wiring(model: nn.Module, plan: Plan, seen: SeenSignals) -> list[Wire]:
+    arriving, rule = _arriving_signals(plan, seen), plan.assignment.default
+    gives_its_own = rule.owns_pass and not (rule.tapped or rule.per_layer)
     signals: dict[tuple[str, str], Signals] = {}
     for node in plan.flow.nodes:
         for name, kind, parameters in _parts(model, node):
             reaching = signals.setdefault((name, kind), {})
-            if any(parameter.requires_grad for parameter in parameters):
-                reaching.update(arriving[node] or {_NONE: None})
+            trained = {parameter for parameter in parameters if parameter.requires_grad}
+            expected = gives_its_own and seen.by_autograd is None
+            if trained & seen.own or (trained and expected):
+                reaching[f"{rule.name}'s own gradient", ""] = None
+            if trained and not expected:
+                is_reached = seen.by_autograd is None or trained & seen.by_autograd
+                reaching.update((is_reached and arriving[node]) or {_NONE: None})
     for layer in plan.layers:
         signals.setdefault((layer.name, layer.kind), {("not reached", ""): None})
     return [Wire(*part, _in_words(found) or "frozen") for part, found in signals.items()]
@@ -47,22 +62,21 @@ def _parts(model: nn.Module, node: Node) -> Iterator[tuple[str, str, list[Tensor
             yield name, "parameter", [model.get_parameter(name)]
 
 
-def _arriving_signals(plan: Plan) -> dict[Node, Signals]:
+def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
     """What reaches each node's output."""
     tapped, cut = plan.tapped_nodes(), set(plan.cut_layers())
+    inner = "backprop" if plan.assignment.inner.transports else plan.assignment.inner.name
+    through = f" (by {inner} through blocks)" * seen.through_blocks
     arriving: dict[Node, Signals] = {node: {} for node in plan.flow.nodes}
     for node in plan.flow.outputs:
         arriving[node]["true gradient", ""] = None
     for node in reversed(plan.flow.nodes):
-        if (
-            node.layer
-            and node.name not in plan.output_layers
-            and plan.assignment[node.name].per_layer
-        ):
+        is_hidden = node.layer and node.name not in plan.output_layers
+        if is_hidden and plan.assignment[node.name].per_layer:
             arriving[node] = {(f"{plan.assignment[node.name].name}'s own signal", ""): None}
         passed = arriving[node]
         if node in tapped:
-            passed = {(f"{plan.taps[tapped[node]].name} at tap", tapped[node].name): None}
+            passed = {(f"{plan.taps[tapped[node]].name}{through} at tap", tapped[node].name): None}
         elif node.layer in cut:
             passed = {}
         elif node.layer or node.hidden_weights:

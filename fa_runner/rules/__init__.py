@@ -12,7 +12,7 @@ from fa_runner.rules.kolen_pollack import KP
 from fa_runner.rules.local import Local
 from fa_runner.rules.ndfa import NDFA
 from fa_runner.rules.noisy_dfa import NoisyDFA
-from fa_runner.rules.pass_rule import Network, Trace
+from fa_runner.rules.pass_rule import Block, Network, Trace
 from fa_runner.rules.pepita import PEPITA
 from fa_runner.rules.predsim import PredSim
 from fa_runner.rules.shallow import Shallow
@@ -38,6 +38,7 @@ __all__ = [
     "USF",
     "WM",
     "Batch",
+    "Block",
     "Local",
     "Network",
     "NoisyDFA",

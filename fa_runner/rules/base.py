@@ -29,6 +29,7 @@ class Rule:
     per_layer: ClassVar[bool] = False  # each layer has a signal of its own, and passes none down
     freezes: ClassVar[bool] = False
     owns_pass: ClassVar[bool] = False  # one forward and one backward pass are not enough
+    needs_blocks: ClassVar[bool] = False  # and it may send a gradient to the input of a block
     learns_feedback: ClassVar[bool] = False  # an optimizer has to step B
     needs_targets: ClassVar[bool] = False
     needs_indices: ClassVar[bool] = False

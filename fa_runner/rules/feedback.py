@@ -102,7 +102,7 @@ class Channel:
 
     def __init__(self, name: str, limits: Limits, seed: int) -> None:
         self.name, self.limits, self.seed = name, limits, seed
-        self._draws = 0
+        self.draws = 0
 
     def carry(self, vector: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
         """`project(vector)`, with the vector's bits limited and with noise."""
@@ -114,15 +114,15 @@ class Channel:
 
     def generator(self, *name: object, like: Tensor | None = None) -> torch.Generator:
         """A new generator, the same on every rank, that no other draw shares."""
-        self._draws += 1
+        self.draws += 1
         device = None if like is None else like.device
-        return stream(self.seed, "draw", self.name, self._draws, *name, device=device)
+        return stream(self.seed, "draw", self.name, self.draws, *name, device=device)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"seed": torch.tensor(self.seed), "draws": torch.tensor(self._draws)}
+        return {"seed": torch.tensor(self.seed), "draws": torch.tensor(self.draws)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.seed, self._draws = int(state["seed"]), int(state["draws"])
+        self.seed, self.draws = int(state["seed"]), int(state["draws"])
 
 
 class Feedback(Channel):

@@ -1,9 +1,10 @@
 """Rules that need more than one forward and one backward pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
@@ -23,6 +24,21 @@ class Trace:
     activities: dict[str, Tensor]
 
 
+class Block(Protocol):
+    """The model from one tap to the next, for the present batch.
+
+    Every call has the same dropout masks, and leaves running statistics as they are. A gradient
+    reaches the input by the inner rule, and never goes on into the block that gave that input.
+    """
+
+    name: str  # of the tap at its end; the last is "output"
+    input_shape: tuple[int, ...]  # of one sample
+
+    def __call__(self, inputs: Any) -> Tensor: ...
+
+    def parameters(self) -> list[nn.Parameter]: ...
+
+
 class Network(Protocol):
     """The model, as a rule that owns the pass may use it."""
 
@@ -33,8 +49,24 @@ class Network(Protocol):
     def draw(self, name: str, shape: tuple[int, ...]) -> Feedback:
         """A matrix of the shape (outputs, *shape), which becomes `rule.feedback[name]`."""
 
-    def own(self, name: str, module: nn.Module) -> nn.Module:
+    @property
+    def blocks(self) -> Sequence[Block]:
+        """The model cut at its taps. The first takes its input, and the last gives the logits."""
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Those of the model that are trained."""
+
+    def own(self, name: str, module: nn.Module, lr_scale: float = 1.0) -> nn.Module:
         """In `prepare`: the module is then moved, trained and saved with the rule."""
+
+    def generator(self) -> torch.Generator:
+        """This step's stream, on the model's device. A resumed run gets the same ones."""
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """A number of this step. fa-run records its mean over each epoch as `rule/<name>`."""
+
+    def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        """Add a gradient that autograd has not made."""
 
     def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
         """A pass that trains nothing and leaves no trace: the next has the same dropout masks."""
@@ -42,13 +74,16 @@ class Network(Protocol):
     def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
         """A pass to learn from. No gradient crosses a tap, so an activity trains one block."""
 
-    def loss(self, trace: Trace) -> Tensor:
-        """The loop's loss on the loop's targets, with `batch.loss_scale` in it."""
+    def loss(self, trace: Trace | Tensor) -> Tensor:
+        """The loop's loss on the loop's targets, for a pass or for the last block's logits."""
 
-    def error(self, trace: Trace) -> Tensor:
+    def losses(self, trace: Trace | Tensor) -> Tensor:
+        """That loss for each sample, such that their mean is `loss(trace)`."""
+
+    def error(self, trace: Trace | Tensor) -> Tensor:
         """e, the gradient of that loss at the logits."""
 
-    def batch(self, trace: Trace) -> Batch: ...
+    def batch(self, trace: Trace | Tensor) -> Batch: ...
 
     def weighted(self, name: str, signal: Tensor, batch: Batch) -> Tensor:
         """A signal for this activity, with each sample's part times the weight of its loss."""
@@ -57,7 +92,7 @@ class Network(Protocol):
         """The mean over rows of vectorᵀ · tensor, for one shaped as the logits and one as a tap."""
 
     def backward(self, loss: Tensor, signals: Mapping[str, Tensor] | None = None) -> None:
-        """Add the gradients of `loss`, and of signals sent to activities of the last `run`."""
+        """Add the gradients of `loss`, and of signals by tap, for the last `run` or block call."""
 
 
 class PassRule(TapRule):

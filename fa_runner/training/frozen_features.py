@@ -1,51 +1,142 @@
-"""Computing once the features that can never change."""
+"""Computing only once what the model's leading frozen layers give.
+
+The model is cut behind them (`graph/blocks.py`). The splits then hold the features in place of the
+inputs, and a call of the model on `Features` runs only the rest, under the rule's hooks as ever.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fa_runner.config.instantiate import impure_code
+from fa_runner.config.settings import Settings
 from fa_runner.data.source import InMemory
 from fa_runner.data.splits import Split, Splits
-from fa_runner.models.sequential import Chain
+from fa_runner.graph.blocks import Cutter, Piece, Uncuttable
+from fa_runner.graph.dataflow import Port
+from fa_runner.layers.calls import ForwardWrap, has_users_hook, is_watched
 from fa_runner.training.setup.assembly import Assembly
 
 LIMIT_BYTES = 2**32
-_VARYING = (nn.Dropout, nn.BatchNorm1d, nn.BatchNorm2d)
+_CHUNK = 500
 
 
-@torch.no_grad()
-def reuse_frozen_features(assembly: Assembly, runs: int) -> tuple[int, Splits]:
-    """How many of the model's first children to skip, and the splits that then feed it."""
-    model, splits = assembly.model, assembly.splits
-    needed = assembly.rule.needed_modules()
-    if not isinstance(model, Chain) or assembly.augmentation or needed is None:
-        return 0, splits
-    start = next(
-        index
-        for index, child in enumerate(model)
-        if isinstance(child, _VARYING) or any(p.requires_grad for p in child.parameters())
-    )
-    start = min(
-        [start, *(i for i, (name, _) in enumerate(model.named_children()) if name in needed)]
-    )
-    frozen = nn.Sequential(*list(model)[:start])
-    if not list(frozen.parameters()):
-        return 0, splits
-    one = frozen(splits.train.head(1)[0])
-    parts = (splits.train, splits.val, splits.test)
-    held = all(isinstance(part.samples, InMemory) for part in parts if part)
-    room = min(LIMIT_BYTES, assembly.spare_bytes / 2) / runs
-    if not held or one.nbytes * sum(len(part) for part in parts if part) > room:
-        return 0, splits
+class Features(NamedTuple):
+    values: Tensor
+    rest: Piece
 
-    def features(split: Split) -> Split:
-        computed, targets = one.new_empty(len(split), *one.shape[1:]), []
-        positions = torch.arange(len(split)).split(500)
-        for place, (inputs, batch_targets) in zip(
-            computed.split(500), split.batches(positions), strict=True
+
+class FrozenFeatures:
+    def __init__(self, parts: Assembly, settings: Settings, runs: int) -> None:
+        """`splits` are those to train on. `runs` is how many share the memory."""
+        self._parts, self._model, self.splits = parts, parts.model, parts.splits
+        self._pieces: dict[tuple[int, bool], list[Piece]] = {}  # by batch size and training mode
+        self._port: Port | None = None
+        self.remark: str | None = None
+        splits = {name: split for name, split in vars(parts.splits).items() if split}
+        if (
+            parts.augmentation
+            or parts.rule.owns_pass
+            or parts.rule.flow.interception.enclosures
+            or all(parameter.requires_grad for parameter in self._model.parameters())
+            or not all(isinstance(split.samples, InMemory) for split in splits.values())
         ):
-            place.copy_(frozen(inputs))
-            targets.append(batch_targets)
+            return
+        self._example = parts.splits.train.head(3)[0]
+        self._whole = dict(self._whole_modules(self._model, ""))
+        self._port = next(filter(self._gives_fixed_features, self._candidates()), None)
+        if self._port is None:
+            return
+        one = next(iter(self._record(self._example, [self._port])[1].inputs.values()))[:1].detach()
+        room = min(LIMIT_BYTES, parts.spare_bytes / 2) / runs
+        has_own_code = any(
+            not type(m).__module__.startswith("torch") for m in self._model.modules()
+        )
+        if has_own_code and (cause := impure_code(settings, ["model"])):
+            self.remark = f"The frozen layers are computed in every step, because {cause}."
+        if self.remark or one.nbytes * sum(map(len, splits.values())) > room:
+            self._port = None
+            return
+        self._model.eval()  # since a last chunk may have one sample
+        features = {name: self._features(split, one) for name, split in splits.items()}
+        self._model.train()
+        self._pieces.clear()
+        self.splits = Splits(features["train"], features.get("val"), features["test"])
+        ForwardWrap(self._model, _run_rest, innermost=True)
+
+    def arguments(self, inputs: Tensor) -> Tensor | Features:
+        """What the model is called with, for a batch of `splits`."""
+        return Features(inputs, self._cut(inputs.shape[0])[1]) if self._port else inputs
+
+    def _whole_modules(self, module: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
+        """Only those are opened that hold the end of the frozen part, and have no hook to miss."""
+        for name, child in module.named_children():
+            is_mixed = len({p.requires_grad for p in child.parameters()}) > 1
+            is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
+            if is_list or (is_mixed and list(child.children()) and not is_watched(child)):
+                yield from self._whole_modules(child, f"{prefix}{name}.")
+            else:
+                yield child, prefix + name
+
+    def _candidates(self) -> list[Port]:
+        """The outputs of the modules before the first that is trained or tapped, last first."""
+        ports, found = [tap.port for tap in self._parts.rule.taps], []
+        tapped = [f"{port.call.after if port.call else port.module}." for port in ports]
+        called = self._record(self._example, [])[0].modules()
+        for module in () if has_users_hook(self._model) else called:
+            name, is_trained = (
+                self._whole[module],
+                any(p.requires_grad for p in module.parameters()),
+            )
+            if is_trained or any(tap.startswith(f"{name}.") for tap in tapped):
+                break
+            found += [Port(name, False, (), False)] * (called.count(module) == 1)
+        return found[::-1]
+
+    def _gives_fixed_features(self, port: Port) -> bool:
+        """They must not depend on chance, on the other samples, or on the training mode."""
+        try:
+            first, rest = self._record(self._example, [port])
+            self._model.eval()
+            other = self._record(self._example[:1], [port])[1]
+        except Uncuttable:
+            return False
+        finally:
+            self._model.train()
+        (trained,), (evaluated,) = rest.inputs.values(), other.inputs.values()
+        frozen = {not parameter.requires_grad for parameter in first.parameters()}
+        if first.draws or frozen != {True} or rest.obstacle or rest.has_side_inputs:
+            return False
+        if any(step.answer is not None for piece in (first, rest) for step in piece.steps):
+            return False
+        alike = trained[:1].shape == evaluated.shape and len(trained) == len(self._example)
+        slack = max(1e-4, 4 * torch.finfo(trained.dtype).eps) * evaluated.norm()
+        return alike and bool((trained[:1] - evaluated).norm() <= slack)
+
+    def _record(self, inputs: Tensor, ports: list[Port]) -> list[Piece]:
+        with self._parts.rule.observing():
+            return Cutter(self._model, self._parts.rule.flow, self._whole).cut(inputs, ports)
+
+    def _cut(self, size: int) -> list[Piece]:
+        assert self._port is not None
+        if (key := (size, self._model.training)) not in self._pieces:
+            inputs = self._example[torch.arange(size) % len(self._example)]
+            self._pieces[key] = self._record(inputs, [self._port])
+        return self._pieces[key]
+
+    @torch.no_grad()
+    def _features(self, split: Split, one: Tensor) -> Split:
+        computed, targets = one.new_empty(len(split), *one.shape[1:]), []
+        batches = split.batches(torch.arange(len(split)).split(_CHUNK))
+        for place, (inputs, own_targets) in zip(computed.split(_CHUNK), batches, strict=True):
+            place.copy_(self._cut(len(inputs))[0](inputs))
+            targets.append(own_targets)
         return Split(InMemory(computed, torch.cat(targets)), torch.arange(len(split)), None)
 
-    val = features(splits.val) if splits.val else None
-    return start, Splits(features(splits.train), val, features(splits.test))
+
+def _run_rest(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], Features):
+        return args[0].rest(args[0].values)
+    return forward(*args, **kwargs)

@@ -20,7 +20,7 @@ from fa_runner.store.format import mean_angle
 from fa_runner.streams import global_states, global_streams_restored, set_global_states
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.evaluate import Measures
-from fa_runner.training.frozen_features import reuse_frozen_features
+from fa_runner.training.frozen_features import FrozenFeatures
 from fa_runner.training.recorded.graph import Unrecordable
 from fa_runner.training.recorded.step import RecordedStep, ReplayedStep, replay_pays
 from fa_runner.training.setup.assembly import Assembly
@@ -29,6 +29,7 @@ from fa_runner.training.step import Batches, Step, StepInput
 from fa_runner.training.tasks import Sums, Tally
 
 Record = dict[str, Any]
+_LOSSES = {"train/loss", "val/loss", "test/loss"}
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Loop:
         began = time.perf_counter()
         self.parts = parts
         with parts.autocast():
-            parts.skipped, self.splits = reuse_frozen_features(parts, runs)
+            self._frozen = FrozenFeatures(parts, settings, runs)
+        parts.arguments, self.splits = self._frozen.arguments, self._frozen.splits
         self.progress = Progress(seconds=time.perf_counter() - began)
         self.batches = Batches(settings, parts, self.splits.train)
         self.step = Step(settings, parts)
@@ -83,7 +85,7 @@ class Loop:
 
     def warm_up(self) -> str | None:
         """Compiles, and lets cuDNN choose its kernels, off the clock. May return a remark."""
-        self._do_step, remark = self.step, None
+        self._do_step, remark = self.step, self._frozen.remark
         lay_out_state_as_weights(self.parts.optimizer)
         if self.settings.compile and self.settings.epochs:
             try:
@@ -220,7 +222,7 @@ class Loop:
         self._stop_clock()
         record["seconds"] = progress.seconds
         self._log(record)
-        if not all(math.isfinite(record[key]) for key in record if key.endswith("/loss")):
+        if not all(math.isfinite(record[key]) for key in record.keys() & _LOSSES):
             raise FloatingPointError(f"The loss is not finite in epoch {progress.epoch}. Lower lr.")
         if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record

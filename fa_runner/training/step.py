@@ -109,7 +109,10 @@ class Step:
             parts.kfac.step()
         if self._clip_norm:
             torch.nn.utils.clip_grad_norm_(self._weights, self._clip_norm)
-        return batch_sums(task, output, loss if share == 1 else loss / share, batch.targets)
+        sums = batch_sums(task, output, loss if share == 1 else loss / share, batch.targets)
+        for name, value in parts.rule.logged.items():
+            sums |= {f"rule/{name}": value, f"steps/rule/{name}": 1}
+        return sums
 
     def clear_gradients(self) -> None:
         for group in self.parts.optimizer.param_groups:

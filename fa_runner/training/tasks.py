@@ -267,8 +267,9 @@ class Tally:
     def read(self, prefix: str) -> dict[str, float | None]:
         """The metrics over all ranks."""
         parts = [part for part in from_every_rank(self.on_host()) if part]
-        numbers = {name: sum(_exact(part[name]) for part in parts) for name in parts[0]}
-        return {f"{prefix}/{name}": value for name, value in self._task.metrics(numbers).items()}
+        numbers: Any = {name: sum(_exact(part.get(name, 0)) for part in parts) for name in parts[0]}
+        logged = {k: v / numbers[f"steps/{k}"] for k, v in numbers.items() if k.startswith("rule/")}
+        return {f"{prefix}/{k}": v for k, v in self._task.metrics(numbers).items()} | logged
 
 
 def _exact(total: Tensor | int) -> Tensor | float:

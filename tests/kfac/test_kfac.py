@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from layers.test_architectures import Case
+from architectures import Case
 from nets import MODES, assert_same, awake, batch, convnet, gradients, mlp, randomised
 from planning.test_wiring import Net
 from torch import nn

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from layers.test_architectures import Case
+from architectures import Case
 from nets import WHOLE_PASS, WITH_HEADS, assert_same, awake, batch, convnet, gradients, mlp
 from torch import nn
 from torch.nn import functional as F

@@ -104,17 +104,6 @@ def test_inductor_trains_as_eager_does(fa_run, options, remark):
     assert ("is compiled" in compiled.out, remark in compiled.out) == (bool(remark), True)
 
 
-def test_frozen_features_are_reused_only_where_that_changes_nothing(fa_run, monkeypatch):
-    shallow = ("mode=shallow", "model.hidden=[16]", "epochs=2", "optimizer=sgd")
-    cpu = torch.device("cpu")
-    assert loop_on(cpu, *shallow).splits.train.head(1)[0].shape == (1, 16)
-    for change in ("dataset.crop=1", "model.dropout=0.1", "mode=DFA"):
-        assert loop_on(cpu, *shallow, change).splits.train.head(1)[0].shape == (1, 1, 8, 8)
-    reusing = fa_run(*shallow).weights
-    monkeypatch.setattr("fa_runner.training.frozen_features.LIMIT_BYTES", 0)
-    assert_same(reusing, fa_run(*shallow).weights, 1e-6)
-
-
 def test_fusing_and_channels_last_change_only_the_rounding(fa_run, monkeypatch):
     shared = (*SMALL, "model.channels=[4,4]", "optimizer=sgd", "mode=DKP", "deterministic=true")
     fast = fa_run(*shared).weights

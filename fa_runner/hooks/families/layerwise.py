@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fa_runner.errors import SetupError, listing, pasteable
 from fa_runner.hooks.context import Context, Family
-from fa_runner.hooks.guards import refuse_second_derivative
+from fa_runner.hooks.guards import refuse_second_derivative, refusing
 from fa_runner.hooks.padding import real_rows
+from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import ForwardWrap
@@ -51,11 +52,21 @@ class Cut(Detacher):
     def _call(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         if (inputs := self._live_input(args, kwargs)) is None:
             return forward(*args, **kwargs)
+        if self._state.phase is Phase.BLOCK:
+            return calls.on_first_input(forward, self._in_block(inputs), args, kwargs)
         if not self._has_no_signal:
             self._state.require_whole_model("Layer", self.layer.name)
         if self._reads_data and self._state.in_forward:
             self._state.latest.dropped += (inputs,)
         return calls.on_first_input(forward, inputs.detach(), args, kwargs)
+
+    def _in_block(self, inputs: Tensor) -> Tensor:
+        assignment = self._context.plan.assignment
+        message = (
+            f"A gradient at the input of '{self.layer.name}' needs a matrix of the inner rule. Set "
+            f"needs_blocks = True in {assignment.default.name}, or say inner='BP'."
+        )
+        return inputs if assignment.inner.transports else refusing(inputs, message)
 
 
 class LayerwiseFamily(Family):

@@ -183,21 +183,32 @@ class LoopLoss:
 
     def of_rows(self, logits: Tensor, spread: Callable[[Tensor], Tensor], advice: str) -> Tensor:
         """The mean loss of other logits. `spread` takes the output's rows to theirs."""
-        kind = self.kind(advice)
-        targets, weights = spread(self.targets()).to(logits.dtype), self.reading().weights
-        if kind == "ce":
-            by_class = self._by_class(logits, kind)
-            each = by_class.log_softmax(-1)
-            each = each if each.ndim == 2 else each.movedim(-1, 1).flatten(1)
-            each = each * targets * -by_class.shape[-1]
-        elif kind == "bce":
-            each = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-        else:
-            each = (logits - targets).square()
+        each, weights = self._of_entries(logits, spread, advice), self.reading().weights
         if not isinstance(weights, Tensor):
             return each.mean()
         weights = spread(weights).to(logits.dtype)
         return (each * weights).mean(1).sum() / nonzero(weights.mean(1).sum())
+
+    def of_samples(self, logits: Tensor) -> Tensor:
+        """N times each sample's share of the loss, for logits laid out as the rows of the error."""
+        rows = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2)
+        each = self._of_entries(rows, lambda it: it.flatten(0, -2), "use a standard loss")
+        shares = (each.view(logits.shape) * self.weights()).mean(-1)
+        return shares.view(len(logits), -1).sum(1) * len(logits)
+
+    def _of_entries(
+        self, logits: Tensor, spread: Callable[[Tensor], Tensor], advice: str
+    ) -> Tensor:
+        """The mean of a row of these is that row's own loss."""
+        kind, targets = self.kind(advice), spread(self.targets()).to(logits.dtype)
+        if kind == "bce":
+            return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+        if kind == "mse":
+            return (logits - targets).square()
+        by_class = self._by_class(logits, kind)
+        each = by_class.log_softmax(-1)
+        each = each if each.ndim == 2 else each.movedim(-1, 1).flatten(1)
+        return each * targets * -by_class.shape[-1]
 
     def _by_class(self, rows: Tensor, kind: str) -> Tensor:
         """Cross-entropy has a row for each pixel of a map."""

@@ -33,6 +33,7 @@ class Interception:
         self.sharers: list[nn.Module] = []  # layers of their own that hold a stand-in's parameter
         self._functionals: dict[str, list[tuple[FunctionalWeight, torch.Size]]] = {}  # by parameter
         self._visits: list[ForwardWrap] = []
+        self.recorder: Callable[..., Tensor] | None = None  # is given each weight to run, if set
 
     def add(self, functional: FunctionalWeight, shape: torch.Size) -> None:
         for name in functional.origin.parameters:
@@ -59,6 +60,13 @@ class Interception:
 
     def knows(self, parameters: Iterable[str]) -> bool:
         return any(name in self._functionals for name in parameters)
+
+    def apply(self, weight: FunctionalWeight, product: Product, origins: WeightOrigins) -> Tensor:
+        """Computes the product by a call of the weight's module, whose hooks then see it."""
+        weight.route = product.route
+        operands = product.weight, product.bias, origins.of(product.bias)
+        run = partial(self.recorder, weight) if self.recorder else weight.run
+        return product.laid_out(lambda inputs: run(inputs, *operands))
 
     def install(self) -> None:
         self._visits = [
@@ -131,7 +139,7 @@ class _Mode(TorchFunctionMode):
             if not torch.is_grad_enabled():
                 break
             if functional and (sure or functional.takes_constants):
-                return through(functional, product, self.origins)
+                return self.interception.apply(functional, product, self.origins)
             if sure and product.inputs.requires_grad and self.interception.knows(origin.parameters):
                 names = sorted(origin.parameters)
                 raise RuntimeError(
@@ -141,9 +149,3 @@ class _Mode(TorchFunctionMode):
         result = func(*args, **kwargs)
         self.origins.follow(func, args, kwargs, result)
         return result
-
-
-def through(functional: FunctionalWeight, product: Product, origins: WeightOrigins) -> Tensor:
-    functional.route = product.route
-    operands = product.weight, product.bias, origins.of(product.bias)
-    return product.laid_out(lambda inputs: functional.run(inputs, *operands))

@@ -223,6 +223,8 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
         expected[:] = results
         return results
 
+    with parts.autocast():
+        parts.arguments(batch.inputs)  # cuts off any frozen layers now, outside the recording
     before, rule_state = _host_state(parts), parts.rule.state_dict()
     try:
         with preserved(state), _in_place_only(parts), global_streams_restored(parts.device):

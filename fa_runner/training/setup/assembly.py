@@ -52,10 +52,7 @@ class Assembly:
     spare_bytes: float
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
-    skipped: int = 0  # the model's first children, whose features the batches already hold
-
-    def arguments(self, inputs: Tensor) -> Any:
-        return (inputs, self.skipped) if self.skipped else inputs
+    arguments: Callable[[Tensor], Any] = lambda inputs: inputs  # from a batch to the model's input
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if not self.bf16:

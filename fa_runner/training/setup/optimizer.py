@@ -31,8 +31,7 @@ def build_optimizer(
             {"params": [p for p in trained if (p in hidden) == it], "orthogonalize": it}
             for it in (True, False)
         ]
-    if settings.lr_scale:
-        factors = _factors(flatten(settings.lr_scale), rule)
+    if factors := _factors(flatten(settings.lr_scale or {}), rule) | rule.lr_scales:
         groups = [
             group | {"params": members, "lr_scale": factor}
             for group in groups

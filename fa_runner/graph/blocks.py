@@ -1,0 +1,315 @@
+"""Cutting an unedited model into pieces that can be called one at a time.
+
+A model's `forward` is Python, which cannot be entered in the middle. So one real pass is recorded
+as a list of steps, and the list is cut. With a cut after the ReLU,
+
+    def forward(self, x):
+        return self.fc2(F.relu(self.fc1(x.flatten(1))))
+
+gives the pieces [flatten, fc1, relu] and [fc2]. A module that holds no cut can be one step, which
+calls the real module with its hooks. Sizes and branches are those of the recorded batch, so a piece
+serves only inputs of that shape, and raises if its input would have taken another branch.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from fa_runner.errors import SetupError
+from fa_runner.graph.dataflow import Dataflow, Port
+from fa_runner.graph.ports import hook_port
+from fa_runner.layers import calls
+from fa_runner.layers.weight_origin import FunctionalWeight
+from fa_runner.streams import torch_generators
+from fa_runner.torch_compat import buffers, map_leaves, map_tensors, unseen_by_modes, version
+
+# These hand a tensor's value to Python, which may branch on it.
+_READERS = {
+    "bool",
+    "int",
+    "float",
+    "index",
+    "item",
+    "tolist",
+    "numpy",
+    "array",
+    "equal",
+    "allclose",
+}
+
+
+class Uncuttable(SetupError):
+    """The message completes "…, because"."""
+
+
+class _Value:
+    """Stands for a tensor in the arguments of a step. `step` is None for a piece's input."""
+
+    def __init__(self, piece: "Piece", tensor: Tensor, step: "_Step | None", follows_cut: bool):
+        self.piece, self.shape, self.step, self.follows_cut = piece, tensor.shape, step, follows_cut
+
+
+class _Buffer:
+    """Stands for a buffer, which is looked up anew since a copy may have taken its place."""
+
+    def __init__(self, table: dict[str, Any], name: str) -> None:
+        self.table, self.name = table, name
+
+
+@dataclass(eq=False)
+class _Step:
+    function: Callable[..., Any]
+    arguments: Any  # (args, kwargs)
+    reads: list[_Value]
+    modes: list[Callable[[], Any]]  # the model's own `no_grad` and `autocast`
+    results: list[_Value] = field(default_factory=list)
+    answer: Any = None  # of a reader
+
+    def run(self, values: dict[_Value, Tensor]) -> bool:
+        """Whether the results have the recorded shapes, and a reader the recorded answer."""
+        args, kwargs = _filled(self.arguments, values)
+        if self.modes:
+            with ExitStack() as modes:
+                for mode in self.modes:
+                    modes.enter_context(mode())
+                result = self.function(*args, **kwargs)
+        else:
+            result = self.function(*args, **kwargs)
+        found = [result] if isinstance(result, Tensor) else list(calls.tensors_in(result))
+        values.update(zip(self.results, found, strict=False))
+        alike = [tensor.shape for tensor in found] == [value.shape for value in self.results]
+        return alike and (self.answer is None or np.array_equal(result, self.answer))
+
+
+class Piece:
+    """The steps from one cut to the next, after which it is named."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.name, self.steps = "output", list[_Step]()
+        self.inputs: dict[_Value, Tensor] = {}  # as they were recorded
+        self.output: Any = None
+        self.buffer_tables: dict[int, dict[str, Any]] = {}
+        self.random_states = {it: it.get_state() for it in torch_generators(device)}
+        self.draws = self.changes_input = self.has_side_inputs = False
+        self.obstacle: str | None = None
+        self._first_inputs: dict[_Value, Tensor] = {}
+
+    def __call__(self, inputs: Any) -> Any:
+        """The first piece takes the model's inputs, or the first of them."""
+        values = self._first_inputs | self.inputs
+        for value, tensor in zip(self.inputs, calls.tensors_in(inputs), strict=False):
+            if tensor.shape != value.shape:
+                raise SetupError(
+                    f"Block '{self.name}' serves the present batch, so it takes the shape "
+                    f"{tuple(value.shape)} and not {tuple(tensor.shape)}."
+                )
+            values[value] = tensor.clone() if self.changes_input else tensor
+        for step in self.steps:
+            if self.obstacle and not values.keys() >= set(step.reads):
+                continue  # one of the model's other outputs, which will be None
+            if not step.run(values):
+                raise SetupError(
+                    f"Block '{self.name}' branches on its input's values, so it cannot be run on "
+                    "other values than those of the model's own pass."
+                )
+        if isinstance(self.output, _Value):
+            return values[self.output]
+        return map_leaves(lambda it: values.get(it) if isinstance(it, _Value) else it, self.output)
+
+    def modules(self) -> list[nn.Module]:
+        return [step.function for step in self.steps if isinstance(step.function, nn.Module)]
+
+    def parameters(self) -> list[nn.Parameter]:
+        given = calls.tensors_in([step.arguments for step in self.steps])
+        own = (tensor for tensor in given if isinstance(tensor, nn.Parameter))
+        return list(dict.fromkeys([*(p for m in self.modules() for p in m.parameters()), *own]))
+
+
+class Cutter(TorchFunctionMode):
+    """Records one pass. Each of the `whole` modules is one step."""
+
+    def __init__(self, model: nn.Module, flow: Dataflow, whole: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self._model, self._flow, self._whole = model, flow, list(whole)
+        self._device = next(model.parameters()).device
+        self._values: Any = WeakTensorKeyDictionary()
+        self._pieces: list[Piece] = []
+        self._entered: list[tuple[nn.Module, _Step | None]] = []  # the whole modules that run now
+
+    def cut(self, inputs: Any, ports: Iterable[Port]) -> list[Piece]:
+        """The last piece leads from the last port to the model's output, and may have an obstacle.
+
+        The pass moves the model's buffers and the random streams, as any other does.
+        """
+        tables = (buffers(module) for module in self._model.modules())
+        self._buffers = {id(t): _Buffer(table, k) for table in tables for k, t in table.items()}
+        self._autocast, interception = self._autocast_now(), self._flow.interception
+        with ExitStack() as hooks, torch.inference_mode(False), torch.enable_grad():
+            for handle in self._hooks(ports):
+                hooks.callback(handle.remove)
+            interception.recorder = self._run_weight
+            hooks.callback(setattr, interception, "recorder", None)
+            inputs = self._begin(map_tensors(lambda it: it.detach().clone(), inputs))
+            with self:
+                output = calls.caller(self._model)(inputs)
+            self._end(map_leaves(partial(self._stand_for, []), output))
+        for piece in self._pieces[:-1]:
+            if piece.obstacle:
+                raise Uncuttable(piece.obstacle)
+        return self._pieces
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._entered:
+            return func(*args, **(kwargs or {}))
+        piece, name = self._pieces[-1], calls.function_name(func)
+        before = piece.obstacle, piece.has_side_inputs
+        step = self._step(func, args, kwargs or {})
+        result = func(*args, **(kwargs or {}))
+        step.answer, made = result if name in _READERS else None, list(calls.tensors_in(result))
+        if not (made or name in ("setitem", "register_hook") or step.answer is not None):
+            piece.obstacle, piece.has_side_inputs = before  # it has only asked for a size or a type
+        elif args and (name.startswith("new_") or name.endswith("_like")):  # and so have these
+            piece.obstacle, piece.has_side_inputs = before
+            self._add(self._step(func, (args[0].detach(), *args[1:]), kwargs or {}), result)
+        else:
+            self._add(step, result)
+        return result
+
+    def _hooks(self, ports: Iterable[Port]) -> list[Any]:
+        handles = []
+        for module in self._whole:
+            handles += [
+                module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True),
+                module.register_forward_hook(self._leave),
+            ]
+        cuts = [hook_port(self._model, p, partial(self._cut, p.name), first=True) for p in ports]
+        return handles + cuts
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._entered.append((module, None))
+        if len(self._entered) == 1:
+            self._entered[0] = module, self._step(module, args, kwargs)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if step := self._entered[-1][1]:
+            self._add(step, output)
+        self._entered.pop()
+
+    def _run_weight(self, weight: FunctionalWeight, *args: Any) -> Tensor:
+        """It is a step of its own, since no interception will be there to find it again."""
+        enclosures, outer = self._flow.interception.enclosures, self._entered[:1]
+        around = [enclosures[m] for module, _ in outer for m in module.modules() if m in enclosures]
+        if not any(weight in it.functionals for it in around) and (outer or weight.route):
+            name = min(weight.origin.parameters)
+            raise Uncuttable(f"'{name}' is chosen or applied outside the module that has it")
+        self._enter(weight.run, args, {})  # type: ignore[arg-type]
+        self._leave(weight, args, output := weight.run(*args))
+        return output
+
+    def _step(self, function: Any, args: Any, kwargs: Any) -> _Step:
+        reads: list[_Value] = []
+        modes: list[Callable[[], Any]] = [] if torch.is_grad_enabled() else [torch.no_grad]
+        if (autocast := self._autocast_now()) != self._autocast:
+            modes.append(partial(torch.autocast, *autocast))
+        return _Step(
+            function, _mapped(partial(self._stand_for, reads), (args, kwargs)), reads, modes
+        )
+
+    def _add(self, step: _Step, result: Any) -> None:
+        piece, follows_cut = self._pieces[-1], any(value.follows_cut for value in step.reads)
+        self._recompute(step.reads)
+        piece.steps.append(step)
+        for tensor in calls.tensors_in(result):
+            step.results.append(_Value(piece, tensor, step, follows_cut))
+            if not isinstance(tensor, nn.Parameter) and id(tensor) not in self._buffers:
+                self._values[tensor] = step.results[-1]
+
+    def _stand_for(self, reads: list[_Value], item: Any) -> Any:
+        """What takes the place of one argument in a step."""
+        if not isinstance(item, Tensor):
+            return item
+        piece, value = self._pieces[-1], self._values.get(item)
+        if id(item) in self._buffers:
+            table = self._buffers[id(item)].table
+            piece.buffer_tables[id(table)] = table
+            return self._buffers[id(item)]
+        # A mode sees the inside of an `autograd.Function`, under `no_grad`, but not its backward.
+        if item.grad_fn and (value is None or (value.step and torch.no_grad in value.step.modes)):
+            piece.obstacle = f"{item.grad_fn.name()} is applied outside any module of its own"
+        if value is None:
+            return item
+        if value.piece is not piece:
+            piece.has_side_inputs = True
+            if not item.requires_grad:  # such as a mask
+                return item
+            if value.follows_cut:
+                piece.obstacle = f"a tensor of block '{value.piece.name}' skips the next tap"
+        reads.append(value)
+        return value
+
+    def _recompute(self, reads: list[_Value]) -> None:
+        """Repeats what an earlier piece made from weights alone, such as an attention bias."""
+        piece = self._pieces[-1]
+        for value in reads:
+            is_earlier = value.piece is not piece and not value.follows_cut
+            if is_earlier and value.step and value.step not in piece.steps:
+                self._recompute(value.step.reads)
+                piece.steps.append(value.step)
+
+    def _cut(self, name: str, tensor: Tensor) -> Tensor:
+        if self._entered:
+            raise Uncuttable(f"tap '{name}' lies inside a module that has no submodules")
+        with unseen_by_modes():
+            self._pieces[-1].name = name
+            self._end(self._stand_for([], tensor))
+            return self._begin(tensor.detach().requires_grad_().clone())
+
+    def _begin(self, inputs: Any) -> Any:
+        piece, follows_cut = Piece(self._device), bool(self._pieces)
+        for tensor in calls.tensors_in(inputs):
+            self._values[tensor] = value = _Value(piece, tensor, None, follows_cut)
+            piece.inputs[value] = tensor
+        self._pieces.append(piece)
+        piece._first_inputs = self._pieces[0].inputs
+        return inputs
+
+    def _end(self, output: Any) -> None:
+        piece = self._pieces[-1]
+        piece.output, piece.changes_input = output, any(map(version, piece.inputs.values()))
+        piece.draws = any(not it.get_state().equal(s) for it, s in piece.random_states.items())
+        tables = (buffers(inner) for module in piece.modules() for inner in module.modules())
+        piece.buffer_tables |= {id(table): table for table in tables if table}
+
+    def _autocast_now(self) -> tuple[str, torch.dtype, bool]:
+        kind = "cpu" if self._device.type == "meta" else self._device.type
+        return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+
+def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
+    """Quicker than a pytree, and it also enters slices."""
+    if type(item) in (tuple, list):
+        return type(item)([_mapped(change, part) for part in item])
+    if isinstance(item, Mapping):
+        return {key: _mapped(change, part) for key, part in item.items()}
+    if isinstance(item, slice):
+        return slice(*_mapped(change, (item.start, item.stop, item.step)))
+    if isinstance(item, tuple) and hasattr(item, "_make"):
+        return item._make(_mapped(change, tuple(item)))
+    return change(item)
+
+
+def _filled(arguments: Any, values: dict[_Value, Tensor]) -> Any:
+    def fill(item: Any) -> Any:
+        if isinstance(item, _Buffer):
+            return item.table[item.name]
+        return values[item] if isinstance(item, _Value) else item
+
+    return _mapped(fill, arguments)

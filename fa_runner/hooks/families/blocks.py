@@ -1,0 +1,142 @@
+"""`network.blocks`: the pieces of `graph/blocks.py`, made safe for a rule to call in any order."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.errors import SetupError
+from fa_runner.graph.blocks import Cutter, Piece, Uncuttable
+from fa_runner.graph.dataflow import Port
+from fa_runner.graph.dry_run import as_in_training
+from fa_runner.hooks.context import Context
+from fa_runner.hooks.families.activities import Entry
+from fa_runner.hooks.guards import refusing
+from fa_runner.hooks.padding import real_units
+from fa_runner.hooks.state import Maker, Phase
+from fa_runner.layers import calls
+from fa_runner.layers.weight_origin import FunctionalWeight
+from fa_runner.planning.taps import Tap
+from fa_runner.torch_compat import buffers, next_serial_number
+
+
+class Block:
+    def __init__(
+        self, piece: Piece, context: Context, ends: Sequence[Tap | None], mask: Any, entries: Any
+    ) -> None:
+        """`ends` are the taps before and after it. `entries` takes each output, for `backward`."""
+        self._piece, self._context, self._mask, self._entries = piece, context, mask, entries
+        before, self._tap = ends
+        shape, axis = next(iter(piece.inputs)).shape, before.batch_axis if before else 0
+        self.name, self.input_shape = piece.name, (*shape[:axis], *shape[axis + 1 :])
+        self.parameters = piece.parameters
+
+    def __call__(self, inputs: Any) -> Tensor:
+        piece, context, first = self._piece, self._context, next_serial_number()
+        if isinstance(inputs, Tensor) and inputs.requires_grad and torch.is_grad_enabled():
+            inputs = self._cut_off(inputs)
+        with ExitStack() as restored:
+            restored.enter_context(context.state.having(phase=Phase.BLOCK))
+            if piece.buffer_tables:
+                restored.enter_context(calls.copied_buffers(piece.buffer_tables.values()))
+            for generator, state in piece.random_states.items() if piece.draws else ():
+                restored.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
+            output = piece(inputs)
+        if output.requires_grad:
+            context.makers.add(first, Maker.BLOCK)
+        real = real_units(self._tap, output.shape, self._mask) if self._tap else None
+        self._entries[self.name] = Entry(output, real)
+        return output
+
+    def _cut_off(self, inputs: Tensor) -> Tensor:
+        """A gradient that went from block to block would be the inner rule's alone."""
+        makers, pending, met = self._context.makers, [inputs.grad_fn], set()
+        if inputs.grad_fn and makers.of(inputs.grad_fn) in (Maker.BLOCK, Maker.MODEL):
+            return inputs.detach()
+        while pending:
+            if (node := pending.pop()) and node not in met and node.next_functions:
+                if makers.of(node):
+                    message = f"No gradient may pass from block '{self.name}' into another."
+                    return refusing(inputs, f"{message} Detach what its input is made from.")
+                met.add(node)
+                pending += [source for source, _ in node.next_functions]
+        self._context.seen.through_blocks = True
+        return inputs
+
+
+class BlockCutter:
+    """Cuts the model anew for each batch, so that no Python of the user's is frozen."""
+
+    def __init__(self, context: Context, taps: list[Tap]) -> None:
+        self._context, self._taps, self._checked = context, taps, set[object]()
+        self._rest: Piece | None = None  # from the logits to the model's output
+        self._statistics: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rest": None, "_statistics": []}
+
+    def cut(self, x: Any, mask: Tensor | None, entries: Any, is_example: bool) -> list[Block]:
+        context, model = self._context, self._context.model
+        assert context.plan.readout is not None
+        last = context.plan.readout.module
+        ports = [tap.port for tap in self._taps] + [Port(last, False, (), False)]
+        try:
+            with as_in_training(model, set()) if is_example else ExitStack():
+                with context.state.having(phase=Phase.OBSERVING), calls.untouched(model):
+                    cutter = Cutter(model, context.plan.flow, self._whole_modules(ports))
+                    *pieces, self._rest = cutter.cut(x, ports)
+                    self._statistics = [(own, dict(own)) for own in map(buffers, model.modules())]
+                pieces[-1].name, taps = "output", {tap.name: tap for tap in self._taps}
+                ends = [None, *(taps[piece.name] for piece in pieces[:-1]), None]
+                blocks = [
+                    Block(p, context, ends[i:][:2], mask, entries) for i, p in enumerate(pieces)
+                ]
+                self._check(x, blocks, [*pieces, self._rest])
+        except Uncuttable as cause:
+            raise SetupError(
+                f"{context.plan.assignment.default.name} needs blocks, and {type(model).__name__} "
+                f"cannot be cut into them, because {cause}."
+            ) from None
+        return blocks
+
+    def output_for(self, logits: Tensor) -> Any:
+        if self._rest is None:
+            raise SetupError("Only the logits from network.blocks can stand in a trace's place.")
+        return self._rest(logits)
+
+    @torch.no_grad()
+    def keep_statistics(self) -> None:
+        """Running statistics move once in a step, as in the pass that the blocks were cut from."""
+        for own, moved in self._statistics:
+            for name, value in moved.items():
+                fits = value is not None and own[name].shape == value.shape
+                own[name] = own[name].copy_(value) if fits else value
+
+    def _whole_modules(self, ports: list[Port]) -> list[nn.Module]:
+        """The innermost ones, so that no mutable object, such as a cache, is a step's argument."""
+        plan, model = self._context.plan, self._context.model
+        opened = {name for p in ports if p.call for name in (p.module, *p.call.entered)}
+        found = [
+            module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.MultiheadAttention) or next(module.children(), None) is None
+            if name and name not in opened and not isinstance(module, torch.jit.ScriptModule)
+        ]
+        layers = (ly.module for ly in plan.layers if not isinstance(ly.module, FunctionalWeight))
+        return [module for module in dict.fromkeys([*found, *layers]) if module is not model]
+
+    @torch.no_grad()
+    def _check(self, x: Any, blocks: list[Block], pieces: list[Piece]) -> None:
+        """Once for each kind of batch: the chained blocks have to give what the model gave."""
+        kind = self._context.model.training, *(tensor.shape for tensor in calls.tensors_in(x))
+        for block, following in zip(blocks, pieces[1:], strict=True):
+            if kind in self._checked:
+                return
+            x, (wanted,) = block(x), following.inputs.values()
+            slack = max(1e-3, 4 * torch.finfo(x.dtype).eps) * wanted.norm()
+            if not (following.changes_input or x.is_meta) and (x - wanted).norm() > slack:
+                raise Uncuttable(f"block '{block.name}' gives other values when it runs again")
+        self._checked.add(kind)
