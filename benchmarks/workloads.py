@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fa_runner.config.schema import checked
-from fa_runner.config.settings import Settings
+from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.jobs.machine import choose_device, configure

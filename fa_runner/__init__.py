@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fa_runner.angles import alignment
-    from fa_runner.callbacks.hugging_face import HuggingFaceCallback as HuggingFaceCallback
-    from fa_runner.callbacks.lightning import LightningCallback as LightningCallback
+    from fa_runner.callbacks.hugging_face import HuggingFaceCallback
+    from fa_runner.callbacks.lightning import LightningCallback
     from fa_runner.errors import SetupError
     from fa_runner.hooks.attach import attach
     from fa_runner.jobs.load_model import load_model
@@ -17,19 +17,6 @@ if TYPE_CHECKING:
     from fa_runner.rules.tap_rule import TapRule
 
 __version__ = "0.2.0"
-# Without the two callbacks, whose libraries are extras.
-__all__ = [
-    "KFAC",
-    "DirectRule",
-    "LayerwiseRule",
-    "PassRule",
-    "SetupError",
-    "TapRule",
-    "alignment",
-    "attach",
-    "load_model",
-    "register_layer",
-]
 
 # Resolved on first use, so that `fa-run --help` and `fa-report` never import torch.
 _HOMES = {
@@ -46,6 +33,7 @@ _HOMES = {
     "load_model": "jobs.load_model",
     "register_layer": "layers.kinds",
 }
+__all__ = [name for name in _HOMES if not name.endswith("Callback")]  # those two need extras
 
 
 def __getattr__(name: str) -> Any:

@@ -1,18 +1,13 @@
 """How far a rule's updates point from backprop's."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fa_runner.hooks.attached import AttachedRule, require_attached
-from fa_runner.layers.base import Layer
-from fa_runner.layers.watch import Listener, Watcher
-
-
-class Preconditioner(Protocol):
-    def precondition(self, gradients: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]: ...
+from fa_runner.layers.base import Layer, Listener, Watcher
 
 
 def alignment(
@@ -23,7 +18,7 @@ def alignment(
     *,
     indices: Tensor | Sequence[int] | None = None,
     mask: Tensor | None = None,
-    preconditioner: Preconditioner | None = None,
+    preconditioner: Any = None,
 ) -> dict[str, dict[str, float | None]]:
     """Each layer's angles to backprop on one batch, in degrees; None where there is no angle.
 

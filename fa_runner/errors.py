@@ -1,4 +1,4 @@
-"""Errors that a user can mend, and the wording that they share."""
+"""Errors that a user can mend, and advice that can be pasted into Python or after fa-run."""
 
 import difflib
 import json

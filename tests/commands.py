@@ -2,16 +2,20 @@
 
 import csv
 import json
+import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from fa_runner.cli.run import main
+from fa_runner.report import publish
 
 FA_RUN = str(Path(sys.executable).with_name("fa-run"))
 USER_CONF = str(Path(__file__).with_name("user_conf"))
@@ -19,14 +23,48 @@ QUICK = ("epochs=1", "wandb.mode=disabled", "device=cpu")
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
 
 
-def on_two_ranks(*arguments):
-    """What fa-run prints under torchrun, whose ranks meet on the loopback address."""
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+class Process:
+    """fa-run in a process of its own. Where that can be forked, it has nothing to import."""
+
+    def __init__(self, *arguments, **environment):
+        self._logs = Path(tempfile.mkdtemp(dir="."))
+        # OpenMP hangs in a child that is forked after it has started threads.
+        forks = sys.platform == "linux" and os.environ.get("OMP_NUM_THREADS") == "1"
+        context = multiprocessing.get_context("fork" if forks else "spawn")
+        self._process = context.Process(target=_main, args=(arguments, environment, self._logs))
+        self._process.start()
+
+    def wait(self):
+        self._process.join(200)
+        self._process.kill()
+        printed = ((self._logs / name).read_text("utf-8") for name in ("stdout", "stderr"))
+        return Outcome(self._process.exitcode, *printed, None)
+
+
+def _main(arguments, environment, logs):
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in ("stdout", "stderr"):
+        setattr(sys, name, (logs / name).open("w", encoding="utf-8"))
+    publish.charts = lambda comparison: []
+    sys.exit(main(arguments))
+
+
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def on_two_ranks(*arguments):
+    """What fa-run prints under torchrun, whose ranks meet on the loopback address."""
+    port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "fa_runner"]
-    environment = {**ONE_THREAD, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = {**ONE_THREAD, **LOOPBACK}
     done = subprocess.run(
         [*torchrun, *arguments], env=environment, capture_output=True, text=True, timeout=200
     )

@@ -1,6 +1,6 @@
 """Settings and training loops, from what would be typed after fa-run."""
 
-from fa_runner.config.schema import checked
+from fa_runner.config.settings import checked
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.training.loop import Loop

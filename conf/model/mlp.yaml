@@ -1,7 +1,8 @@
 _target_: fa_runner.models.mlp
 hidden: [500, 500]
 # On these sets every rule learns under tanh. ReLU leaves sDFA and DRTP behind shallow.
-activation: ${by_dataset:{digits:tanh, mnist:tanh, fashion_mnist:tanh, default:relu}}
+activation: >-
+  ${by_dataset:{digits:tanh, mnist:tanh, fashion_mnist:tanh, synth_regression:tanh, default:relu}}
 output_activation: identity
 norm: none
 dropout: 0.0

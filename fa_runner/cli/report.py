@@ -6,7 +6,7 @@ from pathlib import Path
 
 import fa_runner
 from fa_runner.cli.failure import exit_status
-from fa_runner.config.schema import require_tunable
+from fa_runner.config.settings import require_tunable
 from fa_runner.errors import SetupError
 from fa_runner.report.comparison import compare
 from fa_runner.report.paper import Layout, lay_out

@@ -1,4 +1,4 @@
-"""`fa-run`. Heavy imports wait until the configs are known to be good."""
+"""`fa-run`: its arguments and its help. Heavy imports wait until the configs are checked."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""Building what a `_target_` in the config names."""
+"""Building what a `_target_` in the config names, and whether its code may be recorded."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -81,7 +81,10 @@ _TRUSTED = ("fa_runner", "torch", "torchvision")
 def impure_code(
     settings: Settings, groups: Sequence[str] = ("model", "mode", "loss")
 ) -> str | None:
-    """Why the step must not be recorded, to follow "because". None if it may be."""
+    """Why the step must not be recorded, to follow "because". None if it may be.
+
+    A recording repeats no Python, and no inspection finds every counter or global in a user's code.
+    """
     for group in groups:
         for name in targets_in(settings.plain[group]):
             if name.partition(".")[0] not in _TRUSTED:

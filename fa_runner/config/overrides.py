@@ -1,4 +1,4 @@
-"""Reading what was typed as Hydra's overrides, and composing a config from them."""
+"""Reading what was typed as Hydra's overrides and intervals, and composing a config from it."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.resolve import OWN_VALUES
-from fa_runner.config.schema import SETTINGS
+from fa_runner.config.settings import SETTINGS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.store.format import GROUPS, flatten
 
@@ -95,11 +95,8 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     rest = compose(hydra, [o for o in overrides if not o.startswith(f"{key}=")], mode)
     known: Any = OmegaConf.to_container(rest)
     group = key.partition(".")[0]
-    keys = [
-        *GROUPS,
-        "experiment",
-        *(k for k in flatten(known) if not re.match(f"hydra|.*{OWN_VALUES}", k)),
-    ]
+    typed = (key for key in flatten(known) if not re.match(f"hydra|.*{OWN_VALUES}", key))
+    keys = [*GROUPS, "experiment", *typed]
     if group not in GROUPS:
         raise SetupError(f"Unknown key '{key}'. {suggestion(key, keys)}")
     options = [option for option in known[group] if option not in ("_target_", "name", OWN_VALUES)]

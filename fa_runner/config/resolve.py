@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from fa_runner.config.schema import checked
+from fa_runner.config.settings import checked
 from fa_runner.errors import SetupError, first_line, listing
 from fa_runner.store.format import CHECKPOINT, GROUPS, INCIDENTAL
 from fa_runner.store.runs import read_result

@@ -26,7 +26,7 @@ from fa_runner.config.overrides import (
     quoted,
 )
 from fa_runner.config.resolve import plain_config, register_resolvers
-from fa_runner.config.schema import require_tunable
+from fa_runner.config.settings import require_tunable
 from fa_runner.errors import SetupError, first_line
 from fa_runner.store.format import flatten
 
@@ -83,6 +83,9 @@ class Planned:
     config: dict[str, Any]
     overrides: list[str]  # from which Hydra composes it
     varied: list[str]  # those of them that the sweep's other jobs do not all share
+
+    def changed(self, values: dict[str, Any]) -> "Planned":
+        return Planned(self.config | values, self.overrides, self.varied)
 
 
 class Composer:

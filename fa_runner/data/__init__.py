@@ -13,17 +13,3 @@ from fa_runner.data.builtin import (
 from fa_runner.data.images.load import folder
 from fa_runner.data.tables.load import csv
 from fa_runner.data.texts import text
-
-__all__ = [
-    "cifar10",
-    "cifar100",
-    "csv",
-    "digits",
-    "fashion_mnist",
-    "folder",
-    "mnist",
-    "npz",
-    "synth_classification",
-    "synth_regression",
-    "text",
-]

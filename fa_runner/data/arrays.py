@@ -1,4 +1,4 @@
-"""A user's NumPy archive."""
+"""`dataset=npz`: finding each split's arrays in an archive, and checking them."""
 
 import math
 import zipfile
@@ -11,17 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fa_runner.data import source
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout, names_a_group
-from fa_runner.data.source import (
-    SPLITS,
-    InMemory,
-    Source,
-    gather,
-    named_by_user,
-    require_room,
-    split_named,
-    words_of,
-)
 from fa_runner.data.targets import (
     InputForm,
     are_whole,
@@ -29,7 +20,7 @@ from fa_runner.data.targets import (
     require_finite,
     vocabulary_size,
 )
-from fa_runner.data.transforms import narrowed
+from fa_runner.data.transforms import has_channels_first, narrowed
 from fa_runner.errors import SetupError, first_line, listing, require_choice, suggestion
 
 _ROLES = {
@@ -56,9 +47,11 @@ def read_archive(
         sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
         keys = _guessed(sizes, path) if splits is None else _given(splits, sizes, path)
         keys |= _group_keys(sizes, keys, group, path)
-        require_room(_COPIES * sum(sizes[key] for key in keys.values()), max_bytes, path)
+        source.require_room(_COPIES * sum(sizes[key] for key in keys.values()), max_bytes, path)
         arrays = {meaning: Named(key, _array(archive, key, path)) for meaning, key in keys.items()}
-    inputs, targets, groups = ({s: arrays[r, s] for s in SPLITS if (r, s) in arrays} for r in "xyg")
+    inputs, targets, groups = (
+        {s: arrays[r, s] for s in source.SPLITS if (r, s) in arrays} for r in "xyg"
+    )
     unused = [key for key in sizes if key not in keys.values()]
     notes = [f"Left out: the arrays {listing(unused, most=8)}"] if unused else []
     return inputs, targets, groups, notes
@@ -98,7 +91,7 @@ def _given(
     splits: Mapping[str, Any], sizes: dict[str, int], path: str
 ) -> dict[tuple[str, str], str]:
     keys = {}
-    for split, pair in named_by_user(splits, _EXAMPLE).items():
+    for split, pair in source.named_by_user(splits, _EXAMPLE).items():
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise SetupError(f"Each split needs the names of two arrays, as in {_EXAMPLE}.")
         for role, key in zip("xy", map(str, pair), strict=True):
@@ -111,7 +104,7 @@ def _given(
 def _guessed(sizes: dict[str, int], path: str) -> dict[tuple[str, str], str]:
     keys = _by_meaning(sizes, _SPARE_ROLES, path) | _by_meaning(sizes, _ROLES, path)
     # A key such as x_test_clean shows that there is meant to be a test set.
-    hinted = (split_named(key) for key, size in sizes.items() if size > _SMALLEST_SET)
+    hinted = (source.split_named(key) for key, size in sizes.items() if size > _SMALLEST_SET)
     splits = {"train", *filter(None, hinted), *(split for _, split in keys)}
     if missing := sorted(f"{r}_{s}" for s in splits for r in "xy" if (r, s) not in keys):
         raise SetupError(
@@ -126,7 +119,7 @@ def _by_meaning(
 ) -> dict[tuple[str, str], str]:
     keys: dict[tuple[str, str], str] = {}
     for key in sizes:
-        words, split = words_of(key), split_named(key)
+        words, split = source.words_of(key), source.split_named(key)
         roles = [known[word] for word in words if word in known]
         if len(roles) == 1 and len(words) == 1 + bool(split):
             first = keys.setdefault((roles[0], split or "train"), key)
@@ -141,10 +134,10 @@ def _group_keys(
     """An array such as `subject_id`, or one for each split, such as `groups_train`."""
     found: dict[str, dict[tuple[str, str], str]] = {}
     for key in (key for key in sizes if key not in taken.values() and group != INDEPENDENT):
-        name = "_".join(word for word in words_of(key) if not split_named(word))
+        name = "_".join(word for word in source.words_of(key) if not source.split_named(word))
         is_likely = names_a_group(name) or name in ("group", "groups")
         if is_likely if group == AUTOMATIC else group.lower() in (name, key.lower()):
-            found.setdefault(name, {})["g", split_named(key) or "train"] = key
+            found.setdefault(name, {})["g", source.split_named(key) or "train"] = key
     wanted = {("g", split) for _, split in taken}
     whole = [keys for keys in found.values() if keys.keys() == wanted]
     if len(whole) == len(found) == 1 or not (found or group not in (AUTOMATIC, INDEPENDENT)):
@@ -169,7 +162,7 @@ def npz(
     holdout: Holdout = Holdout(),  # noqa: B008
     max_bytes: float = math.inf,
     model_reads: Sequence[str] = (),
-) -> Source:
+) -> source.Source:
     """`model_reads` has the layouts that the model implies: "tokens", "sequence" or neither."""
     require_choice("dataset.layout", layout, _LAYOUTS)
     xs, ys, named, notes = read_archive(path, splits, str(holdout.group), max_bytes)
@@ -199,8 +192,8 @@ def npz(
         notes.append(f"The inputs are tokens from 0 to {vocabulary - 1}.")
     else:
         notes += _compare_scales(xs, path, named=splits is not None)
-    return gather(
-        {split: InMemory(inputs[split], targets.values[split]) for split in inputs},
+    return source.gather(
+        {split: source.InMemory(inputs[split], targets.values[split]) for split in inputs},
         targets.classes,
         path,
         notes=notes + targets.notes,
@@ -301,9 +294,9 @@ def _inputs(values: np.ndarray, layout: str, what: str) -> Tensor:
 def _channels_first(shape: tuple[int, ...], layout: str, what: str) -> bool:
     if layout in ("channels_first", "channels_last"):
         return layout == "channels_first"
-    if (shape[1] <= 4) == (shape[3] <= 4):
+    if (first := has_channels_first(shape[1:])) is None:
         raise SetupError(
             f"{what} has the shape {shape}, in which the channels could come first or last. "
             "Set dataset.layout=channels_first or dataset.layout=channels_last."
         )
-    return shape[1] <= 4
+    return first

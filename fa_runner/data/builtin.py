@@ -1,4 +1,4 @@
-"""Data sets that need no download."""
+"""The built-in data sets: digits, two synthetic tasks, and the official MNIST and CIFAR files."""
 
 import dataclasses
 import math

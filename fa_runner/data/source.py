@@ -1,4 +1,4 @@
-"""Samples as they are stored: in tensors, or streamed from a torch `Dataset`.
+"""What a loader gives: each split's samples, in tensors or streamed from a torch `Dataset`.
 
 Images are (batch, rows, columns, channels), and tokens are int64. Targets are int64 class labels,
 one a sample or one a position, or rows of floats.
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,27 +27,6 @@ Pair = tuple[Tensor, Tensor]
 IGNORED = -100  # the label of a position that does not count, as in PyTorch's losses
 
 
-class Samples(Protocol):
-    targets: Tensor
-
-    @property
-    def digests(self) -> Tensor:
-        """One for each sample's inputs."""
-
-    @property
-    def small_inputs(self) -> Tensor | None:
-        """All the inputs, if each has so few numbers that two may be equal by chance."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
-        """Inputs and targets for each batch of row numbers."""
-
-    def to(self, device: torch.device) -> "Samples": ...
-
-    def digest(self) -> bytes: ...
-
-
 @dataclass(eq=False)
 class InMemory:
     inputs: Tensor
@@ -59,20 +38,19 @@ class InMemory:
 
     @cached_property
     def digests(self) -> Tensor:
+        """One for each sample's inputs."""
         return row_digests(self.inputs)
 
     @property
     def small_inputs(self) -> Tensor | None:
+        """All the inputs, if each has so few numbers that two may be equal by chance."""
         return self.inputs if self.inputs[0].numel() <= FEW_NUMBERS else None
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
         # One transfer for the whole epoch, so that no step waits for the host.
         rows = torch.cat(list(batches)).to(self.inputs.device)
         for batch in rows.split([len(batch) for batch in batches]):
-            inputs, targets = (
-                self.inputs.index_select(0, batch),
-                self.targets.index_select(0, batch),
-            )
+            inputs, targets = (it.index_select(0, batch) for it in (self.inputs, self.targets))
             if self.sent_to:
                 inputs, targets = inputs.to(self.sent_to), targets.to(self.sent_to)
             yield inputs, targets
@@ -132,6 +110,9 @@ class Streamed:
 
     def digest(self) -> bytes:
         return self.identity
+
+
+Samples = InMemory | Streamed
 
 
 class _Batches(Dataset[Any]):
@@ -215,7 +196,7 @@ _JOINED = re.compile(rf"([xy]?)({_ANY_SPLIT})([xy]|set|data|images|labels)?")
 
 
 def words_of(name: str) -> list[str]:
-    """Two each for seg_train, TrainSet and Xtest."""
+    """The words of a name. seg_train, TrainSet and Xtest have two each."""
     words: list[str] = []
     for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name):
         joined = _JOINED.fullmatch(word.lower())

@@ -11,24 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa_runner.data.holdout import (
-    AUTOMATIC,
-    INDEPENDENT,
-    Holdout,
-    digest_of_split,
-    hold_out,
-    identifying,
-    linked_samples,
-)
+from fa_runner.data import holdout as holdouts
+from fa_runner.data import transforms
+from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
 from fa_runner.data.source import InMemory, Pair, Samples, Source, Streamed, held_bytes, placed
-from fa_runner.data.transforms import (
-    SAMPLED_NUMBERS,
-    Augmentation,
-    Scaling,
-    fit_filter,
-    moments,
-    target_scaling,
-)
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
@@ -41,8 +27,8 @@ WORDS = {"train": "training", "val": "validation", "test": "test"}
 class Split:
     samples: Samples
     rows: Tensor
-    scaling: Scaling | None
-    target_scaling: Scaling | None = None
+    scaling: transforms.Scaling | None
+    target_scaling: transforms.Scaling | None = None
     amounts: tuple[int, ...] | None = None  # the shape to give targets that are stored as rows
 
     def __len__(self) -> int:
@@ -51,7 +37,7 @@ class Split:
     def batches(
         self,
         positions: Sequence[Tensor],
-        augmentation: Augmentation | None = None,
+        augmentation: transforms.Augmentation | None = None,
         draws: Sequence[Tensor] = (),
     ) -> Iterator[Pair]:
         """The model's inputs and the targets, for each batch of positions in this split."""
@@ -125,10 +111,12 @@ class Data:
             inputs, targets = next(source.train.read([train[:: max(1, len(train) // sample)]]))
         self.vocabulary, self.encoding = source.vocabulary, dict(source.encoding or {})
         is_scaled = self.vocabulary or "columns" in self.encoding
-        self.scaling = Scaling.fit(inputs, bool(standardize) and not is_scaled)
+        self.scaling = transforms.Scaling.fit(inputs, bool(standardize) and not is_scaled)
         if whiten_patches:
-            some = self.scaling(inputs[:: math.ceil(inputs.numel() / SAMPLED_NUMBERS)])
-            self.scaling = replace(self.scaling, whitening=fit_filter(some, whiten_patches))
+            some = self.scaling(inputs[:: math.ceil(inputs.numel() / transforms.SAMPLED_NUMBERS)])
+            self.scaling = replace(
+                self.scaling, whitening=transforms.fit_filter(some, whiten_patches)
+            )
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
         self.target_shape = source.target_shape or tuple(targets.shape[1:])
@@ -171,13 +159,13 @@ class Data:
 
     def split(self, seed: int, device: torch.device) -> Splits:
         samples, rows = placed(self._source, device), self._rows_for(seed)
-        targets = target_scaling(self.encoding)
+        targets = transforms.target_scaling(self.encoding)
         scalings = self.scaling.to(device), targets and targets.to(device)
         parts = {s: Split(samples[self._holder(s)], rows[s], *scalings) for s in rows}
         return Splits(parts["train"], parts.get("val"), parts["test"])
 
     def training_digests(self, seed: int) -> Tensor | None:
-        """None for a text, whose windows would be cut elsewhere in another file."""
+        """A digest of each training sample. None for a text, whose windows cannot be compared."""
         if "characters" in self.encoding:
             return None
         return self._source.train.digests[self._rows_for(seed)["train"]]
@@ -185,7 +173,9 @@ class Data:
     def held_out_among(self, digests: Tensor, seed: int) -> dict[str, Tensor]:
         """For each held-out split, which of its samples are copies of these."""
         parts, found = self._parts(), dict[str, Tensor]()
-        known = identifying(*_inputs_of(parts)).split([len(part) for part in parts.values()])
+        known = holdouts.identifying(*_inputs_of(parts)).split(
+            [len(part) for part in parts.values()]
+        )
         for split, rows in self._rows_for(seed).items():
             holder = split if split in parts else "train"
             copies = torch.isin(parts[holder].digests, digests) & known[list(parts).index(holder)]
@@ -198,7 +188,9 @@ class Data:
         other._rows = rows | {split: rows[split][~marked] for split, marked in held_out.items()}
         return other
 
-    def scaled_by(self, scaling: Scaling | None, targets: Sequence[Any] | None) -> "Data":
+    def scaled_by(
+        self, scaling: transforms.Scaling | None, targets: Sequence[Any] | None
+    ) -> "Data":
         other = copy.copy(self)
         other.scaling = scaling or self.scaling
         other.encoding = self.encoding | ({"targets": targets} if targets else {})
@@ -234,14 +226,14 @@ class Data:
                 seed = self.split_seed(0) if split == "val" else 0
                 plain = self._with_held_out(plain, split, seed)
                 rows = self._with_held_out(rows, split, seed, groups, labels)
-        return rows, digest_of_split(rows, plain)
+        return rows, holdouts.digest_of_split(rows, plain)
 
     def _linked(self, parts: Mapping[str, Samples]) -> dict[str, Tensor] | None:
         if self.holdout.group == INDEPENDENT:
             return None
         given = self._source.groups
         names = np.concatenate([given[split] for split in parts]) if given else None
-        linked, notes = linked_samples(*_inputs_of(parts), names)
+        linked, notes = holdouts.linked_samples(*_inputs_of(parts), names)
         self._notes += notes
         sizes = [len(part) for part in parts.values()]
         return None if linked is None else dict(zip(parts, linked.split(sizes), strict=True))
@@ -249,17 +241,14 @@ class Data:
     def _without_shared(
         self, linked: dict[str, Tensor], labels: Tensor | None
     ) -> dict[str, Tensor]:
-        """Where the user's own splits share a sample or a group, the later split keeps it."""
+        """Each split's rows, without samples whose copy or group is also in a later split."""
         rows, later = {}, torch.empty(0, dtype=torch.int64)
         for split, groups in reversed(linked.items()):
             rows[split] = (~torch.isin(groups, later)).nonzero()[:, 0]
             later, lost = torch.cat([later, groups]), len(groups) - len(rows[split])
             classes = labels if split == "train" and labels is not None else groups[:0]
-            lacks_class = (
-                classes.ndim == 1
-                and len(classes)
-                and (len(classes[rows[split]].unique()) < len(classes.unique()))
-            )
+            are_labels = classes.ndim == 1 and len(classes)
+            lacks_class = are_labels and len(classes[rows[split]].unique()) < len(classes.unique())
             if lacks_class or not len(rows[split]):
                 raise SetupError(
                     f"{lost:,} of {len(groups):,} {WORDS[split]} samples have a copy or their "
@@ -287,7 +276,7 @@ class Data:
             key = "val_fraction" if split == "val" else "dataset.test_fraction"
             raise SetupError(f"{key}={fraction} leaves none of {len(train)} samples to train on.")
         shuffled = train[torch.randperm(len(train), generator=stream(seed, f"{split} split"))]
-        kept, held = hold_out(shuffled, count, groups, labels)
+        kept, held = holdouts.hold_out(shuffled, count, groups, labels)
         return {**rows, "train": kept, split: held}
 
     def _target_scales(self, standardize: bool) -> list[dict[str, Any]]:
@@ -297,7 +286,7 @@ class Data:
         own = shape[-1] if self.per_position or len(shape) == 1 else 1
         mean, scale = torch.zeros(own), torch.ones(own)
         if standardize:
-            mean, scale = moments(amounts.reshape(-1, own))
+            mean, scale = transforms.moments(amounts.reshape(-1, own))
         names: Sequence[str | None] = self._source.target_names or [None] * width
         means, scales = (part.repeat(width // own).tolist() for part in (mean, scale))
         columns = zip(names, means, scales, strict=True)
@@ -305,7 +294,7 @@ class Data:
 
 
 def _subset(source: Source, holdout: Holdout) -> Source:
-    """Loaders that would take long to read it all have cut it down already."""
+    """The source cut down to `subset`. Loaders that are slow to read have done so already."""
     parts = {s: part for s in WORDS if isinstance(part := getattr(source, s), InMemory)}
     if not (holdout.subset and parts) or source.split:
         return source

@@ -21,6 +21,7 @@ from fa_runner.data.holdout import AUTOMATIC, FEW_NUMBERS, INDEPENDENT, Holdout
 from fa_runner.data.images.decode import is_deep, normalised_pixels
 from fa_runner.data.source import Source, Streamed, gather
 from fa_runner.data.targets import InputForm, encode_targets, vocabulary_size, with_ignored
+from fa_runner.data.transforms import has_channels_first
 from fa_runner.errors import SetupError
 from fa_runner.streams import seed_global_streams
 
@@ -248,7 +249,7 @@ def _as_tensor(inputs: Any) -> Tensor:
         size = (inputs.height, inputs.width)
         return torch.from_numpy(normalised_pixels(inputs, size, channels, is_deep(inputs)))
     inputs = torch.atleast_1d(torch.as_tensor(inputs))
-    channels_first = inputs.ndim == 3 and not inputs.shape[2] <= 4 < inputs.shape[0]
+    channels_first = inputs.ndim == 3 and has_channels_first(inputs.shape) is not False
     return inputs.movedim(0, -1) if channels_first else inputs
 
 

@@ -1,7 +1,7 @@
-"""From stored samples to a model's inputs, one whole batch at a time."""
+"""From stored samples to a model's inputs: scaling, whitening and augmentation."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,11 @@ def moments(sample: Tensor, constant: float = 1.0) -> tuple[Tensor, Tensor]:
     deviation = (squares / count).sqrt()
     rounding = (1e-13 if sample.dtype == torch.float64 else 1e-7) * mean.abs()
     return mean, torch.where(deviation > rounding, deviation, constant)
+
+
+def has_channels_first(shape: Sequence[int]) -> bool | None:
+    """For one image's shape. None if both its first and its last axis could be, or neither."""
+    return None if (shape[0] <= 4) == (shape[2] <= 4) else shape[0] <= 4
 
 
 def narrowed(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,6 +1,13 @@
-"""One forward pass that leaves no trace, and reads the model's structure from autograd's graph."""
+"""The dry run: one forward pass that shows a model's structure, and changes nothing in the model.
 
-from collections.abc import Collection, Iterator, Mapping
+No list of modules tells in which order they run, or which functions stand between them. Autograd's
+graph does. So the model runs once on the example, while `marks.py` puts a labelled node into that
+graph at each layer and at each place where a hook could stand. `fc2(relu(fc1(x)))` becomes
+input → layer fc1 → relu → port → layer fc2. A weight that still shows in the graph is used where no
+hook sees it, and the plan refuses it. The result is a `Dataflow`.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from graphlib import TopologicalSorter
@@ -10,9 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, first_line
-from fa_runner.graph.dataflow import Dataflow, Node, upstream
+from fa_runner.graph.dataflow import CUSTOM, UNBINDING, Dataflow, Node, operation_of, upstream
 from fa_runner.graph.marks import Marker
-from fa_runner.graph.operations import CUSTOM, UNBINDING, operation_of
 from fa_runner.graph.weights import account_for_parameters
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
@@ -28,7 +34,17 @@ def dry_run(
     A model may skip layers at random while it trains. So where some were left out, the modules
     round them are tried in eval mode, and the pass that reaches most is the one that counts.
     """
-    run = partial(_flow, model, layers, example, left)
+
+    def run(evaluating: set[nn.Module], applied: frozenset[str] = frozenset()) -> Dataflow:
+        with as_in_training(model, evaluating):
+            marker, output = _record(model, example, partial(Marker, model, layers, left, applied))
+        marker.weights.finish(layers)
+        flow = _read_graph(model, marker, output, sequence_lengths(example))
+        # A product of two weights that reached the output was a layer, so run again with it as one.
+        hidden = {name for node in flow.nodes for name in node.hidden_weights}
+        missed = (hidden & marker.weights.passed_over) - applied
+        return run(evaluating, applied | missed) if missed else flow
+
     first = flow = run(set())
     best, most, evaluating = set[nn.Module](), _reached(model, first), set[nn.Module]()
     while more := _owners_of_unreached(model, flow) - evaluating:
@@ -61,39 +77,14 @@ def _ends_of(flow: Dataflow) -> object:
     return flow.returned, [node.operation for node in flow.outputs]
 
 
-def _flow(
-    model: nn.Module,
-    layers: list[Layer],
-    example: Any,
-    left: Collection[str],
-    evaluating: set[nn.Module],
-) -> Dataflow:
-    applied: set[str] = set()
-    while True:
-        with as_in_training(model, evaluating):
-            marker, output = _record(model, layers, example, left, applied)
-        flow = _read_graph(model, marker, output, sequence_lengths(example))
-        # Such a product reached the output, so it was no step in computing a weight after all.
-        hidden = {name for node in flow.nodes for name in node.hidden_weights}
-        if not (missed := (hidden & marker.weights.passed_over) - applied):
-            return flow
-        applied |= missed
-
-
-def _record(
-    model: nn.Module,
-    layers: list[Layer],
-    example: Any,
-    left: Collection[str],
-    applied: Collection[str],
-) -> tuple[Marker, Any]:
+def _record(model: nn.Module, example: Any, mark: Callable[[], Marker]) -> tuple[Marker, Any]:
     with (
         calls.untouched(model),
         # The same structure, whatever was drawn before.
         separate_streams(next(model.parameters()).device, 0, "dry run"),
         _without_kept_graphs(model),
         torch.enable_grad(),
-        closing(Marker(model, layers, left, applied)) as marker,
+        closing(mark()) as marker,
     ):
         args, kwargs = marker.mark_inputs(example)
         try:
@@ -109,7 +100,6 @@ def _record(
             ) from error
         stored = calls.tensors_in([list(vars(module).values()) for module in model.modules()])
         marker.stored = [tensor.grad_fn for tensor in stored]
-    marker.weights.finish(layers)
     return marker, output
 
 
@@ -203,12 +193,8 @@ def _read_graph(model: nn.Module, marker: Marker, output: Any, lengths: set[int]
 
 def sequence_lengths(example: Any) -> set[int]:
     """Either of the first two axes may be time, in features or in tokens."""
-    return {
-        size
-        for tensor in calls.tensors_in(example)
-        if tensor.ndim > 1 + tensor.is_floating_point()
-        for size in tensor.shape[:2]
-    }
+    tensors = (t for t in calls.tensors_in(example) if t.ndim > 1 + t.is_floating_point())
+    return {size for tensor in tensors for size in tensor.shape[:2]}
 
 
 def mark_steps(nodes: list[Node], called: Mapping[Layer, int], lengths: set[int]) -> None:
@@ -220,7 +206,7 @@ def mark_steps(nodes: list[Node], called: Mapping[Layer, int], lengths: set[int]
 
 
 def _direction(uses: list[Node], length: int) -> int:
-    """From the position that the earliest call to read any has read."""
+    """1 if the first call reads the sequence's start, and -1 if it reads its end."""
     for use in uses:
         before = upstream([use], _picks)
         read = {node.index for node in before if node.index is not None}

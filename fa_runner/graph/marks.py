@@ -1,7 +1,7 @@
-"""The hooks of the dry run, which leave marks in autograd's graph.
+"""The hooks of the dry run, which put labelled nodes into autograd's graph.
 
-Each layer is replaced in the graph by one opaque node. A parameter that can still be reached is
-therefore used somewhere that no hook sees.
+Each layer becomes one node that hides its weight. Each input and output of a module, and the result
+of a function such as `F.relu`, gets a node for its `Port`.
 """
 
 from collections import Counter
@@ -17,8 +17,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fa_runner.graph.dataflow import Call, Node, Port
-from fa_runner.graph.operations import THINNING_FUNCTIONS, is_passive, operation_of
+from fa_runner.graph.dataflow import THINNING_FUNCTIONS, Call, Node, Port, is_passive, operation_of
 from fa_runner.graph.weights import WeightSearch
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
@@ -29,7 +28,7 @@ from fa_runner.torch_compat import is_view, unseen_by_modes
 
 
 class _Mark(torch.autograd.Function):
-    """A node with the value of `value` that depends on `source` alone."""
+    """Gives `value`, but appears in autograd's graph as computed from `source` alone."""
 
     @staticmethod
     def forward(ctx: Any, source: Tensor, value: Tensor) -> Tensor:
@@ -99,11 +98,8 @@ class Marker(TorchFunctionMode):
         return self._mark(node, result, result) if node and fresh and self._can(result) else result
 
     def _hook_layer(self, layer: Layer) -> None:
-        self._handles.append(
-            layer.module.register_forward_hook(
-                partial(self._mark_layer, layer), prepend=True, with_kwargs=True
-            )
-        )
+        mark, module = partial(self._mark_layer, layer), layer.module
+        self._handles.append(module.register_forward_hook(mark, prepend=True, with_kwargs=True))
 
     def _hook_functional(self, layer: Layer, parameter: str) -> None:
         self._hook_layer(layer)
@@ -189,7 +185,7 @@ class CallSearch:
         self._ordinals.clear()
 
     def called(self, func: Any, result: object, frames: tuple[Frame, ...]) -> Node | None:
-        """The node of a port at this result, if a tap could have a use for one."""
+        """A port's node for this function's result, or None if no tap would ever stand there."""
         function = function_name(func)
         self._ordinals[function] += 1
         if self._after is None or not isinstance(result, Tensor) or result.grad_fn is None:

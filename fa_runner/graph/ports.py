@@ -1,4 +1,4 @@
-"""Standing at a port of a model while it runs."""
+"""Placing a hook at a port: a module's input or output, or the result of a function."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -47,7 +47,7 @@ def _at_output(change: Change, module: nn.Module, args: Any, output: Any) -> Any
 
 
 class CallHook:
-    """The return of the call's anchor arms it, and it counts the function's calls from there."""
+    """A hook after one call of a function, found by counting its calls since a module returned."""
 
     def __init__(self, module: nn.Module, call: Call, change: Callable[[Tensor], Tensor]) -> None:
         self.call, self.change = call, change
@@ -81,7 +81,7 @@ class CallHook:
 
 
 class _CallCounter(TorchFunctionMode):
-    """Serves all hooks in one module."""
+    """Sees the torch calls inside one module's `forward`, for all the `CallHook`s there."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

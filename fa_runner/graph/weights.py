@@ -1,4 +1,4 @@
-"""Finding, while the dry run goes on, the weights that functions apply."""
+"""Finding the weights that functions apply, and telling them from scales and shifts."""
 
 import math
 from collections import Counter
@@ -10,20 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner import torch_compat
-from fa_runner.graph.dataflow import Node, downstream
-from fa_runner.graph.operations import CUSTOM, JOINING, MIXING, NORMALISING, SHIFTING, SUMMING
+from fa_runner.graph.dataflow import (
+    CUSTOM,
+    JOINING,
+    MIXING,
+    NORMALISING,
+    SHIFTING,
+    SUMMING,
+    Node,
+    downstream,
+)
+from fa_runner.layers import weight_origin
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import tensors_in
 from fa_runner.layers.functional.interception import Enclosure, Interception
 from fa_runner.layers.functional.products import Product, weighted_products
-from fa_runner.layers.weight_origin import (
-    Frame,
-    FunctionalWeight,
-    Root,
-    WeightOrigin,
-    WeightOrigins,
-    common_start,
-)
 
 
 class WeightSearch:
@@ -40,13 +41,13 @@ class WeightSearch:
         applied: Collection[str],
         on_layer: Callable[[Layer, str], None],
     ) -> None:
-        self.origins, self.interception = WeightOrigins(), Interception()
+        self.origins, self.interception = weight_origin.WeightOrigins(), Interception()
         self.layers: list[Layer] = []
         self.passed_over: set[str] = set()
         self._model, self._left, self._applied, self._on_layer = model, left, applied, on_layer
         self._named = dict(model.named_parameters())
-        self._homes: dict[str, Root] = {}
-        self._roots: dict[Root, WeightOrigin] = {}
+        self._homes: dict[str, weight_origin.Root] = {}
+        self._roots: dict[weight_origin.Root, weight_origin.WeightOrigin] = {}
         for prefix, module in model.named_modules():
             for attribute, value in _attributes(module).items():
                 name = f"{prefix}.{attribute}".lstrip(".")
@@ -54,19 +55,18 @@ class WeightSearch:
                     self._homes[name] = module, attribute
                 if self.origins.of(value) is None:
                     names = frozenset([name] if name in self._named else [])
-                    self._assign((module, attribute), value, WeightOrigin(names))
+                    self._assign((module, attribute), value, weight_origin.WeightOrigin(names))
 
     def enter(self, module: nn.Module) -> None:
-        """A hook may have computed the module's weight, and left it in an attribute."""
+        """Notes a weight that a hook has computed and left in an attribute of the module."""
         for attribute, value in vars(module).items():
             origin = self.origins.of(value)
             if origin and not origin.is_root:
-                self._assign(
-                    (module, attribute), value, WeightOrigin(origin.parameters, origin.part)
-                )
+                root = weight_origin.WeightOrigin(origin.parameters, origin.part)
+                self._assign((module, attribute), value, root)
 
     def intercept(
-        self, func: Any, args: Any, kwargs: Any, frames: tuple[Frame, ...]
+        self, func: Any, args: Any, kwargs: Any, frames: tuple[weight_origin.Frame, ...]
     ) -> Tensor | None:
         for product, origin, sure in weighted_products(func, args, kwargs, self.origins):
             names = self._by_size(origin.parameters)
@@ -97,14 +97,16 @@ class WeightSearch:
         reached = {parameter for layer in self.layers for parameter in layer.weight_parameters()}
         self.interception.sharers = [layer.module for layer in native if layer.weight in reached]
 
-    def _add(self, product: Product, origin: WeightOrigin, names: list[str]) -> FunctionalWeight:
+    def _add(
+        self, product: Product, origin: weight_origin.WeightOrigin, names: list[str]
+    ) -> weight_origin.FunctionalWeight:
         bias, bias_origin = None, self.origins.of(product.bias)
         if isinstance(product.bias, nn.Parameter) and bias_origin and product.bias.ndim == 1:
             (name,) = bias_origin.parameters
             bias = name, self._homes[name]
         sources = [self._homes[name] for name in names]
-        functional = FunctionalWeight(
-            product.form, WeightOrigin(origin.parameters, origin.part), sources, bias
+        functional = weight_origin.FunctionalWeight(
+            product.form, weight_origin.WeightOrigin(origin.parameters, origin.part), sources, bias
         )
         functional.computed = product.weight is not self._named[names[0]]
         functional.remember(product.weight)
@@ -117,13 +119,13 @@ class WeightSearch:
 
     def _enclosure(
         self,
-        functional: FunctionalWeight,
-        origins: list[WeightOrigin | None],
-        frames: tuple[Frame, ...],
+        functional: weight_origin.FunctionalWeight,
+        origins: list[weight_origin.WeightOrigin | None],
+        frames: tuple[weight_origin.Frame, ...],
     ) -> None:
         weight, bias = origins
         assert weight is not None
-        name, _ = common_start([frames, weight.within])[-1]
+        name, _ = weight_origin.common_start([frames, weight.within])[-1]
         enclosure = self.interception.enclosures.setdefault(
             self._model.get_submodule(name), Enclosure()
         )
@@ -133,7 +135,9 @@ class WeightSearch:
             r: self._roots[r] for r in (*weight.roots, *(bias.roots if bias else ()))
         }
 
-    def _assign(self, root: Root, value: Any, origin: WeightOrigin) -> None:
+    def _assign(
+        self, root: weight_origin.Root, value: Any, origin: weight_origin.WeightOrigin
+    ) -> None:
         self._roots[root] = origin
         self.origins.assign(value, replace(origin, roots=frozenset([root])))
 

@@ -1,1 +1,1 @@
-"""What puts a rule to work on a model, with one family for each family of rules."""
+"""The hooks that put a rule to work on a model. docs/development.md follows a signal through."""

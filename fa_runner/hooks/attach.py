@@ -112,7 +112,7 @@ def _samples(example: Any, flow: Dataflow) -> int | None:
 
 
 def _tell_batch_from_time(plan: Plan, example: Any, run: Callable[[Any], Dataflow]) -> None:
-    """Where the two are equal in size, the layers' input shapes come from a second example."""
+    """If the example's batch size equals its length, takes the layers' shapes from another size."""
     layers, readout = plan.flow.called, plan.readout
     shapes = [layer.input_shape or () for layer in layers]
     if not any(len(shape) == 3 and shape[0] == shape[1] == plan.samples for shape in shapes):

@@ -1,4 +1,4 @@
-"""A rule at work on a model: the handle that `attach` returns."""
+"""A rule at work on a model: the object that `attach` returns."""
 
 import itertools
 import math
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, listing
-from fa_runner.hooks.context import Context, Family, Stateful
+from fa_runner.hooks.context import Context, Family, PassObserver, Stateful
 from fa_runner.hooks.families.registry import Families
 from fa_runner.hooks.fixed_point import FixedPointBiases
 from fa_runner.hooks.loss.reader import StandardLoss
-from fa_runner.hooks.observer import PassObserver
 from fa_runner.hooks.pass_hooks import PassHooks
 from fa_runner.hooks.state import NOTHING, Given, LossFunction, Phase, Probe
 from fa_runner.layers import calls
@@ -46,23 +45,29 @@ class AttachedRule:
         seed: int,
         bias_fraction_bits: int | None,
     ) -> None:
-        self.model, self._plan = model, plan
-        self.name, self.owns_pass = plan.assignment.default.name, plan.assignment.default.owns_pass
-        # What the dry run has found.
-        self.flow, self.readout, self.layers = plan.flow, plan.readout, plan.layers
-        self.taps, self.output_layers = list(plan.taps), plan.output_layers
+        self.model, self._plan, main = model, plan, plan.assignment.default
         self._context = Context(model, plan, example, seed)
         self._state, self._families = self._context.state, Families(self._context)
         self.logged, self.lr_scales = self._context.logged, self._context.lr_scales
-        self.sums_biases_exactly = bias_fraction_bits is not None
-        self._biases = None
+        # What the dry run has found. `output_shape` is None unless the model returns one tensor.
+        self.flow, self.readout, self.layers = plan.flow, plan.readout, plan.layers
+        self.taps, self.output_layers = list(plan.taps), plan.output_layers
+        self.output_shape = plan.flow.output_shape
+        self.has_unreached_layers = plan.flow.may_skip or len(plan.layers) > len(plan.flow.called)
+        # What the rules need. DistributedDataParallel and the like expect one backward pass.
+        self.name, self.owns_pass, rules = main.name, main.owns_pass, self._families.by_rule
+        self.has_own_prediction = main.has_own_prediction()
+        self.suits_wrappers = not any(rule.owns_pass or rule.update_in_forward for rule in rules)
+        self.reads_loss = main.owns_pass or any(rule.tapped and rule.reads_loss for rule in rules)
+        self.sums_biases_exactly, biases = bias_fraction_bits is not None, None
         if bias_fraction_bits is not None:
-            self._biases = FixedPointBiases(plan, bias_fraction_bits, self._state)
+            biases = FixedPointBiases(plan, bias_fraction_bits, self._state)
+        self.bias_sums = biases.sums if biases else {}  # in int64, from the last backward pass
         self._pass_hooks = PassHooks(self._context, self._families)
         self._handles: list[Any] = [
             *unfused_modules,
             *self._families.install(),
-            *(self._biases.install() if self._biases else []),
+            *(biases.install() if biases else []),
             *self._pass_hooks.install(),
         ]
         for parameter in plan.frozen:
@@ -81,29 +86,6 @@ class AttachedRule:
     def wiring(self) -> list[Wire]:
         """Which signal each layer gets."""
         return describe_wiring(self.model, self._plan, self._context.seen)
-
-    @property
-    def output_shape(self) -> tuple[int, ...] | None:
-        """For the example. None unless the model returns one tensor."""
-        return self.flow.output_shape
-
-    @property
-    def has_unreached_layers(self) -> bool:
-        return self.flow.may_skip or len(self.layers) > len(self.flow.called)
-
-    @property
-    def has_own_prediction(self) -> bool:
-        return self._plan.assignment.default.has_own_prediction()
-
-    @property
-    def suits_wrappers(self) -> bool:
-        """Whether all gradients come from one backward pass, as DistributedDataParallel needs."""
-        return not any(rule.owns_pass or rule.update_in_forward for rule in self._families.by_rule)
-
-    @property
-    def reads_loss(self) -> bool:
-        rules = self._families.by_rule
-        return any((rule.tapped and rule.reads_loss) or rule.owns_pass for rule in rules)
 
     def kfac_obstacle(self) -> str | None:
         """Why K-FAC cannot precondition these gradients, if it cannot."""
@@ -132,7 +114,7 @@ class AttachedRule:
             yield
 
     def hidden_weights(self) -> set[Tensor]:
-        """With their Kolen-Pollack twins, which an optimizer has to treat exactly alike."""
+        """The hidden layers' weights, and the Kolen-Pollack matrices that move with them."""
         layers = (layer for layer in self.layers if layer.name not in self.output_layers)
         hidden = {layer.weight_parameters()[0] for layer in layers}
         return hidden | {matrix for matrix, weight in self.twins().items() if weight in hidden}
@@ -143,18 +125,11 @@ class AttachedRule:
         return {link.matrix: link.layer.weight for link in learned if link.layer}
 
     def tensors(self) -> list[Tensor]:
-        """The feedback and the heads: the very objects that a pass reads."""
+        """The feedback and the heads' tensors, as the very objects that a pass reads."""
         self._families.follow_model()
         links = (tensor for f in self._families.links for tensor in (f.matrix, *f.state.values()))
-        return [
-            *links,
-            *(tensor for family in self._families.by_rule.values() for tensor in family.tensors()),
-        ]
-
-    @property
-    def bias_sums(self) -> Mapping[str, Tensor]:
-        """With `bias_fraction_bits`, each layer's int64 sum from the last backward pass."""
-        return self._biases.sums if self._biases else {}
+        families = self._families.by_rule.values()
+        return [*links, *(tensor for family in families for tensor in family.tensors())]
 
     @property
     def loss_scale(self) -> float | Tensor:
@@ -171,7 +146,7 @@ class AttachedRule:
         self._context.losses.reader.trainer_scale = scale
 
     def serve_runner(self, loss: StandardLoss | None) -> None:
-        """In fa-run the loss is a mean that sees only the logits. A built-in one is not read."""
+        """Tells the hooks that fa-run's loop is in use, and which built-in loss it has, if any."""
         self._context.in_runner, self.loss_scale = True, 1.0
         self._context.losses.reader.declared = loss
         if not self._plan.assignment.default.owns_pass:

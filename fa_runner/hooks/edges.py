@@ -17,7 +17,7 @@ from fa_runner.torch_compat import serial_number
 
 
 class _Boundary(torch.autograd.Function):
-    """A node of our own, so that an in-place op downstream does not move the tap."""
+    """An identity node behind a tap, which stays there even if an in-place operation follows."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, anchor: Tensor | None) -> Tensor:
@@ -60,7 +60,7 @@ class EdgeBlocker:
         self.is_watching = True
 
     def release(self, tap: str) -> None:
-        """The tap's tensor has been detached on its only way on."""
+        """Forgets a tap whose tensor has been detached, since nothing is left to block."""
         if self.is_watching and not torch.compiler.is_compiling():
             self._behind.discard(self._boundaries.pop(tap, None))
             self.is_watching = bool(self._behind)
@@ -70,7 +70,7 @@ class EdgeBlocker:
 
     @torch.compiler.disable
     def block_from(self, tensor: Tensor) -> bool:
-        """No gradient of this tensor will pass a boundary. False if no weight lies in between."""
+        """Blocks its gradient at the boundaries below it. False if no weight lies between."""
         behind, sources = self._behind, self._new_nodes(tensor.grad_fn)
         for node in sorted(sources, key=serial_number):
             blocked = [source in behind for source in sources[node]]

@@ -9,8 +9,7 @@ from torch import Tensor
 from fa_runner.errors import SetupError, listing
 from fa_runner.graph.dataflow import upstream
 from fa_runner.hooks.state import PassState
-from fa_runner.layers.base import Layer
-from fa_runner.layers.watch import Listener, Watcher
+from fa_runner.layers.base import Layer, Listener, Watcher
 from fa_runner.planning.plan import Plan
 
 
@@ -34,11 +33,8 @@ class FixedPointBiases:
         self._running: dict[int, tuple[Tensor, float]] = {}  # by bias: the sum, and a bound on it
 
     def install(self) -> list[Any]:
-        hooks = [
-            layer.bias.register_hook(partial(self._replace, layer))
-            for layer in self._layers
-            if layer.bias is not None
-        ]
+        biased = ((layer, layer.bias) for layer in self._layers if layer.bias is not None)
+        hooks = [bias.register_hook(partial(self._replace, layer)) for layer, bias in biased]
         return [Watcher(self._layers, self._listen), *hooks]
 
     def _listen(self, layer: Layer, inputs: Tensor, output: Tensor) -> Listener | None:

@@ -1,4 +1,12 @@
-"""Noticing when the model stops being the one that the dry run saw."""
+"""Errors in place of a gradient that would be backprop's in silence.
+
+The plan holds for the model that the dry run saw, and for calls that meet the hooks. A module that
+is added later would get backprop, which `ModelChangeGuard` refuses. So would an exported copy of
+the model, or `F.linear(x, model.fc.weight)` in a loss: they share the weights and have no hooks.
+When a weight's gradient arrives, `UnseenPassGuard` therefore searches the part of the loss's graph
+that no call of the model has made. A weight penalty there is fine; a weight applied to data is not.
+`refusing` marks a tensor so that only a backward pass that really goes through it raises.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -6,19 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fa_runner import torch_compat
 from fa_runner.errors import accept_backprop
-from fa_runner.graph.operations import CUSTOM, LOOKUPS, MIXING, PRODUCTS, operation_of
+from fa_runner.graph.dataflow import CUSTOM, LOOKUPS, MIXING, PRODUCTS, operation_of
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.state import Maker, Phase
 from fa_runner.layers.calls import alias, tensors_in
-from fa_runner.torch_compat import (
-    backward_number,
-    backward_roots,
-    children,
-    is_sharded,
-    output_shape,
-    serial_number,
-)
 
 SHARDED = (
     "FSDP is not supported: it replaces the weights that the rule has to see. "
@@ -29,25 +30,24 @@ SHARDED = (
 class ModelChangeGuard:
     def __init__(self, context: Context) -> None:
         model, plan, self._state = context.model, context.plan, context.state
-        self._modules = [(n, m, type(m), dict(children(m))) for n, m in model.named_modules()]
+        self._modules = [
+            (n, m, type(m), dict(torch_compat.children(m))) for n, m in model.named_modules()
+        ]
         read = {name for node in plan.flow.nodes for name in node.reads}
         accounted = {parameter for name, parameter in model.named_parameters() if name in read}
-        self._layers = [
-            layer
-            for layer in plan.detached_layers()
-            if accounted.isdisjoint(layer.weight_parameters())
-        ]
+        detached = plan.detached_layers()
+        self._layers = [ly for ly in detached if accounted.isdisjoint(ly.weight_parameters())]
         trained = (ly for ly in plan.layers if ly not in plan.flow.called and plan.taps)
         self._unplanned = [layer for layer in trained if not plan.assignment[layer.name].relays]
         self._is_backprop = plan.assignment.is_backprop
 
     def begin_pass(self) -> None:
         for name, module, kind, known in self._modules:
-            unchanged = children(module) == known
+            unchanged = torch_compat.children(module) == known
             if unchanged and type(module) is kind and name:
                 continue
             suspects = [module] if unchanged else module.modules()
-            if not self._is_backprop and any(map(is_sharded, suspects)):
+            if not self._is_backprop and any(map(torch_compat.is_sharded, suspects)):
                 raise RuntimeError(SHARDED)
             if not unchanged:
                 raise RuntimeError(
@@ -126,17 +126,21 @@ class UnseenPassGuard:
             self._handles.pop().remove()
 
     def follow_copy(self) -> None:
-        """A deep copy of a tensor has none of its hooks."""
+        """Installs the hooks again in a deep copy of the model, whose tensors have lost them."""
         if self._handles and self._hooked_as != id(self):
             self.install()
 
     def _at_gradient(self, gradient: Tensor) -> None:
         state = self._state
-        if self._searched == backward_number() or state.phase is not Phase.IDLE or state.probing:
+        if (
+            self._searched == torch_compat.backward_number()
+            or state.phase is not Phase.IDLE
+            or state.probing
+        ):
             return
         if torch.compiler.is_compiling():
             return
-        self._searched = backward_number()
+        self._searched = torch_compat.backward_number()
         sources, seen = self._unseen_part()
         operations = {node: operation_of(node) for node in sources}
         if any(map(_may_mix, operations.values())) and self._has_pass(sources, operations, seen):
@@ -147,9 +151,9 @@ class UnseenPassGuard:
             )
 
     def _unseen_part(self) -> tuple[dict[Any, list[Any]], set[Any]]:
-        """Each of its nodes with their sources, and the nodes of the model's that it reads."""
+        """The nodes made outside the model, with their sources; and the model's that they read."""
         sources: dict[Any, list[Any]] = {}
-        seen, pending = set(), backward_roots()
+        seen, pending = set(), torch_compat.backward_roots()
         while pending:
             node = pending.pop()
             if node in sources or node in seen:
@@ -177,12 +181,15 @@ class UnseenPassGuard:
             values[node] = _Value(frozenset([weight])) if weight in guarded else _CONSTANT
         # Between compiled graphs a rule's own nodes are unmarked, and only a weight's use tells.
         strict = not self._context.compiled
-        for node in sorted(sources.keys() - values.keys(), key=serial_number):
+        for node in sorted(sources.keys() - values.keys(), key=torch_compat.serial_number):
             operands = [values.get(source, _CONSTANT) for source in sources[node]]
             active = [value for value in operands if value.is_activation]
             bare = [value.weights for value in operands if value.weights and value not in active]
             weights = frozenset[Tensor]().union(*(value.weights for value in operands))
-            operation, sides = operations[node], [n for n in output_shape(node) if n > 1]
+            operation, sides = (
+                operations[node],
+                [n for n in torch_compat.output_shape(node) if n > 1],
+            )
             applies = operation in LOOKUPS or (operation in PRODUCTS and len(bare) == 1)
             if _may_mix(operation):
                 unseen = strict and any(not value.is_seen for value in active)
@@ -253,7 +260,7 @@ def refusing_inputs(output: Tensor, inputs: tuple[Tensor, ...], message: str) ->
 
 
 def refuse_second_derivative(name: str) -> None:
-    """Call this in a backward pass."""
+    """Raises in a backward pass that builds a graph, as with `create_graph=True`."""
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         raise RuntimeError(
             f"{name}'s signal is no derivative, so the rule has no second one (create_graph=True). "

@@ -1,4 +1,4 @@
-"""Keeping a rule's own parameters in step with the user's optimizer."""
+"""Keeping what a rule learns (feedback, heads) in step with the user's optimizer."""
 
 import functools
 import warnings
@@ -27,7 +27,7 @@ _NEEDS_DECAY = (
 
 
 class OptimizerSync:
-    """Their gradients are settled just before an optimizer steps.
+    """Makes the gradients of a rule's parameters final just before an optimizer steps.
 
     Whatever changed W's gradient since the backward pass (preconditioning, clipping, averaging
     over ranks) then reaches a Kolen-Pollack twin too. Without that, W and B never converge.
@@ -122,7 +122,7 @@ class OptimizerSync:
                 self._unproven.discard(name)
 
     def _require_decay(self, held: dict[int, dict[str, Any]]) -> None:
-        """The loop may apply a decay by hand, which shows only after some steps."""
+        """Raises if KP has no decay. One that is applied by hand shows only after some steps."""
         for name in [name for name in self._undecided if id(self._own[name]) in held]:
             pair = self._own[name], self._twins[name]
             decays = {held[id(p)].get("weight_decay", 0) for p in pair if id(p) in held}
@@ -141,7 +141,7 @@ class OptimizerSync:
                 self._undecided.remove(name)
 
     def _require_steps(self) -> None:
-        """Version counters show updates that were made by hand, with no optimizer."""
+        """Raises if the weights have been updated and the rule's parameters have not."""
         weights = sum(map(version, self._weights))
         own = {name: version(parameter) for name, parameter in self._own.items()}
         if self._versions is not None:

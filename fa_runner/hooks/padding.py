@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_runner.hooks.context import Context
 from fa_runner.hooks.state import LateChecks
 from fa_runner.layers.base import Layer
 from fa_runner.planning.taps import Tap
@@ -51,16 +50,6 @@ def require_mask_fits(tap: Tap, tapped: Tensor, mask: Tensor | None, checks: Lat
             "signal. Give rule.set_targets a mask=... with a place for each of its positions, a "
             "class token's too; or name other taps, with taps=[...].",
         )
-
-
-def real_rows(layer: Layer, tensor: Tensor, context: Context) -> Tensor | None:
-    """The mask, laid out for the input or the output of the layer's latest call."""
-    mask = context.state.latest.given.mask
-    if mask is None:
-        return None
-    return at_positions(
-        layer, tensor.shape, mask, context.plan.samples, context.state.latest.called[layer] - 1
-    )
 
 
 def at_samples(

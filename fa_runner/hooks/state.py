@@ -10,14 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fa_runner import torch_compat
 from fa_runner.layers.base import Layer
-from fa_runner.torch_compat import (
-    in_backward,
-    in_export,
-    in_transform,
-    next_serial_number,
-    serial_number,
-)
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 
@@ -89,12 +83,14 @@ class PassState:
     @property
     def active(self) -> bool:
         """Whether autograd is building a graph whose gradients the rule has to give."""
-        return not self.paused and torch.is_grad_enabled() and not (in_transform() or in_export())
+        if self.paused or not torch.is_grad_enabled():
+            return False
+        return not (torch_compat.in_transform() or torch_compat.in_export())
 
     @property
     def is_stray_call(self) -> bool:
         """Whether the user has called a part of the model on its own, as in `model.encoder(x)`."""
-        return self.phase is Phase.IDLE and self.active and not in_backward()
+        return self.phase is Phase.IDLE and self.active and not torch_compat.in_backward()
 
     def require_whole_model(self, kind: str, name: str) -> None:
         if self.is_stray_call:
@@ -144,10 +140,10 @@ class Makers:
 
     def add(self, first: int, maker: Maker = Maker.MODEL) -> None:
         """Of the nodes from the serial number `first` to the latest."""
-        self._ranges.append((first, next_serial_number(), maker))
+        self._ranges.append((first, torch_compat.next_serial_number(), maker))
 
     def of(self, node: Any) -> Maker | None:
-        number = serial_number(node)
+        number = torch_compat.serial_number(node)
         for first, end, maker in reversed(self._ranges):
             if number >= first:
                 return maker if number < end else None

@@ -22,7 +22,7 @@ from fa_runner.planning.taps import Tap, TapCut, cut_behind
 
 
 class StopGradient:
-    """`at_cut` is told a tap's name and the tensor at its cut, even if the tap was skipped."""
+    """The cuts behind some taps. `at_cut` gets each cut's tap name and tensor, as it is reached."""
 
     def __init__(
         self, taps: list[Tap], context: Context, at_cut: Callable[[str, Tensor], None]
@@ -41,12 +41,12 @@ class StopGradient:
         return [*visits, ForwardWrap(self._model, self._at_model)] if self._unsealed else visits
 
     def before(self, tensor: Tensor) -> bool:
-        """At a tap or the logits. False if no weight lies between this and the tap before."""
+        """Stops this tensor's gradient at the tap before it. False if no weight lies between."""
         blocker = self._context.blocker
         return blocker.block_from(tensor) if blocker.is_watching else True
 
     def behind(self, tap: Tap, activity: Tensor, freed: bool) -> Tensor:
-        """What goes on from the tap. With `freed`, the activity's graph has been freed."""
+        """The tensor that the model goes on with. With `freed`, the activity's graph is gone."""
         cut, compiling = self._cuts[tap.name], torch.compiler.is_compiling()
         if not activity.requires_grad:
             return activity
@@ -62,12 +62,12 @@ class StopGradient:
         return activity
 
     def block_has_run(self, tap: Tap) -> bool:
-        """The one before the tap."""
+        """Whether the layers before this tap have run in the present pass."""
         before = self._cuts[tap.name].blocks[0]
         return not before or not before.isdisjoint(self._state.latest.called)
 
     def require_skipped(self, tap: Tap) -> None:
-        """A tap may be missed with a block next to it, as under LayerDrop."""
+        """Raises for a tap that was missed, unless LayerDrop has skipped a block beside it."""
         if not torch.compiler.is_compiling() and not self._context.compiled:
             called = self._state.latest.called
             if any(block and block.isdisjoint(called) for block in self._cuts[tap.name].blocks):

@@ -123,11 +123,8 @@ def _shown(value: float | None, metric: Metric) -> str:
 
 
 def _other_metrics(scoring: Scoring, values: Mapping[str, Any], prefix: str) -> list[str]:
-    return [
-        f"{metric.name} {_shown(values.get(prefix + metric.name), metric)}"
-        for metric in scoring.metrics[1:]
-        if metric.name != LOSS.name
-    ]
+    others = (metric for metric in scoring.metrics[1:] if metric.name != LOSS.name)
+    return [f"{it.name} {_shown(values.get(prefix + it.name), it)}" for it in others]
 
 
 def _one_of_each_kind(wires: Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:

@@ -1,4 +1,4 @@
-"""What makes a job the same as one that ran before, and the folder that it therefore has."""
+"""What makes a job the same as an earlier one, and which of its options have no effect."""
 
 import inspect
 import os
@@ -21,7 +21,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.jobs.code_digest import code_digests
 from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
-from fa_runner.report.groups import grouped
+from fa_runner.report.rows import grouped
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.init_from import StartingPoint
@@ -102,7 +102,7 @@ def _recorded_name(folder: Path, changed: int) -> str:
 
 
 def _origin(start: StartingPoint, settings: Settings, code: Mapping[str, str]) -> Result:
-    """An edit may be harmless, such as a new function in the same file, so it is not refused."""
+    """Where the weights come from, with a warning if the model's code has changed since."""
     then = result_of(Path(str(settings.init_from))).get("code", {}).get("model")
     targets = {
         config["model"]["_target_"] for config in (start.checkpoint["config"], settings.plain)

@@ -1,7 +1,7 @@
 """The life of one job: lock its folder, skip, resume or start it, and record what becomes of it.
 
-It does not train. Whoever does calls, between `with job` and its end: `begin`, `describe`,
-`resume`, then `stepped` after each step, and `complete` or `fail`.
+`train.py` does the training. Inside `with job` it calls `begin`, `describe` and `resume`, then
+`stepped` after each step, and at the end `complete` or `fail`.
 """
 
 import platform
@@ -137,7 +137,7 @@ class Job:
         self._result |= loop.summary() | {"status": "finished", "error": None}
 
     def fail(self, error: Exception) -> None:
-        """Raises it again where no other job can go on."""
+        """Records the error. Under torchrun or on Slurm's signal it is raised again."""
         if type(error).__module__.startswith("submitit."):  # from its handler of Slurm's signal
             self._result["error"] = f"Slurm stopped it. {error} Repeat the command to go on."
             raise error

@@ -1,4 +1,4 @@
-"""Handing jobs to where they run: this process, or one of Hydra's launchers."""
+"""Handing jobs to this process or to one of Hydra's launchers, whose workers share the GPUs."""
 
 import base64
 import functools
@@ -8,7 +8,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 
 from fa_runner.config.hydra_compat import Hydra, HydrasLoop
 from fa_runner.config.overrides import quoted
-from fa_runner.config.schema import checked
+from fa_runner.config.settings import checked
 from fa_runner.config.sweep import Planned, Sweep
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.display import Display
@@ -33,7 +33,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class GpuSharing:
-    """Made by the command, and sent to each worker."""
+    """Gives each local worker its own GPU in turn. The command sends it along with the jobs."""
 
     locks: Path
     visible: str | None
@@ -51,17 +51,12 @@ class GpuSharing:
         if (gpus := torch.cuda.device_count()) < 2:
             return jobs
         own = {"device": f"cuda:{_worker_number(self.locks)[0] % gpus}"}
-        return [
-            replace(job, config=job.config | own)
-            if job.config["device"] in ("auto", "cuda")
-            else job
-            for job in jobs
-        ]
+        return [j.changed(own) if j.config["device"] in ("auto", "cuda") else j for j in jobs]
 
 
 @functools.cache
 def _worker_number(locks: Path) -> tuple[int, BaseFileLock]:
-    """The cache holds the lock for as long as this process lives."""
+    """The lowest number that no other worker holds. The cache keeps its lock until the exit."""
     locks.mkdir(parents=True, exist_ok=True)
     for number in itertools.count():
         lock = FileLock(locks / str(number))
@@ -146,15 +141,9 @@ class Launcher:
     def _launch(
         self, loop: HydrasLoop, stacks: Sequence[list[Planned]], number: int
     ) -> list[Run | None]:
-        threads = self._threads_each(len(stacks))
+        each = self._threads_each(len(stacks))
         # A worker is given a list, which it trains with `run_jobs`.
-        shares = [
-            [
-                replace(job, config=job.config | {"threads": job.config["threads"] or threads})
-                for job in stack
-            ]
-            for stack in stacks
-        ]
+        shares = [[j.changed({"threads": j.config["threads"] or each}) for j in s] for s in stacks]
         try:
             returns = loop.launch([_Task.overrides(share) for share in shares], number)
         except Exception as error:

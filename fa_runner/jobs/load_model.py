@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.config import instantiate
-from fa_runner.config.schema import checked
+from fa_runner.config.settings import checked
 from fa_runner.data.encoder import Encoder
 from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError

@@ -1,4 +1,4 @@
-"""Choosing the device, and the settings of PyTorch that a run depends on."""
+"""The device that a job runs on, PyTorch's settings for it, and the memory that the job takes."""
 
 import ctypes
 import functools

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from fa_runner.config.schema import checked
-from fa_runner.config.settings import Settings
+from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.identity import Identity, notes_on
@@ -22,7 +21,7 @@ from fa_runner.training.step import smallest_batch
 
 
 class Preflight:
-    """`run_here` is false on a login node."""
+    """Builds each job once before any trains. `run_here` is false on a login node."""
 
     def __init__(self, *, run_here: bool) -> None:
         self._run_here = run_here
@@ -37,7 +36,7 @@ class Preflight:
         return [("; ".join(subjects), wires) for subjects, wires in self._wirings.values()]
 
     def distinct(self, jobs: Sequence[Planned]) -> list[tuple[Planned, Identity]]:
-        """Checks them all. Of jobs that differ only where it has no effect, the first is kept."""
+        """Checks all jobs, and drops those that differ from an earlier one only in idle options."""
         several = len(jobs) > 1 or bool(jobs[0].config["search"]["trials"])
         require_usable(jobs[0].config["wandb"], several=several)
         identified = [(job, self.check(job)) for job in jobs]
@@ -50,13 +49,13 @@ class Preflight:
         return list(kept.values())
 
     def folder_name(self, identity: Identity) -> str:
-        """Also refuses a folder that the job cannot go on in."""
+        """The name of the job's folder. Raises if that holds a run that the job cannot continue."""
         folder = identity.folder()
         identity.require_continues(earlier_result(folder), folder)
         return folder.name
 
     def check(self, job: Planned, shown: bool = True) -> Identity:
-        """Fetches the data."""
+        """Loads the job's data, builds its model with the rule attached, and gives its identity."""
         config, settings = job.config, checked(job.config)
         if self._run_here:
             device = choose_device(settings.device)

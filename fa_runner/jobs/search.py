@@ -12,7 +12,7 @@ from optuna.distributions import BaseDistribution, FloatDistribution, IntDistrib
 from scipy.stats import qmc
 
 from fa_runner.config.overrides import Interval
-from fa_runner.config.schema import require_tunable
+from fa_runner.config.settings import require_tunable
 from fa_runner.config.sweep import Planned, Sweep
 from fa_runner.errors import SetupError
 from fa_runner.jobs.display import Display
@@ -21,7 +21,7 @@ from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.preflight import Preflight
 from fa_runner.ranks import rank
 from fa_runner.report.captions import counted
-from fa_runner.report.groups import grouped
+from fa_runner.report.rows import grouped
 from fa_runner.store.format import LOSS, R2
 from fa_runner.store.runs import SEARCHES, Range, Run, Search, Trial, read_result
 
@@ -85,7 +85,7 @@ class SearchedRow:
 def plan_rows(
     sweep: Sweep, jobs: Sequence[tuple[Planned, Identity]], preflight: Preflight
 ) -> list[SearchedRow]:
-    """Checks both ends of each interval."""
+    """One search for each row of the table. Both ends of each interval are checked as jobs."""
     rows, effective = [], set()
     for alike in grouped(jobs, lambda pair: frozenset(pair[1].settings.items())):
         first, identity = alike[0]
@@ -204,7 +204,7 @@ def _merit(run: Run, row: SearchedRow) -> float | None:
 
 
 def _record(row: SearchedRow) -> None:
-    """A small validation set gives ties. The lower loss breaks them, then the earlier trial."""
+    """Writes the search's record. A tie goes to the lower loss, and then to the earlier trial."""
     record = row.record
     record.trials = [
         Trial(run.folder.name, {interval.name: value for interval, value in point.items()})

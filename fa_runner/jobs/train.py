@@ -1,4 +1,4 @@
-"""Training a list of jobs in this process. Every job of every launcher comes through here."""
+"""Training jobs in this process, singly or as a stack of runs. Every launcher ends up here."""
 
 import functools
 import itertools
@@ -10,20 +10,13 @@ from dataclasses import dataclass, field
 import torch
 
 from fa_runner.config.instantiate import impure_code
-from fa_runner.config.schema import checked
-from fa_runner.config.settings import Settings
+from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
+from fa_runner.jobs import machine
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.job import Job
-from fa_runner.jobs.machine import (
-    choose_device,
-    collected_afterwards,
-    configure,
-    reset_peak_memory,
-    why_unusable,
-)
-from fa_runner.report.groups import grouped
+from fa_runner.report.rows import grouped
 from fa_runner.store.runs import Run
 from fa_runner.training.loop import Loop
 from fa_runner.training.recorded.graph import Unrecordable
@@ -39,14 +32,14 @@ def run_jobs(jobs: Sequence[Planned], display: Display) -> list[Run | None]:
     while pending:
         stack = pending.pop(0)
         settings = checked(stack[0].config)
-        device = choose_device(settings.device)
-        if cause := why_unusable(device):
+        device = machine.choose_device(settings.device)
+        if cause := machine.why_unusable(device):
             display.warn(
                 f"{device} cannot be used again in this process ({cause}), so "
                 f"{len(jobs) - len(runs)} of the jobs were not tried. Repeat the command for them."
             )
             break
-        configure(settings, device)
+        machine.configure(settings, device)
         if len(stack) > 1 and (cause := obstacle_to_stacking(stack, device)):
             display.say_once(f"Runs of mode={settings.mode.name} train singly, because {cause}.")
             pending[:0] = [[job] for job in stack]
@@ -60,13 +53,13 @@ def _run_stack(stack: Sequence[Planned], display: Display) -> list[Run]:
     with ExitStack() as everything:
         for planned in stack:
             settings = checked(planned.config)
-            data, device = load_data(settings), choose_device(settings.device)
+            data, device = load_data(settings), machine.choose_device(settings.device)
             own = everything.enter_context(ExitStack())
             job = own.enter_context(Job(planned, settings, data, device, display))
             members.append(OpenJob(job, settings, data, device, close=own.close))
         if due := [member for member in members if not member.job.is_done]:
-            with collected_afterwards():
-                reset_peak_memory(device)
+            with machine.collected_afterwards():
+                machine.reset_peak_memory(device)
                 train(due, display)
     return [member.job.run for member in members]
 
@@ -87,10 +80,10 @@ def stacks_of(jobs: Sequence[Planned]) -> list[list[Planned]]:
 
 
 def obstacle_to_stacking(stack: Sequence[Planned], device: torch.device) -> str | None:
-    """Found by trying, with two of the runs and before any folder is opened."""
+    """Why these jobs cannot be stacked, or None. It tries two, before any folder is opened."""
     kind = _kind(stack[0])
     if kind not in _OBSTACLES:
-        with collected_afterwards():
+        with machine.collected_afterwards():
             _OBSTACLES[kind] = _obstacle([stack[0], stack[-1]], device)
     return _OBSTACLES[kind]
 
@@ -187,7 +180,7 @@ def _train_alone(member: OpenJob, display: Display, until: int | None = None) ->
 
 
 def _train_stacked(members: Sequence[OpenJob], display: Display) -> bool:
-    """Until one of them ends. False if they cannot be stacked."""
+    """Trains them as a stack until one ends. False if they cannot be stacked."""
     first = members[0]
     with _failing(members):
         try:
@@ -217,7 +210,7 @@ def _train_stacked(members: Sequence[OpenJob], display: Display) -> bool:
 def _forget_warm_up(device: torch.device) -> None:
     """cuDNN tries kernels that take far more memory than those that it chooses."""
     if device.type == "cuda":
-        reset_peak_memory(device)
+        machine.reset_peak_memory(device)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The blocks of the approximate curvature. Each preconditions the gradients of its parameters."""
+"""The approximate curvature: its factors, and the blocks that precondition a gradient."""
 
 import math
 from collections.abc import Mapping

@@ -18,9 +18,8 @@ from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.loss.loop_loss import LoopLoss, nonzero
 from fa_runner.kfac.blocks import KroneckerBlock
 from fa_runner.kfac.structure import Structure
-from fa_runner.layers.base import Layer, MatrixLayer
+from fa_runner.layers.base import Layer, Listener, MatrixLayer, Watcher
 from fa_runner.layers.calls import map_first_output, without_autocast
-from fa_runner.layers.watch import Listener, Watcher
 from fa_runner.planning.readout import Readout
 from fa_runner.ranks import rank
 from fa_runner.streams import stream
@@ -48,7 +47,7 @@ class _Pass:
 
 
 class Collector:
-    """Errors go back through the rule's own graph, so K-FAC adds no weight transport."""
+    """Fills the factors. Its errors take the rule's own way back, with no weight transport."""
 
     def __init__(
         self,

@@ -74,11 +74,8 @@ def find_structure(
         layers, others | {p for p in names if names[p] in read}, names, free
     )
     covered = {p for _, weight, bias in members for p in (weight, bias)}
-    diagonals = [
-        DiagonalBlock(p, Moment(name, tuple(p.shape), p))
-        for p, name in trainable.items()
-        if p not in covered
-    ]
+    rest = {p: name for p, name in trainable.items() if p not in covered}
+    diagonals = [DiagonalBlock(p, Moment(name, tuple(p.shape), p)) for p, name in rest.items()]
     while True:
         structure = Structure(_kronecker_blocks(flow, members, *blocks), diagonals)
         if structure.megabytes() <= memory_limit_mb:

@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fa_runner.layers.calls import alias, first_input
 from fa_runner.layers.weight_origin import FunctionalWeight
 
 
@@ -44,7 +46,7 @@ class Layer(ABC):
 
     @property
     def computed(self) -> bool:
-        """If so, `weight` is a copy of what the last call applied."""
+        """Whether the weight is computed from parameters. `weight` is then the last one applied."""
         return isinstance(self.module, FunctionalWeight) and self.module.computed
 
     @property
@@ -54,7 +56,7 @@ class Layer(ABC):
         return frozenset(self.weight_parameters()), part, self.weight.shape
 
     def as_last_called(self) -> "Layer":
-        """Itself, unless each call has a map of its own."""
+        """The layer as its latest call had it. Only a routed layer differs from call to call."""
         return self
 
     @abstractmethod
@@ -108,3 +110,50 @@ class MatrixLayer(Layer):
 
     def as_weight(self, matrix: Tensor) -> Tensor:
         return matrix.reshape(self.weight.shape)
+
+
+Listener = Callable[[Tensor], object]
+
+
+class _Watch(torch.autograd.Function):
+    """Unlike a tensor hook, this survives an in-place op on the output."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, anchor: Tensor, listener: Listener) -> Tensor:
+        ctx.listener = listener
+        return alias(output)
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, None, None]:
+        ctx.listener(delta)
+        return delta, None, None
+
+
+class Watcher:
+    """Calls `on_call(layer, inputs, output)` at each call; what that returns is later given δ.
+
+    Asking autograd for the gradient of `anchor` delivers every δ and computes no weight gradient.
+    """
+
+    def __init__(
+        self, layers: list[Layer], on_call: Callable[[Layer, Tensor, Tensor], Listener | None]
+    ) -> None:
+        self.anchor = torch.zeros((), requires_grad=True)
+        self._on_call = on_call
+        self._layers = {layer.module: layer for layer in layers}
+        self._handles = [
+            module.register_forward_hook(self._hook, prepend=True, with_kwargs=True)
+            for module in self._layers
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    @torch.compiler.disable
+    def _hook(self, module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        if not output.requires_grad:
+            return output
+        inputs = first_input(args, kwargs).detach()
+        listener = self._on_call(self._layers[module], inputs, output)
+        return output if listener is None else _Watch.apply(output, self.anchor, listener)

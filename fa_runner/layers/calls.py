@@ -1,4 +1,4 @@
-"""Calling a model, and editing what passes through a module's hooks."""
+"""Calling a model, editing a module's arguments and results, and wrapping its `forward`."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -155,7 +155,7 @@ class WrappedForward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Hugging Face's Trainer picks a data set's columns by it."""
+        """That of the real `forward`. Hugging Face's Trainer picks a data set's columns by it."""
         return inspect.signature(self._forward())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +169,7 @@ class WrappedForward:
 
 
 class ForwardWrap:
-    """Keeps `wrapper` round the module's `forward` until `remove()`. Later ones go round it."""
+    """Puts `wrapper` round a module's `forward` until `remove()`. Hooks can be skipped."""
 
     def __init__(self, module: nn.Module, wrapper: Wrapper, innermost: bool = False) -> None:
         wrapped = vars(module).get("forward")
@@ -181,7 +181,7 @@ class ForwardWrap:
     def remove(self) -> None:
         wrapped = self._wrapped
         wrapped.wrappers.remove(self._wrapper)
-        # Whoever has wrapped the wrapped since keeps it, and it does nothing.
+        # If other code has wrapped `forward` since, ours stays inside it and does nothing.
         if not wrapped.wrappers and vars(wrapped.module).get("forward") is wrapped:
             del wrapped.module.forward
             if wrapped.own:

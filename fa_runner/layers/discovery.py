@@ -4,18 +4,11 @@ from collections.abc import Collection
 
 from torch import nn
 
+from fa_runner.layers import kinds
 from fa_runner.layers.base import Layer
 from fa_runner.layers.fused.attention import UnfusedAttention
 from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
 from fa_runner.layers.fused.unfuse import UnfusedForward, is_parameter
-from fa_runner.layers.kinds import (
-    REGISTERED,
-    Conv,
-    ConvTranspose,
-    CustomLayer,
-    Linear,
-    TransposedLinear,
-)
 
 
 def find_layers(
@@ -68,18 +61,18 @@ def _unfused(name: str, module: nn.Module) -> UnfusedForward | None:
 
 def _layer(name: str, module: nn.Module) -> Layer | None:
     """A weight that is computed (weight norm, pruning) is left for the dry run to find."""
-    for known, description in REGISTERED.items():
+    for known, description in kinds.REGISTERED.items():
         if _behaves_as(module, known):
-            layer = CustomLayer(name, module, description)
+            layer = kinds.CustomLayer(name, module, description)
             return layer if is_parameter(module, description.weight) else None
     if not is_parameter(module, "weight"):
         return None
     if _behaves_as(module, nn.Linear):
-        return Linear(name, module)
+        return kinds.Linear(name, module)
     if _behaves_as(module, nn.Conv1d, nn.Conv2d, nn.Conv3d):
-        return Conv(name, module)
+        return kinds.Conv(name, module)
     if _behaves_as(module, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d):
-        return ConvTranspose(name, module)
+        return kinds.ConvTranspose(name, module)
     if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
-        return TransposedLinear(name, module)
+        return kinds.TransposedLinear(name, module)
     return None

@@ -1,8 +1,7 @@
-"""Dense layers, on inputs of any rank."""
+"""The kinds of layer: dense, convolutional, and those that a user describes."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -54,25 +53,23 @@ class VectorLinear(Linear):
         return weight[None, None]
 
 
-_INPUT_GRADIENTS = (
-    grad.conv1d_input,
-    grad.conv2d_input,
-    grad.conv3d_input,
-)
+_INPUT_GRADIENTS = (grad.conv1d_input, grad.conv2d_input, grad.conv3d_input)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 
-class Conv(MatrixLayer):
+class _Window(Layer):
     """`like` is a convolution with the same window, for a `module` that is none itself."""
+
+    suffix = ""
 
     def __init__(self, name: str, module: Any, like: Any = None) -> None:
         super().__init__(name, module)
         self._conv = like or module
-        self.rank = len(self._conv.kernel_size)
-        self.kind = f"conv{self.rank}d"
-        self.channel_axis = -1 - self.rank
-        self.groups = self._conv.groups
+        self.rank, self.groups = len(self._conv.kernel_size), self._conv.groups
+        self.kind, self.channel_axis = f"conv{self.rank}d{self.suffix}", -1 - self.rank
 
+
+class Conv(_Window, MatrixLayer):
     @property
     def geometry(self) -> Hashable:
         conv = self._conv
@@ -105,13 +102,8 @@ class Conv(MatrixLayer):
         return patches.reshape(-1, self.groups, self.weight[0].numel()).transpose(0, 1)
 
 
-class ConvTranspose(Layer):
-    def __init__(self, name: str, module: Any, like: Any = None) -> None:
-        super().__init__(name, module)
-        self._conv = like or module
-        self.rank = len(self._conv.kernel_size)
-        self.kind = f"conv{self.rank}d, transposed"
-        self.channel_axis = -1 - self.rank
+class ConvTranspose(_Window):
+    suffix = ", transposed"
 
     def apply(self, inputs: Tensor, matrix: Tensor) -> Tensor:
         conv = self._conv
@@ -119,8 +111,7 @@ class ConvTranspose(Layer):
         return _TRANSPOSED[self.rank - 1](inputs, matrix, None, *geometry)
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     linear_map: Callable[[Any, Tensor, Tensor], Tensor]
     weight: str
     bias: str | None

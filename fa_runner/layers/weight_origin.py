@@ -1,4 +1,4 @@
-"""Following the tensors that are computed from a model's own, with no data."""
+"""Weights with no module of their own: which parameters they come from, and a module for each."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -26,6 +26,8 @@ _TAKING = _TRANSPOSING | {"getitem", "index_select", "select", "squeeze", "to", 
 
 @dataclass(frozen=True)
 class WeightOrigin:
+    """Which of the model's parameters a tensor was computed from, with no data."""
+
     parameters: frozenset[str] = frozenset()
     part: tuple[str, ...] = ()  # the slices that were taken, which tell `w[0]` from `w[1]`
     roots: frozenset[Root] = field(default=frozenset(), repr=False)
@@ -46,7 +48,7 @@ class Selection(NamedTuple):
 
 
 class WeightOrigins:
-    """A tensor that has none here is data."""
+    """The origins of the tensors that are computed from the model's own. All others are data."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Tensor, WeightOrigin]] = {}
@@ -102,7 +104,7 @@ class WeightOrigins:
             self.assign(tensor, origin)
 
     def _is_parameter(self, tensor: Tensor) -> bool:
-        """Or what stands in its place. It stays one when a function changes or returns it."""
+        """Whether it is a parameter, or a weight that a hook has put in a parameter's place."""
         origin = self.of(tensor)
         return bool(origin and origin.is_root and origin.parameters)
 
@@ -143,7 +145,7 @@ Form = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of inputs, weight an
 
 
 class FunctionalWeight(nn.Module):
-    """It is no part of the model. `sources` are the weight's parameters, the largest first."""
+    """A module for a weight that has none. `sources` are its parameters, the largest first."""
 
     def __init__(
         self, form: Any, origin: WeightOrigin, sources: list[Root], bias: tuple[str, Root] | None

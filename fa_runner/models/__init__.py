@@ -3,18 +3,3 @@
 from fa_runner.models.sequences import gru, lstm, transformer
 from fa_runner.models.sequential import cnn, lenet, mlp, small_cnn, topology, wide_cnn
 from fa_runner.models.vision import resnet, torchvision_model, vit
-
-__all__ = [
-    "cnn",
-    "gru",
-    "lenet",
-    "lstm",
-    "mlp",
-    "resnet",
-    "small_cnn",
-    "topology",
-    "torchvision_model",
-    "transformer",
-    "vit",
-    "wide_cnn",
-]

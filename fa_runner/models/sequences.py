@@ -1,4 +1,4 @@
-"""What the sequence models share: how a step of the input becomes a vector."""
+"""A causal transformer, and recurrent networks whose gates are plain linear layers."""
 
 from collections.abc import Callable
 

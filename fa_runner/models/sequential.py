@@ -1,4 +1,4 @@
-"""Networks that are one chain of layers."""
+"""Networks that are one chain of layers: MLPs and plain conv nets."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The CIFAR residual networks of He et al. 2016, with 1×1 convolutions where the size changes."""
+"""The CIFAR ResNets of He et al. 2016, a small vision transformer, and torchvision's models."""
 
 from collections import OrderedDict
 from typing import Any

@@ -13,7 +13,7 @@ from fa_runner.rules.base import Rule
 Mode = str | Rule | type[Rule]
 BUILT_IN: dict[str, type[Rule]] = {
     rule.name.lower(): rule
-    for rule in map(vars(rules).get, rules.__all__)
+    for rule in vars(rules).values()
     if isinstance(rule, type) and issubclass(rule, Rule)
 }
 

@@ -1,4 +1,4 @@
-"""Deciding, from the dry run, what happens to every weight. Nothing here changes the model."""
+"""Deciding from the dry run which signal each weight gets. Nothing here changes the model."""
 
 import warnings
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Plan:
         return {node: tap for tap in self.taps for node in self.flow.visits(tap.name)}
 
     def cut_layers(self) -> list[Layer]:
-        """Those that pass no signal down, as nothing below them would learn from it."""
+        """The layers that pass no signal down, as nothing below them would learn from it."""
         tapped = self.tapped_nodes()
         learning = [node for node in self.flow.nodes if node.layer or node.parameter]
         stop = None if self.assignment.default.needs_blocks else tapped.__contains__
@@ -64,7 +64,7 @@ class Plan:
         ]
 
     def detached_layers(self) -> list[Layer]:
-        """Those whose transposed weights no signal may pass."""
+        """The layers whose transposed weights no signal may pass."""
         cut, rules = set(self.cut_layers()), [*self.assignment.rules(), self.assignment.inner]
         relaying = {
             ly for rule in rules if not rule.transports for ly in self.relaying_layers(rule)
@@ -223,7 +223,7 @@ def name_the_output(flow: Dataflow) -> str:
 
 
 def _widest_part(parameter: str, layers: list[Layer], assignment: Assignment) -> str:
-    """Its module, unless that would take the rule from a layer, or lose to a longer pattern."""
+    """What to name in `backprop=[...]`: the parameter's module if it has no layer, or itself."""
     owner = parameter.rpartition(".")[0]
     inside = any(f"{layer.name}.".startswith(f"{owner}.") for layer in layers)
     return parameter if not owner or inside or assignment.is_named(parameter) else owner

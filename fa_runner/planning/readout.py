@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.graph.dataflow import Dataflow, Node, nearest_weights
-from fa_runner.graph.operations import RESHAPING, SQUASHING
+from fa_runner.graph.dataflow import RESHAPING, SQUASHING, Dataflow, Node, nearest_weights
 
 _SQUASHINGS: dict[str, Callable[..., Tensor]] = {
     "Softmax": F.softmax,
@@ -94,7 +93,7 @@ class Readout:
 def find_readout(
     model: nn.Module, flow: Dataflow, output: str | None
 ) -> tuple[Readout, Node, tuple[int, ...]] | None:
-    """Also the output's node and its shape in the dry run. None if only the user can tell."""
+    """The readout, its node, and its shape in the dry run. None if the user has to name it."""
     squashing = None if output or flow.output_shape is None else _final_squashing(flow.outputs[0])
     if squashing:
         # The gradient at a probability is not the error: use the logits before it.

@@ -1,16 +1,28 @@
-"""Choosing taps from the dry run, and checking those that a user names."""
+"""Choosing taps from the dry run's graph, and checking those that a user names.
+
+A tap has to carry all that goes from the layers below it to those above, or a gradient would pass
+round it. So the candidates are the tensors on every path from the input to the logits, which leaves
+out the inside of a residual block. Of those between two layers, one is chosen: in
+conv → norm → relu → pool → conv, the output of relu. The choice is the same whether the model is
+written with modules or with functions.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 
 from fa_runner.errors import SetupError, listing, suggestion
-from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, nearest_weights, upstream
-from fa_runner.graph.operations import (
+from fa_runner.graph.dataflow import (
     ARITHMETIC,
     REARRANGING,
     SCALING,
     THINNING_FUNCTIONS,
+    Dataflow,
+    Node,
+    Port,
+    downstream,
     is_passive,
+    nearest_weights,
+    upstream,
 )
 from fa_runner.planning.readout import Readout
 from fa_runner.planning.taps import Tap
@@ -21,7 +33,7 @@ class UnclearBatchAxis(SetupError):
 
 
 class TapSearch:
-    """With `flattens`, the rule sees no difference between a conv map and the same as a vector."""
+    """`end` is the logits' node. With `flattens`, a conv map and its flattened form are one tap."""
 
     def __init__(
         self, flow: Dataflow, readout: Readout, end: Node, shape: tuple[int, ...], flattens: bool
@@ -233,7 +245,7 @@ def at_module(node: Node) -> bool:
 
 
 def _is_place(node: Node, following: Node | None, merges: set[Node]) -> bool:
-    """Whether a module would stand here, had the model been written with modules."""
+    """Whether a tap may stand here: at a module, or after a function that could have been one."""
     assert node.port is not None
     if node.port.call is None:
         return True

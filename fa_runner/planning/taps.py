@@ -1,4 +1,4 @@
-"""A tap: a place in the model that receives a direct rule's signal, and that signal's layout."""
+"""Taps: the places that receive a rule's signal, its layout there, and the cut behind each."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, upstream
-from fa_runner.graph.operations import is_passive
+from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, is_passive, upstream
 from fa_runner.layers.base import Layer
 
 
@@ -30,7 +29,7 @@ class Tap:
         return math.prod(self.units)
 
     def fold(self, vector: Tensor) -> Tensor:
-        """Positions of the output that the tap does not have all send to the same place."""
+        """Sums the vector over the output's positions, if the tap does not have them."""
         return vector if self.aligned or vector.ndim == 2 else vector.flatten(1, -2).sum(1)
 
     def project(self, vector: Tensor, matrix: Tensor, shape: torch.Size) -> Tensor:
@@ -65,7 +64,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class LayerTap:
-    """A port of None is the layer's own output. Both places have the same shape."""
+    """Where a per-layer rule reads h and where its δ enters. None is the layer's own output."""
 
     layer: Layer
     entry: Port | None = None  # before the activation, so that no factor f′ applies
@@ -73,7 +72,7 @@ class LayerTap:
 
 
 def layer_tap(flow: Dataflow, layer: Layer) -> LayerTap:
-    """Pooling before the activation is the only thing that lies between `entry` and the layer."""
+    """Finds both places. Only a pooling may lie between the layer and `entry`."""
     calls = [node for node in flow.nodes if node.layer is layer]
     found = LayerTap(layer)
     stretches = (
@@ -99,6 +98,8 @@ def _way_to_next_weight(node: Node) -> list[Node]:
 
 @dataclass(frozen=True)
 class TapCut:
+    """Where the true gradient stops behind a tap, and whose code could see that tensor."""
+
     module: nn.Module | None  # the last whose input is the only way on from the tap
     untouched: bool  # no operation, which might work in place, lies between the two
     sealed: bool  # that module is a layer, whose code takes no penalty

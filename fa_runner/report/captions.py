@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.groups import Group, grouped, varies
+from fa_runner.report.rows import Group, Row, grouped, varies
 from fa_runner.report.text import display_name, one_line, title
-from fa_runner.report.tuning import Row
 from fa_runner.store.format import GROUPS
 
 _SOURCES = {

@@ -1,4 +1,4 @@
-"""What a figure shows, as plain numbers."""
+"""What each figure shows, as plain numbers: curves, angles, and scores against a swept key."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.groups import Group, Spread, grouped
+from fa_runner.report.rows import Group, Spread, grouped
 from fa_runner.report.text import display_name, title
 
 MOST_PANELS, MOST_LINES = 16, 28
@@ -97,19 +97,16 @@ def _learning_curves(comparison: Comparison) -> Chart:
 
 
 def _hidden_layers(group: Group) -> list[str]:
-    """One name can be a hidden layer of a deep net and the output of a shallow one."""
+    """This group's hidden layers. The same name may be the output layer of another group."""
     result = group.finished[0].result
     return [layer for layer in result["angles"] if layer not in result["output_layers"]]
 
 
 def _unlike_backprop(comparison: Comparison) -> list[Group]:
-    """Backprop would be a flat line at 0°."""
+    """The groups that have angles worth drawing. Backprop's would be a flat line at 0°."""
     groups = [row.group for row in comparison.rows]
-    return [
-        group
-        for group in groups
-        if (angle := group.angle("gradient")) and (group.mode != "BP" or angle.mean > _ROUNDING)
-    ]
+    angles = ((group, angle.mean) for group in groups if (angle := group.angle("gradient")))
+    return [group for group, mean in angles if group.mode != "BP" or mean > _ROUNDING]
 
 
 def _angles(comparison: Comparison) -> Chart:
@@ -218,7 +215,7 @@ def _lines(
 
 
 def _best(groups: list[Group], split: str) -> Spread:
-    """There are several only where other keys are tuned too."""
+    """The best score among groups that differ in another tuned key."""
     scores = [score for group in groups if (score := group.score(split))]
     return max(scores, key=lambda score: groups[0].metric.merit(score.mean))
 

@@ -5,9 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fa_runner.report.groups import Group, follows, group_runs, grouped, varies
+from fa_runner.report.rows import (
+    CHOICES,
+    Group,
+    Row,
+    choose_rows,
+    follows,
+    group_runs,
+    grouped,
+    varies,
+    warnings_about,
+)
 from fa_runner.report.text import order, title
-from fa_runner.report.tuning import CHOICES, Row, choose_rows, warnings_about
 from fa_runner.store.format import LOSS
 from fa_runner.store.runs import Found, Run
 
@@ -67,7 +76,7 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
 
 
 def _own_warnings(group: Group) -> list[str]:
-    """Of those that differ only in their figures, the first seed's."""
+    """The runs' own warnings. Of those that differ only in their figures, the first is kept."""
     parts = [part for run in group.finished for part in (run.result, run.result.get("origin", {}))]
     found = [warning for part in parts for warning in part.get("warnings", ())]
     return [alike[0] for alike in grouped(found, lambda text: re.sub(r"-?\d[\d.,e+-]*", "", text))]
@@ -79,7 +88,7 @@ def _is_tuned(key: str, tune: Sequence[str]) -> bool:
 
 
 def _unfinished(rows: list[Row]) -> list[Run]:
-    """A search expects some of its trials to diverge."""
+    """The runs to list as unfinished. A search's diverged trials are expected, and left out."""
     return [
         run
         for row in rows

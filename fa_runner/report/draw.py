@@ -1,4 +1,4 @@
-"""How each rule's line is drawn."""
+"""Drawing the charts, with one look for each rule."""
 
 import io
 import itertools
@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from fa_runner.report.charts import Chart, Line, Panel
-from fa_runner.report.groups import Spread
+from fa_runner.report.rows import Spread
 from fa_runner.report.text import typeset
 
 # The palettes of Okabe and Ito and of Paul Tol. No nineteen colours are distinct to every eye,

@@ -1,4 +1,4 @@
-"""paper.tex and paper.md."""
+"""The table for a paper: what its cells hold, which is best, and its LaTeX and Markdown."""
 
 import itertools
 import math
@@ -9,10 +9,18 @@ from pathlib import PurePath
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.captions import counted, differences, origins, rates, tuning
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.groups import Group, Spread, follows, grouped
+from fa_runner.report.rows import Group, Row, Spread, follows, grouped
 from fa_runner.report.tables import ANGLES, NONE, metrics_of
-from fa_runner.report.text import display_name, for_latex, for_markdown, order, title, typeset
-from fa_runner.report.tuning import Row
+from fa_runner.report.text import (
+    display_name,
+    for_latex,
+    for_markdown,
+    latex_tabular,
+    markdown_table,
+    order,
+    title,
+    typeset,
+)
 from fa_runner.store.format import LOSS, R2, Metric
 from fa_runner.store.runs import need_r2
 
@@ -233,26 +241,18 @@ _OPENING = r"""% \input this file, with \usepackage{booktabs}, or compile it alo
   \pagestyle{empty}\def\faRunnerEnd{\end{document}}\begin{document}\fi"""
 
 
-def latex(table: PaperTable, notes: Sequence[str]) -> str:
+def latex(table: PaperTable, notes: list[str]) -> str:
     def cell(cell: Cell) -> str:
         text = for_latex(cell.text)
         text = rf"\textbf{{\boldmath {text}}}" if cell.best else text
         return text + r"\rlap{$^\dagger$}" * cell.incomplete
 
     body = [_line([*map(for_latex, names), *map(cell, cells)]) for names, cells in table.rows]
-    return "\n".join(
-        [
-            _OPENING,
-            *(f"% {note}" for note in notes),
-            r"\begin{table}[t]",
-            r"\centering",
-            rf"\caption{{{for_latex(table.caption)}}}",
-            r"\smallskip",
-            rf"\begin{{tabular}}{{{'l' * len(table.stubs)}{'c' * len(table.headings)}}}",
-            *(r"\toprule", *_headings(table), r"\midrule", *body, r"\bottomrule"),
-            *(r"\end{tabular}", r"\end{table}", "\\faRunnerEnd\n"),
-        ]
-    )
+    columns = "l" * len(table.stubs) + "c" * len(table.headings)
+    lines = [_OPENING, *(f"% {note}" for note in notes), r"\begin{table}[t]", r"\centering"]
+    lines += [rf"\caption{{{for_latex(table.caption)}}}", r"\smallskip"]
+    lines += [latex_tabular(columns, _headings(table), body), r"\end{table}", "\\faRunnerEnd\n"]
+    return "\n".join(lines)
 
 
 def _headings(table: PaperTable) -> Iterator[str]:
@@ -273,14 +273,12 @@ def _line(cells: Sequence[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def markdown(table: PaperTable, notes: Sequence[str]) -> str:
+def markdown(table: PaperTable, notes: list[str]) -> str:
     def cell(cell: Cell) -> str:
         text = for_markdown(cell.text)
         return (f"**{text}**" if cell.best else text) + "†" * cell.incomplete
 
     headings = [*table.stubs, *(", ".join(filter(None, parts)) for parts in table.headings)]
     rows = [[*map(for_markdown, names), *map(cell, cells)] for names, cells in table.rows]
-    lines = [f"| {' | '.join(cells)} |" for cells in ([*map(for_markdown, headings)], *rows)]
-    lines.insert(1, f"|{':--|' * len(table.stubs)}{'--:|' * len(table.headings)}")
-    remarks = [f"- {for_markdown(note)}" for note in notes]
-    return "\n".join([*lines, "", for_markdown(table.caption), *[""] * bool(notes), *remarks, ""])
+    rule = f"|{':--|' * len(table.stubs)}{'--:|' * len(table.headings)}"
+    return markdown_table([[*map(for_markdown, headings)], *rows], rule, table.caption, notes)

@@ -1,4 +1,4 @@
-"""A comparison as text for people and as numbers for programs, in each file format."""
+"""The full table of a comparison, for the terminal and as Markdown, LaTeX and CSV."""
 
 import csv
 import io
@@ -15,9 +15,15 @@ from rich.table import Table as Grid
 
 from fa_runner.report.captions import caption, notes
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.groups import Spread
-from fa_runner.report.text import for_latex, for_markdown, one_line, title
-from fa_runner.report.tuning import Row
+from fa_runner.report.rows import Row, Spread
+from fa_runner.report.text import (
+    for_latex,
+    for_markdown,
+    latex_tabular,
+    markdown_table,
+    one_line,
+    title,
+)
 from fa_runner.store.format import ACCURACY, LOSS, Metric
 
 Table = tuple[list[str], list[list[Any]]]
@@ -86,27 +92,17 @@ def data_table(comparison: Comparison) -> Table:
 
 def markdown(comparison: Comparison) -> str:
     header, rows = text_table(comparison)
-    lines = [f"| {' | '.join(map(for_markdown, cells))} |" for cells in (header, *rows)]
-    lines.insert(1, f"|{'---|' * len(header)}")
-    remarks = [f"- {for_markdown(note)}" for note in notes(comparison)]
-    return "\n".join(
-        [*lines, "", for_markdown(caption(comparison)), *([""] if remarks else []), *remarks, ""]
-    )
+    cells = [list(map(for_markdown, cells)) for cells in (header, *rows)]
+    return markdown_table(cells, f"|{'---|' * len(header)}", caption(comparison), notes(comparison))
 
 
 def latex(comparison: Comparison) -> str:
     header, rows = text_table(comparison)
     lines = [" & ".join(map(for_latex, cells)) + r" \\" for cells in (header, *rows)]
     alignment = "l" * len(comparison.columns) + "r" * (len(header) - len(comparison.columns))
-    return "\n".join(
-        [
-            r"% Needs \usepackage{booktabs}.",
-            *(f"% {text}" for text in (caption(comparison), *notes(comparison))),
-            rf"\begin{{tabular}}{{{alignment}}}",
-            *(r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"),
-            "\\end{tabular}\n",
-        ]
-    )
+    remarks = (r"Needs \usepackage{booktabs}.", caption(comparison), *notes(comparison))
+    tabular = latex_tabular(alignment, lines[:1], lines[1:])
+    return "".join(f"% {text}\n" for text in remarks) + tabular + "\n"
 
 
 def comma_separated(comparison: Comparison) -> str:

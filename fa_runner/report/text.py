@@ -1,6 +1,7 @@
-"""The order of the rules, and what a paper calls them and the data sets and models."""
+"""Names as a paper prints them, and text made safe for a terminal, Markdown and LaTeX."""
 
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fa_runner.store.format import MODES
@@ -112,3 +113,15 @@ def for_latex(text: str) -> str:
     return re.sub(
         f"[{_SUPERSCRIPTS}]+", lambda run: f"$^{{{run[0].translate(_LOWERED)}}}$", escaped
     )
+
+
+def markdown_table(rows: Sequence[Sequence[str]], rule: str, caption: str, notes: list[str]) -> str:
+    """The cells are Markdown already, and `rule` is the line below the header."""
+    header, *body = (f"| {' | '.join(cells)} |" for cells in rows)
+    remarks = [""] * bool(notes) + [f"- {for_markdown(note)}" for note in notes]
+    return "\n".join([header, rule, *body, "", for_markdown(caption), *remarks, ""])
+
+
+def latex_tabular(alignment: str, head: Iterable[str], body: Iterable[str]) -> str:
+    rules = (r"\toprule", *head, r"\midrule", *body, r"\bottomrule")
+    return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", *rules, r"\end{tabular}"])

@@ -20,31 +20,3 @@ from fa_runner.rules.sign_dfa import SDFA
 from fa_runner.rules.sign_symmetry import BRSF, FRSF, USF
 from fa_runner.rules.tap_rule import Site, Visit
 from fa_runner.rules.weight_mirror import WM
-
-__all__ = [
-    "BP",
-    "BRSF",
-    "DFA",
-    "DKP",
-    "DRTP",
-    "F3",
-    "FA",
-    "FDFA",
-    "FRSF",
-    "KP",
-    "NDFA",
-    "PEPITA",
-    "SDFA",
-    "USF",
-    "WM",
-    "Batch",
-    "Block",
-    "Local",
-    "Network",
-    "NoisyDFA",
-    "PredSim",
-    "Shallow",
-    "Site",
-    "Trace",
-    "Visit",
-]

@@ -19,7 +19,7 @@ TAPPING = frozenset({"taps", "tap_position", "inner"})
 
 
 class Rule:
-    """What the planner may ask of any rule, and the options of the feedback path."""
+    """The base of all rules. Its class attributes tell the plan what the rule does and needs."""
 
     name: ClassVar[str]
     ignores: ClassVar[frozenset[str]] = frozenset()  # shared options that have no effect under it

@@ -1,4 +1,4 @@
-"""One feedback matrix: how it is drawn, and how a signal crosses it."""
+"""One feedback matrix: how it is drawn, and how a signal crosses it under hardware limits."""
 
 import math
 from collections.abc import Callable
@@ -98,7 +98,7 @@ class Distribution:
 
 
 class Channel:
-    """The way to one place in the model, with its hardware limits and its random draws."""
+    """The feedback path to one place in the model, with its hardware limits and random draws."""
 
     def __init__(self, name: str, limits: Limits, seed: int) -> None:
         self.name, self.limits, self.seed = name, limits, seed
@@ -128,30 +128,21 @@ class Channel:
 class Feedback(Channel):
     """`matrix` is B. A rule may keep tensors in `state`, which are saved and moved with it."""
 
-    def __init__(
-        self,
-        name: str,
-        like: Tensor,
-        distribution: Distribution,
-        limits: Limits,
-        *,
-        seed: int,
-        layer: Layer | None,
-        learned: bool,
-    ) -> None:
-        super().__init__(name, limits, seed)
+    def __init__(self, name: str, like: Tensor, rule: Any, seed: int, layer: Layer | None) -> None:
+        """B is shaped as `like`, and drawn and limited as the `rule` says."""
+        super().__init__(name, limits := rule.limits, seed)
         self.layer = layer  # None at a tap
         self.state: dict[str, Tensor] = {}
         # Drawn on the CPU, so that a seed gives the same B on every device.
         shape = tuple(like.shape) if layer else (len(like), like[0].numel())
-        drawn = distribution.draw(shape, stream(seed, "feedback", name))
+        drawn = rule.distribution.draw(shape, stream(seed, "feedback", name))
         self.matrix = torch.empty_like(like).copy_(drawn.view(like.shape))
         if limits.sparsity:
             order = torch.randperm(like.numel(), generator=stream(seed, "sparsity", name))
             kept = order >= min(round(limits.sparsity * like.numel()), like.numel() - 1)
             self.state["mask"] = torch.empty_like(like).copy_(kept.view(like.shape))
         self.matrix = self.effective()
-        if learned:
+        if rule.learns_feedback:
             self.matrix = nn.Parameter(self.matrix)
 
     def effective(self) -> Tensor:

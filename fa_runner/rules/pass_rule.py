@@ -92,7 +92,7 @@ class Network(Protocol):
         """The mean over rows of vectorᵀ · tensor, for one shaped as the logits and one as a tap."""
 
     def backward(self, loss: Tensor, signals: Mapping[str, Tensor] | None = None) -> None:
-        """Add the gradients of `loss`, and of signals by tap, for the last `run` or block call."""
+        """Add the gradients of `loss`, and of signals by tap, for the last `run` or the blocks."""
 
 
 class PassRule(TapRule):

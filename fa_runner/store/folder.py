@@ -1,4 +1,4 @@
-"""Writing a run's folder, so that neither a crash nor a full disk loses a result."""
+"""Writing a run's folder so that no crash or full disk loses a result, and its checkpoint."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""The files of a run's folder, and the name that says what it ran. See docs/files.md."""
+"""A run's files, the name that says what it ran, and how it is scored. See docs/files.md."""
 
 import hashlib
 import json

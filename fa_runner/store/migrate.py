@@ -130,7 +130,7 @@ def _kind(config: Record, group: str) -> str:
 
 
 def _unrecorded_code(config: Record) -> dict[str, str]:
-    """No digest equals this, so the run is not taken for one of the present code."""
+    """Digests for a run that recorded none. They match no real code, so it gets its own rows."""
     libraries = ("fa_runner.", "torch.", "torchvision.")
     targets = {g: v.get("_target_") for g, v in config.items() if isinstance(v, dict)}
     return {g: "unknown" for g, name in targets.items() if name and not name.startswith(libraries)}
@@ -193,7 +193,7 @@ def _was_corrected(result: Record, folder: Path, is_first_commit: bool) -> bool:
 
 
 def _may_own_its_pass(folder: Path) -> bool:
-    """Only a `TapRule` or a `PassRule` has such a key. The report must not import torch to see."""
+    """Whether a user's rule may be a `PassRule`, judged from its checkpoint without torch."""
     try:
         with (folder / CHECKPOINT).open("rb") as file:
             return b"noise at " in file.read(2**22)  # the names come before the tensors

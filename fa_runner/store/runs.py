@@ -1,4 +1,4 @@
-"""Finding and reading run folders, and what each one ran."""
+"""Finding and reading run folders, and the records of searches."""
 
 import json
 import math
@@ -12,20 +12,8 @@ from typing import Any
 
 from fa_runner.errors import SetupError, first_line
 from fa_runner.files import write_text
-from fa_runner.store.format import (
-    FORMAT,
-    LOSS,
-    METRICS,
-    MODES,
-    R2,
-    RESULT,
-    STATUSES,
-    Scoring,
-    require_format,
-    settings_of,
-    strict_json,
-    version_of,
-)
+from fa_runner.store import format as run_format
+from fa_runner.store.format import LOSS, METRICS, MODES, R2, RESULT, STATUSES, Scoring
 from fa_runner.store.migrate import migrated_result
 
 SEARCHES = "searches"
@@ -68,15 +56,15 @@ class Search:
         with suppress(OSError, ValueError):
             if self.read(self.path) == self:
                 return
-        content: dict[str, Any] = {"format": FORMAT, **asdict(self)}
+        content: dict[str, Any] = {"format": run_format.FORMAT, **asdict(self)}
         del content["path"]
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(self.path, strict_json(content, indent=2))
+        write_text(self.path, run_format.strict_json(content, indent=2))
 
     @classmethod
     def read(cls, path: Path) -> "Search":
         content = json.loads(path.read_bytes())
-        require_format(content, path)
+        run_format.require_format(content, path)
         try:
             ranges = {key: Range(**bounds) for key, bounds in content["ranges"].items()}
             trials = [Trial(**trial) for trial in content["trials"]]
@@ -103,7 +91,7 @@ _DEFAULT_LOSSES = {"regression": "mse", "multilabel": "bce"}
 def read_result(folder: Path) -> dict[str, Any]:
     """Raises ValueError or OSError for a damaged file, and SetupError for one from the future."""
     result = json.loads((folder / RESULT).read_bytes())
-    require_format(result, folder / RESULT)
+    run_format.require_format(result, folder / RESULT)
     if result.get("status") not in STATUSES or not isinstance(result.get("config"), dict):
         raise ValueError("it has no status or no config")
     return migrated_result(result, folder)
@@ -162,8 +150,8 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Equal for runs that differ in nothing but their seeds. Lists are turned into text."""
         data = self.result["data"]
-        settings = settings_of(self.result["config"])
-        settings["version"] = version_of(self.result)
+        settings = run_format.settings_of(self.result["config"])
+        settings["version"] = run_format.version_of(self.result)
         settings |= {"data": data["fingerprint"], "dataset._split_": data["split"]}
         settings |= {f"{g}._code_": digest for g, digest in self.result["code"].items()}
         # A rule that was put in the place of one of ours must not appear under that one's name.

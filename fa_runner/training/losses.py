@@ -1,4 +1,4 @@
-"""Mean losses that take class labels or real targets."""
+"""The built-in losses, and a user's own loss and metric."""
 
 import functools
 import inspect
@@ -56,7 +56,7 @@ _TRUTHS = {"y_true", "labels_true"}
 
 @dataclass(frozen=True)
 class OwnMetric:
-    """It sees a whole split at once, since few metrics are a mean over batches."""
+    """A user's metric. It sees a whole split at once, since few metrics are a mean over batches."""
 
     function: Callable[..., Any]
     metric: Metric

@@ -1,4 +1,4 @@
-"""Several runs that differ only in seed or rate, advanced by one batched step."""
+"""A stack: runs that differ only in seed or rate, and are advanced by one batched step."""
 
 import time
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ Outcome = Record | FloatingPointError | None
 
 
 class RunStack:
-    """The loops must stand at the same step. If this raises Unrecordable, they are unchanged."""
+    """Advances several loops from the same step. If it raises Unrecordable, they are unchanged."""
 
     def __init__(self, loops: Sequence[Loop], every_size: bool = True) -> None:
         """Without `every_size` it only shows that the loops can be stacked."""
@@ -49,13 +49,13 @@ class RunStack:
         return [_end_epoch(loop, batch) for loop, batch in zip(self.loops, batches, strict=True)]
 
     def state_dict(self, loop: Loop) -> Record:
-        """Copied, because saving a view would save all the runs."""
+        """One run's state. It is copied, because saving a view would save all the runs."""
         self._hand_out()
         self._restore_stream(loop)
         return map_tensors(Tensor.clone, loop.state_dict())
 
     def dissolve(self) -> None:
-        """Each loop can then go on alone, or join another stack."""
+        """Ends the stack, so that each loop can go on alone or join another."""
         self._hand_out()
         self._step.state.release()
         for loop in self.loops:

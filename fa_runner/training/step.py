@@ -1,4 +1,4 @@
-"""One training step, as a function of tensors. It never asks which rule or task it serves."""
+"""One training step: the batch that it gets, its gradients and its update."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class Batches:
         self.total = settings.epochs * len(self.sizes)
 
     def of_epoch(self, epoch: int) -> Iterator[StepInput]:
-        """Also seeds the global streams, from which dropout draws."""
+        """This epoch's batches. Starting it seeds the global streams, from which dropout draws."""
         seed, parts, train = self._settings.seed, self._parts, self._train
         seed_global_streams(seed, "epoch", epoch, rank())
         mine = self._mine(torch.randperm(len(train), generator=stream(seed, "order", epoch)))
@@ -46,7 +46,7 @@ class Batches:
             yield StepInput(inputs, targets, indices, lr, indices.shape[0] * ranks / size)
 
     def examples(self) -> list[StepInput]:
-        """They are not augmented, but lie in memory as real ones do."""
+        """One batch of each size, for recording. They lie in memory as real ones do."""
         ranks = world_size()
         rows = [torch.arange(size)[rank() :: ranks] for size in dict.fromkeys(self.sizes)]
         return [StepInput(*next(self._train.batches([own])), own, 0.0, 1.0) for own in rows]

@@ -1,4 +1,4 @@
-"""What is to be learned: the output's shape, the loss, the rows that count and the metrics."""
+"""What is to be learned: the output's shape, the loss, and the metrics with their sums."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ Scores = dict[str, float | None]
 
 @dataclass
 class Task:
-    """`loss`, `rows` and `sums` run in every step, so they must not wait for the device."""
+    """One kind of target. `loss`, `rows` and `sums` run in each step, so they never wait."""
 
     name: ClassVar[str]
     losses: ClassVar[tuple[str, ...]]  # the first is the default
@@ -241,7 +241,7 @@ Sums = dict[str, Tensor | int]
 
 
 def batch_sums(task: Task, output: Tensor, loss: Tensor, targets: Tensor) -> Sums:
-    """Its "loss" is the batch's mean."""
+    """What one batch adds to a `Tally`. Its "loss" is the batch's mean."""
     return {"loss": loss, "rows": task.rows(targets), **task.sums(output.detach(), targets)}
 
 

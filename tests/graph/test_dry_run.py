@@ -1,4 +1,4 @@
-"""What the dry run knows of operations, of time and of the batch."""
+"""What the dry run knows of dataflow, of time and of the batch."""
 
 import pytest
 import torch
@@ -6,9 +6,10 @@ from nets import batch
 from torch import nn
 
 from fa_runner import attach, models
-from fa_runner.graph import operations
+from fa_runner.graph import dataflow
+from fa_runner.graph.dataflow import THINNING_FUNCTIONS
 
-TABLES = {name: it for name, it in vars(operations).items() if isinstance(it, frozenset)}
+TABLES = {name: it for name, it in vars(dataflow).items() if isinstance(it, frozenset)}
 
 
 @pytest.mark.parametrize("table", sorted(TABLES.keys() - {"THINNING_FUNCTIONS"}))
@@ -18,7 +19,7 @@ def test_every_listed_operation_is_one_of_pytorchs(table):
 
 
 def test_every_listed_function_is_one_of_pytorchs():
-    missing = {name for name in operations.THINNING_FUNCTIONS if not hasattr(nn.functional, name)}
+    missing = {name for name in THINNING_FUNCTIONS if not hasattr(nn.functional, name)}
     assert not missing
 
 

@@ -9,7 +9,7 @@ from loops import settings_for
 
 from fa_runner import SetupError
 from fa_runner.config.sweep import Planned
-from fa_runner.jobs import machine, train
+from fa_runner.jobs import machine
 from fa_runner.jobs.launch import GpuSharing, _worker_number
 from fa_runner.jobs.machine import choose_device, configure, why_unusable
 from fa_runner.jobs.process import process_group
@@ -69,7 +69,7 @@ def test_no_job_is_tried_after_a_device_side_assert(fa_run, monkeypatch):
     def asserting(*args):
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.cuda, "synchronize", asserting)
-        monkeypatch.setattr(train, "why_unusable", lambda _: why_unusable(torch.device("cuda")))
+        monkeypatch.setattr(machine, "why_unusable", lambda _: why_unusable(torch.device("cuda")))
         raise RuntimeError("CUDA error: device-side assert triggered")
 
     monkeypatch.setattr(Step, "__call__", asserting)

@@ -1,13 +1,11 @@
 """Launchers and torchrun give what one process gives."""
 
 import csv
-import subprocess
 
 import joblib
 import pytest
 import submitit
 from commands import (
-    FA_RUN,
     QUICK,
     USER_CONF,
     on_two_ranks,
@@ -43,9 +41,8 @@ def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher, search):
         *search,
     ]
     folder = tmp_path / "launched"
-    subprocess.run(
-        [FA_RUN, *sweep, *QUICK, *launcher, f"output_dir={folder}"], check=True, capture_output=True
-    )
+    outcome = fa_run(*sweep, *launcher, into=folder)
+    assert outcome.status == 0, outcome.err
     share = max(1, joblib.cpu_count() // 2)
     assert {result["threads"] for result in read_results(folder)} == {share}
     # The number of threads decides the order of sums.

@@ -7,12 +7,11 @@ import os
 import re
 import shlex
 import signal
-import subprocess
 import sys
 
 import pytest
 import torch
-from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics, read_results
+from commands import QUICK, USER_CONF, Process, read_checkpoint, read_metrics, read_results
 from nets import MODES, assert_same
 
 import fa_runner
@@ -56,19 +55,12 @@ def assert_same_runs(actual, expected):
 def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number):
     sweep = ["-m", "mode=BP,noisyDFA,F3", *TROUBLED, "preconditioner=kfac", "checkpoint_seconds=0"]
     sweep += ["epochs=3", *QUICK[1:], "alignment.every=7", f"threads={torch.get_num_threads()}"]
-    stopping = {**os.environ, "STOP_WITH": str(int(number)), "STOP_AT_JOB": "2"}
-    done = subprocess.run(
-        [FA_RUN, *sweep],
-        env=stopping,
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    done = Process(*sweep, STOP_WITH=str(int(number)), STOP_AT_JOB="2").wait()
     (folder,) = (tmp_path / "outputs").iterdir()
     assert [result["status"] for result in read_results(folder)] == ["finished", "interrupted"]
     if number != signal.SIGKILL:
-        assert done.returncode == 128 + number
-        assert shlex.split(done.stderr.splitlines()[-1]) == [
+        assert done.status == 128 + number
+        assert shlex.split(done.err.splitlines()[-1]) == [
             "fa-run",
             *sweep,
             f"output_dir={folder}",
@@ -123,10 +115,10 @@ def test_a_crash_and_a_divergence_still_leave_the_table(fa_run):
 
 def test_two_processes_share_one_output_dir(fa_run, tmp_path):
     sweep = ["-m", "seed=0,1,2", *TROUBLED, "epochs=10", *QUICK[1:], "threads=1"]
-    command = [FA_RUN, *sweep, f"output_dir={tmp_path / 'shared'}"]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    printed = "".join(process.communicate()[0] for process in processes)
-    assert [process.returncode for process in processes] == [0, 0]
+    processes = [Process(*sweep, f"output_dir={tmp_path / 'shared'}") for _ in range(2)]
+    outcomes = [process.wait() for process in processes]
+    printed = "".join(outcome.out for outcome in outcomes)
+    assert [outcome.status for outcome in outcomes] == [0, 0]
     assert (printed.count("finished: test"), printed.count("already finished")) == (3, 3)
     for result in read_results(tmp_path / "shared"):
         assert [r["epoch"] for r in read_metrics(result) if "lr" in r] == list(range(1, 11))

@@ -230,7 +230,9 @@ class Targets(fa_runner.PassRule):
         loss = network.loss(logits)
         (error,) = torch.autograd.grad(loss, top, retain_graph=True)
         noisy = h1.detach() + 0.1 * torch.randn(h1.shape, generator=network.generator())
-        miss = F.mse_loss(inverse(high(noisy).detach()), noisy)
+        with torch.no_grad():
+            above = high(noisy)
+        miss = F.mse_loss(inverse(above), noisy)
         network.log("inverse", miss)
         network.log("batch", len(x))
         below = (inverse(top) - inverse(top - error)).detach()

@@ -1,4 +1,4 @@
-"""Image files, and the one form that they are all brought to."""
+"""Decoding image files of any mode and size into arrays of one shape."""
 
 import re
 from collections import Counter
@@ -146,7 +146,7 @@ def deep_levels(image: Image.Image) -> np.ndarray | None:
 
 
 def _stored_modes(image: Image.Image) -> str:
-    """Empty once the image is decoded."""
+    """Pillow's names for the file's pixel formats. They are empty once it is decoded."""
     return str([tile[3] for tile in getattr(image, "tile", ())])
 
 

@@ -1,4 +1,4 @@
-"""One walk over a folder, in which no link loses or repeats images unnoticed."""
+"""Walking a folder of images, and telling its splits from its classes."""
 
 import os
 import re

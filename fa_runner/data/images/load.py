@@ -1,4 +1,4 @@
-"""Images in one folder per class."""
+"""Loading a folder of images. A cache of the decoded pixels saves time, and may be lost."""
 
 import contextlib
 import dataclasses

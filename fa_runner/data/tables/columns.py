@@ -1,4 +1,4 @@
-"""What a table's columns and rows are for: to learn from, to group by, or to be left out."""
+"""What a table's columns are for, and how inputs and targets are encoded from them."""
 
 import re
 from collections.abc import Collection, Mapping

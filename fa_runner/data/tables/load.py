@@ -10,29 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fa_runner.data.holdout import (
-    AUTOMATIC,
-    FEW_NUMBERS,
-    INDEPENDENT,
-    Holdout,
-    digest_of_split,
-    hold_out,
-    linked_samples,
-    row_digests,
-)
+from fa_runner.data import holdout as holdouts
+from fa_runner.data.holdout import AUTOMATIC, FEW_NUMBERS, INDEPENDENT, Holdout
 from fa_runner.data.source import InMemory, Source, gather, require_room
-from fa_runner.data.tables.columns import (
-    describe_features,
-    encode_cells,
-    ends_in_totals,
-    fit_categories,
-    fit_numbers,
-    labelled_totals,
-    reason_to_leave_out,
-    repeated_identifier,
-    table_targets,
-    width_of,
-)
+from fa_runner.data.tables import columns as table_columns
 from fa_runner.data.tables.numbers import Notation, Numbers, gaps, read_numbers, refuse_codes
 from fa_runner.data.tables.read import column_named, read_table
 from fa_runner.errors import SetupError, listing
@@ -66,7 +47,7 @@ def csv(
     table = read_table(path, header, encoding, sheet, _listed(target), max_bytes)
     rows, notes, missing = table.rows, table.notes, None if missing is None else _listed(missing)
     wanted, dropped, kept = _named_columns(list(rows), target, drop, keep)
-    totals = labelled_totals(rows, kept)
+    totals = table_columns.labelled_totals(rows, kept)
     rows = rows.drop(totals)
     rows = rows.apply(lambda cells: cells.mask(gaps(cells, missing), ""))
     group = _group_column(rows, holdout.group, wanted + kept)
@@ -82,9 +63,9 @@ def csv(
     values = pd.DataFrame(
         {name: numbers.columns.get(name, rows[name]) for name in [*used, *wanted]}
     )
-    if len(rows) > 3 and ends_in_totals(numbers.columns):
+    if len(rows) > 3 and table_columns.ends_in_totals(numbers.columns):
         totals, values = totals.union(rows.index[-1:]), values.iloc[:-1]
-    lines, targets = table_targets(values[wanted], task)
+    lines, targets = table_columns.table_targets(values[wanted], task)
     for what, left in (("of totals", totals), ("with no target", values.index.difference(lines))):
         if len(left):
             notes.append(f"Left out: rows {what} (lines {listing(map(str, left))})")
@@ -111,13 +92,15 @@ def csv(
         features, labels if targets.classes else None, groups, holdout
     )
     columns = columns or [
-        fit_numbers(cells, bool(standardize)) if cells.dtype.kind == "f" else fit_categories(cells)
+        table_columns.fit_numbers(cells, bool(standardize))
+        if cells.dtype.kind == "f"
+        else table_columns.fit_categories(cells)
         for _, cells in features.iloc[places["train"].numpy()].items()
     ]
-    require_room(8 * len(features) * width_of(columns), max_bytes, path)
-    inputs = torch.from_numpy(encode_cells(features, columns))
+    require_room(8 * len(features) * table_columns.width_of(columns), max_bytes, path)
+    inputs = torch.from_numpy(table_columns.encode_cells(features, columns))
     sizes = "Rows: " + ", ".join(f"{name} {len(at):,}" for name, at in places.items())
-    described = describe_features(features, columns, left_out, numbers.times)
+    described = table_columns.describe_features(features, columns, left_out, numbers.times)
     shown = numbers.notation
     written = {"decimal": shown.decimal or shown.usual_decimal or ".", "day_first": shown.day_first}
     return gather(
@@ -164,7 +147,7 @@ def _named_columns(known: list[str], target: Names, drop: Names, keep: Names) ->
 
 def _group_column(rows: pd.DataFrame, group: str | int, spared: list[str]) -> str | None:
     if group == AUTOMATIC:
-        return repeated_identifier(rows.drop(columns=spared))
+        return table_columns.repeated_identifier(rows.drop(columns=spared))
     return None if group == INDEPENDENT else column_named(list(rows), group, "dataset.group")
 
 
@@ -183,7 +166,7 @@ def _unusable(
 ) -> dict[str, str]:
     """The columns that there is nothing to learn from, and why."""
     reasons = {
-        name: reason_to_leave_out(
+        name: table_columns.reason_to_leave_out(
             column, name == first and features.shape[1] > 1, is_time=name in numbers.times
         )
         for name, column in features.items()
@@ -202,14 +185,14 @@ def _split(
         if groups is not None:  # a row that names no group is one of its own
             groups = pd.factorize(groups.mask(groups == "", "\0" + groups.index.astype(str)))[0]
         small = codes if codes.shape[1] <= FEW_NUMBERS else None
-        linked, notes = linked_samples(row_digests(codes), small, groups)
+        linked, notes = holdouts.linked_samples(holdouts.row_digests(codes), small, groups)
     shuffled = torch.randperm(len(features), generator=stream(0, "table split"))
     parts = zip(sizes, shuffled.split(list(sizes.values())), strict=True)
     plain, places, left = {name: part.sort().values for name, part in parts}, {}, shuffled.flip(0)
     for name in list(sizes)[:0:-1]:
-        places["train"], places[name] = hold_out(left, sizes[name], linked, labels)
+        places["train"], places[name] = holdouts.hold_out(left, sizes[name], linked, labels)
         left = left[~torch.isin(left, places[name])]
-    return {name: places[name] for name in sizes}, digest_of_split(places, plain), notes
+    return {name: places[name] for name in sizes}, holdouts.digest_of_split(places, plain), notes
 
 
 def _digest(features: pd.DataFrame, classes: list[str] | None, targets: Tensor) -> bytes:

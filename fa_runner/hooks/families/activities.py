@@ -1,4 +1,4 @@
-"""Keeping the activities of the passes that a rule makes itself, and letting it change them."""
+"""Keeping the activities of a `PassRule`'s passes, and letting it change them or add tangents."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fa_runner.graph.ports import hook_output, hook_port
 from fa_runner.hooks.families.heads import HeadFamily
-from fa_runner.hooks.padding import real_rows
 from fa_runner.hooks.stop_gradient import boundary
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import ForwardWrap
@@ -80,7 +79,7 @@ class Activities:
         self._family.state.require_whole_model("Layer", tap.layer.name)
         if not self._on:
             return tensor
-        real = real_rows(tap.layer, tensor, self._family.context)
+        real = self._family.context.real_rows(tap.layer, tensor)
         name, state = _next_key(tap.layer.name, self.entries), self._family.state
         self.entries[name] = Entry(tensor, real, tap.layer)
         if self._family.context.in_runner or not (state.active and tensor.requires_grad):
@@ -104,7 +103,7 @@ def _next_key(name: str, used: Mapping[str, Any]) -> str:
 
 
 def fused_recurrences(model: nn.Module, plan: Plan) -> list[UnfusedForward]:
-    """Those that keep PyTorch's kernels in training, each with the same arithmetic in steps."""
+    """An unfused form of each recurrent module that keeps PyTorch's kernel in training."""
     opened = {p for layer in plan.detached_layers() for p in layer.weight_parameters()}
     return [
         UnfusedRecurrence(name, m) if isinstance(m, nn.RNNBase) else UnfusedCell(name, m)
@@ -115,7 +114,7 @@ def fused_recurrences(model: nn.Module, plan: Plan) -> list[UnfusedForward]:
 
 @contextmanager
 def carrying_tangents(layers: Sequence[Layer], fused: Sequence[UnfusedForward]) -> Iterator[None]:
-    """Left to itself, PyTorch also multiplies each input by its weight's tangent, which is zero."""
+    """Makes forward-mode passes possible, and spares them products with zero weight tangents."""
     tangents: list[Tensor | None] = []
 
     def take(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -26,7 +26,7 @@ class Block:
     def __init__(
         self, piece: Piece, context: Context, ends: Sequence[Tap | None], mask: Any, entries: Any
     ) -> None:
-        """`ends` are the taps before and after it. `entries` takes each output, for `backward`."""
+        """`ends` are the taps before and after it. `entries` takes the output, for `backward`."""
         self._piece, self._context, self._mask, self._entries = piece, context, mask, entries
         before, self._tap = ends
         shape, axis = next(iter(piece.inputs)).shape, before.batch_axis if before else 0
@@ -45,10 +45,13 @@ class Block:
                 restored.callback(generator.set_state, generator.get_state())
                 generator.set_state(state)
             output = piece(inputs)
+        real = real_units(self._tap, output.shape, self._mask) if self._tap else None
         if output.requires_grad:
             context.makers.add(first, Maker.BLOCK)
-        real = real_units(self._tap, output.shape, self._mask) if self._tap else None
-        self._entries[self.name] = Entry(output, real)
+            earlier = self._entries.get(self.name, Entry(output.detach()))
+            is_first = earlier and not earlier.tensor.requires_grad
+            self._entries[self.name] = Entry(output, real) if is_first else None
+        self._entries.setdefault(self.name, Entry(output, real))
         return output
 
     def _cut_off(self, inputs: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""The rules that work out each tap's signal themselves, and the heads that they own."""
+"""The hooks of rules that work out each tap's signal themselves, often with a head there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fa_runner.hooks.context import Context, Stateful
 from fa_runner.hooks.families.tapped import TappedFamily, TapValue
 from fa_runner.hooks.loss.loop_loss import LoopLoss, nonzero
 from fa_runner.hooks.padding import real_units
+from fa_runner.hooks.state import LossFunction
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.base import Batch
 from fa_runner.rules.feedback import Channel
@@ -19,26 +20,16 @@ from fa_runner.rules.tap_rule import Site, TapRule, Visit
 from fa_runner.streams import separate_streams
 
 _SET_HEAD_LOSS = "pass the loss to rule.backward, or give attach head_loss=, its function"
-LossFunction = Callable[[Tensor, Tensor], Tensor]
-
-
-class Rows(Protocol):
-    """The rows of a tap: samples, or the real positions of sequences."""
-
-    tap: Tap
-    kept: Tensor | None
-
-    def spread(self, values: Tensor) -> Tensor: ...
 
 
 class HeadLoss:
-    """Calling it gives a mean loss, which `scaled` brings to the size of the loop's.
+    """The loop's loss on a head's logits, as a mean. `scaled` brings it to the loop's size.
 
     It is `head_loss` if there is one, or else the `loss_fn` of `rule.backward`, or else the
     standard loss that was read from the error.
     """
 
-    def __init__(self, loss: LoopLoss, head_loss: LossFunction | None, rows: Rows) -> None:
+    def __init__(self, loss: LoopLoss, head_loss: LossFunction | None, rows: "_Rows") -> None:
         self._loss, self._head_loss, self._rows = loss, head_loss, rows
         self._as_in_loop: dict[Tensor, Tensor] = {}  # by the mean loss that was returned
 
@@ -57,12 +48,12 @@ class HeadLoss:
         return mean
 
     def scaled(self, objective: Tensor) -> Tensor:
-        """The task's loss alone needs no reading, so a head can learn any loss that it is given."""
+        """An objective times the loop's scale. For the task's own loss nothing is read."""
         as_in_loop = self._as_in_loop.get(objective)
         return objective * self._loss.scale() if as_in_loop is None else as_in_loop
 
     def _suits_function(self) -> bool:
-        """Given more rows than the output has, a function may sum them, or lack their weights."""
+        """Whether `loss_fn` suits this tap's rows, which may be more than the output's."""
         rows, loss = self._rows, self._loss
         as_output = not rows.tap.sequence or (rows.tap.aligned and rows.kept is None)
         if as_output or loss.is_declared:

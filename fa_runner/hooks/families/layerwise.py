@@ -1,7 +1,7 @@
-"""The hooks that send δ to a layer's input through B.
+"""The hooks that send δ to a layer's input through B, and those that send nothing.
 
-The input is detached before the layer runs, so the native kernel gives the output and the
-weight's gradient, and δW is never computed.
+The input is detached before the layer runs, so the native kernel gives the output and the weight's
+gradient, and δW is never computed. `_ThroughFeedback` then joins the output to the real input.
 """
 
 from collections.abc import Callable, Hashable
@@ -13,7 +13,6 @@ from torch import Tensor
 from fa_runner.errors import SetupError, listing, pasteable
 from fa_runner.hooks.context import Context, Family
 from fa_runner.hooks.guards import refuse_second_derivative, refusing
-from fa_runner.hooks.padding import real_rows
 from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
@@ -26,14 +25,13 @@ from fa_runner.torch_compat import next_serial_number
 class Detacher:
     """Runs a layer on a detached input, so that δW is never computed."""
 
+    _call: Callable[..., Tensor]
+
     def __init__(self, layer: Layer, context: Context) -> None:
         self.layer, self._context, self._state = layer, context, context.state
 
     def install(self) -> list[Any]:
         return [ForwardWrap(self.layer.module, self._call, innermost=True)]
-
-    def _call(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        raise NotImplementedError
 
     def _live_input(self, args: Any, kwargs: Any) -> Tensor | None:
         """The input, if it has to be detached."""
@@ -175,14 +173,14 @@ class _FeedbackLayer(Detacher):
             output = calls.on_first_input(forward, inputs.detach(), args, kwargs)
             # δ is zero at padding, but noise would not be.
             noisy = self.feedback.limits.noisy
-            real = real_rows(self.layer, inputs, self.family.context) if noisy else None
+            real = self.family.context.real_rows(self.layer, inputs) if noisy else None
             output = _ThroughFeedback.apply(output, inputs, self, real)
         if first is not None:
             self._context.makers.add(first)
         return output
 
     def _begin_part(self) -> None:
-        """A part of the model that is called on its own has missed the start of the pass."""
+        """Prepares B for a part of the model that is called alone, and so starts no pass."""
         rule = self.family.rule
         if rule.learns_feedback:
             raise RuntimeError(f"{rule.name} can learn only in a call of the whole model.")

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from fa_runner.errors import SetupError
 from fa_runner.graph.dataflow import Node, downstream, upstream
 from fa_runner.hooks.context import Context, Family, Stateful
-from fa_runner.hooks.families.direct import DirectFamily
 from fa_runner.hooks.families.heads import HeadFamily
 from fa_runner.hooks.families.layerwise import Cut, LayerwiseFamily
+from fa_runner.hooks.families.tapped import DirectFamily
 from fa_runner.hooks.families.whole_pass import WholePassFamily
 from fa_runner.layers.base import Layer
 from fa_runner.layers.kinds import Linear

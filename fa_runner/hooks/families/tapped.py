@@ -1,7 +1,9 @@
-"""The hooks of all rules whose signals arrive at taps.
+"""The hooks of all rules whose signals arrive at taps, and the direct rules among them.
 
-The graph is cut behind each tap, so no true gradient is computed below the output layer. At the
-output, one autograd node takes all the tapped tensors and in backward hands each its signal.
+In the forward pass a hook at each tap keeps the tensor h, and `stop_gradient.py` cuts the graph
+behind it, so no true gradient is computed below the output layer. At the logits, one autograd node,
+`_JoinTaps`, takes all the kept tensors as inputs. In the backward pass that node gets the error e,
+asks the family's `gradients` for each tap's signal (eB under DFA), and returns it as h's gradient.
 """
 
 import itertools
@@ -17,12 +19,13 @@ from fa_runner.hooks.context import Context, Family, Stateful
 from fa_runner.hooks.guards import refuse_second_derivative
 from fa_runner.hooks.loss.loop_loss import LoopLoss, at_error
 from fa_runner.hooks.loss.reader import Backward
-from fa_runner.hooks.padding import require_mask_fits
+from fa_runner.hooks.padding import real_units, require_mask_fits
 from fa_runner.hooks.state import Given, Phase
 from fa_runner.hooks.stop_gradient import StopGradient
 from fa_runner.layers import calls
 from fa_runner.planning.taps import Tap
-from fa_runner.rules.base import Batch, Rule
+from fa_runner.rules.base import Batch, DirectRule, Rule
+from fa_runner.rules.feedback import Feedback
 from fa_runner.torch_compat import version
 
 
@@ -265,3 +268,46 @@ def _require_unchanged(parameter: nn.Parameter, seen: int) -> None:
             "The gradients from the forward pass were erased. With update_in_forward, "
             "call zero_grad() before model(x), not after it."
         )
+
+
+class DirectFamily(TappedFamily):
+    rule: DirectRule
+
+    def __init__(self, rule: DirectRule, context: Context) -> None:
+        super().__init__(rule, context)
+        self.reads_activities = rule.learns_feedback
+        self._last = context.plan.feature_reader if rule.projects_features else None
+        width = self._last.as_matrix(self._last.weight).shape[-1] if self._last else None
+        drawn: dict[object, Feedback] = {}
+        for tap in self.taps:
+            key = tap.units if rule.share_feedback else tap
+            if key not in drawn:
+                like = context.reference.new_empty(width or self.readout.outputs, *tap.units)
+                if tap.port.channels_last and not tap.sequence:
+                    like = like.contiguous(memory_format=torch.channels_last)
+                drawn[key] = context.draw(tap.name, like, rule)
+            context.feedback[tap.name] = drawn[key]
+
+    def learned_at(self, tap: Tap) -> list[Tensor]:
+        return [self.context.feedback[tap.name].matrix] if self.rule.learns_feedback else []
+
+    def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Tensor]:
+        rows = self.readout.rows(error)
+        if self._last:
+            rows = rows @ self._last.as_matrix(self._last.weight.detach())[0].to(rows.dtype)
+        source = self.rule.source(rows, self.batch(loss))
+        if (counted := loss.counted_rows()) is not None:
+            source = source * counted
+        source, signals, updates = calls.as_type(source, error.dtype), [], []
+        for tap, shape, activity in values:
+            real, vector = real_units(tap, shape, loss.given.mask), tap.fold(source)
+            signal = self._send(tap, vector, shape)
+            signals.append(signal if real is None else signal * real)
+            if activity is not None and self.rule.learns_feedback:
+                updates.append(tap.correlate(vector, activity if real is None else activity * real))
+        return signals + updates
+
+    def _send(self, tap: Tap, vector: Tensor, shape: torch.Size) -> Tensor:
+        signal = self.context.feedback[tap.name].send(vector, lambda v, b: tap.project(v, b, shape))
+        scale = self.rule.scale(tap.width)
+        return signal if scale == 1 else signal * scale

@@ -27,7 +27,7 @@ _SET_SCALE = (
 
 
 class LoopLoss:
-    """`like` has the shape and the type of the logits. `see` may be costly, or None."""
+    """`like` is shaped as the logits. `see` gives the logits and their error, if they are known."""
 
     def __init__(
         self, losses: "Losses", given: Given, like: Tensor, see: Callable[[], Backward] | None
@@ -56,7 +56,7 @@ class LoopLoss:
         return self._given_rows
 
     def reading(self) -> Reading:
-        """Where nothing fits, its weights are those of a mean loss."""
+        """The kind of loss and its rows' weights. If none fits, they are a mean loss's."""
         if self._reading is None:
             given, reader = self.given, self._reader
             fit = given.targets is not None and self.readout.takes(given.targets, self.like.shape)
@@ -169,12 +169,12 @@ class LoopLoss:
         return ~(differs & real.like.isfinite().all())
 
     def targets(self) -> Tensor:
-        """As the loss has them, with any label smoothing."""
+        """The targets as the loss uses them, with any label smoothing."""
         targets = self.reading().targets
         return self.given_rows() if targets is None else targets
 
     def error_of_zero_output(self, kind: str) -> Tensor:
-        """Of each row's own loss."""
+        """The error that each row's own loss would have at an output of zero."""
         targets = self._by_class(self.targets(), kind)
         error = residual(kind, torch.zeros_like(targets), targets)
         if targets.shape == self.targets().shape:
@@ -245,7 +245,7 @@ class Losses:
         return vars(self) | {"_latest": None}
 
     def at(self, given: Given, logits: Tensor | None, error: Tensor, node: Any) -> LoopLoss:
-        """For the backward pass that brings this error. All who ask in it share one reading."""
+        """The loss of the backward pass that brings this error. All who ask share one reading."""
         if not torch.compiler.is_compiling():
             if self._fixed:
                 return self._fixed

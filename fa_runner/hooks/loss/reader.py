@@ -58,7 +58,7 @@ class LossReader:
         self._settled: dict[Any, tuple[str, list[Attempt]] | None] = {}
 
     def assume(self, given: Given, like: Tensor, targets: Tensor | None) -> Reading:
-        """A mean over the rows with targets. `like` has the logits' shape and type."""
+        """The reading of a mean over the rows with targets. `like` is shaped as the logits."""
         readout, declared = self.readout, self.declared
         leading, labels = readout.rows(like).shape[:-1], self._labels(given)
         counted = readout.real_rows(leading, given.mask)
@@ -206,7 +206,7 @@ class LossReader:
 
 
 def _attempts(evidence: Evidence, operations: Operations, inferred: bool) -> list[Attempt]:
-    """From the simplest. Each row has a weight of its own only if the graph shows it constant."""
+    """The fits to try, simplest first. Rows differ in weight only if the graph shows constants."""
     constant, (rows, classes) = operations.constant_weights, evidence.error.shape
     sharing = {True: None, None: "label", False: "all"}[constant]
     if evidence.kind != "ce":

@@ -1,4 +1,10 @@
-"""Sending the weights that functions apply through their stand-ins, while a model runs."""
+"""Catching the functions that apply a weight, so that a rule's hooks can act on them.
+
+In `x @ self.w.T` no module runs, so nothing can be hooked. The dry run makes a `FunctionalWeight`
+module for w, and notes the module whose `forward` has the product. While that `forward` runs,
+a `TorchFunctionMode` sees each torch call, knows w again by the parameters that it comes from, and
+computes the product by calling the `FunctionalWeight`. The rest of the model runs at full speed.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -26,7 +32,7 @@ class Enclosure:
 
 
 class Interception:
-    """The dry run fills it in. Only the enclosures pay for looking at every call of a function."""
+    """The functional weights that the dry run has found, and the modules that apply them."""
 
     def __init__(self) -> None:
         self.enclosures: dict[nn.Module, Enclosure] = {}
@@ -42,7 +48,7 @@ class Interception:
     def find(
         self, product: Product, origin: WeightOrigin, exactly: bool = False
     ) -> FunctionalWeight | None:
-        """Out of training a weight may lack a part, such as the scale of its noise."""
+        """The module for this product. In evaluation a weight may lack a part, such as noise."""
         wanted = product.form, origin.part, product.weight.shape
         fitting = [
             functional
@@ -50,11 +56,7 @@ class Interception:
             if (functional.form, functional.origin.part, shape) == wanted
             and origin.parameters <= functional.origin.parameters
         ]
-        same = [
-            functional
-            for functional in fitting
-            if functional.origin.parameters == origin.parameters
-        ]
+        same = [it for it in fitting if it.origin.parameters == origin.parameters]
         found = same if same or exactly else fitting
         return found[0] if len(found) == 1 else None
 
@@ -104,7 +106,7 @@ class Interception:
             mode.checkpoint = outer
 
     def _share(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Its own hooks see this call, which must not count twice."""
+        """Runs a real layer that shares a functional weight, without intercepting its product."""
         mode = None if torch.compiler.is_compiling() else self._active_mode()
         if mode is None:
             return forward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Reading a call of a function as a weight that is applied to an input."""
+"""Reading a call such as `F.linear` or `einsum` as a weight, an input and a linear map."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -145,7 +145,7 @@ class Product(NamedTuple):
     route: Callable[..., Tensor] | None = None  # this call's map, if the form is `Routed`
 
     def laid_out(self, run: Callable[[Tensor], Tensor]) -> Tensor:
-        """The function's result, from one that computes `form`."""
+        """The original function's result, given `run`, which applies the weight as `form` does."""
         output = run(self.inputs.mT if self.from_left else self.inputs)
         if isinstance(self.form, Dense) and self.weight.ndim == 1:
             return output.squeeze(-1)
@@ -155,7 +155,7 @@ class Product(NamedTuple):
 def weighted_products(
     func: Any, args: Any, kwargs: Any, origins: WeightOrigins
 ) -> Iterator[tuple[Product, WeightOrigin, bool]]:
-    """Also the weight's origin, and whether the other operand is sure to be an input."""
+    """Each way to read a call as weight times input, with the origin and whether it is sure."""
     reader = _READERS.get(func)
     if reader is None and "grouped_mm" in function_name(func) and len(args) > 1:
         # Sorted rows, each stretch of them with a matrix of its own.

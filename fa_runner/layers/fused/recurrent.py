@@ -1,4 +1,4 @@
-"""`nn.LSTM`, `nn.GRU` and `nn.RNN`, unrolled so that hooks see every step."""
+"""PyTorch's LSTM, GRU and RNN and their cells, written out so that hooks see every step."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Opening up modules whose fused kernels hide their weights from hooks."""
+"""Replacing a fused kernel by the same arithmetic, done by modules that hooks can see."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -54,7 +54,7 @@ class UnfusedForward(ABC):
         self._computes = False
 
     def add_projection(self, weight: str, bias: str | None) -> Layer:
-        """A weight that is computed is left to interception, which sees its `F.linear`."""
+        """Adds a module for one weight. One that is computed is left to interception."""
         projection = self.projections[weight] = Projection(self.module, weight, bias)
         layer = Linear(f"{self.name}.{weight}".lstrip("."), projection)
         if is_parameter(self.module, weight):
@@ -106,7 +106,7 @@ class UnfusedForward(ABC):
 
     @abstractmethod
     def in_place_of(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The result, if this is the fused kernel's call that the base class makes. Else None."""
+        """The result of the unfused arithmetic, if `func` is this module's kernel, or None."""
 
 
 class _Rerouting(TorchFunctionMode):

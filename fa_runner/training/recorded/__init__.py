@@ -1,1 +1,1 @@
-"""The step with no Python in it, which can be compiled, captured, and batched over runs."""
+"""A step that is recorded once as a graph, for stacks, `compile` and long runs on a CPU."""

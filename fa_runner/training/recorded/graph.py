@@ -1,4 +1,11 @@
-"""Recording the tensor operations of a function, hooks and backward pass included."""
+"""Recording a step's gradients as a graph of tensor operations, and checking that graph.
+
+Hooks and autograd are Python, which can be neither batched over runs nor compiled whole. So one
+real step runs under `make_fx`, which notes every tensor operation of its forward and backward pass.
+For `h = relu(fc1(x))` under DFA the graph has addmm and relu, and later the mm of e with B; it has
+no hook. Weights, buffers and random draws then become its inputs, so that it serves any run of the
+same shape. What a graph cannot repeat raises `Unrecordable`, and that run takes the plain step.
+"""
 
 import contextlib
 import functools
@@ -39,6 +46,9 @@ class Draw:
     fill: Callable[..., Tensor]  # gives them, from an empty tensor and a generator
     like: Tensor
 
+    def drawn(self, device: torch.device, generator: Any = None) -> Tensor:
+        return self.fill(torch.empty_like(self.like, device=device), generator)
+
 
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
     """Runs the function once, with all its effects."""
@@ -51,7 +61,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
 
 
 def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> list[Draw]:
-    """Afterwards it takes (*state, *its inputs, *draws), and holds no tensor but literals."""
+    """Changes the graph to take (*state, *its inputs, *draws), and to hold only literal tensors."""
     graph, draws = module.graph, list[Draw]()
     with graph.inserting_before(next(iter(graph.nodes))):
         slots = {_place(t): graph.placeholder(f"state_{i}") for i, t in enumerate(state)}
@@ -91,7 +101,7 @@ def has_fused_attention(module: fx.GraphModule) -> bool:
 
 
 def free_of_layouts(module: fx.GraphModule) -> fx.GraphModule:
-    """With an axis for the runs in front, tensors lie otherwise in memory than when recorded."""
+    """Removes what depends on memory layout, which a stack's extra first axis changes."""
     for node in module.graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
@@ -103,7 +113,7 @@ def free_of_layouts(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def without_idle_calls(module: fx.GraphModule) -> fx.GraphModule:
-    """Batching leaves many views that change nothing, and constants that are made in each step."""
+    """Removes views that change nothing, and makes constants once instead of in each step."""
     for node in list(module.graph.nodes):
         if node.target in _VIEWS and node.meta["val"].shape == node.args[0].meta["val"].shape:
             node.replace_all_uses_with(node.args[0])
@@ -156,7 +166,7 @@ def _dropped(inputs: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
 
 
 def _draws_inside(node: fx.Node) -> bool:
-    """Fused attention and recurrence draw only if they have dropout."""
+    """Whether a kernel draws random numbers. Attention and recurrence do only with dropout."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     names = argument_names(node.target)
@@ -200,7 +210,7 @@ def state_of(parts: Assembly) -> list[Tensor]:
 
 
 def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
-    """Leaves the run as it was."""
+    """Records and checks one step's gradients, and leaves the run as it was."""
     parts, state = step.parts, state_of(step.parts)
     if world_size() > 1:
         raise Unrecordable("torchrun spreads each run over its ranks")
@@ -279,7 +289,7 @@ def _require_same_results(
 ) -> None:
     state = state_of(parts)
     with preserved(state), global_streams_restored(parts.device):
-        draws = [d.fill(torch.empty_like(d.like, device=parts.device), None) for d in graph.draws]
+        draws = [draw.drawn(parts.device) for draw in graph.draws]
         found = graph.module(*state, batch.inputs, batch.targets, *draws)
     # A GPU may sum in another order each time, which moves a result by a unit of its precision.
     tolerance = 4 * torch.finfo(torch.bfloat16).eps if parts.bf16 else 1e-3

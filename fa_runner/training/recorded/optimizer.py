@@ -1,4 +1,9 @@
-"""The optimizers' updates with the rate as a tensor, on the state that PyTorch's own keep."""
+"""The optimizer's part of a recorded step.
+
+The tensors of a stack's runs are joined along a new first axis. Each run keeps views of them, so it
+is evaluated and saved as usual. PyTorch's own optimizer then steps the joined tensors. Under
+`compile` the rate has to be a tensor, so the updates are written out here.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""The step of one run, or of several at once, from the recorded graph of the first."""
+"""Running a recorded step: for several runs at once, compiled, or replayed as it is.
+
+`graph.py` records the first run's gradients. For a stack of 8, `torch.vmap` turns its products of
+(batch, n) by (n, m) into ones of (8, batch, n) by (8, n, m). With `compile`, the update joins the
+graph, and Inductor compiles both. The host only prepares the batch, the random draws and the rate.
+"""
 
 import itertools
 import warnings
@@ -14,17 +19,8 @@ from fa_runner.config.settings import Settings
 from fa_runner.errors import first_line
 from fa_runner.models.sequential import Chain
 from fa_runner.torch_compat import compile_graph
-from fa_runner.training.recorded.graph import (
-    GradientGraph,
-    Unrecordable,
-    free_of_layouts,
-    has_fused_attention,
-    preserved,
-    record,
-    record_gradients,
-    state_of,
-    without_idle_calls,
-)
+from fa_runner.training.recorded import graph as graphs
+from fa_runner.training.recorded.graph import GradientGraph, Unrecordable
 from fa_runner.training.recorded.optimizer import JointState, update_of
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
@@ -34,7 +30,7 @@ _COMPILED: dict[Any, Program] = {}
 
 
 def compiled(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Program:
-    """Weights and rates are inputs, so runs that differ in seed or rate have the same code."""
+    """The compiled graph, from a cache. Runs that differ only in seed or rate share it."""
     literals = [getattr(module, n.target).tolist() for n in module.graph.find_nodes(op="get_attr")]
     forms = [(t.shape, t.stride(), t.dtype, t.device) for t in inputs]
     modes = torch.get_num_threads(), torch.get_float32_matmul_precision()
@@ -49,7 +45,7 @@ class Captured:
 
     def __init__(self, program: Program, state: Sequence[Tensor], rest: Sequence[Tensor]) -> None:
         self._rest, self._graph = [tensor.clone() for tensor in rest], torch.cuda.CUDAGraph()
-        with preserved(state):
+        with graphs.preserved(state):
             # Kernels are chosen and memory is pooled in the first calls, which cannot be captured.
             side = torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
@@ -81,10 +77,10 @@ class RecordedStep:
             raise Unrecordable(cause)
         if settings.precision == "tf32" and first.parts.rule.owns_pass:
             raise Unrecordable("a recording would use TF32 in the passes that have to do without")
-        traced = [record_gradients(first, example) for example in examples]
-        if self._runs > 1 and has_fused_attention(traced[0].module):
+        traced = [graphs.record_gradients(first, example) for example in examples]
+        if self._runs > 1 and graphs.has_fused_attention(traced[0].module):
             with sdpa_kernel(SDPBackend.MATH):  # since the fused kernels cannot be batched
-                traced = [record_gradients(first, example) for example in examples]
+                traced = [graphs.record_gradients(first, example) for example in examples]
         self.state = JointState([step.parts for step in steps], traced[0].trained)
         self._optimizer = None if settings.compile else self.state.optimizer([s.lr for s in steps])
         self._steps = self.state.steps()
@@ -123,9 +119,7 @@ class RecordedStep:
         else:
             prepared = [torch.stack([batch[part] for batch in batches]) for part in (0, 1)]  # type: ignore[misc]
         for draw in graph.draws:
-            each = [
-                draw.fill(torch.empty_like(draw.like, device=self._device), g) for g in generators
-            ]
+            each = [draw.drawn(self._device, generator) for generator in generators]
             prepared.append(each[0] if self._runs == 1 else torch.stack(each))
         if not self._optimizer:
             corrections = self.state.update.corrections(
@@ -145,17 +139,17 @@ class RecordedStep:
         held, rest = self._held, self._prepared(graph, [example] * self._runs, spare)
         function: Any = graph.module if self._optimizer else self._whole_step(graph)
         if self._runs > 1:
-            free_of_layouts(graph.module)
+            graphs.free_of_layouts(graph.module)
             function = torch.vmap(function)
         try:
-            with preserved(held), warnings.catch_warnings():
+            with graphs.preserved(held), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                module = record(function, [*held, *rest])
+                module = graphs.record(function, [*held, *rest])
         except RuntimeError as error:
             raise Unrecordable(f"it cannot be batched ({first_line(error)[:100]})") from error
         # An epoch's short last batch is not worth a compilation of its own.
         if not (settings.compile and usual):
-            return without_idle_calls(module).forward
+            return graphs.without_idle_calls(module).forward
         program = compiled(module, [*held, *rest])
         return Captured(program, held, rest) if settings.cuda_graphs else program
 
@@ -181,31 +175,27 @@ LEAST_STEPS = 2000  # recording takes as long as it saves in about a thousand
 
 
 def replay_pays(settings: Settings, step: Step, steps: int) -> bool:
-    """Unasked, only our own code is recorded, and only where that keeps every bit."""
+    """Whether to replay a step unasked: only our own code, and only where that keeps every bit."""
     parts = step.parts
     named = (targets_in(settings.plain[group]) for group in ("model", "mode", "loss"))
     ours = all(name.startswith("fa_runner.") for names in named for name in names)
-    return (
-        ours
-        and isinstance(parts.model, Chain)
-        and parts.device.type == "cpu"
-        and steps >= LEAST_STEPS
-    )
+    is_chain = isinstance(parts.model, Chain)
+    return ours and is_chain and parts.device.type == "cpu" and steps >= LEAST_STEPS
 
 
-class ReplayedStep:
-    def __init__(self, step: Step, examples: Sequence[StepInput]) -> None:
-        self._step, self._state = step, state_of(step.parts)
-        self._graphs = {len(batch.targets): record_gradients(step, batch) for batch in examples}
-        self._values = [tensor.detach() for tensor in self._state]
+def replayed(step: Step, examples: Sequence[StepInput]) -> Callable[[StepInput], Sums]:
+    """The step with its gradients from a recording. Its own optimizer keeps every bit."""
+    state, device = graphs.state_of(step.parts), step.parts.device
+    recorded = {len(batch.targets): graphs.record_gradients(step, batch) for batch in examples}
+    values = [tensor.detach() for tensor in state]
 
-    def __call__(self, batch: StepInput) -> Sums:
-        graph, device = self._graphs[batch.targets.shape[0]], self._step.parts.device
-        draws = [
-            draw.fill(torch.empty_like(draw.like, device=device), None) for draw in graph.draws
-        ]
-        results = graph.module.forward(*self._values, batch.inputs, batch.targets, *draws)
+    def replay(batch: StepInput) -> Sums:
+        graph = recorded[batch.targets.shape[0]]
+        draws = [draw.drawn(device) for draw in graph.draws]
+        results = graph.module.forward(*values, batch.inputs, batch.targets, *draws)
         for place, gradient in zip(graph.trained, results, strict=False):
-            self._state[place].grad = gradient
-        self._step.update(batch.lr)
+            state[place].grad = gradient
+        step.update(batch.lr)
         return graph.sums_in(results)
+
+    return replay

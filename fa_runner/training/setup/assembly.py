@@ -21,18 +21,10 @@ from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.streams import global_streams_restored
+from fa_runner.training.setup import memory
 from fa_runner.training.setup.data import build_augmentation
 from fa_runner.training.setup.init_from import StartingPoint, load_scored_state
-from fa_runner.training.setup.memory import (
-    Activations,
-    Budget,
-    NothingAllocated,
-    bytes_of,
-    feedback_bytes,
-    measure_activations,
-)
-from fa_runner.training.setup.model import build_model, sizes_in, weightless_model
-from fa_runner.training.setup.optimizer import build_optimizer
+from fa_runner.training.setup.model import build_model, build_optimizer, sizes_in, weightless_model
 from fa_runner.training.tasks import Task, choose_task
 
 
@@ -48,7 +40,7 @@ class Assembly:
     augmentation: Augmentation
     device: torch.device
     bf16: bool
-    activations: Activations
+    activations: memory.Activations
     spare_bytes: float
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
@@ -74,13 +66,13 @@ class Assembly:
 
 
 def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
-    start, budget = StartingPoint.of(settings), Budget(settings)
+    start, budget = StartingPoint.of(settings), memory.Budget(settings)
     data, notes = start.prepared(data, settings) if start else (data, [])
     task, recipe = choose_task(settings, data, device), _recipe(settings, data, start)
     if not budget.is_a_gpus:  # what does not fit there stays on the host
         budget.count("the data", data.held_bytes)
     weightless = weightless_model(settings, **sizes_in(recipe))
-    weights = bytes_of(weightless.parameters()) if weightless else 0
+    weights = memory.bytes_of(weightless.parameters()) if weightless else 0
     budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
 
     splits = data.split(settings.seed, device)
@@ -90,7 +82,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     # Batch and time are told apart by their lengths.
     example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
     model.to(device).train()
-    activations = measure_activations(model, example)
+    activations = memory.measure_activations(model, example)
     batch_size = min(settings.batch_size, len(splits.train))
     budget.count("the activations of batch_size samples", batch_size * activations.total)
     # If a matrix from the output to every unit might not fit, first see what the rule would draw.
@@ -104,7 +96,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         splits = splits.with_amounts(rule.output_shape[1:])
     if start and not settings.epochs and rule.has_own_prediction:
         load_scored_state(rule, start.checkpoint)
-    budget.count("the feedback", feedback_bytes(rule))
+    budget.count("the feedback", memory.feedback_bytes(rule))
     for what, size in rule.working_memory(len(splits.train)).items():
         budget.count(what, size)
     if task.own_metric:
@@ -161,11 +153,11 @@ def _recipe(settings: Settings, data: Data, start: StartingPoint | None) -> dict
 
 
 def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> int:
-    """0 for a model that cannot run without values. What is truly wrong, the real one shows."""
+    """The feedback's size, from attaching to a model without memory. 0 if that cannot run."""
     with contextlib.suppress(Exception), global_streams_restored(example.device):
-        with NothingAllocated():
+        with memory.NothingAllocated():
             rule = attach_rule(settings, model, example.to("meta"), task)
-        size = feedback_bytes(rule)
+        size = memory.feedback_bytes(rule)
         rule.remove()
         return size
     return 0

@@ -97,7 +97,7 @@ class StartingPoint:
         return (old["fingerprint"], old["split"]) == (data.fingerprint, data.split_digest)
 
     def _has_inputs_of(self, data: Data) -> bool:
-        """Bytes and floats are in different units, so one's scaling cannot serve the other."""
+        """Whether that run's scaling suits this data. Bytes and floats differ in units."""
         old = self.checkpoint
         alike = old["stored_as"] in (None, data.stored_as)
         return alike and len(old["input_factor"]) == len(data.scaling.factor)
@@ -150,7 +150,7 @@ class StartingPoint:
         }
 
     def _require_same_settings(self, settings: Settings, data: Data) -> None:
-        """Another activation would take the weights without complaint."""
+        """Refuses other options for the model, since the weights fit any activation."""
         old, new = (flatten(c) for c in (self.checkpoint["config"], settings.plain))
         scaled = [bool(config["dataset.standardize"]) for config in (old, new)]
         keys = ["dataset.whiten_patches", *["dataset.standardize"] * (scaled[0] != scaled[1])]

@@ -1,4 +1,4 @@
-"""The memory that a job may use, and refusing one that would need more."""
+"""Estimating the memory that a job needs, and refusing one that cannot fit."""
 
 import contextlib
 import math

@@ -12,7 +12,7 @@ from loops import loop_of, settings_for
 from nets import assert_same
 from torch import nn
 
-from fa_runner.config.schema import checked
+from fa_runner.config.settings import checked
 from fa_runner.training.recorded.graph import Unrecordable, _draws_inside
 from fa_runner.training.stack import RunStack
 

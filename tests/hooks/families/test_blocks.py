@@ -92,7 +92,7 @@ def test_chained_blocks_equal_the_model_for_any_batch_in_training_and_evaluation
 
 @pytest.mark.parametrize("inner", ["BP", "FA"])
 def test_chained_blocks_give_the_hooks_gradients(case, inner, monkeypatch):
-    from fa_runner.hooks.families.direct import DirectFamily
+    from fa_runner.hooks.families.tapped import DirectFamily
 
     signals, send = {}, DirectFamily._send
     monkeypatch.setattr(
@@ -173,6 +173,15 @@ def test_no_gradient_passes_from_block_to_block():
     _, rule = with_blocks(lambda n, x: n.backward(chained(n, x)[-1].sum()), model, inner="BP")
     assert [layer.weight.grad is None for layer in model[::2]] == [True, True, False]
     assert [wire.signal for wire in rule.wiring] == ["no signal", "no signal", "true gradient"]
+
+
+def test_a_signal_for_a_block_that_has_run_twice_is_refused():
+    def twice(network, x):
+        h, _ = network.blocks[0](x), network.blocks[0](-x)
+        network.backward(torch.zeros(()), {"1": h.detach()})
+
+    with pytest.raises(fa_runner.SetupError, match="has run twice"):
+        with_blocks(twice, mlp())
 
 
 class Sign(torch.autograd.Function):

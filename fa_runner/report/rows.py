@@ -1,0 +1,271 @@
+"""A table's rows: runs averaged over their seeds, and the setting that validation chooses."""
+
+import math
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fa_runner.store.format import R2, Metric, Scoring, mean_angle
+from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
+
+Item = TypeVar("Item")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    deviation: float | None  # of the sample; one value has none
+    least: float
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+        known = [value for value in values if value is not None]
+        if not known:
+            return None
+        deviation = statistics.stdev(known) if len(known) > 1 else None
+        return cls(statistics.fmean(known), deviation, min(known))
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float
+    deviation: float | None = None
+    half_width: float | None = None  # of the 95% interval
+
+
+@dataclass(eq=False)
+class Group:
+    runs: list[Run]  # one for each seed
+    folders: frozenset[Path] = frozenset()  # those of repeated runs too
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    @property
+    def mode(self) -> str:
+        return self.settings["mode.name"]
+
+    @cached_property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def scoring(self) -> Scoring:
+        return (self.finished or self.runs)[0].scoring
+
+    @property
+    def metric(self) -> Metric:
+        return self.scoring.score
+
+    @property
+    def seeds(self) -> frozenset[tuple[int, int]]:
+        return frozenset(run.seeds for run in self.runs)
+
+    def on(self, seeds: frozenset[tuple[int, int]]) -> "Group":
+        """Only the runs with these seeds, if it has any."""
+        return Group([run for run in self.runs if run.seeds in seeds] or self.runs)
+
+    def shown(self, key: str) -> str:
+        if key == "data":
+            return f"{self.runs[0].result['data']['source']} ({self.settings[key][:6]})"
+        value = self.settings.get(key, "")
+        if key.endswith(("._code_", "._split_")):
+            return value if value == "unknown" else value[:6]
+        if value is None or isinstance(value, bool):
+            return {None: "null", True: "true", False: "false"}[value]
+        return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+    def score(self, split: str) -> Spread | None:
+        return Spread.of(run.score(split) for run in self.finished)
+
+    def angle(self, kind: str) -> Spread | None:
+        results = (run.result for run in self.finished)
+        return Spread.of(mean_angle(r["angles"], r["output_layers"], kind) for r in results)
+
+    def figure(self, key: str) -> Spread | None:
+        return Spread.of(run.result.get(key) for run in self.finished)
+
+    def difference_from(self, other: "Group") -> Difference | None:
+        """Paired by seed, which fixes the weights, the split and the order; Student's t."""
+        mine, theirs = self._score_by_seed(), other._score_by_seed()
+        gaps = [score - theirs[seed] for seed, score in mine.items() if seed in theirs]
+        spread = Spread.of(gaps)
+        if spread is None or spread.deviation is None:
+            return Difference(spread.mean) if spread else None
+        from scipy.special import stdtrit
+
+        quantile = float(stdtrit(len(gaps) - 1, 0.975))
+        half_width = quantile * spread.deviation / math.sqrt(len(gaps))
+        return Difference(spread.mean, spread.deviation, half_width)
+
+    def _score_by_seed(self) -> dict[int, float]:
+        """Runs that differ only in their feedback's seed share a baseline, so they count once."""
+        return {
+            alike[0].seed: spread.mean
+            for alike in grouped(self.finished, lambda run: run.seed)
+            if (spread := Spread.of(run.score("test") for run in alike))
+        }
+
+
+def varies(key: str, groups: Iterable[Group]) -> bool:
+    """Whether the groups differ in this key, leaving out those on which it has no effect."""
+    if key.startswith("mode."):
+        groups = (group for group in groups if key not in group.runs[0].no_effect)
+    return len({group.settings.get(key) for group in groups}) > 1
+
+
+def follows(owners: Sequence[str], key: str, groups: Iterable[Group]) -> bool:
+    """Whether groups that agree in the owners also agree in the key."""
+    alike = grouped(groups, lambda group: tuple(group.settings.get(owner) for owner in owners))
+    return not any(varies(key, members) for members in alike)
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Of a run that was repeated, the last one that finished counts."""
+    groups = []
+    for alike in grouped(runs, lambda run: frozenset(run.settings.items())):
+        by_seed = grouped(sorted(alike, key=lambda run: run.seeds), lambda run: run.seeds)
+        folders = frozenset(run.folder.resolve() for run in alike)
+        groups.append(Group([max(repeats, key=_preference) for repeats in by_seed], folders))
+    return groups
+
+
+def _preference(run: Run) -> tuple[bool, bool, str]:
+    return run.status == "finished", run.status == "diverged", run.result.get("ended") or ""
+
+
+CHOICES = tuple(
+    f"{g}.name" for g in ("dataset", "model", "preconditioner", "optimizer", "scheduler")
+)
+_EDGE = 0.1  # the share of a range, at each end, where a better value may lie outside it
+Searched = tuple[Search, list[Group | None]]  # with the group of each trial
+
+
+@dataclass
+class Row:
+    group: Group
+    rivals: list[Group]  # every setting that it was chosen from, itself included
+    searches: list[Search] = field(default_factory=list)
+    winner: Trial | None = None
+    outsiders: int = 0  # settings that were run beside its searches
+    versus_backprop: Difference | None = None
+
+    @property
+    def trials(self) -> int:
+        return sum(len(search.trials) for search in self.searches)
+
+    @property
+    def shared_seeds(self) -> frozenset[tuple[int, int]]:
+        return frozenset.intersection(*(rival.seeds for rival in self.rivals))
+
+
+def choose_rows(
+    groups: list[Group], tunable: set[str], searches: Sequence[Search]
+) -> tuple[list[Row], list[str]]:
+    def fixed(group: Group) -> frozenset[tuple[str, Any]]:
+        return frozenset(item for item in group.settings.items() if item[0] not in tunable)
+
+    rows, notes = [], []
+    by_folder = {folder: group for group in groups for folder in group.folders}
+    located = [
+        (search, [by_folder.get(search.folder_of(trial).resolve()) for trial in search.trials])
+        for search in searches
+        if tunable >= set(search.keys)
+    ]
+    for family in grouped(groups, fixed):
+        scored = [group for group in family if group.finished]
+        if searched := _searched(family, located):
+            rows.append(searched)
+        elif len(family) > 1 and scored and not any(group.score("val") for group in scored):
+            notes.append("Runs with val_fraction=0 cannot be tuned, so each setting has a row.")
+            rows += [Row(group, [group]) for group in family]
+        else:
+            rows.append(Row(_best(family), family))
+    return rows, notes
+
+
+def _searched(family: list[Group], searches: list[Searched]) -> Row | None:
+    """The row of a search, whose winner stands whatever became of its other seeds."""
+    members = set(family)
+    # By name, since a copy of a sweep is no second search.
+    own = {s.path.name: (s, tried) for s, tried in searches if members.intersection(tried)}
+    if not own:
+        return None
+    rivals = list({g: None for _, tried in own.values() for g in tried if g and g in members})
+    winners = {
+        group: search.trials[search.winner]
+        for search, tried in own.values()
+        if search.winner is not None and (group := tried[search.winner])
+    }
+    best = _best(list(winners) or rivals)
+    records = [search for search, _ in own.values()]
+    return Row(best, rivals, records, winners.get(best), len(family) - len(rivals))
+
+
+def _best(family: list[Group]) -> Group:
+    """Judged on the seeds that all share, so that no setting wins by a lucky one."""
+    shared = frozenset.intersection(*(group.seeds for group in family))
+    by_r2 = need_r2([run for group in family for run in group.finished])
+
+    def merit(group: Group) -> tuple[bool, bool, float, int]:
+        metric = R2 if by_r2 else group.metric
+        score = group.on(shared).figure(f"val_{metric.name}")
+        value = 0.0 if score is None else metric.merit(score.mean)
+        # A setting that diverged on one seed is not rescued by its mean over the others.
+        return score is not None, len(group.finished) == len(group.runs), value, len(group.runs)
+
+    return max(family, key=merit)
+
+
+def warnings_about(row: Row, tuned: Sequence[str]) -> list[str]:
+    return _about_search(row) if row.searches else _about_grid(row, tuned)
+
+
+def _about_search(row: Row) -> list[str]:
+    warnings = []
+    if row.trials < (budget := sum(search.budget for search in row.searches)):
+        warnings.append(f"its search has done {row.trials} of {budget} trials.")
+    if row.outsiders:
+        warnings.append(f"settings that its search did not try are left out ({row.outsiders}).")
+    for key, value in row.winner.values.items() if row.winner else ():
+        ranges = [search.ranges[key] for search in row.searches if key in search.ranges]
+        whole = Range(
+            min(r.low for r in ranges), max(r.high for r in ranges), all(r.log for r in ranges)
+        )
+        if not _EDGE < whole.position(value) < 1 - _EDGE:
+            side = "lower" if whole.position(value) < 0.5 else "upper"
+            warnings.append(
+                f"the best {key}, {value:g}, lies at the {side} edge of its range, {whole}. "
+                "Widen the range."
+            )
+    return warnings
+
+
+def _about_grid(row: Row, tuned: Sequence[str]) -> list[str]:
+    warnings = []
+    if len({rival.seeds for rival in row.rivals}) > 1:
+        warnings.append("its settings were not run on the same seeds.")
+    # Another optimizer's rate is no part of this one's grid.
+    grid = [r for r in row.rivals if not any(varies(name, [r, row.group]) for name in CHOICES)]
+    for key in tuned:
+        values: set[Any] = {rival.settings.get(key) for rival in grid}
+        best = row.group.settings.get(key)
+        numeric = len(values) > 1 and all(type(value) in (int, float) for value in values)
+        if numeric and row.group.finished and best in (min(values), max(values)):
+            side = "lowest" if best == min(values) else "highest"
+            warnings.append(
+                f"the best {key}, {row.group.shown(key)}, is the {side} that was tried. "
+                "Widen the grid."
+            )
+    return warnings
