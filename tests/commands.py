@@ -29,12 +29,14 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 class Process:
     """fa-run in a process of its own. Where that can be forked, it has nothing to import."""
 
-    def __init__(self, *arguments, **environment):
+    def __init__(self, *arguments, figures=False, **environment):
         self._logs = Path(tempfile.mkdtemp(dir="."))
         # OpenMP hangs in a child that is forked after it has started threads.
         forks = sys.platform == "linux" and os.environ.get("OMP_NUM_THREADS") == "1"
         context = multiprocessing.get_context("fork" if forks else "spawn")
-        self._process = context.Process(target=_main, args=(arguments, environment, self._logs))
+        self._process = context.Process(
+            target=_main, args=(arguments, figures, environment, self._logs)
+        )
         self._process.start()
 
     def wait(self):
@@ -44,12 +46,13 @@ class Process:
         return Outcome(self._process.exitcode, *printed, None)
 
 
-def _main(arguments, environment, logs):
+def _main(arguments, figures, environment, logs):
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in ("stdout", "stderr"):
         setattr(sys, name, (logs / name).open("w", encoding="utf-8"))
-    publish.charts = lambda comparison: []
+    if not figures:
+        publish.charts = lambda comparison: []
     sys.exit(main(arguments))
 
 

@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+import quick_hydra
 import torch
 from hypothesis import settings
 
@@ -15,6 +16,7 @@ os.environ.update(WANDB_ERROR_REPORTING="false", NETRC=os.devnull, HF_HUB_OFFLIN
 
 # Composing configs makes many objects, and each full collection walks all that torch has imported.
 gc.set_threshold(50_000, 20, 100)
+quick_hydra.install()
 
 
 def pytest_collection_modifyitems(items):

@@ -2,14 +2,13 @@
 
 import csv
 import json
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics, read_results
+from commands import QUICK, USER_CONF, Process, read_checkpoint, read_metrics, read_results
 from loops import settings_for
 from nets import MODES, assert_same
 from sklearn.datasets import load_digits
@@ -28,14 +27,14 @@ def options(group):
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
-def test_the_installed_command_ends_with_a_tuned_table_and_a_report(tmp_path):
+def test_a_sweep_ends_with_a_tuned_table_and_a_report(tmp_path, monkeypatch):
     sweep = ["mode=bp,FA,dfa,DRTP", "-m", "lr=3e-4,1e-2,3e-3", "seed=0,1", SMALL, *QUICK]
-    done = subprocess.run(
-        [FA_RUN, *sweep], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    monkeypatch.chdir(tmp_path)
+    done = Process(*sweep, figures=True).wait()
+    assert done.status == 0, done.err
     (folder,) = (tmp_path / "outputs").iterdir()
-    assert done.stdout.index("DFA at tap act1") < done.stdout.index("vs BP")
-    assert "\x1b" not in done.stdout
+    assert done.out.index("DFA at tap act1") < done.out.index("vs BP")
+    assert "\x1b" not in done.out
     results = read_results(folder)
     rows = list(csv.DictReader((folder / "comparison.csv").open(encoding="utf-8")))
     assert [row["mode"] for row in rows] == ["BP", "FA", "DFA", "DRTP"]
