@@ -10,27 +10,17 @@ from pathlib import Path
 
 import omegaconf.base
 from hydra._internal import config_loader_impl as loader
-from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.defaults_list import Overrides
 
 ROOT = Path(__file__).parents[1]
 _create = loader.create_defaults_list
 _compose = loader.ConfigLoaderImpl._compose_config_from_defaults_list
-_load = ConfigRepository.load_config
-_lists, _configs, _files = {}, {}, {}
+_lists, _configs = {}, {}
 
 
 def _fixed_folders(repo):
     folders = tuple(it.path for it in repo.get_sources() if it.scheme() in ("yaml", "file"))
     return folders if all(Path(folder).is_relative_to(ROOT) for folder in folders) else None
-
-
-def _loaded(repo, config_path):
-    if not (folders := _fixed_folders(repo)):
-        return _load(repo, config_path)
-    if (folders, config_path) not in _files:
-        _files[folders, config_path] = _load(repo, config_path)
-    return _files[folders, config_path]
 
 
 def _defaults_list(repo, overrides_list, **options):
@@ -54,7 +44,6 @@ def _composed(self, defaults, repo):
 
 
 def install():
-    ConfigRepository.load_config = _loaded
     loader.create_defaults_list = _defaults_list
     loader.ConfigLoaderImpl._compose_config_from_defaults_list = _composed
     omegaconf.base.parse = functools.cache(omegaconf.base.parse)
