@@ -15,16 +15,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fa_runner.config import overrides as typed_overrides
 from fa_runner.config.hydra_compat import Hydra, each_combination
-from fa_runner.config.overrides import (
-    Interval,
-    NoSuchOption,
-    compose,
-    normalised,
-    only_where_it_applies,
-    parsed,
-    quoted,
-)
+from fa_runner.config.overrides import Interval, NoSuchOption, compose, parsed, quoted
 from fa_runner.config.resolve import plain_config, register_resolvers
 from fa_runner.config.settings import require_tunable
 from fa_runner.errors import SetupError, first_line
@@ -132,7 +125,7 @@ class Sweep:
 
 def plan_sweep(hydra: Hydra, arguments: Sequence[str], multirun: bool, new_folder: str) -> Sweep:
     register_resolvers()
-    overrides = [normalised(hydra, argument, multirun) for argument in arguments]
+    overrides = [typed_overrides.normalised(hydra, argument, multirun) for argument in arguments]
     if multirun:
         return _plan_leniently(hydra, overrides, new_folder)
     master = _master(hydra, overrides)
@@ -148,7 +141,7 @@ def _plan_leniently(hydra: Hydra, overrides: list[str], new_folder: str) -> Swee
     except NoSuchOption as error:
         if not any(override.startswith(f"{error.key}=") for override in overrides):
             raise
-        narrowed = only_where_it_applies(hydra, overrides, error.key)
+        narrowed = typed_overrides.only_where_it_applies(hydra, overrides, error.key)
         sweep = _plan_leniently(hydra, narrowed, new_folder)
         if not any(error.key in flatten(job.config) for job in sweep.jobs):
             raise

@@ -73,19 +73,24 @@ class _Step:
     results: list[_Value] = field(default_factory=list)
     answer: Any = None  # of a reader
 
+    def __post_init__(self) -> None:
+        args, kwargs = self.arguments
+        self._is_plain = not kwargs and all(isinstance(item, _Value) for item in args)
+
     def run(self, values: dict[_Value, Tensor]) -> bool:
         """Whether the results have the recorded shapes, and a reader the recorded answer."""
-        args, kwargs = _filled(self.arguments, values)
-        if self.modes:
+        if self._is_plain and not self.modes:  # the usual case, which has to be quick
+            result = self.function(*[values[value] for value in self.reads])
+        else:
             with ExitStack() as modes:
                 for mode in self.modes:
                     modes.enter_context(mode())
+                args, kwargs = _mapped(partial(_tensor_for, values), self.arguments)
                 result = self.function(*args, **kwargs)
-        else:
-            result = self.function(*args, **kwargs)
         found = [result] if isinstance(result, Tensor) else list(calls.tensors_in(result))
-        values.update(zip(self.results, found, strict=False))
-        alike = [tensor.shape for tensor in found] == [value.shape for value in self.results]
+        alike = len(found) == len(self.results)
+        for value, tensor in zip(self.results, found, strict=False):
+            values[value], alike = tensor, alike and tensor.shape == value.shape
         return alike and (self.answer is None or np.array_equal(result, self.answer))
 
 
@@ -306,10 +311,7 @@ def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
     return change(item)
 
 
-def _filled(arguments: Any, values: dict[_Value, Tensor]) -> Any:
-    def fill(item: Any) -> Any:
-        if isinstance(item, _Buffer):
-            return item.table[item.name]
-        return values[item] if isinstance(item, _Value) else item
-
-    return _mapped(fill, arguments)
+def _tensor_for(values: dict[_Value, Tensor], item: Any) -> Any:
+    if isinstance(item, _Buffer):
+        return item.table[item.name]
+    return values[item] if isinstance(item, _Value) else item

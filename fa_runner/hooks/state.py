@@ -50,6 +50,9 @@ class Phase(Enum):
     PAUSED = auto()  # `rule.paused()`: every layer gets backprop's gradient
 
 
+_WITHOUT_HOOKS = (Phase.OBSERVING, Phase.PAUSED)
+
+
 @dataclass
 class Pass:
     """A call of the model. Its backward pass reads this too."""
@@ -70,7 +73,7 @@ class PassState:
 
     @property
     def paused(self) -> bool:
-        return self.phase is Phase.PAUSED or self.phase is Phase.OBSERVING
+        return self.phase in _WITHOUT_HOOKS
 
     @property
     def in_forward(self) -> bool:
@@ -83,7 +86,7 @@ class PassState:
     @property
     def active(self) -> bool:
         """Whether autograd is building a graph whose gradients the rule has to give."""
-        if self.paused or not torch.is_grad_enabled():
+        if self.phase in _WITHOUT_HOOKS or not torch.is_grad_enabled():
             return False
         return not (torch_compat.in_transform() or torch_compat.in_export())
 

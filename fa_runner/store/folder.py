@@ -15,15 +15,8 @@ from filelock import FileLock, Timeout
 
 from fa_runner.errors import SetupError, first_line
 from fa_runner.files import replacing, write_text
-from fa_runner.store.format import (
-    CHECKPOINT,
-    CONFIG,
-    FORMAT,
-    METRICS,
-    RESULT,
-    require_format,
-    strict_json,
-)
+from fa_runner.store import format as run_format
+from fa_runner.store.format import CHECKPOINT, CONFIG, METRICS, RESULT, strict_json
 from fa_runner.store.migrate import migrated_checkpoint
 from fa_runner.store.runs import earlier_result, read_metrics
 
@@ -35,7 +28,7 @@ class Damaged(ValueError):
 def serialised(state: Mapping[str, Any]) -> memoryview:
     """In memory first, because torch reports a full disk as an obscure RuntimeError."""
     buffer = io.BytesIO()
-    torch.save({"format": FORMAT, **state}, buffer)
+    torch.save({"format": run_format.FORMAT, **state}, buffer)
     return buffer.getbuffer()
 
 
@@ -48,7 +41,7 @@ def load_verified(path: Path) -> dict[str, Any]:
                     raise ValueError(f"{member} does not match its checksum")
             file.seek(0)
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-            require_format(checkpoint, path)
+            run_format.require_format(checkpoint, path)
         except SetupError:
             raise
         except (
