@@ -34,12 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     paper.add_argument(
         "--rows", metavar="KEYS", type=_keys, help="the keys that go down (default: mode)"
     )
-    paper.add_argument(
-        "--columns",
-        metavar="KEYS",
-        type=_keys,
-        help="the keys that go across (default: dataset,model)",
-    )
+    across = "the keys that go across (default: dataset,model)"
+    paper.add_argument("--columns", metavar="KEYS", type=_keys, help=across)
     paper.add_argument(
         "--value",
         help="test_<metric>, val_<metric>, vs_bp, or gradient_angle, delta_angle, weight_angle or "

@@ -172,15 +172,9 @@ def _plan(
     if not multirun and choices["hydra/launcher"] != "basic":
         raise SetupError("A launcher runs only sweeps. Add -m.")
 
-    sweep = Sweep(
-        overrides,
-        multirun,
-        composer,
-        choices["hydra/launcher"],
-        master.hydra.launcher.get("n_jobs"),
-        needs_hydras_loop(master),
-        shared_environment(master),
-    )
+    launcher, workers = choices["hydra/launcher"], master.hydra.launcher.get("n_jobs")
+    through_hydra, environment = needs_hydras_loop(master), shared_environment(master)
+    sweep = Sweep(overrides, multirun, composer, launcher, workers, through_hydra, environment)
     if multirun:
         _expand(sweep, master)
     else:

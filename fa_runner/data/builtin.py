@@ -44,16 +44,10 @@ def synth_classification(train_samples: int = 25000, test_samples: int = 5000) -
     """Frenkel et al. 2019: ten classes, each of five clusters in 256 dimensions."""
     from sklearn.datasets import make_classification
 
-    inputs, labels = make_classification(
-        train_samples + test_samples,
-        n_features=256,
-        n_informative=128,
-        n_redundant=0,
-        n_classes=10,
-        n_clusters_per_class=5,
-        class_sep=4.5,
-        random_state=0,
-    )
+    features = {"n_features": 256, "n_informative": 128, "n_redundant": 0}
+    clusters = {"n_classes": 10, "n_clusters_per_class": 5, "class_sep": 4.5}
+    samples = train_samples + test_samples
+    inputs, labels = make_classification(samples, **features, **clusters, random_state=0)
     return _split(torch.tensor(inputs).float(), torch.tensor(labels).long(), train_samples, _TEN)
 
 

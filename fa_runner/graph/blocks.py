@@ -100,6 +100,7 @@ class Piece:
     def __init__(self, device: torch.device) -> None:
         self.name, self.steps = "output", list[_Step]()
         self.inputs: dict[_Value, Tensor] = {}  # as they were recorded
+        self.given: Any = None
         self.output: Any = None
         self.buffer_tables: dict[int, dict[str, Any]] = {}
         self.random_states = {it: it.get_state() for it in torch_generators(device)}
@@ -110,6 +111,7 @@ class Piece:
     def __call__(self, inputs: Any) -> Any:
         """The first piece takes the model's inputs, or the first of them."""
         values = self._first_inputs | self.inputs
+        inputs = {**self.given, **inputs} if isinstance(inputs, Mapping) else inputs
         for value, tensor in zip(self.inputs, calls.tensors_in(inputs), strict=False):
             if tensor.shape != value.shape:
                 raise SetupError(
@@ -156,8 +158,9 @@ class Cutter(TorchFunctionMode):
         """
         tables = (buffers(module) for module in self._model.modules())
         self._buffers = {id(t): _Buffer(table, k) for table in tables for k, t in table.items()}
+        torch.clear_autocast_cache()
         self._autocast, interception = self._autocast_now(), self._flow.interception
-        with ExitStack() as hooks, torch.inference_mode(False), torch.enable_grad():
+        with ExitStack() as hooks, torch.enable_grad():
             for handle in self._hooks(ports):
                 hooks.callback(handle.remove)
             interception.recorder = self._run_weight
@@ -283,7 +286,7 @@ class Cutter(TorchFunctionMode):
             self._values[tensor] = value = _Value(piece, tensor, None, follows_cut)
             piece.inputs[value] = tensor
         self._pieces.append(piece)
-        piece._first_inputs = self._pieces[0].inputs
+        piece.given, piece._first_inputs = inputs, self._pieces[0].inputs
         return inputs
 
     def _end(self, output: Any) -> None:

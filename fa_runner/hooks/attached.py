@@ -215,7 +215,7 @@ class AttachedRule:
         return self._families.main.predict(calls.caller(self.model), x)
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """OptimizerSync feedback and heads, which an optimizer has to step."""
+        """Learned feedback and heads, which an optimizer has to step."""
         self._families.follow_model()
         return iter(self._families.parameters().values())
 

@@ -59,7 +59,7 @@ class ModelChangeGuard:
     def end_pass(self, output: Any) -> None:
         called = self._state.latest.called
         if late := [ly for ly in self._unplanned if ly in called and ly.weight.requires_grad]:
-            reached = reached_parameters(output)
+            reached = _leaves(output)
             for layer in (layer for layer in late if layer.weight not in reached):
                 raise RuntimeError(
                     f"No signal reaches '{layer.name}', which the example did not use. Attach the "
@@ -73,14 +73,14 @@ class ModelChangeGuard:
         for layer in called:
             for parameter in layer.weight_parameters():
                 idle.pop(parameter, None)
-        for weight in reached_parameters(output) & idle.keys():
+        for weight in _leaves(output) & idle.keys():
             raise RuntimeError(
                 f"The weight of '{idle[weight]}' was used without calling that layer, so backprop "
                 f"would pass through it. {accept_backprop([idle[weight]])}."
             )
 
 
-def reached_parameters(output: Any) -> set[Tensor]:
+def _leaves(output: Any) -> set[Tensor]:
     seen: set[Any] = set()
     pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(output)]
     while pending:
@@ -179,7 +179,7 @@ class UnseenPassGuard:
         for node in (node for node in sources if hasattr(node, "variable")):
             weight = node.variable
             values[node] = _Value(frozenset([weight])) if weight in guarded else _CONSTANT
-        # Between compiled graphs a rule's own nodes are unmarked, and only a weight's use tells.
+        # Compiling hides who made a node, so then only a signal through a weight is proof.
         strict = not self._context.compiled
         for node in sorted(sources.keys() - values.keys(), key=torch_compat.serial_number):
             operands = [values.get(source, _CONSTANT) for source in sources[node]]

@@ -31,13 +31,8 @@ class Predictor(nn.Module):
         super().__init__()
         config, encoding = checkpoint["config"], checkpoint["encoding"]
         self.model, self.classes = model, checkpoint["classes"]
-        self.encode = Encoder(
-            config["dataset"],
-            tuple(checkpoint["input_shape"]),
-            Scaling.from_checkpoint(checkpoint),
-            encoding,
-            checkpoint["vocabulary"],
-        )
+        shape, scaling = tuple(checkpoint["input_shape"]), Scaling.from_checkpoint(checkpoint)
+        self.encode = Encoder(config["dataset"], shape, scaling, encoding, checkpoint["vocabulary"])
         self._task = _task_of(checkpoint)
 
     def forward(self, raw: Any) -> Tensor:

@@ -236,14 +236,10 @@ class Collector:
 
     def _send(self, seen: _Pass, output: Tensor, error: Tensor) -> None:
         diagonal = [block for block in self._structure.diagonal if block.parameter.requires_grad]
-        *gradients, _ = torch.autograd.grad(
-            output,
-            [*(block.parameter for block in diagonal), self._watcher.anchor],
-            (error / seen.per_example).to(output.dtype),
-            retain_graph=True,
-            allow_unused=True,
-        )
-        for block, gradient in zip(diagonal, gradients, strict=True):
+        wanted = [*(block.parameter for block in diagonal), self._watcher.anchor]
+        sent = (error / seen.per_example).to(output.dtype)
+        found = torch.autograd.grad(output, wanted, sent, retain_graph=True, allow_unused=True)
+        for block, gradient in zip(diagonal, found[:-1], strict=True):
             if gradient is not None:
                 # The errors are uncorrelated, so on average the sum's square is the sum of squares.
                 block.add(gradient, seen.per_example**2 * seen.mass)

@@ -27,7 +27,7 @@ class SeenSignals:
 
     own: set[Tensor] = field(default_factory=set)  # parameters that it has given a gradient itself
     by_autograd: set[Tensor] | None = None  # and those that `backward` has reached, once known
-    through_blocks: bool = False  # it has sent a gradient to the input of a block
+    through_blocks: set[str] = field(default_factory=set)  # taps that a block's gradient reaches
 
 
 def describe_wiring(model: nn.Module, plan: Plan, seen: SeenSignals) -> list[Wire]:
@@ -66,16 +66,18 @@ def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
     """What reaches each node's output."""
     tapped, cut = plan.tapped_nodes(), set(plan.cut_layers())
     inner = "backprop" if plan.assignment.inner.transports else plan.assignment.inner.name
-    through = f" (by {inner} through blocks)" * seen.through_blocks
     arriving: dict[Node, Signals] = {node: {} for node in plan.flow.nodes}
     for node in plan.flow.outputs:
-        arriving[node]["true gradient", ""] = None
+        arriving[node][
+            "true gradient" + " at the rule's states" * bool(seen.through_blocks), ""
+        ] = None
     for node in reversed(plan.flow.nodes):
         is_hidden = node.layer and node.name not in plan.output_layers
         if is_hidden and plan.assignment[node.name].per_layer:
             arriving[node] = {(f"{plan.assignment[node.name].name}'s own signal", ""): None}
         passed = arriving[node]
         if node in tapped:
+            through = f" (by {inner} through a block)" * (tapped[node].name in seen.through_blocks)
             passed = {(f"{plan.taps[tapped[node]].name}{through} at tap", tapped[node].name): None}
         elif node.layer in cut:
             passed = {}

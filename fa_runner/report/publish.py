@@ -39,13 +39,8 @@ def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) ->
         figures.append((chart.caption, base64.b64encode(files["png"]).decode()))
     header, rows = tables.text_table(comparison)
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True).render(
-        header=header,
-        rows=rows,
-        keys=len(comparison.columns),
-        caption=caption(comparison),
-        notes=notes(comparison),
-        figures=figures,
-    )
+    table = {"header": header, "rows": rows, "keys": len(comparison.columns)}
+    words = {"caption": caption(comparison), "notes": notes(comparison)}
+    page = jinja2.Template(template, autoescape=True).render(**table, **words, figures=figures)
     write_text(folder / "report.html", page)
     print(f"Tables, figures and report.html are in {folder}")

@@ -182,10 +182,15 @@ class Feedback(Channel):
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         super().load_state_dict(state)
-        for key, tensor in {"matrix": self.matrix, **self.state}.items():
-            if state[key].shape != tensor.shape:
-                raise SetupError(
-                    f"The saved feedback of '{self.name}' has shape {tuple(state[key].shape)}, "
-                    f"not {tuple(tensor.shape)}. It belongs to another model."
-                )
-            tensor.data.copy_(state[key])
+        copy_saved(state, {"matrix": self.matrix, **self.state}, f"feedback of '{self.name}'")
+
+
+def copy_saved(saved: dict[str, Tensor], own: dict[str, Tensor], what: str) -> None:
+    """Through `data`, since a graph that waits for its backward pass may hold the tensors."""
+    for key, tensor in own.items():
+        if saved[key].shape != tensor.shape:
+            raise SetupError(
+                f"The saved {what} has shape {tuple(saved[key].shape)}, "
+                f"not {tuple(tensor.shape)}. It belongs to another model."
+            )
+        tensor.data.copy_(saved[key])

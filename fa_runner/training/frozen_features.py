@@ -17,6 +17,7 @@ from fa_runner.data.splits import Split, Splits
 from fa_runner.graph.blocks import Cutter, Piece, Uncuttable
 from fa_runner.graph.dataflow import Port
 from fa_runner.layers.calls import ForwardWrap, has_users_hook, is_watched
+from fa_runner.torch_compat import buffers
 from fa_runner.training.setup.assembly import Assembly
 
 LIMIT_BYTES = 2**32
@@ -97,10 +98,13 @@ class FrozenFeatures:
 
     def _gives_fixed_features(self, port: Port) -> bool:
         """They must not depend on chance, on the other samples, or on the training mode."""
+        x = self._example
+        others = torch.cat([x[:1], 7 * x[1:2] + 3, -7 * x[2:] - 3]) if x.is_floating_point() else x
         try:
-            first, rest = self._record(self._example, [port])
+            first, rest = self._record(others, [port])
+            moved = self._moved
             self._model.eval()
-            other = self._record(self._example[:1], [port])[1]
+            other = self._record(x[:1], [port])[1]
         except Uncuttable:
             return False
         finally:
@@ -109,6 +113,10 @@ class FrozenFeatures:
         frozen = {not parameter.requires_grad for parameter in first.parameters()}
         if first.draws or frozen != {True} or rest.obstacle or rest.has_side_inputs:
             return False
+        # Only a module that is still called can go on changing its buffers.
+        called = {id(buffers(inner)) for module in rest.modules() for inner in module.modules()}
+        if not moved <= called - first.buffer_tables.keys():
+            return False
         if any(step.answer is not None for piece in (first, rest) for step in piece.steps):
             return False
         alike = trained[:1].shape == evaluated.shape and len(trained) == len(self._example)
@@ -116,8 +124,12 @@ class FrozenFeatures:
         return alike and bool((trained[:1] - evaluated).norm() <= slack)
 
     def _record(self, inputs: Tensor, ports: list[Port]) -> list[Piece]:
+        before = [(table, dict(table)) for table in map(buffers, self._model.modules())]
         with self._parts.rule.observing():
-            return Cutter(self._model, self._parts.rule.flow, self._whole).cut(inputs, ports)
+            pieces = Cutter(self._model, self._parts.rule.flow, self._whole).cut(inputs, ports)
+            pairs: Any = ((id(now), now[k], t) for now, old in before for k, t in old.items())
+            self._moved = {key for key, a, b in pairs if b is not None and not a.equal(b)}
+        return pieces
 
     def _cut(self, size: int) -> list[Piece]:
         assert self._port is not None

@@ -297,14 +297,9 @@ class Measures:
         parts.rule.loss_scale = 1.0
         with global_streams_restored(parts.device):
             seed_global_streams(self._seed, "probe")
-            return alignment(
-                parts.rule,
-                parts.task.loss,
-                *self._probe,
-                indices=self._probe_indices,
-                mask=parts.task.mask(self._probe[1]),
-                preconditioner=parts.kfac,
-            )
+            (x, y), indices = self._probe, self._probe_indices
+            options: Any = {"mask": parts.task.mask(y), "preconditioner": parts.kfac}
+            return alignment(parts.rule, parts.task.loss, x, y, indices=indices, **options)
 
     def _own_metric(self, kept: list[tuple[Tensor, Tensor]], prefix: str) -> dict[str, float]:
         task = self._parts.task

@@ -53,11 +53,9 @@ class Muon(torch.optim.AdamW):
     def _step_others(self, parameters: list[Any], group: dict[str, Any]) -> None:
         for parameter in parameters:
             if not self.state[parameter]:
-                self.state[parameter].update(
-                    step=torch.zeros((), device=parameter.device if group["fused"] else "cpu"),
-                    exp_avg=torch.zeros_like(parameter),
-                    exp_avg_sq=torch.zeros_like(parameter),
-                )
+                step = torch.zeros((), device=parameter.device if group["fused"] else "cpu")
+                moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+                self.state[parameter].update(step=step, **moments)
         means, squares, steps = (
             [self.state[parameter][key] for parameter in parameters]
             for key in ("exp_avg", "exp_avg_sq", "step")

@@ -97,13 +97,9 @@ class Step:
         parts.rule.loss_scale = share
         loss_fn = task.loss if share == 1 else lambda output, y: task.loss(output, y) * share
         with parts.autocast():
+            inputs, mask = parts.arguments(batch.inputs), task.mask(batch.targets)
             output, loss = parts.rule.backward(
-                loss_fn,
-                parts.arguments(batch.inputs),
-                batch.targets,
-                batch.indices,
-                mask=task.mask(batch.targets),
-                through=self._network,
+                loss_fn, inputs, batch.targets, batch.indices, mask=mask, through=self._network
             )
         if parts.kfac:
             parts.kfac.step()

@@ -144,6 +144,7 @@ LOSSES = {
     "weighted": lambda z, y: F.cross_entropy(z, y, WEIGHTS, reduction="none") / WEIGHTS[y].mean(),
     "smoothed": lambda z, y: F.cross_entropy(z, y, label_smoothing=0.2, reduction="none"),
     "mse": lambda z, y: (z - F.one_hot(y, 4)).square().mean(1),
+    "with a penalty": lambda z, y: F.cross_entropy(z, y, reduction="none") + 1,
     "unreadable": lambda z, y: (z - F.one_hot(y, 4)).abs().mean(1),
 }
 
@@ -246,7 +247,7 @@ def test_a_rule_of_blocks_trains_logs_and_resumes_through_fa_run(fa_run):
     result = fa_run(*words).result
     assert result["test_accuracy"] > 60
     assert result["angles"]["fc2"]["gradient"] < 1e-2 < result["angles"]["fc1"]["gradient"] < 90
-    assert "by backprop through blocks" in result["wiring"][1]["signal"]
+    assert "by backprop through a block" in result["wiring"][1]["signal"]
     epochs = [record for record in read_metrics(result) if "train/loss" in record]
     assert [record["rule/batch"] for record in epochs] == [64] * 4
     assert epochs[-1]["rule/inverse"] < epochs[0]["rule/inverse"]
@@ -260,3 +261,49 @@ def test_a_rule_of_blocks_trains_logs_and_resumes_through_fa_run(fa_run):
         while not (record := loop.advance()):
             pass
         assert record["rule/inverse"] == epochs[0]["rule/inverse"]
+
+
+def test_a_changed_weight_shows_under_autocast():
+    @torch.no_grad()
+    def train(self, network, x):
+        for _ in range(2):
+            found.append(network.observe(x).logits)
+            network.parameters()[0].neg_()
+
+    found, model, (x, y) = [], mlp().float(), batch()
+    rule = fa_runner.attach(model, rule_with(train), example=x.float())
+    with torch.autocast("cpu", torch.bfloat16):
+        rule.backward(F.cross_entropy, x.float(), y)
+    assert not torch.equal(*found)
+    assert model[-1].weight.grad.any()
+
+
+def test_taps_after_functions_are_served_without_autograd_too():
+    class Functional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(6, 8), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.b(F.max_pool1d(F.relu(self.a(x)), 2))
+
+    @torch.no_grad()
+    def train(self, network, x):
+        found.append(network.observe(x, lambda name, h: 0 * h))
+
+    found, model = [], Functional().double()
+    steps(rule_with(train), model=model)
+    assert (list(found[0].activities), found[0].output.requires_grad) == (["a:relu"], False)
+    assert_same(found[0].output, model.b.bias.expand(5, 4))
+
+
+def test_the_wiring_shows_which_layers_the_steps_have_reached():
+    def train(self, network, x):
+        return network.run(x).activities["3"].sum() if is_late else None
+
+    is_late = False
+    rule = steps(rule_with(train))
+    assert [wire.signal for wire in rule.wiring][:2] == ["no signal"] * 2
+    is_late = True
+    rule.backward(F.cross_entropy, *batch())
+    assert [wire.signal for wire in rule.wiring][:2] == ["no signal", "Mine at tap 3"]

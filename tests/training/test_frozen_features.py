@@ -21,6 +21,9 @@ class Undeclared(nn.Module):
     def forward(self, x):
         x = x - x.mean(0) if self.first == "centred" else x
         x = F.dropout(x, 1e-4) if self.first == "dropped" else x
+        x = x / x.max() if self.first == "largest" else x
+        if self.first == "counted":
+            self.gain.mul_(0.99)
         h = F.max_pool2d(F.relu(self.conv(x)), 2).view(x.size(0), -1) * self.gain
         return self.out(F.dropout(torch.tanh(self.norm(self.hidden(h))), 0.1, self.training))
 
@@ -65,8 +68,10 @@ def test_they_are_computed_once_and_change_nothing(fa_run, monkeypatch, words, s
     [
         ("mode=shallow", "dataset.crop=1"),
         ("mode=shallow", "model.dropout=0.1"),
-        (*model("Declared"), "mode=BP", "+model.first=centred"),
-        (*model("Declared"), "mode=BP", "+model.first=dropped"),
+        *(
+            (*model("Declared"), "mode=BP", f"+model.first={first}")
+            for first in ("centred", "dropped", "largest", "counted")
+        ),
     ],
 )
 def test_features_that_vary_are_not_kept(words):

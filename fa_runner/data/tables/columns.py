@@ -155,12 +155,8 @@ def encode_cells(rows: pd.DataFrame, columns: list[Column]) -> np.ndarray:
         cells = rows[column["name"]]
         if "categories" in column:
             values = _categories(cells)
-            encoder = OneHotEncoder(
-                categories=[column["categories"]],
-                handle_unknown="ignore",
-                sparse_output=False,
-                dtype=np.float32,
-            )
+            options = {"handle_unknown": "ignore", "sparse_output": False, "dtype": np.float32}
+            encoder = OneHotEncoder(categories=[column["categories"]], **options)
             part = encoder.fit(values[:1]).transform(values)
         elif cells.dtype.kind == "f":
             filled = cells.fillna(column["fill"]).to_numpy()[:, None]

@@ -33,6 +33,11 @@ class Entry(NamedTuple):
 class Activities:
     def __init__(self, family: HeadFamily) -> None:
         self._family, self._model = family, family.context.model
+        # Taps after functions, and functional weights, are found only while autograd is on.
+        plan = family.context.plan
+        self.needs_graph = any(tap.port.call for tap in family.taps) or (
+            family.rule.per_layer and any(node.port and node.port.call for node in plan.flow.nodes)
+        )
         self.start(None, on=False)
 
     def start(self, at_tap: AtTap | None, on: bool = True) -> None:

@@ -19,22 +19,25 @@ from fa_runner.hooks.state import Maker, Phase
 from fa_runner.layers import calls
 from fa_runner.layers.weight_origin import FunctionalWeight
 from fa_runner.planning.taps import Tap
-from fa_runner.torch_compat import buffers, next_serial_number
+from fa_runner.torch_compat import buffers, in_transform, next_serial_number
 
 
 class Block:
     def __init__(
         self, piece: Piece, context: Context, ends: Sequence[Tap | None], mask: Any, entries: Any
     ) -> None:
-        """`ends` are the taps before and after it. `entries` takes the output, for `backward`."""
+        """`ends` are the taps at its two ends. `entries` tells `backward` where signals enter."""
         self._piece, self._context, self._mask, self._entries = piece, context, mask, entries
-        before, self._tap = ends
+        self._before, self._tap = before, _ = ends
         shape, axis = next(iter(piece.inputs)).shape, before.batch_axis if before else 0
         self.name, self.input_shape = piece.name, (*shape[:axis], *shape[axis + 1 :])
         self.parameters = piece.parameters
 
     def __call__(self, inputs: Any) -> Tensor:
         piece, context, first = self._piece, self._context, next_serial_number()
+        if in_transform() and not context.plan.assignment.inner.transports:
+            raise SetupError("torch.func would give backprop through a block. Use torch.autograd.")
+        torch.clear_autocast_cache()
         if isinstance(inputs, Tensor) and inputs.requires_grad and torch.is_grad_enabled():
             inputs = self._cut_off(inputs)
         with ExitStack() as restored:
@@ -55,7 +58,7 @@ class Block:
         return output
 
     def _cut_off(self, inputs: Tensor) -> Tensor:
-        """A gradient that went from block to block would be the inner rule's alone."""
+        """Stops a gradient at another block's output, which it would reach past the rule's tap."""
         makers, pending, met = self._context.makers, [inputs.grad_fn], set()
         if inputs.grad_fn and makers.of(inputs.grad_fn) in (Maker.BLOCK, Maker.MODEL):
             return inputs.detach()
@@ -66,7 +69,7 @@ class Block:
                     return refusing(inputs, f"{message} Detach what its input is made from.")
                 met.add(node)
                 pending += [source for source, _ in node.next_functions]
-        self._context.seen.through_blocks = True
+        self._context.seen.through_blocks.add(self._before.name if self._before else "")
         return inputs
 
 
@@ -87,7 +90,8 @@ class BlockCutter:
         last = context.plan.readout.module
         ports = [tap.port for tap in self._taps] + [Port(last, False, (), False)]
         try:
-            with as_in_training(model, set()) if is_example else ExitStack():
+            as_trained = as_in_training(model, set()) if is_example else ExitStack()
+            with as_trained, torch.inference_mode(False):
                 with context.state.having(phase=Phase.OBSERVING), calls.untouched(model):
                     cutter = Cutter(model, context.plan.flow, self._whole_modules(ports))
                     *pieces, self._rest = cutter.cut(x, ports)
@@ -119,7 +123,7 @@ class BlockCutter:
                 own[name] = own[name].copy_(value) if fits else value
 
     def _whole_modules(self, ports: list[Port]) -> list[nn.Module]:
-        """The innermost ones, so that no mutable object, such as a cache, is a step's argument."""
+        """The layers and the modules without submodules. Larger ones may take a mutable cache."""
         plan, model = self._context.plan, self._context.model
         opened = {name for p in ports if p.call for name in (p.module, *p.call.entered)}
         found = [

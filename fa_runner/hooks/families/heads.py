@@ -15,7 +15,7 @@ from fa_runner.hooks.padding import real_units
 from fa_runner.hooks.state import LossFunction
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.base import Batch
-from fa_runner.rules.feedback import Channel
+from fa_runner.rules.feedback import Channel, copy_saved
 from fa_runner.rules.tap_rule import Site, TapRule, Visit
 from fa_runner.streams import separate_streams
 
@@ -213,10 +213,4 @@ class _HeadState:
         self.state_dict = head.state_dict
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        # Through `data`, since a graph that waits for its backward pass may hold them.
-        for key, tensor in self.state_dict().items():
-            if state[key].shape != tensor.shape:
-                raise SetupError(
-                    f"The saved head's {key} has another shape. It is of another model."
-                )
-            tensor.data.copy_(state[key])
+        copy_saved(state, self.state_dict(), "head")

@@ -58,11 +58,9 @@ class TappedFamily(Family):
 
     def install(self) -> list[Any]:
         model = self.context.model
-        return [
-            *(hook_port(model, tap.port, partial(self._at_tap, tap)) for tap in self.taps),
-            *self._stops.install(),
-            model.get_submodule(self.readout.module).register_forward_hook(self._at_readout),
-        ]
+        at_taps = [hook_port(model, tap.port, partial(self._at_tap, tap)) for tap in self.taps]
+        cuts, last = self._stops.install(), model.get_submodule(self.readout.module)
+        return [*at_taps, *cuts, last.register_forward_hook(self._at_readout)]
 
     def begin_pass(self) -> None:
         self._reached = {}
@@ -106,7 +104,7 @@ class TappedFamily(Family):
         return self._stops.behind(tap, activity, freed=self._updates_now)
 
     def _at_cut(self, name: str, tensor: Tensor) -> None:
-        """A tap at the input of a block that was skipped is served at the next block that runs."""
+        """Under LayerDrop, gives a skipped block's input tap the input of the next that runs."""
         if name in self._reached or not self.state.in_forward or torch.compiler.is_compiling():
             return
         earlier = itertools.takewhile(lambda tap: tap.name != name, self.taps)

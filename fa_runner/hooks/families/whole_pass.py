@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner import streams
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, require_choice
 from fa_runner.hooks.context import Call, Context
 from fa_runner.hooks.families.activities import (
     Activities,
@@ -21,7 +21,7 @@ from fa_runner.hooks.families.activities import (
 )
 from fa_runner.hooks.families.blocks import Block, BlockCutter
 from fa_runner.hooks.families.heads import HeadFamily
-from fa_runner.hooks.guards import reached_parameters, refusing
+from fa_runner.hooks.guards import refusing
 from fa_runner.hooks.loss.loop_loss import LoopLoss
 from fa_runner.hooks.loss.reader import Backward
 from fa_runner.hooks.padding import at_samples, attention_mask, real_units
@@ -47,6 +47,7 @@ class WholePassFamily(HeadFamily):
         self.fused = fused_recurrences(context.model, context.plan)
         self.activities, self._has_trained = Activities(self), False
         self._is_training = False  # inside the rule's `train`
+        self.weights = list(context.model.parameters())
         self.cutter = BlockCutter(context, self.taps)
         network = RuleNetwork(self, calls.caller(context.model), context.example, NOTHING, None)
         with streams.separate_streams(context.reference.device, context.seed, "prepare"):
@@ -80,6 +81,8 @@ class WholePassFamily(HeadFamily):
             result = self.rule.train(network, inputs, targets)
         finally:
             self._is_training = outer
+        if result is None:
+            raise SetupError(f"{self.rule.name}.train must return the output and the loss.")
         network.end_step()
         if not self._has_trained or any(known.get(k) is not v for k, v in vars(self.rule).items()):
             self._refuse_untrained()
@@ -137,7 +140,7 @@ def _held_by(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 class RuleNetwork:
-    """One for each step or prediction. `begin` is None in `prepare`, where `x` is the example."""
+    """One for each step or prediction. `begin` is as for `Family.train`, and None in `prepare`."""
 
     def __init__(
         self, family: WholePassFamily, call: Call, x: Any, given: Given, begin: Any
@@ -148,9 +151,9 @@ class RuleNetwork:
         self._logits: dict[int, Tensor] = {}  # each trace's, as the model laid them out
         self._backwards: dict[Tensor, Backward] = {}  # by those logits
         self._has_run, self._has_begun, self._calls_at_taps = False, False, 0
-        # The first step shows the wiring which weights autograd reaches.
-        self._is_surveyed = self._context.seen.by_autograd is None and not self._state.probing
-        self._reached: set[Tensor] = set()
+        # For the wiring: the `.grad` of each weight that no step has yet reached by autograd.
+        seen = self._context.seen.by_autograd or ()
+        self._unreached: Any = {p: _stamp(p) for p in family.weights if p not in seen}
         self.sites, self.outputs = family.sites, family.readout.outputs
         self.input_shape = family.input_shape
 
@@ -160,7 +163,7 @@ class RuleNetwork:
         return self._family.cutter.cut(self._x, self._given.mask, self._entries, not self._begin)
 
     def parameters(self) -> list[nn.Parameter]:
-        return [p for p in self._context.model.parameters() if p.requires_grad]
+        return [p for p in self._family.weights if p.requires_grad]
 
     def generator(self) -> torch.Generator:
         return self._generator
@@ -173,6 +176,8 @@ class RuleNetwork:
         return context.stream.generator(rank(), like=context.reference)
 
     def log(self, name: str, value: float | Tensor) -> None:
+        if torch.as_tensor(value).numel() != 1:
+            raise SetupError(f"network.log takes one number for '{name}'. Log a mean or a sum.")
         if not self._state.probing and self._given is not NOTHING:
             self._context.logged[name] = torch.as_tensor(value).detach().float().reshape(())
 
@@ -184,7 +189,9 @@ class RuleNetwork:
         if self._state.probe:
             self._state.probe.add(parameter, gradient)
         elif parameter.requires_grad:
+            is_unreached = self._unreached.get(parameter) == _stamp(parameter)
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+            self._unreached |= {parameter: _stamp(parameter)} if is_unreached else {}
             self._context.seen.own.add(parameter)
 
     def draw(self, name: str, shape: tuple[int, ...]) -> Feedback:
@@ -227,7 +234,8 @@ class RuleNetwork:
     def losses(self, trace: Trace | Tensor) -> Tensor:
         loss, logits, targets = self._loop_loss(trace), self._logits_of(trace), self._given.targets
         if loss.reading().kind:
-            return loss.of_samples(self._family.readout.rows(logits))
+            each = loss.of_samples(self._family.readout.rows(logits))
+            return each + (self.loss(trace) - each.mean())  # with any penalty on the weights
         # A loss that cannot be read is asked about each sample, and has to be their mean or sum.
         assert targets is not None
         pairs = zip(logits.split(1), targets.split(1), strict=True)
@@ -257,26 +265,23 @@ class RuleNetwork:
             laid_out = weights.view(-1, *[1] * (signal.ndim - 1)).movedim(0, tap.batch_axis)
         if laid_out is None:
             message = f"The loss weighs samples differently, and '{name}' has no axis for them."
-            family.context.checks.require(
-                weights.std(0, correction=0) <= 1e-4 * weights[0].abs(), message
-            )
+            is_even = weights.std(0, correction=0) <= 1e-4 * weights[0].abs()
+            self._context.checks.require(is_even, message)
         return signal * (weights[0] if laid_out is None else laid_out)
 
     def end_step(self) -> None:
         if "blocks" in vars(self) and not self._has_run:
             self._family.cutter.keep_statistics()
-        # What `observe`, blocks and `at_tap` have drawn was put back, and must not come again.
+        # `observe` and blocks restore the random streams, so the next step would draw the same.
         if self._calls_at_taps or not self._has_run:
             streams.seed_global_streams(streams.position_of_global_stream(), "next step")
-        if self._is_surveyed:
-            self._context.seen.by_autograd = self._reached
+        if not self._state.probing:
+            reached = {p for p, stamp in self._unreached.items() if _stamp(p) != stamp}
+            self._context.seen.by_autograd = reached | (self._context.seen.by_autograd or set())
 
     def correlate(self, name: str, vector: Tensor, tensor: Tensor) -> Tensor:
         (tap,) = (tap for tap in self._family.taps if tap.name == name)
-        real, dtype = (
-            real_units(tap, tensor.shape, self._given.mask),
-            self._family.context.reference.dtype,
-        )
+        real, dtype = real_units(tap, tensor.shape, self._given.mask), self._context.reference.dtype
         rows = real.sum() if real is not None and tap.sequence else tensor.numel() // tap.width
         with calls.without_autocast(tensor):
             return tap.correlate(vector.to(dtype), tensor if real is None else tensor * real) / rows
@@ -284,6 +289,7 @@ class RuleNetwork:
     def backward(self, loss: Tensor, signals: Mapping[str, Tensor] | None = None) -> None:
         pairs: list[tuple[Tensor, Tensor | None]] = [(loss, None)]
         for name, signal in (signals or {}).items():
+            require_choice("tap", name, self._entries)
             if self._entries[name] is None:
                 raise SetupError(
                     f"Block '{name}' has run twice, so its signal has no one place. Run the other "
@@ -293,8 +299,6 @@ class RuleNetwork:
             pairs.append((tensor, signal if real is None else signal * real))
         pairs = [pair for pair in pairs if pair[0].requires_grad]
         if roots := [root for root, _ in pairs]:
-            if self._is_surveyed:
-                self._reached |= reached_parameters(roots)
             self._state.backward(roots, [signal for _, signal in pairs])
 
     def _begin_once(self) -> None:
@@ -345,8 +349,16 @@ class RuleNetwork:
         kept, first = self._family.activities, next_serial_number()
         draws = at_tap and self._family.rule.draws_at_taps
         kept.start(partial(self._with_own_streams, at_tap) if draws else at_tap)
+        torch.clear_autocast_cache()  # which holds the weights as they were before any change
         try:
-            output = call(x)
+            if torch.is_grad_enabled() or not kept.needs_graph:
+                output = call(x)
+            else:
+                with self._state.having(phase=Phase.OBSERVING), torch.enable_grad():
+                    output = call(x)
+                output, kept.logits, kept.activities = _detached(
+                    output, kept.logits, kept.activities
+                )
             assert kept.logits is not None
             trace = Trace(output, self._family.readout.rows(kept.logits), kept.activities)
             self._logits[id(trace)] = kept.logits
@@ -363,3 +375,12 @@ class RuleNetwork:
             activity.device, streams.position_of_global_stream(), self._calls_at_taps
         ):
             return at_tap(name, activity)
+
+
+def _stamp(parameter: Tensor) -> tuple[int, int] | None:
+    return None if parameter.grad is None else (id(parameter.grad), version(parameter.grad))
+
+
+def _detached(*values: Any) -> Any:
+    """A tensor that stands in two places is still one tensor afterwards."""
+    return map_tensors(cache(Tensor.detach), values)

@@ -128,7 +128,7 @@ class LoopLoss:
         return kind
 
     def factor_over(self, function: LossFunction) -> float | Tensor:
-        """This loss over a user's function of logits and targets, if they differ by a factor."""
+        """The factor by which the loop's loss exceeds a user's function of logits and targets."""
         if self._see is None or self.is_declared:
             self._factors[function] = self.scale(needed=False)
         if function not in self._factors:
@@ -237,7 +237,7 @@ class Losses:
         self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy of the model has a number of its own."""
+        """Registers it under a new number, by which the compiled `_read_weights` finds it."""
         vars(self).update(state, _number=next(_NUMBERS), _latest=None)
         _BY_NUMBER[self._number] = self  # type: ignore[attr-defined]
 

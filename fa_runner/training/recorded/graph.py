@@ -244,7 +244,8 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
         raise
     except Exception as error:
         if "data-dependent" in str(error) or "_local_scalar_dense" in str(error):
-            raise Unrecordable("it reads a tensor's value in Python") from error
+            blocks = ", or runs blocks" * parts.rule.owns_pass
+            raise Unrecordable(f"it reads a tensor's value in Python{blocks}") from error
         raise Unrecordable(f"recording it fails ({first_line(error)[:100]})") from error
     finally:
         parts.rule.load_state_dict(rule_state)

@@ -256,3 +256,27 @@ def test_weights_that_several_blocks_share_get_the_gradient_of_each():
     with_blocks(second, model, taps=["layers.1", "layers.3"], inner="BP")[1].remove()
     expected = model.layers[2:4](model.shift.exp().expand(5, 8)).sum()
     assert_same(model.shift.grad, torch.autograd.grad(expected, model.shift)[0])
+
+
+def test_torch_func_cannot_go_round_the_inner_rule():
+    with pytest.raises(fa_runner.SetupError, match=r"torch\.func"):
+        with_blocks(lambda n, x: torch.func.vjp(n.blocks[0], x), mlp(), declared=True)
+
+
+def test_the_first_block_takes_inputs_by_their_names():
+    class Two(nn.Sequential):
+        def forward(self, a, b):
+            return super().forward(a - b)
+
+    def both_orders(network, x):
+        return [network.blocks[0](given) for given in (x, dict(reversed(x.items())))]
+
+    (a, y), (b, _) = batch(), batch()
+    assert_same(*with_blocks(both_orders, Two(*mlp()), {"a": a, "b": b}, y)[0])
+
+
+def test_blocks_predict_in_inference_mode():
+    model, (x, _) = mlp(nn.BatchNorm1d(7)).eval(), batch()
+    expected, rule = model(x), fa_runner.attach(model, Chained, example=x)
+    with torch.inference_mode():
+        assert_same(rule.predict(x.clone()), expected)
