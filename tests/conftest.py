@@ -31,6 +31,14 @@ def seeded():
 
 
 @pytest.fixture
+def doubles_by_default():
+    """transformers 4 builds its causal mask in the default type."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
 def fa_run(tmp_path, capsys, monkeypatch):
     """The real command's `main`, in this process and in an empty folder."""
     from commands import Runner

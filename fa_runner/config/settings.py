@@ -351,7 +351,7 @@ def _bounds(schema: Schema) -> str:
     least, above = schema.get("minimum"), schema.get("exclusiveMinimum")
     most, below = schema.get("maximum"), schema.get("exclusiveMaximum")
     if above is not None:
-        return f" above {above}" if below is None else f" between {above} and {below}"
+        return f" above {above:g}" if below is None else f" between {above:g} and {below:g}"
     if below is not None:
         return f" from {least} to below {below}"
     if most is not None and most < 2**62:

@@ -105,14 +105,6 @@ def test_lightning_adds_its_accumulation_to_a_stated_scale():
     assert_same(model[0].weight, twin[0].weight)
 
 
-@pytest.fixture
-def doubles_by_default():
-    """transformers 4 builds its causal mask in the default type."""
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
 def weighted(output, labels, **_):
     weights = torch.linspace(1, 3, 11, dtype=output.logits.dtype)
     return F.cross_entropy(output.logits.mT, labels, weights)

@@ -230,7 +230,7 @@ class Targets(fa_runner.PassRule):
         logits = last(top)
         loss = network.loss(logits)
         (error,) = torch.autograd.grad(loss, top, retain_graph=True)
-        noisy = h1.detach() + 0.1 * torch.randn(h1.shape, generator=network.generator())
+        noisy = h1.detach() + 0.1 * torch.empty_like(h1).normal_(generator=network.generator())
         with torch.no_grad():
             above = high(noisy)
         miss = F.mse_loss(inverse(above), noisy)

@@ -78,8 +78,8 @@ def test_fake_tensors_find_no_stray_device(mode):
 
 @pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "sDFA", "DRTP", "shallow"])
 def test_compiling_gives_one_graph_and_the_same_gradients(mode):
-    if mode == "FA" and torch.__version__ < "2.10":
-        pytest.skip("torch 2.9's compiler mixes up the arguments of the convolution's backward")
+    if mode not in ("BP", "shallow") and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9's compiler mixes up the arguments of a conv net's backward")
     torch.compiler.reset()
     model = convnet()
     twin, example = copy.deepcopy(model), batch(2, 8, 8)[0]

@@ -35,7 +35,7 @@ NAMES = [*OTHERS, "resnet18", "our vit", "gpt2", "vgg", "encoder, time first", "
 
 
 @pytest.fixture(params=NAMES)
-def case(request, monkeypatch):
+def case(request, monkeypatch, doubles_by_default):
     if request.param in OTHERS:
         monkeypatch.setitem(ARCHITECTURES, request.param, OTHERS[request.param])
     case = Case(request.param)
