@@ -87,22 +87,24 @@ class FrozenFeatures:
         tapped = [f"{port.call.after if port.call else port.module}." for port in ports]
         called = self._record(self._example, [])[0].modules()
         for module in () if has_users_hook(self._model) else called:
-            name, is_trained = (
-                self._whole[module],
-                any(p.requires_grad for p in module.parameters()),
-            )
+            name = self._whole[module]
+            is_trained = any(p.requires_grad for p in module.parameters())
             if is_trained or any(tap.startswith(f"{name}.") for tap in tapped):
                 break
-            found += [Port(name, False, (), False)] * (called.count(module) == 1)
+            if called.count(module) == 1:
+                found.append(Port(name, False, (), False))
         return found[::-1]
 
     def _gives_fixed_features(self, port: Port) -> bool:
         """They must not depend on chance, on the other samples, or on the training mode."""
         x = self._example
         others = torch.cat([x[:1], 7 * x[1:2] + 3, -7 * x[2:] - 3]) if x.is_floating_point() else x
+        before = [(table, dict(table)) for table in map(buffers, self._model.modules())]
         try:
-            first, rest = self._record(others, [port])
-            moved = self._moved
+            with self._parts.rule.observing():  # which puts the buffers back at its end
+                first, rest = self._cutter().cut(others, [port])
+                pairs: Any = ((id(now), now[k], t) for now, old in before for k, t in old.items())
+                moved = {key for key, a, b in pairs if b is not None and not a.equal(b)}
             self._model.eval()
             other = self._record(x[:1], [port])[1]
         except Uncuttable:
@@ -124,12 +126,11 @@ class FrozenFeatures:
         return alike and bool((trained[:1] - evaluated).norm() <= slack)
 
     def _record(self, inputs: Tensor, ports: list[Port]) -> list[Piece]:
-        before = [(table, dict(table)) for table in map(buffers, self._model.modules())]
         with self._parts.rule.observing():
-            pieces = Cutter(self._model, self._parts.rule.flow, self._whole).cut(inputs, ports)
-            pairs: Any = ((id(now), now[k], t) for now, old in before for k, t in old.items())
-            self._moved = {key for key, a, b in pairs if b is not None and not a.equal(b)}
-        return pieces
+            return self._cutter().cut(inputs, ports)
+
+    def _cutter(self) -> Cutter:
+        return Cutter(self._model, self._parts.rule.flow, self._whole)
 
     def _cut(self, size: int) -> list[Piece]:
         assert self._port is not None

@@ -28,8 +28,8 @@ class Block:
     ) -> None:
         """`ends` are the taps at its two ends. `entries` tells `backward` where signals enter."""
         self._piece, self._context, self._mask, self._entries = piece, context, mask, entries
-        self._before, self._tap = before, _ = ends
-        shape, axis = next(iter(piece.inputs)).shape, before.batch_axis if before else 0
+        self._before, self._tap = ends
+        shape, axis = next(iter(piece.inputs)).shape, self._before.batch_axis if self._before else 0
         self.name, self.input_shape = piece.name, (*shape[:axis], *shape[axis + 1 :])
         self.parameters = piece.parameters
 
@@ -139,9 +139,9 @@ class BlockCutter:
     def _check(self, x: Any, blocks: list[Block], pieces: list[Piece]) -> None:
         """Once for each kind of batch: the chained blocks have to give what the model gave."""
         kind = self._context.model.training, *(tensor.shape for tensor in calls.tensors_in(x))
+        if kind in self._checked:
+            return
         for block, following in zip(blocks, pieces[1:], strict=True):
-            if kind in self._checked:
-                return
             x, (wanted,) = block(x), following.inputs.values()
             slack = max(1e-3, 4 * torch.finfo(x.dtype).eps) * wanted.norm()
             if not (following.changes_input or x.is_meta) and (x - wanted).norm() > slack:

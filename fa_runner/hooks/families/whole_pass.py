@@ -176,10 +176,11 @@ class RuleNetwork:
         return context.stream.generator(rank(), like=context.reference)
 
     def log(self, name: str, value: float | Tensor) -> None:
-        if torch.as_tensor(value).numel() != 1:
+        value = torch.as_tensor(value)
+        if value.numel() != 1:
             raise SetupError(f"network.log takes one number for '{name}'. Log a mean or a sum.")
         if not self._state.probing and self._given is not NOTHING:
-            self._context.logged[name] = torch.as_tensor(value).detach().float().reshape(())
+            self._context.logged[name] = value.detach().float().reshape(())
 
     def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         if gradient.shape != parameter.shape:
@@ -195,10 +196,8 @@ class RuleNetwork:
             self._context.seen.own.add(parameter)
 
     def draw(self, name: str, shape: tuple[int, ...]) -> Feedback:
-        context = self._family.context
-        return context.draw(
-            name, context.reference.new_empty(self.outputs, *shape), self._family.rule
-        )
+        like = self._context.reference.new_empty(self.outputs, *shape)
+        return self._context.draw(name, like, self._family.rule)
 
     def own(self, name: str, module: nn.Module, lr_scale: float = 1.0) -> nn.Module:
         if self._begin or f"head at {name}" in self._family.stateful():
@@ -209,17 +208,17 @@ class RuleNetwork:
         return module
 
     def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
-        context = self._family.context
+        context = self._context
         for_tangents = carrying_tangents(context.plan.layers, self._family.fused)
         with (
-            context.state.having(phase=Phase.OBSERVING),
+            self._state.having(phase=Phase.OBSERVING),
             calls.untouched(context.model),
             for_tangents if at_tap else contextlib.nullcontext(),
         ):
             return self._record(calls.caller(context.model), x, at_tap, Maker.OBSERVATION)[0]
 
     def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
-        self._family.state.offered, self._has_run = self._given, True
+        self._state.offered, self._has_run = self._given, True
         self._has_begun, maker = True, Maker.MODEL_AND_RULE if at_tap else Maker.MODEL
         trace, entries = self._record(self._call, x, at_tap, maker)
         self._entries.clear()
@@ -259,7 +258,7 @@ class RuleNetwork:
             return signal * weights
         weights, laid_out = weights.flatten(1).sum(1), None
         if layer:
-            laid_out = at_samples(layer, signal.shape, weights, family.context.plan.samples)
+            laid_out = at_samples(layer, signal.shape, weights, self._context.plan.samples)
         else:
             (tap,) = (tap for tap in family.taps if tap.name == name)
             laid_out = weights.view(-1, *[1] * (signal.ndim - 1)).movedim(0, tap.batch_axis)
@@ -366,7 +365,7 @@ class RuleNetwork:
         finally:
             kept.start(None, on=False)
             if torch.is_grad_enabled():
-                self._family.context.makers.add(first, maker)
+                self._context.makers.add(first, maker)
 
     def _with_own_streams(self, at_tap: Any, name: str, activity: Tensor) -> Tensor:
         """Calls `at_tap` with new random streams, so that its noise moves no dropout mask."""
