@@ -105,6 +105,23 @@ def test_lightning_adds_its_accumulation_to_a_stated_scale():
     assert_same(model[0].weight, twin[0].weight)
 
 
+@pytest.mark.parametrize(
+    ("mode", "options", "cause"),
+    [
+        ("FDFA", {}, "more than one pass"),
+        ("PEPITA", {}, "more than one pass"),
+        ("DRTP", {"update_in_forward": True}, "were erased"),
+    ],
+)
+def test_lightning_stops_before_an_update_that_its_step_cannot_give(mode, options, cause):
+    model, (x, y) = mlp(), batch()
+    start = copy.deepcopy(model.state_dict())
+    rule = fa_runner.attach(model, mode, example=x, **options)
+    with pytest.raises(RuntimeError, match=cause):
+        lightning_fit(model, rule, [(x, y)], max_epochs=1)
+    assert_same(model.state_dict(), start)
+
+
 def weighted(output, labels, **_):
     weights = torch.linspace(1, 3, 11, dtype=output.logits.dtype)
     return F.cross_entropy(output.logits.mT, labels, weights)
