@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fa_runner.torch_compat import unrecorded
+
 
 def derive_seed(seed: int, *name: object) -> int:
     digest = hashlib.blake2b(repr((int(seed), *name)).encode(), digest_size=8).digest()
@@ -53,7 +55,20 @@ def separate_streams(device: torch.device, seed: int, *name: object) -> Iterator
 
 def position_of_global_stream() -> int:
     """A seed that changes whenever PyTorch's stream on the host has moved."""
-    return derive_seed(0, hashlib.blake2b(torch.get_rng_state().numpy().tobytes()).digest())
+    return derive_seed(0, hashlib.blake2b(position(torch.default_generator)).digest())
+
+
+def position(generator: torch.Generator) -> bytes:
+    """Equal for two generators that would draw the same."""
+    with unrecorded():
+        return generator.get_state().numpy().tobytes()
+
+
+def global_positions(device: torch.device) -> list[Any]:
+    """Equal for as long as nothing draws from a global stream."""
+    _, keys, *rest = np.random.get_state()
+    own = [position(generator) for generator in torch_generators(device)]
+    return [*own, random.getstate(), np.asarray(keys).tobytes(), rest]
 
 
 def global_generator(device: torch.device) -> torch.Generator:

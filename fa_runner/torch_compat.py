@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 BatchNorm = _BatchNorm
 
@@ -57,6 +58,16 @@ def next_serial_number() -> int:
 def in_transform() -> bool:
     """True under `vmap`, `grad` and the rest of `torch.func`."""
     return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """True inside `forward_ad.dual_level()`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Operations inside are hidden from `make_fx`, and from any other dispatch mode."""
+    return _disable_current_modes()
 
 
 def checkpoint_in_force() -> object:

@@ -162,6 +162,19 @@ class ModeOptions(BuiltInOptions):
     mirror_rate: NotNegative
     mirror_decay: NotNegative
     mirror_samples: Count
+    steps: Annotated[int, Field(ge=1, le=10**5)] | None
+    rate: NotNegative | list[NotNegative]
+    momentum: Fraction
+    nudge: Positive
+    noise: Positive
+    fixed_inverse: bool
+    inverse_lr_scale: Positive
+    threshold: Positive
+    head_lr_scale: Positive
+    unsupervised_epochs: Whole
+    sharpness: NotNegative | list[NotNegative]
+    epsilon: Positive
+    samples: Annotated[int, Field(ge=1, le=10**4)]
 
 
 class DatasetOptions(BuiltInOptions):
@@ -197,6 +210,7 @@ class ModelOptions(BuiltInOptions):
     width: Count
     kernel: Count
     first_pool: Count
+    gain: Positive
     patch: Count
     heads: Count
     depth: Annotated[int, Field(ge=1, le=2000)]

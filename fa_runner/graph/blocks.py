@@ -28,7 +28,7 @@ from fa_runner.graph.dataflow import Dataflow, Port
 from fa_runner.graph.ports import hook_port
 from fa_runner.layers import calls
 from fa_runner.layers.weight_origin import FunctionalWeight
-from fa_runner.streams import torch_generators
+from fa_runner.streams import position, torch_generators
 from fa_runner.torch_compat import buffers, map_leaves, map_tensors, unseen_by_modes, version
 
 # These hand a tensor's value to Python, which may branch on it.
@@ -104,6 +104,7 @@ class Piece:
         self.output: Any = None
         self.buffer_tables: dict[int, dict[str, Any]] = {}
         self.random_states = {it: it.get_state() for it in torch_generators(device)}
+        self.positions = {it: position(it) for it in self.random_states}
         self.draws = self.changes_input = self.has_side_inputs = False
         self.obstacle: str | None = None
         self._first_inputs: dict[_Value, Tensor] = {}
@@ -292,7 +293,7 @@ class Cutter(TorchFunctionMode):
     def _end(self, output: Any) -> None:
         piece = self._pieces[-1]
         piece.output, piece.changes_input = output, any(map(version, piece.inputs.values()))
-        piece.draws = any(not it.get_state().equal(s) for it, s in piece.random_states.items())
+        piece.draws = any(position(it) != before for it, before in piece.positions.items())
         tables = (buffers(inner) for module in piece.modules() for inner in module.modules())
         piece.buffer_tables |= {id(table): table for table in tables if table}
 

@@ -47,8 +47,9 @@ def attach(
     accounts for every weight; one that the rule cannot reach is an error, unless `backprop` names
     it. `layers` gives parts of the model other rules. A direct rule sends its signal to `taps`,
     found by default after each activation (or, with `tap_position="input"`, at the next layer's
-    input) and at the outputs of residual blocks, inside which `inner` applies: FA, with a warning,
-    if none is given. `output` names the module that gives the logits. `options` go to the rule.
+    input) and at the outputs of residual blocks, inside which `inner` applies: by default BP under
+    PC and EP, and otherwise FA, with a warning. `output` names the module that gives the logits.
+    `options` go to the rule.
     """
     drop_own_prediction(model)
     _require_attachable(model)
@@ -56,10 +57,12 @@ def attach(
     patterns = {**(layers or {}), **dict.fromkeys(_names(backprop), "BP")}
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     names += [name for name, _ in model.named_modules() if name]
-    assignment = Assignment(make_rule(mode, options), patterns, inner or "FA", names)
+    assignment = Assignment(make_rule(mode, options), patterns, inner, names)
     for rule in assignment.rules():
         family_of(rule)
         rule.check()
+    for rule, limit in assignment.refused_limits():
+        raise SetupError(f"{rule.name} has no feedback path that {limit} could limit.")
 
     # What may use backprop needs no hooks, and keeps PyTorch's own kernels.
     left = {name for name in names if assignment.is_named(name) and assignment[name].transports}
@@ -79,7 +82,8 @@ def attach(
     try:
         plan, example = _plan_with_clear_batch(plan_for, example)
         _tell_batch_from_time(plan, example, lambda x: dry_run(model, found, x, left))
-        if inner is None and taps is None and (note := inner_note(plan)):
+        is_meant = inner or taps is not None or assignment.default.default_inner
+        if not is_meant and (note := inner_note(plan)):
             advice = f"Say inner='{assignment.inner.name}' if that is meant, or name the taps."
             warnings.warn(f"{note} {advice}", stacklevel=2)
         installed.insert(0, plan.flow.interception)

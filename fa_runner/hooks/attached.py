@@ -16,6 +16,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.context import Context, Family, PassObserver, Stateful
 from fa_runner.hooks.families.registry import Families
 from fa_runner.hooks.fixed_point import FixedPointBiases
+from fa_runner.hooks.freezing import Freezer
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.pass_hooks import PassHooks
 from fa_runner.hooks.state import NOTHING, Given, LossFunction, Phase, Probe
@@ -26,6 +27,7 @@ from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.planning.plan import Plan, name_the_output
 from fa_runner.planning.wiring import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
+from fa_runner.rules.feedback import Channel
 from fa_runner.store.migrate import migrated_rule_state
 from fa_runner.torch_compat import next_serial_number
 
@@ -56,7 +58,8 @@ class AttachedRule:
         self.has_unreached_layers = plan.flow.may_skip or len(plan.layers) > len(plan.flow.called)
         # What the rules need. DistributedDataParallel and the like expect one backward pass.
         self.name, self.owns_pass, rules = main.name, main.owns_pass, self._families.by_rule
-        self.has_own_prediction = main.has_own_prediction()
+        self.has_own_prediction, self.needs_labels = main.has_own_prediction(), main.needs_labels
+        self.freezes_after = main.freezes_after
         self.suits_wrappers = not any(rule.owns_pass or rule.update_in_forward for rule in rules)
         self.reads_loss = main.owns_pass or any(rule.tapped and rule.reads_loss for rule in rules)
         self.sums_biases_exactly, biases = bias_fraction_bits is not None, None
@@ -64,15 +67,18 @@ class AttachedRule:
             biases = FixedPointBiases(plan, bias_fraction_bits, self._state)
         self.bias_sums = biases.sums if biases else {}  # in int64, from the last backward pass
         self._pass_hooks = PassHooks(self._context, self._families)
+        self._freezer = Freezer(self._context)
         self._handles: list[Any] = [
             *unfused_modules,
             *self._families.install(),
             *(biases.install() if biases else []),
             *self._pass_hooks.install(),
+            *self._freezer.install(),
         ]
-        for parameter in plan.frozen:
-            parameter.grad = None
         self._freeze(True)
+        # No one step shows the wiring of a rule that changes with the epoch.
+        self._wiring: list[Wire] | None = None
+        self._wiring = None if main.freezes_after is None else self.wiring
         self._context.example = None
 
     @property
@@ -85,7 +91,17 @@ class AttachedRule:
     @property
     def wiring(self) -> list[Wire]:
         """Which signal each layer gets."""
-        return describe_wiring(self.model, self._plan, self._context.seen)
+        return self._wiring or describe_wiring(self.model, self._plan, self._context.seen)
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether the rule's own epochs are over, so that only the output layer learns."""
+        return self._context.is_shallow
+
+    def set_epoch(self, epoch: int) -> None:
+        """Say how many epochs are complete. SoftHebb needs that before each of them."""
+        self._context.epoch = epoch
+        self._freeze(not self._state.paused)
 
     def kfac_obstacle(self) -> str | None:
         """Why K-FAC cannot precondition these gradients, if it cannot."""
@@ -130,6 +146,10 @@ class AttachedRule:
         links = (tensor for f in self._families.links for tensor in (f.matrix, *f.state.values()))
         families = self._families.by_rule.values()
         return [*links, *(tensor for family in families for tensor in family.tensors())]
+
+    def channels(self) -> list[Channel]:
+        """All that the rule draws its noise from."""
+        return [part for part in self._stateful(True).values() if isinstance(part, Channel)]
 
     @property
     def loss_scale(self) -> float | Tensor:
@@ -193,13 +213,18 @@ class AttachedRule:
         such as DistributedDataParallel; without one, this averages the gradients over any ranks.
         """
         state, earlier = self._state, self._state.offered
+        plain = state.paused or not self._handles or self.is_shallow
+        if self.freezes_after is not None and self._context.epoch is None and not plain:
+            raise RuntimeError(
+                f"Under {self.name} the output layer learns after epoch {self.freezes_after}. "
+                "Call rule.set_epoch(epoch) before each epoch, counting from 0."
+            )
         if earlier.targets is y:
             indices = earlier.indices if indices is None else indices
             mask = earlier.mask if mask is None else mask
         self.set_targets(y, indices, mask)
         state.offered = state.offered._replace(loss_fn=loss_fn)
         network = self.model if through is None else through
-        plain = state.paused or not self._handles
         train = Family.train if plain else type(self._families.main).train
         begin = self._pass_hooks.begin_without_call
         try:
@@ -288,8 +313,7 @@ class AttachedRule:
 
     def _freeze(self, frozen: bool) -> None:
         if self._handles:
-            for parameter in self._plan.frozen:
-                parameter.requires_grad_(not frozen)
+            self._freezer.hold(frozen)
 
 
 def require_attached(rule: object, taker: str) -> None:

@@ -38,6 +38,7 @@ class Context:
         self.logged: dict[str, Tensor] = {}  # by that rule, in the latest step
         self.lr_scales: dict[Tensor, float] = {}  # of its own parameters
         self.seen = SeenSignals()
+        self.epoch: int | None = None  # how many are complete, if the loop has said
         self.in_runner = False  # the loop is fa-run's, whose loss sees the logits and nothing else
         self.compiled = False  # some pass has gone through torch.compile
         # All that belongs to no layer takes this parameter's device and type.
@@ -45,6 +46,12 @@ class Context:
         # Where the logits are not known, no rule is allowed that would ask about the loss.
         readout = self.plan.readout or Readout("", 0, per_position=False)
         self.losses = Losses(readout, self.checks)
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether the rule's epochs are over, so that only the output layer learns."""
+        after = self.plan.assignment.default.freezes_after
+        return after is not None and self.epoch is not None and self.epoch >= after
 
     def follow_model(self) -> None:
         for link in self.feedback.values():

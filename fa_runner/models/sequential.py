@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, require_choice
 
@@ -114,6 +114,12 @@ def image_shape(shape: Shape, who: str) -> Shape:
     return shape
 
 
+_ZERO_BIAS_INITS: dict[str, Callable[[Tensor], object]] = {
+    "xavier": nn.init.xavier_normal_,
+    "fan_out": lambda weight: nn.init.normal_(weight, std=len(weight) ** -0.5),
+}
+
+
 def mlp(
     input_shape: Shape,
     outputs: int,
@@ -129,7 +135,7 @@ def mlp(
     zero_init: bool = False,
     zero_output: bool = False,
 ) -> Chain:
-    require_choice("model.init", init, ("default", "he_uniform"))
+    require_choice("model.init", init, ("default", "he_uniform", *_ZERO_BIAS_INITS))
     if zero_init and init != "default":
         raise SetupError(f"model.zero_init=true would undo model.init={init}. Choose one.")
     builder = ChainBuilder(
@@ -141,6 +147,11 @@ def mlp(
     if init == "he_uniform":
         for weight in weights:
             nn.init.kaiming_uniform_(weight)
+    for module in chain if init in _ZERO_BIAS_INITS else ():
+        if isinstance(module, nn.Linear):
+            _ZERO_BIAS_INITS[init](module.weight)
+            if bias:
+                nn.init.zeros_(module.bias)
     if zero_output:
         nn.init.zeros_(weights[-1])
     return chain
@@ -231,6 +242,42 @@ def small_cnn(
     builder.pool()
     builder.hidden([128])
     return builder.finish(outputs, zero_init=False)
+
+
+class Triangle(nn.Module):
+    """relu(u − its mean over the channels) to a power (Coates et al. 2011, Journé et al. 2023)."""
+
+    def __init__(self, power: float) -> None:
+        super().__init__()
+        self.power = power
+
+    def forward(self, u: Tensor) -> Tensor:
+        above = (u - u.mean(1, keepdim=True)).relu()
+        # The offset keeps a root's slope finite at 0.
+        return above if self.power == 1 else (above + 1e-12).pow(self.power)
+
+
+def hebb_cnn(
+    input_shape: Shape, outputs: int, *, width: int = 96, gain: float = 25.0, dropout: float = 0.5
+) -> Chain:
+    """The net of Journé et al. 2023. Each unit's weights start with a length of about `gain`."""
+    (channels, *sides), chain = image_shape(input_shape, "hebb_cnn"), Chain()
+    if min(sides) < 8:
+        raise SetupError("hebb_cnn halves an image three times, so it needs 8×8 pixels or more.")
+    for depth, (kernel, power) in enumerate([(5, 0.7), (3, 1.4), (3, 1.0)], start=1):
+        conv = nn.Conv2d(
+            channels, width, kernel, 1, kernel // 2, bias=False, padding_mode="reflect"
+        )
+        nn.init.normal_(conv.weight, std=gain / math.sqrt(channels * kernel**2))
+        chain.add_module(f"norm{depth}", nn.BatchNorm2d(channels, affine=False))
+        chain.add_module(f"conv{depth}", conv)
+        chain.add_module(f"act{depth}", Triangle(power))
+        chain.add_module(f"pool{depth}", nn.MaxPool2d(4, 2, 1) if depth < 3 else nn.AvgPool2d(2))
+        channels, width, sides = width, 4 * width, [side // 2 for side in sides]
+    chain.add_module("flatten", nn.Flatten())
+    chain.add_module("drop4", nn.Dropout(dropout))
+    chain.add_module("fc4", nn.Linear(channels * math.prod(sides), outputs))
+    return chain
 
 
 _SIZE = r"_(0*[1-9]\d*)"

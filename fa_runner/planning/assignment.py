@@ -45,13 +45,13 @@ class Assignment:
         self,
         default: Rule,
         patterns: Mapping[str, Mode],
-        inner: Mode,
+        inner: Mode | None,
         names: Iterable[str],
     ) -> None:
         self.default = default
         self._named = {default.name.lower(): default}
         self._patterns = {pattern: self._rule(mode) for pattern, mode in patterns.items()}
-        self.inner = self._rule(inner)
+        self.inner = self._rule(inner or default.default_inner or "FA")
         if not self.inner.relays:
             raise SetupError(f"inner must be BP or a layerwise rule, not {self.inner.name}.")
         for rule in self._patterns.values():
@@ -94,6 +94,12 @@ class Assignment:
 
     def rules(self) -> list[Rule]:
         return list(dict.fromkeys([self.default, *self._patterns.values()]))
+
+    def refused_limits(self) -> list[tuple[Rule, str]]:
+        """The hardware limits that are set, each with a rule in which nothing could meet it."""
+        # A gradient at a block's input crosses the inner rule's feedback.
+        rules = (r for r in self.rules() if not r.needs_blocks or self.inner.transports)
+        return [(r, name) for r in rules for name in sorted(r.refuses) if getattr(r.limits, name)]
 
     def _rule(self, mode: Mode) -> Rule:
         """A rule that is only named runs on the same hardware as the main one."""

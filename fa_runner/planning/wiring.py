@@ -1,7 +1,7 @@
 """Which signal each layer gets, in words, read from the same plan that places the hooks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -46,7 +46,17 @@ def describe_wiring(model: nn.Module, plan: Plan, seen: SeenSignals) -> list[Wir
                 reaching.update((is_reached and arriving[node]) or {_NONE: None})
     for layer in plan.layers:
         signals.setdefault((layer.name, layer.kind), {("not reached", ""): None})
-    return [Wire(*part, _in_words(found) or "frozen") for part, found in signals.items()]
+    wires = [Wire(*part, _in_words(found) or "frozen") for part, found in signals.items()]
+    return wires if rule.freezes_after is None else [_with_epochs(wire, plan) for wire in wires]
+
+
+def _with_epochs(wire: Wire, plan: Plan) -> Wire:
+    rule = plan.assignment.default
+    is_early = plan.assignment[wire.layer] is rule and wire.layer not in plan.output_layers
+    if wire.signal in ("frozen", "not reached") or (is_early and not rule.freezes_after):
+        return replace(wire, signal="frozen" if is_early else wire.signal)
+    when = "up to" if is_early else "after"
+    return replace(wire, signal=f"{wire.signal}, {when} epoch {rule.freezes_after}")
 
 
 def _parts(model: nn.Module, node: Node) -> Iterator[tuple[str, str, list[Tensor]]]:
@@ -67,18 +77,22 @@ def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
     tapped, cut = plan.tapped_nodes(), set(plan.cut_layers())
     inner = "backprop" if plan.assignment.inner.transports else plan.assignment.inner.name
     arriving: dict[Node, Signals] = {node: {} for node in plan.flow.nodes}
+    names = [tap.name for tap in plan.taps]
+    is_planned = seen.by_autograd is None and plan.assignment.default.needs_blocks
+    through_blocks = names if is_planned else seen.through_blocks
+    at_states = " at the rule's states" * bool(through_blocks)
     for node in plan.flow.outputs:
-        arriving[node][
-            "true gradient" + " at the rule's states" * bool(seen.through_blocks), ""
-        ] = None
+        arriving[node][f"true gradient{at_states}", ""] = None
     for node in reversed(plan.flow.nodes):
         is_hidden = node.layer and node.name not in plan.output_layers
         if is_hidden and plan.assignment[node.name].per_layer:
             arriving[node] = {(f"{plan.assignment[node.name].name}'s own signal", ""): None}
         passed = arriving[node]
         if node in tapped:
-            through = f" (by {inner} through a block)" * (tapped[node].name in seen.through_blocks)
-            passed = {(f"{plan.taps[tapped[node]].name}{through} at tap", tapped[node].name): None}
+            tap = tapped[node]
+            through = f" (by {inner} through a block)" * (tap.name in through_blocks)
+            signal = plan.taps[tap].signal_name(tap.name == names[-1])
+            passed = {(f"{signal}{through} at tap", tap.name): None}
         elif node.layer in cut:
             passed = {}
         elif node.layer or node.hidden_weights:

@@ -32,9 +32,13 @@ class Rule:
     needs_blocks: ClassVar[bool] = False  # and it may send a gradient to the input of a block
     learns_feedback: ClassVar[bool] = False  # an optimizer has to step B
     needs_targets: ClassVar[bool] = False
+    needs_labels: ClassVar[bool] = False  # one class for each row, and no other kind of target
     needs_indices: ClassVar[bool] = False
     reads_loss: ClassVar[bool] = True  # false saves keeping the logits for the backward pass
+    default_inner: ClassVar[str | None] = None  # without one it is FA, with a warning
+    refuses: ClassVar[frozenset[str]] = frozenset()  # hardware limits that have no meaning for it
     update_in_forward = False
+    freezes_after: int | None = None  # so many epochs, after which only the output layer learns
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -63,6 +67,10 @@ class Rule:
 
     def check(self) -> None:
         """Raise SetupError if the rule cannot be used as it stands."""
+
+    def signal_name(self, is_last_tap: bool) -> str:
+        """What the wiring calls the signal at a tap."""
+        return self.name
 
     def kfac_obstacle(self) -> str | None:
         """Why K-FAC cannot precondition this rule, if it cannot."""
@@ -143,6 +151,12 @@ class Batch:
     def size(self) -> int | Tensor:
         """N: how many rows the loss counts."""
         return self.loss.size()
+
+    @property
+    def mean_weight(self) -> float | Tensor:
+        """The mean of w over the rows that count, or 1 if none does. It is 1/N for a mean."""
+        weight = self.loss.scale() / self.size
+        return torch.where(weight == 0, 1, weight) if isinstance(weight, Tensor) else weight or 1.0
 
     @property
     def loss_scale(self) -> float | Tensor:

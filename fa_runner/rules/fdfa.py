@@ -5,11 +5,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fa_runner.errors import SetupError
 from fa_runner.layers.calls import full_precision
 from fa_runner.ranks import average_over_ranks, rank
 from fa_runner.rules.feedback import Feedback
-from fa_runner.rules.pass_rule import Network, PassRule
+from fa_runner.rules.pass_rule import Network, PassRule, require_positive
 from fa_runner.rules.tap_rule import Visit
 
 
@@ -25,8 +24,7 @@ class FDFA(PassRule):
 
     def __init__(self, *, feedback_lr: float = 1e-4, **options: Any) -> None:
         super().__init__(**options)
-        if not feedback_lr > 0:
-            raise SetupError(f"feedback_lr must be above 0, not {feedback_lr}.")
+        require_positive(feedback_lr=feedback_lr)
         self.distribution, self.feedback_lr = replace(self.distribution, gain=0.0), feedback_lr
 
     def prepare(self, network: Network) -> None:

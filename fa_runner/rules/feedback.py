@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -97,12 +97,21 @@ class Distribution:
         return matrix * self.gain
 
 
+class Request(NamedTuple):
+    """A generator that a channel was asked for."""
+
+    name: tuple[object, ...]
+    device: torch.device | None
+    seed: int
+
+
 class Channel:
     """The feedback path to one place in the model, with its hardware limits and random draws."""
 
     def __init__(self, name: str, limits: Limits, seed: int) -> None:
         self.name, self.limits, self.seed = name, limits, seed
         self.draws = 0
+        self.requests: list[Request] | None = None  # kept while a step is recorded
 
     def carry(self, vector: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
         """`project(vector)`, with the vector's bits limited and with noise."""
@@ -114,9 +123,14 @@ class Channel:
 
     def generator(self, *name: object, like: Tensor | None = None) -> torch.Generator:
         """A new generator, the same on every rank, that no other draw shares."""
+        return self.next_generator(name, None if like is None else like.device)
+
+    def next_generator(self, name: tuple[object, ...], device: Any) -> torch.Generator:
         self.draws += 1
-        device = None if like is None else like.device
-        return stream(self.seed, "draw", self.name, self.draws, *name, device=device)
+        generator = stream(self.seed, "draw", self.name, self.draws, *name, device=device)
+        if self.requests is not None:
+            self.requests.append(Request(name, device, generator.initial_seed()))
+        return generator
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"seed": torch.tensor(self.seed), "draws": torch.tensor(self.draws)}

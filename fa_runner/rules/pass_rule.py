@@ -1,5 +1,6 @@
 """Rules that need more than one forward and one backward pass."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.rules.base import Batch
-from fa_runner.rules.feedback import Feedback
+from fa_runner.rules.feedback import Channel, Feedback
 from fa_runner.rules.tap_rule import Site, TapRule
 
 AtTap = Callable[[str, Tensor], Tensor]  # from a tap's name and h, to what goes on in h's place
@@ -38,13 +39,34 @@ class Block(Protocol):
 
     def parameters(self) -> list[nn.Parameter]: ...
 
+    def masked(self, tensor: Tensor) -> Tensor:
+        """A tensor of its output's shape, with zeros at padding."""
+
+    def pull_back(self, inputs: Tensor, vector: Tensor) -> Tensor:
+        """vector · ∂block/∂inputs, through the transposed weights whatever the inner rule is."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """A layer's call as a product of matrices, with a row for each sample, position or patch."""
+
+    weight: Tensor
+    matrix: Tensor  # the weight, in the shape (groups, units, inputs)
+    inputs: Tensor  # (groups, rows, inputs), and zero at padding
+    outputs: Tensor  # (groups, rows, units), without the bias
+    as_weight: Callable[[Tensor], Tensor]  # from the shape of `matrix`
+
 
 class Network(Protocol):
     """The model, as a rule that owns the pass may use it."""
 
-    sites: list[Site]
+    sites: list[Site]  # the taps or, with `per_layer`, the hidden layers
     outputs: int
     input_shape: tuple[int, ...] | None  # None unless it takes real numbers and has one output row
+
+    @property
+    def is_feedforward(self) -> bool:
+        """Whether each layer runs once, on vectors or conv maps, and no connection skips it."""
 
     def draw(self, name: str, shape: tuple[int, ...]) -> Feedback:
         """A matrix of the shape (outputs, *shape), which becomes `rule.feedback[name]`."""
@@ -59,6 +81,9 @@ class Network(Protocol):
     def own(self, name: str, module: nn.Module, lr_scale: float = 1.0) -> nn.Module:
         """In `prepare`: the module is then moved, trained and saved with the rule."""
 
+    def channel(self, name: str) -> Channel:
+        """The feedback path to a tap, whose `carry` applies `error_bits` and the noise."""
+
     def generator(self) -> torch.Generator:
         """This step's stream, on the model's device. A resumed run gets the same ones."""
 
@@ -68,11 +93,20 @@ class Network(Protocol):
     def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         """Add a gradient that autograd has not made."""
 
+    def update(self, parameter: Tensor, step: Tensor) -> None:
+        """Add a step at once, past the optimizer. The angles take −step for the gradient."""
+
     def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
         """A pass that trains nothing and leaves no trace: the next has the same dropout masks."""
 
     def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
         """A pass to learn from. No gradient crosses a tap, so an activity trains one block."""
+
+    def products(self, x: Any) -> tuple[Trace, dict[str, Product]]:
+        """`run`, with what each of the `sites` of a `per_layer` rule has multiplied."""
+
+    def output(self, logits: Tensor) -> Any:
+        """What the model would return with these logits."""
 
     def loss(self, trace: Trace | Tensor) -> Tensor:
         """The loop's loss on the loop's targets, for a pass or for the last block's logits."""
@@ -88,17 +122,25 @@ class Network(Protocol):
     def weighted(self, name: str, signal: Tensor, batch: Batch) -> Tensor:
         """A signal for this activity, with each sample's part times the weight of its loss."""
 
+    def scaled(self, name: str, signal: Tensor, factors: Tensor) -> Tensor:
+        """The same with any factor for each sample."""
+
     def correlate(self, name: str, vector: Tensor, tensor: Tensor) -> Tensor:
         """The mean over rows of vectorᵀ · tensor, for one shaped as the logits and one as a tap."""
 
-    def backward(self, loss: Tensor, signals: Mapping[str, Tensor] | None = None) -> None:
-        """Add the gradients of `loss`, and of signals by tap, for the last `run` or the blocks."""
+    def backward(self, loss: Tensor, signals: Mapping[Any, Tensor] | None = None) -> None:
+        """Add the gradients of `loss`, and of signals for the last `run` or the blocks.
+
+        A signal's key is the name of its tap, or the tensor that a block has returned.
+        """
 
 
 class PassRule(TapRule):
     """Define `train`. With `per_layer`, activities and signals belong to layers and not to taps."""
 
     owns_pass = True
+    needs_float32: ClassVar[bool] = False  # its passes differ by less than bf16 or TF32 resolves
+    needs_products: ClassVar[bool] = False  # so that `attach` refuses layers that have none
     draws_at_taps: ClassVar[bool] = True  # false saves giving `at_tap` random streams of its own
 
     def prepare(self, network: Network) -> None:
@@ -125,3 +167,9 @@ class PassRule(TapRule):
         if self.teaches_taps:
             return None
         return f"K-FAC sends errors back from the output, and {self.name} has no path for them."
+
+
+def require_positive(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not 0 < value < math.inf:
+            raise SetupError(f"{name} must be above 0, not {value}.")

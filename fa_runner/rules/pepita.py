@@ -4,7 +4,6 @@ from typing import Any
 from torch import Tensor
 
 from fa_runner.errors import SetupError
-from fa_runner.layers.calls import full_precision
 from fa_runner.rules.base import PROJECTING, TAPPING
 from fa_runner.rules.pass_rule import Network, PassRule
 
@@ -19,7 +18,7 @@ class PEPITA(PassRule):
     tapped, per_layer = False, True
     ignores = PROJECTING | TAPPING
     refuses = frozenset()
-    needs_targets = False
+    needs_targets, needs_float32 = False, True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -36,14 +35,12 @@ class PEPITA(PassRule):
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         if not isinstance(x, Tensor):
             raise SetupError("PEPITA adds to the model's input, so give that as one tensor.")
-        # The two passes differ by less than bf16 or TF32 can resolve.
-        with full_precision(x):
-            first = network.observe(x)
-            batch = network.batch(first)
-            second = network.run(x + self.feedback.project(batch.per_sample(network.error(first))))
-            signals = {
-                name: network.weighted(name, first.activities[name] - h, batch)
-                for name, h in second.activities.items()
-            }
-            network.backward(network.loss(second), signals)
-            return first.output, network.loss(first)
+        first = network.observe(x)
+        batch = network.batch(first)
+        second = network.run(x + self.feedback.project(batch.per_sample(network.error(first))))
+        signals = {
+            name: network.weighted(name, first.activities[name] - h, batch)
+            for name, h in second.activities.items()
+        }
+        network.backward(network.loss(second), signals)
+        return first.output, network.loss(first)

@@ -6,9 +6,7 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.rules.local import Local
-from fa_runner.rules.tap_rule import Site, Visit
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+from fa_runner.rules.tap_rule import CONVOLUTIONS, Site, Visit
 
 
 class PredSim(Local):
@@ -32,7 +30,7 @@ class PredSim(Local):
         width, *sides = site.shape
         sim: nn.Module = nn.Linear(width, width, bias=False)
         if sides:
-            sim = _CONVOLUTIONS[len(sides) - 1](width, width, 3, padding=1, bias=False)
+            sim = CONVOLUTIONS[len(sides) - 1](width, width, 3, padding=1, bias=False)
         return nn.ModuleDict({"pred": super().head(site), "sim": sim})
 
     def objective(self, visit: Visit) -> Tensor:

@@ -50,7 +50,7 @@ class TapRule(Rule):
 
     tapped = needs_targets = True
     ignores = DRAWING | PROJECTING
-    refuses: ClassVar[frozenset[str]] = LIMITS  # the hardware limits that have no meaning for it
+    refuses = LIMITS
     needs_error: ClassVar[bool] = True  # false allows `update_in_forward`
 
     def __init__(
@@ -86,11 +86,9 @@ class TapRule(Rule):
             raise SetupError(
                 f"{self.name} needs the output's error, so it cannot update_in_forward."
             )
-        for option in sorted(self.refuses):
-            if getattr(self.limits, option):
-                raise SetupError(f"{self.name} has no feedback path that {option} could limit.")
 
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _POOLS = (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
 
 

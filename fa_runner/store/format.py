@@ -15,10 +15,11 @@ FORMAT = 2
 CONFIG, METRICS, RESULT, CHECKPOINT = "config.yaml", "metrics.jsonl", "result.json", "checkpoint.pt"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
 STATUSES = ("finished", "diverged", "failed", "interrupted")
-# Backprop, the layerwise rules, the direct ones, those with no global error, and the control.
+# In the order of a table's rows: backprop, its relatives, the other families, and the control.
 MODES = (
     *("BP", "FA", "DFA", "sDFA", "DRTP", "noisyDFA", "uSF", "frSF", "brSF", "KP", "WM"),
-    *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim", "shallow"),
+    *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim"),
+    *("PC", "EP", "DTP", "FF", "CwComp", "SoftHebb", "NP", "MeZO", "shallow"),
 )
 
 # Keys that say where or how a run is done and shown, and do not change what it computes. Those that

@@ -20,8 +20,8 @@ from fa_runner.layers.calls import ForwardWrap, has_users_hook, is_watched
 from fa_runner.torch_compat import buffers
 from fa_runner.training.setup.assembly import Assembly
 
-LIMIT_BYTES = 2**32
-_CHUNK = 500
+LIMIT_BYTES = 2**33
+_CHUNK, _CHUNK_BYTES = 500, 2**26  # samples, and their largest activation
 
 
 class Features(NamedTuple):
@@ -39,7 +39,7 @@ class FrozenFeatures:
         splits = {name: split for name, split in vars(parts.splits).items() if split}
         if (
             parts.augmentation
-            or parts.rule.owns_pass
+            or (parts.rule.owns_pass and not parts.rule.is_shallow)
             or parts.rule.flow.interception.enclosures
             or all(parameter.requires_grad for parameter in self._model.parameters())
             or not all(isinstance(split.samples, InMemory) for split in splits.values())
@@ -142,8 +142,9 @@ class FrozenFeatures:
     @torch.no_grad()
     def _features(self, split: Split, one: Tensor) -> Split:
         computed, targets = one.new_empty(len(split), *one.shape[1:]), []
-        batches = split.batches(torch.arange(len(split)).split(_CHUNK))
-        for place, (inputs, own_targets) in zip(computed.split(_CHUNK), batches, strict=True):
+        size = max(1, min(_CHUNK, _CHUNK_BYTES // self._parts.activations.largest))
+        batches = split.batches(torch.arange(len(split)).split(size))
+        for place, (inputs, own_targets) in zip(computed.split(size), batches, strict=True):
             place.copy_(self._cut(len(inputs))[0](inputs))
             targets.append(own_targets)
         return Split(InMemory(computed, torch.cat(targets)), torch.arange(len(split)), None)

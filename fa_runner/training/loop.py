@@ -58,12 +58,10 @@ class Loop:
         self.settings, self._log = settings, log
         self.measures = Measures(settings, parts)
         began = time.perf_counter()
-        self.parts = parts
-        with parts.autocast():
-            self._frozen = FrozenFeatures(parts, settings, runs)
-        parts.arguments, self.splits = self._frozen.arguments, self._frozen.splits
+        self.parts, self._runs = parts, runs
+        parts.rule.set_epoch(0)
+        self._skip_frozen_layers()
         self.progress = Progress(seconds=time.perf_counter() - began)
-        self.batches = Batches(settings, parts, self.splits.train)
         self.step = Step(settings, parts)
         self._do_step: Callable[[StepInput], Sums] | None = None
         self.tally = Tally(parts.task)
@@ -140,6 +138,7 @@ class Loop:
     def prepare(self) -> StepInput:
         progress = self.progress
         if self._pending is None:
+            self._set_epoch()
             if progress.step == 0 and self.settings.alignment.every:
                 self._measure_angles()
                 progress.initial_angles = progress.angles
@@ -155,7 +154,7 @@ class Loop:
     def complete(self, batch: StepInput) -> Record | None:
         progress, every = self.progress, self.settings.alignment.every
         progress.step += 1
-        if every and (progress.step % every == 0 or progress.step == self.batches.total):
+        if every and (progress.step % every == 0 or progress.step == self._last_hidden_step):
             self._measure_angles()
         return None if progress.step % len(self.batches.sizes) else self._end_epoch(batch.lr)
 
@@ -201,6 +200,23 @@ class Loop:
             self.tally.totals = {
                 k: v.to(device) if isinstance(v, Tensor) else v for k, v in sums.items()
             }
+
+    @property
+    def _last_hidden_step(self) -> int:
+        """The last in which the hidden layers learn."""
+        return (self.parts.rule.freezes_after or self.settings.epochs) * len(self.batches.sizes)
+
+    def _skip_frozen_layers(self) -> None:
+        with self.parts.autocast():
+            self._frozen = FrozenFeatures(self.parts, self.settings, self._runs)
+        self.parts.arguments, self.splits = self._frozen.arguments, self._frozen.splits
+        self.batches = Batches(self.settings, self.parts, self.splits.train)
+
+    def _set_epoch(self) -> None:
+        rule, was_shallow = self.parts.rule, self.parts.rule.is_shallow
+        rule.set_epoch(self.progress.epoch)
+        if rule.is_shallow and not was_shallow:
+            self._skip_frozen_layers()
 
     def _end_epoch(self, lr: float) -> Record:
         progress, every = self.progress, self.settings.alignment.every
@@ -250,6 +266,8 @@ class Loop:
 
     def _measure_angles(self) -> None:
         step = self.progress.step
+        if step > self._last_hidden_step:  # so the result keeps the last angles that there were
+            return
         angles = self.progress.angles = self.measures.angles()
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
         for layer, found in angles.items():

@@ -1,5 +1,6 @@
 """Keeping the activities of a `PassRule`'s passes, and letting it change them or add tangents."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,16 +11,19 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fa_runner.errors import SetupError
 from fa_runner.graph.ports import hook_output, hook_port
+from fa_runner.hooks.context import Context
 from fa_runner.hooks.families.heads import HeadFamily
 from fa_runner.hooks.stop_gradient import boundary
-from fa_runner.layers.base import Layer
-from fa_runner.layers.calls import ForwardWrap
+from fa_runner.layers.base import Layer, MatrixLayer
+from fa_runner.layers.calls import ForwardWrap, first_input
 from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
 from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.taps import LayerTap, layer_tap
-from fa_runner.rules.pass_rule import AtTap
+from fa_runner.rules.pass_rule import AtTap, Product
+from fa_runner.rules.tap_rule import Site
 
 
 class Entry(NamedTuple):
@@ -38,7 +42,19 @@ class Activities:
         self.needs_graph = any(tap.port.call for tap in family.taps) or (
             family.rule.per_layer and any(node.port and node.port.call for node in plan.flow.nodes)
         )
+        served = (ly for ly in plan.flow.called if plan.assignment[ly.name] is family.rule)
+        hidden = [layer for layer in served if layer.name not in plan.output_layers]
+        self.layer_taps = [layer_tap(plan.flow, ly) for ly in hidden if family.rule.per_layer]
         self.start(None, on=False)
+
+    def layer_sites(self) -> list[Site]:
+        """What a per-layer rule has in place of taps."""
+        flow, outputs = self._family.context.plan.flow, self._family.readout.outputs
+        shapes = {node.layer: node.shape for node in flow.nodes}
+        return [
+            Site(t.layer.name, (t.reading.shape if t.reading else shapes[t.layer])[1:], outputs)
+            for t in self.layer_taps
+        ]
 
     def start(self, at_tap: AtTap | None, on: bool = True) -> None:
         self._on, self._at_tap = on, at_tap
@@ -47,12 +63,9 @@ class Activities:
         self.entries: dict[str, Entry] = {}
 
     def install_before(self) -> list[Any]:
-        family, plan = self._family, self._family.context.plan
-        handles = [hook_port(self._model, t.port, partial(self._keep, t.name)) for t in family.taps]
-        for layer in plan.flow.called if family.rule.per_layer else ():
-            if layer.name not in plan.output_layers and plan.assignment[layer.name] is family.rule:
-                handles += self._hook_layer(layer_tap(plan.flow, layer))
-        return handles
+        taps = self._family.taps
+        handles = [hook_port(self._model, t.port, partial(self._keep, t.name)) for t in taps]
+        return handles + [handle for tap in self.layer_taps for handle in self._hook_layer(tap)]
 
     def install_after(self) -> list[Any]:
         taps, last = self._family.taps, self._model.get_submodule(self._family.readout.module)
@@ -100,6 +113,42 @@ class Activities:
         name = _next_key(tap.layer.name, self.activities)
         self.activities[name] = tensor.detach().clone()
         return self._change(name, tensor)
+
+
+@contextmanager
+def keeping_products(layers: Sequence[Layer], context: Context) -> Iterator[dict[str, Product]]:
+    """The product of each of these layers that is trained, from the pass that is made inside."""
+    found: dict[str, Product] = {}
+
+    def keep(layer: MatrixLayer, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        inputs, outputs = first_input(args, kwargs).detach(), output.detach()
+        bias = 0 if layer.bias is None else layer.bias.detach().view(layer.groups, 1, -1)
+        rows = [layer.input_rows(inputs), layer.output_rows(outputs) - bias]
+        if (real := context.real_rows(layer, outputs)) is not None:
+            rows = [it * layer.output_rows(real.expand_as(outputs))[..., :1] for it in rows]
+        matrix = layer.as_matrix(layer.weight.detach())
+        found[layer.name] = Product(layer.weight, matrix, rows[0], rows[1], layer.as_weight)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            assert isinstance(layer, MatrixLayer)
+            if layer.weight.requires_grad:
+                hook, module = partial(keep, layer), layer.module
+                hooks.enter_context(
+                    module.register_forward_hook(hook, prepend=True, with_kwargs=True)
+                )
+        yield found
+
+
+def require_products(name: str, layers: Sequence[Layer], plan: Plan) -> None:
+    uses = Counter(node.layer.weight_identity for node in plan.flow.nodes if node.layer)
+    for layer in layers:
+        is_plain = isinstance(layer, MatrixLayer) and not (layer.computed or layer.routed)
+        if not is_plain or uses[layer.weight_identity] > 1 or not layer.weight.is_leaf:
+            raise SetupError(
+                f"{name} needs each hidden layer to be one stored matrix or convolution that is "
+                f"applied once in a pass, and '{layer.name}' is not."
+            )
 
 
 def _next_key(name: str, used: Mapping[str, Any]) -> str:

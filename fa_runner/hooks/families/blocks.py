@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fa_runner import streams
 from fa_runner.errors import SetupError
 from fa_runner.graph.blocks import Cutter, Piece, Uncuttable
 from fa_runner.graph.dataflow import Port
@@ -34,20 +35,12 @@ class Block:
         self.parameters = piece.parameters
 
     def __call__(self, inputs: Any) -> Tensor:
-        piece, context, first = self._piece, self._context, next_serial_number()
+        context, first = self._context, next_serial_number()
         if in_transform() and not context.plan.assignment.inner.transports:
             raise SetupError("torch.func would give backprop through a block. Use torch.autograd.")
-        torch.clear_autocast_cache()
         if isinstance(inputs, Tensor) and inputs.requires_grad and torch.is_grad_enabled():
             inputs = self._cut_off(inputs)
-        with ExitStack() as restored:
-            restored.enter_context(context.state.having(phase=Phase.BLOCK))
-            if piece.buffer_tables:
-                restored.enter_context(calls.copied_buffers(piece.buffer_tables.values()))
-            for generator, state in piece.random_states.items() if piece.draws else ():
-                restored.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
-            output = piece(inputs)
+        output = self._run(inputs, Phase.BLOCK)
         real = real_units(self._tap, output.shape, self._mask) if self._tap else None
         if output.requires_grad:
             context.makers.add(first, Maker.BLOCK)
@@ -56,6 +49,27 @@ class Block:
             self._entries[self.name] = Entry(output, real) if is_first else None
         self._entries.setdefault(self.name, Entry(output, real))
         return output
+
+    def masked(self, tensor: Tensor) -> Tensor:
+        real = real_units(self._tap, tensor.shape, self._mask) if self._tap else None
+        return tensor if real is None else tensor * real
+
+    @torch.enable_grad()
+    def pull_back(self, inputs: Tensor, vector: Tensor) -> Tensor:
+        output = self._run(inputs := inputs.detach().requires_grad_(), Phase.OBSERVING)
+        return torch.autograd.grad(output, inputs, vector.reshape(output.shape))[0]
+
+    def _run(self, inputs: Any, phase: Phase) -> Tensor:
+        piece = self._piece
+        torch.clear_autocast_cache()
+        with ExitStack() as restored:
+            restored.enter_context(self._context.state.having(phase=phase))
+            if piece.buffer_tables:
+                restored.enter_context(calls.copied_buffers(piece.buffer_tables.values()))
+            for generator, state in piece.random_states.items() if piece.draws else ():
+                restored.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
+            return piece(inputs)
 
     def _cut_off(self, inputs: Tensor) -> Tensor:
         """Stops a gradient at another block's output, which it would reach past the rule's tap."""
@@ -80,9 +94,10 @@ class BlockCutter:
         self._context, self._taps, self._checked = context, taps, set[object]()
         self._rest: Piece | None = None  # from the logits to the model's output
         self._statistics: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._streams: Any = None  # their positions before that pass, and their states after it
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rest": None, "_statistics": []}
+        return vars(self) | {"_rest": None, "_statistics": [], "_streams": None}
 
     def cut(self, x: Any, mask: Tensor | None, entries: Any, is_example: bool) -> list[Block]:
         context, model = self._context, self._context.model
@@ -94,7 +109,9 @@ class BlockCutter:
             with as_trained, torch.inference_mode(False):
                 with context.state.having(phase=Phase.OBSERVING), calls.untouched(model):
                     cutter = Cutter(model, context.plan.flow, self._whole_modules(ports))
+                    before = streams.global_positions(context.reference.device)
                     *pieces, self._rest = cutter.cut(x, ports)
+                    self._streams = before, streams.global_states(context.reference.device)
                     self._statistics = [(own, dict(own)) for own in map(buffers, model.modules())]
                 pieces[-1].name, taps = "output", {tap.name: tap for tap in self._taps}
                 ends = [None, *(taps[piece.name] for piece in pieces[:-1]), None]
@@ -121,6 +138,13 @@ class BlockCutter:
             for name, value in moved.items():
                 fits = value is not None and own[name].shape == value.shape
                 own[name] = own[name].copy_(value) if fits else value
+
+    def advance_streams(self) -> bool:
+        """So do the global random streams. False if something else has drawn from them since."""
+        (before, after), device = self._streams, self._context.reference.device
+        if is_unmoved := streams.global_positions(device) == before:
+            streams.set_global_states(after, device)
+        return is_unmoved
 
     def _whole_modules(self, ports: list[Port]) -> list[nn.Module]:
         """The layers and the modules without submodules. Larger ones may take a mutable cache."""

@@ -80,7 +80,7 @@ class HeadFamily(TappedFamily):
     def __init__(self, rule: TapRule, context: Context) -> None:
         super().__init__(rule, context)
         self.sites = [Site(tap.name, tap.units, self.readout.outputs) for tap in self.taps]
-        self._channels = {t.name: Channel(t.name, rule.limits, context.seed) for t in self.taps}
+        self.channels = {t.name: Channel(t.name, rule.limits, context.seed) for t in self.taps}
         self._heads: dict[str, nn.Module] = {}
         self._learned: dict[str, list[nn.Parameter]] = {}
         self._placed: tuple[torch.device, torch.dtype] | None = None
@@ -119,7 +119,7 @@ class HeadFamily(TappedFamily):
 
     def stateful(self) -> dict[str, Stateful]:
         heads = {f"head at {name}": _HeadState(head) for name, head in self._heads.items()}
-        channels = {f"noise at {name}": channel for name, channel in self._channels.items()}
+        channels = {f"noise at {name}": channel for name, channel in self.channels.items()}
         return {**super().stateful(), **heads, **channels}
 
     def learned_at(self, tap: Tap) -> list[Any]:
@@ -154,7 +154,7 @@ class HeadFamily(TappedFamily):
         batch = replace(batch, targets=targets, lay_out=rows.for_activity)
         activity = rows.activity.to(dtype).detach().requires_grad_()
         errors = rows.spread(self.readout.rows(error)).to(dtype)
-        head, channel = self._heads.get(name), self._channels[name]
+        head, channel = self._heads.get(name), self.channels[name]
         return Visit(name, activity, head, errors, batch, task_loss, channel)
 
     # A rule differentiates within the backward pass, which the compiler cannot follow.

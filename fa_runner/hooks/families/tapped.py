@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fa_runner.errors import SetupError
 from fa_runner.graph.ports import hook_port
 from fa_runner.hooks.context import Context, Family, Stateful
 from fa_runner.hooks.guards import refuse_second_derivative
@@ -89,6 +90,9 @@ class TappedFamily(Family):
                 f"{self.rule.name} has no targets for this pass. Call rule.set_targets(y) before "
                 "every forward pass that trains; evaluate under torch.no_grad()."
             )
+        targets = given.targets
+        if self.rule.needs_labels and targets is not None and not self.readout.is_labels(targets):
+            raise SetupError(f"{self.rule.name} tells classes apart, so it needs their numbers.")
         if self.rule.needs_indices and given.indices is None:
             raise RuntimeError(
                 f"{self.rule.name} needs each sample's place in the training set. "

@@ -18,6 +18,8 @@ from fa_runner.hooks.families.activities import (
     Entry,
     carrying_tangents,
     fused_recurrences,
+    keeping_products,
+    require_products,
 )
 from fa_runner.hooks.families.blocks import Block, BlockCutter
 from fa_runner.hooks.families.heads import HeadFamily
@@ -29,9 +31,9 @@ from fa_runner.hooks.state import NOTHING, Given, Maker, Phase
 from fa_runner.layers import calls
 from fa_runner.ranks import rank
 from fa_runner.rules.base import Batch
-from fa_runner.rules.feedback import Feedback
-from fa_runner.rules.pass_rule import AtTap, PassRule, Trace
-from fa_runner.torch_compat import map_tensors, next_serial_number, version
+from fa_runner.rules.feedback import Channel, Feedback
+from fa_runner.rules.pass_rule import AtTap, PassRule, Product, Trace
+from fa_runner.torch_compat import in_forward_mode, map_tensors, next_serial_number, version
 
 
 class WholePassFamily(HeadFamily):
@@ -46,6 +48,7 @@ class WholePassFamily(HeadFamily):
         self.input_shape = inputs[0].shape[1:] if has_one else None
         self.fused = fused_recurrences(context.model, context.plan)
         self.activities, self._has_trained = Activities(self), False
+        self.sites += self.activities.layer_sites()
         self._is_training = False  # inside the rule's `train`
         self.weights = list(context.model.parameters())
         self.cutter = BlockCutter(context, self.taps)
@@ -54,6 +57,8 @@ class WholePassFamily(HeadFamily):
             if rule.needs_blocks:
                 network.blocks  # noqa: B018
             rule.prepare(network)
+        if rule.needs_products:
+            require_products(rule.name, [t.layer for t in self.activities.layer_taps], context.plan)
         self._refuse_untrained()
 
     def install(self) -> list[Any]:
@@ -78,7 +83,9 @@ class WholePassFamily(HeadFamily):
             self.context.logged.clear()
         outer, self._is_training = self._is_training, True
         try:
-            result = self.rule.train(network, inputs, targets)
+            exact = calls.full_precision(self.context.reference)
+            with exact if self.rule.needs_float32 else contextlib.nullcontext():
+                result = self.rule.train(network, inputs, targets)
         finally:
             self._is_training = outer
         if result is None:
@@ -114,7 +121,8 @@ class WholePassFamily(HeadFamily):
                 )
 
     def _at_readout(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if self._is_training or not (self.state.in_forward and self.state.active):
+        is_plain = self._is_training or self.context.is_shallow
+        if is_plain or not (self.state.in_forward and self.state.active):
             return super()._at_readout(module, args, output)
         message = (
             f"{self.rule.name} needs more than one pass. In place of loss.backward(), "
@@ -157,6 +165,14 @@ class RuleNetwork:
         self.sites, self.outputs = family.sites, family.readout.outputs
         self.input_shape = family.input_shape
 
+    @property
+    def is_feedforward(self) -> bool:
+        flow = self._context.plan.flow
+        nodes = [node for node in flow.nodes if node.layer]
+        on_trunk = set(flow.bottlenecks(flow.outputs[0])).issuperset(nodes)
+        has_rows = all(n.layer and len(n.shape) == 1 - n.layer.channel_axis for n in nodes)
+        return on_trunk and has_rows and len(nodes) == len(flow.called)
+
     @cached_property
     def blocks(self) -> list[Block]:
         self._begin_once()
@@ -164,6 +180,10 @@ class RuleNetwork:
 
     def parameters(self) -> list[nn.Parameter]:
         return [p for p in self._family.weights if p.requires_grad]
+
+    def channel(self, name: str) -> Channel:
+        require_choice("tap", name, self._family.channels)
+        return self._family.channels[name]
 
     def generator(self) -> torch.Generator:
         return self._generator
@@ -195,6 +215,14 @@ class RuleNetwork:
             self._unreached |= {parameter: _stamp(parameter)} if is_unreached else {}
             self._context.seen.own.add(parameter)
 
+    @torch.no_grad()
+    def update(self, parameter: Tensor, step: Tensor) -> None:
+        if self._state.probing:
+            self.add_gradient(parameter, -step)
+        elif parameter.requires_grad:
+            parameter.add_(step)
+            self._context.seen.own.add(parameter)
+
     def draw(self, name: str, shape: tuple[int, ...]) -> Feedback:
         like = self._context.reference.new_empty(self.outputs, *shape)
         return self._context.draw(name, like, self._family.rule)
@@ -213,7 +241,7 @@ class RuleNetwork:
         with (
             self._state.having(phase=Phase.OBSERVING),
             calls.untouched(context.model),
-            for_tangents if at_tap else contextlib.nullcontext(),
+            for_tangents if in_forward_mode() else contextlib.nullcontext(),
         ):
             return self._record(calls.caller(context.model), x, at_tap, Maker.OBSERVATION)[0]
 
@@ -225,10 +253,19 @@ class RuleNetwork:
         self._entries |= entries
         return trace
 
+    def products(self, x: Any) -> tuple[Trace, dict[str, Product]]:
+        layers = [tap.layer for tap in self._family.activities.layer_taps]
+        with keeping_products(layers, self._context) as found, torch.enable_grad():
+            return self.run(x), found
+
+    def output(self, logits: Tensor) -> Any:
+        if "blocks" in vars(self) or not self._family.readout.gives_output:
+            return self._family.cutter.output_for(logits)
+        return self._family.readout.as_returned(logits)
+
     def loss(self, trace: Trace | Tensor) -> Tensor:
-        if isinstance(trace, Tensor):
-            return self._loss_of(self._family.cutter.output_for(trace), self._given.targets)
-        return self._loss_of(trace.output, self._given.targets)
+        output = self.output(trace) if isinstance(trace, Tensor) else trace.output
+        return self._loss_of(output, self._given.targets)
 
     def losses(self, trace: Trace | Tensor) -> Tensor:
         loss, logits, targets = self._loop_loss(trace), self._logits_of(trace), self._given.targets
@@ -253,26 +290,31 @@ class RuleNetwork:
         return replace(batch, lay_out=lambda weights: weights.mean(-1, True))
 
     def weighted(self, name: str, signal: Tensor, batch: Batch) -> Tensor:
-        weights, layer, family = batch.weights, self._entries[name].layer, self._family
-        if not isinstance(weights, Tensor):
+        if not isinstance(weights := batch.weights, Tensor):
             return signal * weights
-        weights, laid_out = weights.flatten(1).sum(1), None
+        return self.scaled(name, signal, weights.flatten(1).sum(1))
+
+    def scaled(self, name: str, signal: Tensor, factors: Tensor) -> Tensor:
+        family, laid_out = self._family, None
+        layer = self._entries[name].layer if family.rule.per_layer else None
         if layer:
-            laid_out = at_samples(layer, signal.shape, weights, self._context.plan.samples)
+            laid_out = at_samples(layer, signal.shape, factors, self._context.plan.samples)
         else:
             (tap,) = (tap for tap in family.taps if tap.name == name)
-            laid_out = weights.view(-1, *[1] * (signal.ndim - 1)).movedim(0, tap.batch_axis)
+            laid_out = factors.view(-1, *[1] * (signal.ndim - 1)).movedim(0, tap.batch_axis)
         if laid_out is None:
             message = f"The loss weighs samples differently, and '{name}' has no axis for them."
-            is_even = weights.std(0, correction=0) <= 1e-4 * weights[0].abs()
+            is_even = factors.std(0, correction=0) <= 1e-4 * factors[0].abs()
             self._context.checks.require(is_even, message)
-        return signal * (weights[0] if laid_out is None else laid_out)
+        return signal * (factors[0] if laid_out is None else laid_out)
 
     def end_step(self) -> None:
+        has_advanced = self._has_run
         if "blocks" in vars(self) and not self._has_run:
             self._family.cutter.keep_statistics()
+            has_advanced = self._family.cutter.advance_streams()
         # `observe` and blocks restore the random streams, so the next step would draw the same.
-        if self._calls_at_taps or not self._has_run:
+        if self._calls_at_taps or not has_advanced:
             streams.seed_global_streams(streams.position_of_global_stream(), "next step")
         if not self._state.probing:
             reached = {p for p, stamp in self._unreached.items() if _stamp(p) != stamp}
@@ -285,14 +327,17 @@ class RuleNetwork:
         with calls.without_autocast(tensor):
             return tap.correlate(vector.to(dtype), tensor if real is None else tensor * real) / rows
 
-    def backward(self, loss: Tensor, signals: Mapping[str, Tensor] | None = None) -> None:
+    def backward(self, loss: Tensor, signals: Mapping[Any, Tensor] | None = None) -> None:
         pairs: list[tuple[Tensor, Tensor | None]] = [(loss, None)]
         for name, signal in (signals or {}).items():
+            if isinstance(name, Tensor):
+                pairs.append((name, signal))
+                continue
             require_choice("tap", name, self._entries)
             if self._entries[name] is None:
                 raise SetupError(
                     f"Block '{name}' has run twice, so its signal has no one place. Run the other "
-                    "call under torch.no_grad(), or add (h * signal).sum() to the loss."
+                    "call under torch.no_grad(), or give the block's output as the signal's key."
                 )
             tensor, real, _ = self._entries[name]
             pairs.append((tensor, signal if real is None else signal * real))

@@ -8,11 +8,11 @@ same shape. What a graph cannot repeat raises `Unrecordable`, and that run takes
 """
 
 import contextlib
-import functools
 import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fa_runner.errors import first_line
 from fa_runner.ranks import world_size
-from fa_runner.streams import global_generator, global_streams_restored
+from fa_runner.rules.feedback import Channel, Request
+from fa_runner.streams import global_generator, global_streams_restored, position
 from fa_runner.torch_compat import argument_names, buffers, parameters
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
 
 aten = torch.ops.aten
-_DRAWS = (aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default)
+_FUSED_DROPOUT = aten.native_dropout.default
+_DRAWS = (aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default, _FUSED_DROPOUT)
+_MOST_DRAWN_BYTES = 2**28
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 _CONSTANTS = (aten.scalar_tensor.default, aten.arange.default)
+_LITERAL = aten.lift_fresh_copy.default
 _READERS = (aten.where.self, aten.eq.Tensor)
 
 
@@ -45,14 +49,23 @@ class Draw:
 
     fill: Callable[..., Tensor]  # gives them, from an empty tensor and a generator
     like: Tensor
-
-    def drawn(self, device: torch.device, generator: Any = None) -> Tensor:
-        return self.fill(torch.empty_like(self.like, device=device), generator)
+    seed: int | None  # of the rule's generator in the recorded step; None for the global one
 
 
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
     """Runs the function once, with all its effects."""
-    module = make_fx(function, decomposition_table=_SPELLED_OUT)(*inputs)
+    sources: list[tuple[int | None, bytes]] = []
+
+    def note_source(tensor: Tensor, *_: Any, generator: Any = None) -> Any:
+        seed = None if generator is None else generator.initial_seed()
+        sources.append((seed, position(generator or global_generator(tensor.device))))
+        return NotImplemented  # so the operation is recorded as it is
+
+    table = _SPELLED_OUT | dict.fromkeys(_DRAWS, note_source)
+    module = make_fx(function, decomposition_table=table)(*inputs)
+    drawing = (node for node in module.graph.nodes if node.target in _DRAWS)
+    for node, source in zip(drawing, sources, strict=True):
+        node.meta["source"] = source
     for node in list(module.graph.nodes):
         if node.target in (aten.detach.default, aten.alias.default):  # there is no autograd left
             node.replace_all_uses_with(node.args[0])
@@ -63,6 +76,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
 def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> list[Draw]:
     """Changes the graph to take (*state, *its inputs, *draws), and to hold only literal tensors."""
     graph, draws = module.graph, list[Draw]()
+    placeholders: dict[object, fx.Node] = {}  # a pass that is repeated draws the same again
     with graph.inserting_before(next(iter(graph.nodes))):
         slots = {_place(t): graph.placeholder(f"state_{i}") for i, t in enumerate(state)}
     body = next(node for node in graph.nodes if node.op != "placeholder")
@@ -71,27 +85,34 @@ def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> lis
             held = getattr(module, node.target)
             if isinstance(held, Tensor) and _place(held) in slots:
                 node.replace_all_uses_with(slots[_place(held)])
-            elif any(user.target is not aten.lift_fresh_copy.default for user in node.users):
-                raise Unrecordable("it uses a tensor or a generator that is no weight or buffer")
-        elif node.target in _DRAWS or node.target is aten.native_dropout.default:
+            elif isinstance(held, Tensor) and any(
+                user.target is not _LITERAL for user in node.users
+            ):
+                raise Unrecordable("it uses a tensor that is no weight or buffer")
+        elif node.target in _DRAWS:
             first: Any = node.args[0]
             value, options = first.meta["val"], node.args[1:]
             like = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device="meta"
             )
-            with graph.inserting_before(body):
-                drawn = graph.placeholder(f"draw_{len(draws)}")
-            if node.target in _DRAWS:
-                draws.append(Draw(functools.partial(_fill, node.target, options), like))
-                node.target, node.args, node.kwargs = aten.clone.default, (drawn,), {}
+            is_fused, source = node.target is _FUSED_DROPOUT, node.meta["source"]
+            key = node.target, options, like.shape, like.stride(), like.dtype, source
+            if key not in placeholders:
+                with graph.inserting_before(body):
+                    placeholders[key] = graph.placeholder(f"draw_{len(draws)}")
+                fill: Any = _fused_mask if is_fused else partial(_fill, node.target)
+                draws.append(Draw(partial(fill, options), like, source[0]))
+            if is_fused:
+                node.target, node.args = _dropped, (first, placeholders[key], options[0])
             else:
-                draws.append(Draw(functools.partial(_fused_mask, options), like))
-                node.target, node.args = _dropped, (first, drawn, options[0])
+                node.target, node.args, node.kwargs = aten.clone.default, (placeholders[key],), {}
         elif _draws_inside(node):
             name = str(node.target).split(".")[1].strip("_")
             raise Unrecordable(
                 f"it draws random numbers inside {name}, which a recording cannot repeat"
             )
+    if sum(draw.like.nbytes for draw in draws) > _MOST_DRAWN_BYTES:
+        raise Unrecordable("it draws more noise in a step than a recording should hold at once")
     _finished(module)
     return draws
 
@@ -198,6 +219,19 @@ class GradientGraph:
     trained: list[int]  # the places in the state of the tensors that have a gradient
     sums: list[str]
     counts: dict[str, int]  # the sums that the batch's shape decides
+    requests: list[tuple[int, Request]] = field(default_factory=list)  # by the channel's place
+
+    def drawn(
+        self, channels: Sequence[Channel], device: torch.device, generator: Any = None
+    ) -> list[Tensor]:
+        """One run's draws for its next step. `generator` stands for the global one."""
+        sources = {
+            request.seed: channels[place].next_generator(request.name, request.device)
+            for place, request in self.requests
+        } | {None: generator}
+        return [
+            d.fill(torch.empty_like(d.like, device=device), sources[d.seed]) for d in self.draws
+        ]
 
     def sums_in(self, results: Sequence[Tensor]) -> Sums:
         last = results[len(results) - len(self.sums) :]
@@ -218,6 +252,8 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
         raise Unrecordable("its rule reads the loss anew in each step")
     if parts.kfac:
         raise Unrecordable("K-FAC updates its factors only in some steps")
+    if parts.rule.freezes_after is not None:
+        raise Unrecordable("its rule changes with the epoch")
     graph = GradientGraph(fx.GraphModule(nn.Module(), fx.Graph()), [], [], [], {})
     expected: list[Tensor] = []
 
@@ -235,26 +271,50 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
 
     with parts.autocast():
         parts.arguments(batch.inputs)  # cuts off any frozen layers now, outside the recording
-    before, rule_state = _host_state(parts), parts.rule.state_dict()
+    before, channels = _host_state(), parts.rule.channels()
     try:
-        with preserved(state), _in_place_only(parts), global_streams_restored(parts.device):
-            graph.module = record(gradients, [batch.inputs, batch.targets])
-            changed = _host_state(parts) != before
+        # Blocks are checked against the model in their first step, which reads values.
+        for is_recorded in (False, True) if parts.rule.owns_pass else (True,):
+            with undone(parts), _in_place_only(parts):
+                for channel in channels:
+                    channel.requests = []
+                if is_recorded:
+                    graph.module = record(gradients, [batch.inputs, batch.targets])
+                else:
+                    step.gradients(batch)
+                changed = _host_state() != before
+        graph.requests = [(i, it) for i, c in enumerate(channels) for it in c.requests or ()]
     except Unrecordable:
         raise
     except Exception as error:
         if "data-dependent" in str(error) or "_local_scalar_dense" in str(error):
-            blocks = ", or runs blocks" * parts.rule.owns_pass
-            raise Unrecordable(f"it reads a tensor's value in Python{blocks}") from error
+            raise Unrecordable("it reads a tensor's value in Python") from error
         raise Unrecordable(f"recording it fails ({first_line(error)[:100]})") from error
     finally:
-        parts.rule.load_state_dict(rule_state)
+        for channel in channels:
+            channel.requests = None
         step.clear_gradients()
     if changed:
         raise Unrecordable("it draws noise in Python")
     graph.draws = with_state_as_inputs(graph.module, state)
+    if not {d.seed for d in graph.draws} <= {
+        None,
+        *(request.seed for _, request in graph.requests),
+    }:
+        raise Unrecordable("it draws from a generator of its own")
     _require_same_results(graph, parts, batch, expected)
     return graph
+
+
+@contextlib.contextmanager
+def undone(parts: Assembly) -> Iterator[None]:
+    """Steps inside leave the weights, the rule and the random streams as they were."""
+    rule_state = parts.rule.state_dict()
+    try:
+        with preserved(state_of(parts)), global_streams_restored(parts.device):
+            yield
+    finally:
+        parts.rule.load_state_dict(rule_state)
 
 
 @contextlib.contextmanager
@@ -279,9 +339,8 @@ def _in_place_only(parts: Assembly) -> Iterator[None]:
         raise Unrecordable("it replaces a weight or a buffer, and does not change it in place")
 
 
-def _host_state(parts: Assembly) -> list[Any]:
-    draws = [int(value) for key, value in parts.rule.state_dict().items() if key.endswith("/draws")]
-    return [draws, torch.initial_seed(), random.getstate(), pickle.dumps(np.random.get_state())]
+def _host_state() -> list[Any]:
+    return [torch.initial_seed(), random.getstate(), pickle.dumps(np.random.get_state())]
 
 
 @torch.no_grad()
@@ -289,8 +348,8 @@ def _require_same_results(
     graph: GradientGraph, parts: Assembly, batch: StepInput, expected: list[Tensor]
 ) -> None:
     state = state_of(parts)
-    with preserved(state), global_streams_restored(parts.device):
-        draws = [draw.drawn(parts.device) for draw in graph.draws]
+    with undone(parts):
+        draws = graph.drawn(parts.rule.channels(), parts.device)
         found = graph.module(*state, batch.inputs, batch.targets, *draws)
     # A GPU may sum in another order each time, which moves a result by a unit of its precision.
     tolerance = 4 * torch.finfo(torch.bfloat16).eps if parts.bf16 else 1e-3

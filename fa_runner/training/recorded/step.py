@@ -5,6 +5,7 @@
 graph, and Inductor compiles both. The host only prepares the batch, the random draws and the rate.
 """
 
+import copy
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
@@ -72,6 +73,7 @@ class RecordedStep:
         """`examples` are batches of the first run, one of each size, with the usual size first."""
         first, self._runs = steps[0], len(steps)
         self._device = first.parts.device
+        self._channels = [step.parts.rule.channels() for step in steps]
         update_of(first.parts.optimizer)
         if cause := impure_code(settings):
             raise Unrecordable(cause)
@@ -99,7 +101,9 @@ class RecordedStep:
     @torch.no_grad()
     def __call__(self, batches: Sequence[StepInput]) -> Sums:
         graph, program = self._programs[batches[0].targets.shape[0]]
-        results = program(*self._held, *self._prepared(graph, batches, self.generators))
+        results = program(
+            *self._held, *self._prepared(graph, batches, self._channels, self.generators)
+        )
         if self._optimizer:
             self._optimizer.step(results[: len(graph.trained)], [batch.lr for batch in batches])
         self._steps += 1
@@ -110,7 +114,7 @@ class RecordedStep:
         return self.state.tensors if self._optimizer else self.state.with_moments
 
     def _prepared(
-        self, graph: GradientGraph, batches: Sequence[StepInput], generators: list[Any]
+        self, graph: GradientGraph, batches: Sequence[StepInput], channels: Any, generators: Any
     ) -> list[Tensor]:
         """The host's part: the batch, the random draws and the rate."""
         if self._runs == 1:
@@ -118,8 +122,8 @@ class RecordedStep:
             prepared = [batches[0].inputs.clone(), batches[0].targets.clone()]
         else:
             prepared = [torch.stack([batch[part] for batch in batches]) for part in (0, 1)]  # type: ignore[misc]
-        for draw in graph.draws:
-            each = [draw.drawn(self._device, generator) for generator in generators]
+        sources = zip(channels, generators, strict=True)
+        for each in zip(*(graph.drawn(c, self._device, g) for c, g in sources), strict=True):
             prepared.append(each[0] if self._runs == 1 else torch.stack(each))
         if not self._optimizer:
             corrections = self.state.update.corrections(
@@ -135,8 +139,12 @@ class RecordedStep:
     def _program(
         self, graph: GradientGraph, example: StepInput, settings: Settings, usual: bool
     ) -> Program:
-        spare = [torch.Generator(self._device)] * self._runs
-        held, rest = self._held, self._prepared(graph, [example] * self._runs, spare)
+        spare = (
+            [[copy.copy(channel) for channel in self._channels[0]]],
+            [torch.Generator(self._device)],
+        )
+        held = self._held
+        rest = self._prepared(graph, [example] * self._runs, *(it * self._runs for it in spare))
         function: Any = graph.module if self._optimizer else self._whole_step(graph)
         if self._runs > 1:
             graphs.free_of_layouts(graph.module)
@@ -187,11 +195,11 @@ def replayed(step: Step, examples: Sequence[StepInput]) -> Callable[[StepInput],
     """The step with its gradients from a recording. Its own optimizer keeps every bit."""
     state, device = graphs.state_of(step.parts), step.parts.device
     recorded = {len(batch.targets): graphs.record_gradients(step, batch) for batch in examples}
-    values = [tensor.detach() for tensor in state]
+    values, channels = [tensor.detach() for tensor in state], step.parts.rule.channels()
 
     def replay(batch: StepInput) -> Sums:
         graph = recorded[batch.targets.shape[0]]
-        draws = [draw.drawn(device) for draw in graph.draws]
+        draws = graph.drawn(channels, device)
         results = graph.module.forward(*values, batch.inputs, batch.targets, *draws)
         for place, gradient in zip(graph.trained, results, strict=False):
             state[place].grad = gradient

@@ -25,7 +25,7 @@ from fa_runner.training.setup import memory
 from fa_runner.training.setup.data import build_augmentation
 from fa_runner.training.setup.init_from import StartingPoint, load_scored_state
 from fa_runner.training.setup.model import build_model, build_optimizer, sizes_in, weightless_model
-from fa_runner.training.tasks import Task, choose_task
+from fa_runner.training.tasks import Classification, Task, choose_task
 
 
 @dataclass
@@ -92,6 +92,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     rule = attach_rule(settings, model, example, task)
     recipe["own_prediction"] = rule.has_own_prediction
     task.require_output(rule.output_shape)
+    _require_suitable(rule, task, settings)
     if data.task == "regression" and rule.output_shape:
         splits = splits.with_amounts(rule.output_shape[1:])
     if start and not settings.epochs and rule.has_own_prediction:
@@ -127,6 +128,18 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         recipe=recipe,
         notes=notes,
     )
+
+
+def _require_suitable(rule: AttachedRule, task: Task, settings: Settings) -> None:
+    if rule.needs_labels and not isinstance(task, Classification):
+        raise SetupError(
+            f"{rule.name} tells classes apart, and the task '{task.name}' has no one class a row."
+        )
+    if rule.freezes_after and 0 < settings.epochs <= rule.freezes_after:
+        raise SetupError(
+            f"Under {rule.name} the output layer learns only after epoch {rule.freezes_after}, so "
+            f"epochs must be above that, not {settings.epochs}."
+        )
 
 
 def _recipe(settings: Settings, data: Data, start: StartingPoint | None) -> dict[str, Any]:

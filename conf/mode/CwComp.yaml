@@ -1,0 +1,2 @@
+_target_: fa_runner.rules.CwComp
+update_in_forward: false

@@ -1,0 +1,4 @@
+_target_: fa_runner.rules.EP
+inner: BP
+steps: null
+nudge: 0.02

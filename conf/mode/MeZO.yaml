@@ -1,0 +1,3 @@
+_target_: fa_runner.rules.MeZO
+epsilon: 1e-3
+samples: 1

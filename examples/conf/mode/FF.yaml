@@ -1,2 +1,0 @@
-_target_: forward_forward.ForwardForward
-threshold: 1.0

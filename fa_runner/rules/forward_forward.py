@@ -1,0 +1,103 @@
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fa_runner.errors import SetupError
+from fa_runner.ranks import average_over_ranks
+from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING, Batch
+from fa_runner.rules.pass_rule import Network, PassRule, Trace, require_positive
+
+PEER_SHARE, PEER_MOMENTUM = 0.03, 0.9
+
+
+class FF(PassRule):
+    """Forward-Forward (Hinton 2022), in the form of Löwe's code.
+
+    The input's first entries show the true label or a wrong one, and each layer gets its input
+    divided by its RMS. A layer descends the BCE of the logit Σ(h² − threshold), plus 0.03 times the
+    variance over its units of their running mean activity. The activation's slope is taken as 1.
+
+    To classify, the label's entries are 1/C. The logits are the model's own, plus a linear map of
+    the layers between the first and the last, which learns at `head_lr_scale` times the rate.
+    """
+
+    tapped, per_layer, needs_labels, draws_at_taps = False, True, True, False
+    ignores = DRAWING | PROJECTING | TAPPING
+
+    def __init__(
+        self, *, threshold: float = 0.2, head_lr_scale: float = 1.0, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        require_positive(threshold=threshold, head_lr_scale=head_lr_scale)
+        self.threshold, self.head_lr_scale = threshold, head_lr_scale
+
+    def prepare(self, network: Network) -> None:
+        names = [site.name for site in network.sites]
+        if network.input_shape is None or not network.is_feedforward:
+            raise SetupError(
+                "FF writes a label into one input of real numbers, and passes it up a chain of "
+                "layers. That has no meaning for tokens, sequences or skip connections."
+            )
+        if math.prod(network.input_shape) < 6 * network.outputs:
+            raise SetupError(
+                f"FF writes its label over {network.outputs} of the input's "
+                f"{math.prod(network.input_shape)} numbers, which would lose too much of it."
+            )
+        means = nn.Module()
+        for index, site in enumerate(network.sites):
+            means.register_buffer(str(index), torch.full(site.shape[:1], 0.5))
+        self.means, self.read = network.own("means", means), names[1:-1]
+        if width := sum(math.prod(site.shape) for site in network.sites[1:-1]):
+            head = nn.Linear(width, network.outputs, bias=False)
+            nn.init.zeros_(head.weight)
+            self.classifier = network.own("classifier", head, self.head_lr_scale)
+
+    def train(self, network: Network, x: Tensor, y: Tensor) -> tuple[Any, Tensor]:
+        classes = network.outputs
+        logits = self._logits(network.run(showing(x, 1 / classes, classes), unit_size))
+        loss, batch = network.loss(logits), network.batch(logits)
+        offsets = x.new_empty(len(x)).uniform_(1, classes, generator=network.generator()).long()
+        labels = torch.cat([y.flatten(), (y.flatten() + offsets.clamp(max=classes - 1)) % classes])
+        shown = labels[:, None] == torch.arange(classes, device=x.device)
+        trace = network.run(showing(torch.cat([x, x]), shown.to(x.dtype), classes), unit_size)
+        signals = {}
+        for (name, h), mean in zip(trace.activities.items(), self.means.buffers(), strict=True):
+            h = h.to(mean.dtype).requires_grad_()
+            (signals[name],) = torch.autograd.grad(self._objective(h, mean, batch), h)
+        network.backward(loss, signals)
+        return network.output(logits), loss
+
+    def predict(self, network: Network, x: Tensor) -> Any:
+        neutral = showing(x, 1 / network.outputs, network.outputs)
+        return network.output(self._logits(network.observe(neutral, unit_size)))
+
+    def _objective(self, h: Tensor, mean: Tensor, batch: Batch) -> Tensor:
+        """One layer's, at the scale of the loop's loss. It moves the running `mean`."""
+        true, wrong = (h.square() - self.threshold).flatten(1).sum(1, keepdim=True).chunk(2)
+        goodness = ((F.softplus(-true) + F.softplus(wrong)) * batch.weights).sum() / 2
+        units = h[: len(true)].reshape(len(true), len(mean), -1).mean(2)
+        scale = batch.mean_weight * batch.size
+        own = (units * batch.weights).sum(0) / scale
+        average_over_ranks(shared := own.detach().clone())
+        moved = mean.lerp_(shared, 1 - PEER_MOMENTUM) + (1 - PEER_MOMENTUM) * (own - own.detach())
+        return goodness + PEER_SHARE * scale * moved.var(correction=0)
+
+    def _logits(self, trace: Trace) -> Tensor:
+        if not self.read:
+            return trace.logits
+        rows = [unit_size(name, trace.activities[name]).flatten(1) for name in self.read]
+        return trace.logits + self.classifier(torch.cat(rows, 1))
+
+
+def showing(x: Tensor, labels: Tensor | float, classes: int) -> Tensor:
+    rows = x.flatten(1)
+    shown = torch.cat([torch.zeros_like(rows[:, :classes]) + labels, rows[:, classes:]], 1)
+    return unit_size("input", shown).view(x.shape)
+
+
+def unit_size(name: str, h: Tensor) -> Tensor:
+    """Hides a layer's goodness from the next, which has to find evidence of its own."""
+    return h / (h.square().mean(tuple(range(1, h.ndim)), keepdim=True).sqrt() + 1e-8)

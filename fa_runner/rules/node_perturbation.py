@@ -1,0 +1,42 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_runner.rules.pass_rule import Network, PassRule, require_positive
+
+
+class NP(PassRule):
+    """Node perturbation: in a second pass each tap adds ε · v, with v normal and always fresh.
+
+    h receives v times the change of that sample's loss over ε, over N. `samples` averages several
+    such passes. The output layer has its true gradient.
+    """
+
+    needs_targets = draws_at_taps = False
+    needs_float32 = True
+
+    def __init__(self, *, epsilon: float = 1e-3, samples: int = 1, **options: Any) -> None:
+        super().__init__(**options)
+        require_positive(epsilon=epsilon, samples=samples)
+        self.epsilon, self.samples = epsilon, samples
+
+    def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
+        noise: dict[str, Tensor] = {}
+        tried = []
+
+        def perturb(name: str, h: Tensor) -> Tensor:
+            noise[name] = h.new_empty(h.shape).normal_(generator=network.generator())
+            return h.add(noise[name], alpha=self.epsilon)
+
+        with torch.no_grad():
+            for _ in range(self.samples):
+                tried.append((network.losses(network.observe(x, perturb)), dict(noise)))
+        trace, signals = network.run(x), dict[str, Any]()
+        unperturbed = network.losses(trace).detach()
+        for losses, draws in tried:
+            slopes = (losses - unperturbed) / (self.epsilon * len(losses) * self.samples)
+            for name, v in draws.items():
+                signals[name] = network.scaled(name, v, slopes) + signals.get(name, 0)
+        network.backward(loss := network.loss(trace), signals)
+        return trace.output, loss
