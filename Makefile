@@ -34,8 +34,14 @@ smoke: $(INSTALLED)
 	"$(CURDIR)/$(BIN)/fa-run" -m 'mode=glob(*)' epochs=5 wandb.mode=offline output_dir=out && \
 	"$(CURDIR)/$(BIN)/python" "$(CURDIR)/.ci/check_smoke.py" out/comparison.csv
 
+# pcx needs an old JAX, so it gets an environment of its own.
+.venv/pcx/installed: $(INSTALLED)
+	$(PYTHON) -m venv .venv/pcx
+	.venv/pcx/bin/pip install --quiet pcx==0.6.3 jax==0.4.33 jaxlib==0.4.33
+	touch $@
+
 # BioTorch pins an old torch, and runs on the present one.
-bench: $(INSTALLED)
+bench: .venv/pcx/installed
 	$(BIN)/pip install --quiet --no-deps biotorch==0.0.16
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -15,7 +15,13 @@ ALL = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(steps.epochs, steps.biotorch, steps.rules, steps.angles, steps.kfac, profiles.profiles),
-        *(steps.heads, stacks.stacked_command, stacks.stacked_training, stacks.operators),
+        *(
+            steps.pcx,
+            steps.heads,
+            stacks.stacked_command,
+            stacks.stacked_training,
+            stacks.operators,
+        ),
         *(scaling.activations, scaling.startup, scaling.sweep, scaling.samples),
     )
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import subprocess
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -91,6 +92,22 @@ def biotorch_step(network: nn.Sequential, x: Tensor, y: Tensor) -> Callable[[], 
         optimizer.step()
 
     return step
+
+
+@contextlib.contextmanager
+def pcx_epochs() -> Iterator[Callable[[], None]]:
+    """Gives a function that has pcx train for one epoch, in its own process and environment."""
+    here = Path(__file__).parent
+    command = [here.parent / ".venv" / "pcx" / "bin" / "python", "-P", here / "pcx_epochs.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as peer:
+
+        def epoch() -> None:
+            print(file=peer.stdin, flush=True)
+            if not float(peer.stdout.readline() or 0) > 0:
+                raise RuntimeError("pcx has not changed its weights.")
+
+        yield epoch
 
 
 def products_alone(network: nn.Sequential, x: Tensor) -> Callable[[], None]:

@@ -107,6 +107,19 @@ def epochs(bench: Bench) -> None:
     at_most("Shallow epoch over a BP epoch", shallow / seconds["BP"], 0.3, detail)
 
 
+def pcx(bench: Bench) -> None:
+    """Our epoch also gathers and scales its batches, and scores the test set. pcx's does not."""
+    shared = ("experiment=pc_mnist", "device=cpu")
+    loops = {"by default": bench.loop(*shared), "compiled": bench.loop(*shared, "compile=true")}
+    with peers.pcx_epochs() as theirs:
+        rivals = {name: functools.partial(run_epoch, loop) for name, loop in loops.items()}
+        seconds = interleaved(rivals | {"pcx": theirs}, rounds=7)
+    for name, target in (("by default", 1.0), ("compiled", 1.7)):
+        detail = f"{seconds[name]:.2f} s against {seconds['pcx']:.2f}"
+        what = f"`pc_mnist` epoch, {name}, against pcx"
+        at_least(what, seconds["pcx"] / seconds[name], target, detail)
+
+
 def angles(bench: Bench) -> None:
     overrides = ("experiment=drtp_mnist", "mode=DRTP")
     loop, every = bench.loop(*overrides), bench.settings(*overrides).alignment.every

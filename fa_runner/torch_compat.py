@@ -70,6 +70,11 @@ def unrecorded() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def without_autograd() -> AbstractContextManager[Any]:
+    """As quick as `inference_mode`, and its results are ordinary tensors."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+
+
 def checkpoint_in_force() -> object:
     """Differs within each activation checkpoint, of either kind, from what it is around it."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -169,11 +174,24 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callabl
     """Inductor alone: `torch.compile` would check its guards in every step."""
     from torch import _inductor
 
-    return _inductor.compile(module, [*inputs])
+    return _inductor.compile(module, [*inputs], {"size_asserts": False})
 
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def writes_in_place(operator: Any) -> bool:
+    """Batch norm changes its statistics without saying so."""
+    schema = getattr(operator, "_schema", None)
+    return schema is not None and (schema.is_mutable or schema.name.endswith("batch_norm"))
+
+
+def returns_alias(operator: Any) -> bool:
+    schema = getattr(operator, "_schema", None)
+    if schema is None:
+        return False
+    return "unsafe" in schema.name or any(result.alias_info for result in schema.returns)
 
 
 def add_to_each(tensors: list[Tensor], number: float) -> None:

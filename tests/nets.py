@@ -6,16 +6,20 @@ from torch.nn import functional as F
 
 from fa_runner.config.sources import CONF
 
-MODES = sorted(path.stem for path in (CONF / "mode").glob("*.yaml"))
-WITH_HEADS, WHOLE_PASS = ["NDFA", "local", "predsim"], ["FDFA", "PEPITA"]
+ALL_MODES = sorted(path.stem for path in (CONF / "mode").glob("*.yaml"))
+# FF needs a wider input than the nets here have, and SoftHebb makes its own updates.
+MODES = [mode for mode in ALL_MODES if mode not in ("FF", "SoftHebb")]
+WITH_HEADS = ["NDFA", "local", "predsim", "CwComp"]
+WITHOUT_KFAC = ["PEPITA", "PC", "EP", "DTP", "FF", "SoftHebb", "NP", "MeZO"]
+WHOLE_PASS = ["FDFA", *WITHOUT_KFAC]
 MATRIX_MODES = [mode for mode in MODES if mode not in WITH_HEADS + WHOLE_PASS]
 
 
 def usable(mode, **limits):
     """Those of the hardware limits that mean something under the rule."""
-    if mode == "NDFA":
+    if mode in ("NDFA", "DTP"):
         return {key: limits[key] for key in limits.keys() - {"feedback_bits", "sparsity"}}
-    return {} if mode in WITH_HEADS else limits
+    return limits if mode in (*MATRIX_MODES, "FDFA", "PEPITA") else {}
 
 
 def mlp(*middle):
@@ -26,8 +30,8 @@ def mlp(*middle):
 
 def convnet():
     return nn.Sequential(
-        *(nn.Conv2d(2, 3, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(3, 5, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(2, 4, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(4, 5, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(20, 4)),
     ).double()
 

@@ -1,6 +1,6 @@
 # @package _global_
 # Chosen on the validation split.
-lr: ${by_mode:{F3:1e-2, shallow:1e-2, predsim:1e-3, PEPITA:1e-3, default:3e-3}}
+lr: ${by_rule:{F3:1e-2, shallow:1e-2, predsim:1e-3, PEPITA:1e-3, default:3e-3}}
 lr_source: >-
-  ${by_mode:{BP:tuned, FA:tuned, DFA:tuned, sDFA:tuned, DRTP:tuned, F3:tuned, shallow:tuned,
+  ${by_rule:{BP:tuned, FA:tuned, DFA:tuned, sDFA:tuned, DRTP:tuned, F3:tuned, shallow:tuned,
   default:borrowed}}

@@ -85,7 +85,14 @@ def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> A
     return by_lower.get(_root_[group].get("name", "").lower(), by_lower.get("default", _LEFT_OUT))
 
 
+def _by_rule(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """As `by_mode`, but a rule of the user's gets the default, even under one of our names."""
+    is_ours = str(_root_.mode.get("_target_")).startswith("fa_runner.")
+    return _by_choice("mode", table if is_ours else {"default": table["default"]}, _root_=_root_)
+
+
 def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("by_rule", _by_rule, replace=True)
     for group in GROUPS:
         OmegaConf.register_new_resolver(
             f"by_{group}", functools.partial(_by_choice, group), replace=True

@@ -53,6 +53,14 @@ def configure(settings: Settings, device: torch.device) -> None:
         torch.backends.cudnn.allow_tf32 = tf32
     else:
         speed_up_cpu()
+        torch.backends.mkldnn.enabled = _needs_onednn(settings)  # type: ignore[assignment]
+
+
+def _needs_onednn(settings: Settings) -> bool:
+    """In a float32 MLP it may have only GELU to do, and is slower at that than PyTorch."""
+    model = settings.plain["model"]
+    is_gelu_mlp = (model["_target_"], model.get("activation")) == ("fa_runner.models.mlp", "gelu")
+    return not is_gelu_mlp or settings.precision == "bf16" or _onednn_keeps_float32()
 
 
 def why_unusable(device: torch.device) -> str | None:

@@ -16,7 +16,7 @@ from fa_runner.report.charts import Chart, Line, Panel
 from fa_runner.report.rows import Spread
 from fa_runner.report.text import typeset
 
-# The palettes of Okabe and Ito and of Paul Tol. No nineteen colours are distinct to every eye,
+# The palettes of Okabe and Ito and of Paul Tol. Not all colours are distinct to every eye,
 # so each rule has its own marker too, and the rules that came later have hollow ones.
 LOOKS = {
     "BP": ("#000000", "o", True),
@@ -37,6 +37,14 @@ LOOKS = {
     "PEPITA": ("#7755EE", "o", False),
     "local": ("#66AA00", "v", False),
     "predsim": ("#225555", "D", False),
+    "PC": ("#0000CC", "P", False),
+    "EP": ("#00BBDD", "X", False),
+    "DTP": ("#DD0000", "<", False),
+    "FF": ("#FF88CC", ">", False),
+    "CwComp": ("#885522", "p", False),
+    "SoftHebb": ("#00CC44", "*", False),
+    "NP": ("#CC00DD", "h", False),
+    "MeZO": ("#666677", "d", False),
     "shallow": ("#999999", "x", True),
 }
 _OTHER_COLOURS = ("#CC6677", "#DDCC77", "#6699CC", "#997700", "#BBCC33")

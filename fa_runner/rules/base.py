@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -152,11 +153,18 @@ class Batch:
         """N: how many rows the loss counts."""
         return self.loss.size()
 
+    @cached_property
+    def sample_weights(self) -> float | Tensor:
+        """Each sample's w. With a row for each position, it is the mean of those that count."""
+        if not isinstance(weights := self.weights, Tensor):
+            return weights
+        return weights.flatten(1).sum(1) / weights.flatten(1).ne(0).sum(1).clamp(min=1)
+
     @property
-    def mean_weight(self) -> float | Tensor:
-        """The mean of w over the rows that count, or 1 if none does. It is 1/N for a mean."""
-        weight = self.loss.scale() / self.size
-        return torch.where(weight == 0, 1, weight) if isinstance(weight, Tensor) else weight or 1.0
+    def total_weight(self) -> float | Tensor:
+        """Σw, the factor on the mean loss. It is 1 if no row counts, so that it can divide."""
+        total = self.loss.scale()
+        return torch.where(total == 0, 1, total) if isinstance(total, Tensor) else total or 1.0
 
     @property
     def loss_scale(self) -> float | Tensor:

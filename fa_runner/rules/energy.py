@@ -35,53 +35,53 @@ class States:
         for block in self._blocks:
             self._at_rest.append((x, h := block(x)))
             x = h.detach().requires_grad_()
-        self.output, self.loss = network.output(h), network.loss(h)
-        self._weight = network.batch(h).mean_weight  # 1/N, times any factor on the loop's loss
-        self._scale = self._weight * network.batch(h).size
+        self.output, self.loss, self._batch = network.output(h), network.loss(h), network.batch(h)
         self.reset(1.0)
 
     def reset(self, nudge: float) -> None:
         self.nudge = nudge  # β
         self._shifts: list[Tensor | None] = [None] * (self.top + 1)
         self._calls: list[tuple[Any, Tensor] | None] = [*self._at_rest]
+        self._known_errors: dict[int, Tensor] = {}
 
-    def move(self, index: int, step: Tensor) -> None:
+    def descend(self, index: int, slope: Tensor, rate: float = 1.0) -> None:
         shift = self._shifts[index]
-        self._shifts[index], self._calls[index + 1] = step if shift is None else shift + step, None
+        self._shifts[index] = slope * -rate if shift is None else shift.sub(slope, alpha=rate)
+        self._calls[index + 1], self._known_errors = None, {}
 
     def slope(self, index: int) -> Tensor:
         """N · ∂F/∂s = ε − ε′J, where ε′ and the Jacobian J are those of the block above.
 
         The state above has to have moved, unless this one is the last.
         """
-        inputs, output = self._call(index + 1)
-        above: Any
+        (inputs, output), block, batch = self._call(index + 1), self._blocks[index], self._batch
+        # Where all samples have one weight in the loss, that weight cancels between two states.
+        weighs = index == self.top or isinstance(batch.sample_weights, Tensor)
         if index == self.top:
-            above = self._network.error(output).view(output.shape)
-            factor = self.nudge / self._weight
+            signal, sign = self._network.error(output).view(output.shape), self.nudge
         else:
-            above, factor = self._error(index + 1), -1
-        (sent,) = torch.autograd.grad(output, inputs, above, retain_graph=True)
-        sent, error = self._blocks[index].masked(sent), self._error(index)
-        if error is None:
-            return sent * factor
-        return (
-            error + sent * factor if isinstance(factor, Tensor) else error.add(sent, alpha=factor)
-        )
+            above, sign = self._error(index + 1), -1.0
+            assert above is not None
+            signal = self._blocks[index + 1].weighted(above, batch) if weighs else above
+        (sent,) = torch.autograd.grad(output, inputs, signal, retain_graph=True)
+        sent = block.per_sample(sent, batch) if weighs else block.masked(sent)
+        error = self._error(index)
+        return sent * sign if error is None else error.add(sent, alpha=sign)
 
     def pulls(self, factor: float = 1.0) -> tuple[Tensor, dict[Tensor, Tensor]]:
         """A loss and signals that give `factor` times ∂F/∂θ, at the scale of the loop's loss."""
         signals = {
-            self._call(index)[1]: error * (-factor * self._weight)
+            self._call(index)[1]: self._blocks[index].weighted(error * -factor, self._batch)
             for index, error in self._errors().items()
         }
         return self._network.loss(self._call(self.top + 1)[1]) * (factor * self.nudge), signals
 
     @torch.no_grad()
     def energy(self) -> Tensor:
-        squares = sum(error.square().sum() for error in self._errors().values())
-        loss = self._network.loss(self._call(self.top + 1)[1])
-        return (squares * self._weight / 2 + self.nudge * loss) / self._scale
+        total = self.nudge * self._network.loss(self._call(self.top + 1)[1])
+        for index, error in self._errors().items():
+            total = total + self._blocks[index].weighted(error.square(), self._batch).sum() / 2
+        return total / self._batch.total_weight
 
     def _call(self, index: int) -> tuple[Any, Tensor]:
         if (call := self._calls[index]) is None:
@@ -97,7 +97,9 @@ class States:
 
     def _error(self, index: int) -> Tensor | None:
         shift = self._shifts[index]
-        if self._calls[index] is self._at_rest[index]:
+        if shift is None or self._calls[index] is self._at_rest[index]:  # states move top first
             return shift
-        fall = self._at_rest[index][1].detach() - self._call(index)[1].detach()
-        return self._blocks[index].masked(fall if shift is None else shift + fall)
+        if index not in self._known_errors:
+            fall = self._at_rest[index][1].detach() - self._call(index)[1].detach()
+            self._known_errors[index] = self._blocks[index].masked(fall) + shift
+        return self._known_errors[index]

@@ -25,7 +25,7 @@ class EP(EnergyRule):
             states.reset(nudge)
             for _ in range(self.steps or states.top + 1):
                 for index in range(states.top, -1, -1):
-                    states.move(index, -states.slope(index))
+                    states.descend(index, states.slope(index))
             loss, own = states.pulls(1 / (2 * nudge))
             losses.append(loss)
             signals |= {h: signal + signals.get(h, 0) for h, signal in own.items()}

@@ -79,9 +79,11 @@ class FF(PassRule):
         true, wrong = (h.square() - self.threshold).flatten(1).sum(1, keepdim=True).chunk(2)
         goodness = ((F.softplus(-true) + F.softplus(wrong)) * batch.weights).sum() / 2
         units = h[: len(true)].reshape(len(true), len(mean), -1).mean(2)
-        scale = batch.mean_weight * batch.size
+        scale = batch.total_weight
         own = (units * batch.weights).sum(0) / scale
-        average_over_ranks(shared := own.detach().clone())
+        shared = own.detach().clone()
+        if not batch.probing:  # one rank may measure angles on its own
+            average_over_ranks(shared)
         moved = mean.lerp_(shared, 1 - PEER_MOMENTUM) + (1 - PEER_MOMENTUM) * (own - own.detach())
         return goodness + PEER_SHARE * scale * moved.var(correction=0)
 

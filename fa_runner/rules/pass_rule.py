@@ -42,6 +42,12 @@ class Block(Protocol):
     def masked(self, tensor: Tensor) -> Tensor:
         """A tensor of its output's shape, with zeros at padding."""
 
+    def weighted(self, tensor: Tensor, batch: Batch) -> Tensor:
+        """The same, with each sample's part times the weight of its loss, such as 1/N."""
+
+    def per_sample(self, tensor: Tensor, batch: Batch) -> Tensor:
+        """The same divided by that weight, and zero for a sample that the loss ignores."""
+
     def pull_back(self, inputs: Tensor, vector: Tensor) -> Tensor:
         """vector · ∂block/∂inputs, through the transposed weights whatever the inner rule is."""
 

@@ -42,7 +42,7 @@ class PC(EnergyRule):
                     slope = slope.add(velocities[index], alpha=self.momentum)
                 velocities[index] = slope
             for index, velocity in velocities.items():
-                states.move(index, velocity * -self.rate)
+                states.descend(index, velocity, self.rate)
         network.log("energy", states.energy())
         network.backward(*states.pulls())
         return states.output, states.loss

@@ -52,19 +52,21 @@ class SoftHebb(PassRule):
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         trace, products = network.products(x)
+        shared = not network.batch(trace).probing  # one rank may measure angles on its own
         for name, layer in products.items():
             if self.rate[name]:
-                step = hebbian_step(layer, self.sharpness[name], self.rate[name])
+                step = hebbian_step(layer, self.sharpness[name], self.rate[name], shared)
                 network.update(layer.weight, layer.as_weight(step))
         return trace.output, network.loss(trace)
 
 
-def hebbian_step(layer: Product, sharpness: float, rate: float) -> Tensor:
+def hebbian_step(layer: Product, sharpness: float, rate: float, shared: bool) -> Tensor:
     x, u, w = layer.inputs, layer.outputs, layer.matrix
     y = (sharpness * u).softmax(-1)
     winner = u.argmax(-1, keepdim=True)
     y = (-y).scatter_(-1, winner, y.gather(-1, winner))
     change = (y.mT @ x).addcmul_((y * u).sum(1)[..., None], w, value=-1)
-    average_over_ranks(change)
+    if shared:
+        average_over_ranks(change)
     largest = torch.linalg.vector_norm(change, torch.inf).clamp(min=1e-30)
     return change.mul_(rate * (w.norm(dim=-1, keepdim=True) - 1).abs().sqrt() / largest)

@@ -51,29 +51,29 @@ class DTP(PassRule):
             outputs.append(block(outputs[-1].detach() if outputs else x))
         logits, h = outputs[-1], [output.detach() for output in outputs[:-1]]
         loss, batch = network.loss(logits), network.batch(logits)
-        weight, signals, misses = batch.mean_weight, {}, []
+        signals, misses = {}, []
         for index in reversed(range(len(h))):
-            above = blocks[index + 1]
+            block, above = blocks[index : index + 2]
             if above is blocks[-1]:
-                gap = above.pull_back(h[index], network.error(logits)) * (self.nudge / weight)
+                gap = above.pull_back(h[index], network.error(logits) * self.nudge)
+                gap = block.per_sample(gap, batch)  # h − t
             else:
                 inverse = self.inverses[above.name]
                 project = partial(_difference, inverse, h[index + 1])
-                gap = network.channel(blocks[index].name).carry(gap, project)
-                misses.append(self._miss(network, blocks[index], above, h[index]))
-            gap = blocks[index].masked(gap)  # h − t
-            signals[outputs[index]] = gap * weight
+                gap = block.masked(network.channel(block.name).carry(gap, project))
+                misses.append(block.weighted(self._miss(network, above, h[index]), batch).sum())
+            signals[outputs[index]] = block.weighted(gap, batch)
         if misses:
-            network.log("inverse_loss", sum(misses) / batch.size)
-        network.backward(loss + sum(misses) * weight, signals)
+            network.log("inverse_loss", sum(misses) / batch.total_weight)
+        network.backward(loss + sum(misses), signals)
         return network.output(logits), loss
 
-    def _miss(self, network: Network, below: Block, block: Block, h: Tensor) -> Tensor:
-        """N times the loss of this block's inverse."""
+    def _miss(self, network: Network, block: Block, h: Tensor) -> Tensor:
+        """Half the squared errors of this block's inverse."""
         with torch.no_grad():
             noisy = h + h.new_empty(h.shape).normal_(0, self.noise, generator=network.generator())
             output = block(noisy)
-        return below.masked(self.inverses[block.name](output) - noisy).square().sum() / 2
+        return (self.inverses[block.name](output) - noisy).square() / 2
 
 
 @torch.no_grad()

@@ -27,7 +27,8 @@ def _rows(targets: Tensor, output: Tensor, smoothing: float) -> Tensor:
     if targets.is_floating_point():
         rows, choices = targets.view_as(output), 2
     else:
-        rows, choices = torch.zeros_like(output).scatter_(1, targets[:, None], 1.0), output.shape[1]
+        choices = output.shape[1]
+        rows = (targets[:, None] == torch.arange(choices, device=output.device)).to(output.dtype)
     return rows * (1 - smoothing) + smoothing / choices if smoothing else rows
 
 

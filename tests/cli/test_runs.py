@@ -10,7 +10,7 @@ import torch
 import yaml
 from commands import QUICK, USER_CONF, Process, read_checkpoint, read_metrics, read_results
 from loops import settings_for
-from nets import MODES, assert_same
+from nets import ALL_MODES, MODES, assert_same
 from sklearn.datasets import load_digits
 
 import fa_runner
@@ -106,8 +106,10 @@ def test_one_seed_gives_every_rule_the_same_weights_split_and_order(fa_run, monk
         return step(own, batch)
 
     monkeypatch.setattr(Step, "__call__", recording)
-    outcome = fa_run("-m", "mode=glob(*)", "dataset.crop=1", "epochs=2", "batch_size=500", SMALL)
-    assert sorted(seen) == MODES == sorted(result["mode"] for result in outcome.results)
+    outcome = fa_run(
+        "-m", "mode=glob(*)", "dataset.crop=1", "epochs=2", "batch_size=500", "model.hidden=[10]"
+    )
+    assert sorted(seen) == ALL_MODES == sorted(result["mode"] for result in outcome.results)
     assert [len(inputs) for inputs in seen["BP"][1:]] == [500, 500, 294] * 2
     assert not torch.equal(seen["BP"][1], seen["BP"][4])
     for inputs in seen.values():
@@ -151,11 +153,12 @@ TINY = {
     "mlp": [SMALL],
     "cnn": ["model.channels=[4,4]", "model.hidden=[8]"],
     "topology": ["model.spec=CONV_4_3_1_1_FC_8_FC_3"],
+    "hebb_cnn": ["model.width=3"],
     "lenet": [],
     "small_cnn": [],
     "wide_cnn": ["model.channels=[4,4]", "model.hidden=[8]"],
-    "resnet20": ["model.width=2"],
-    "resnet56": ["model.width=2", "model.depth=8"],
+    "resnet20": ["model.width=3"],
+    "resnet56": ["model.width=3", "model.depth=8"],
     "vit": ["model.width=8", "model.depth=1"],
     "gru": ["model.width=4"],
     "transformer": ["model.width=4", "model.depth=1"],
@@ -177,6 +180,7 @@ def pictures(tmp_path):
 
 # These are built as one of the others is, so `make test` gives them one rule of each family.
 SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "resnet20", "gru", "torchvision")
+SIMILAR += ("hebb_cnn",)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +197,7 @@ def test_every_rule_trains_every_model(fa_run, pictures, model, modes):
     assert [result["status"] for result in results] == ["finished"] * len(modes)
     for result in results:
         backprop = [wire for wire in result["wiring"] if "backprop" in wire["signal"]]
-        assert bool(backprop) == (result["mode"] == "BP")
+        assert bool(backprop) == (result["mode"] in ("BP", "PC", "EP", "DTP"))
 
 
 @pytest.mark.parametrize("channels", [1, 3])

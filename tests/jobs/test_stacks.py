@@ -24,12 +24,12 @@ def assert_same_runs(actual, expected):
 
 
 def test_a_stacked_sweep_has_the_folders_and_results_of_a_plain_one(fa_run):
-    sweep = (*SWEEP, "mode=DRTP,noisyDFA", "lr=0.01,1e30", "loss=mse", "optimizer=sgd")
+    sweep = (*SWEEP, "mode=DRTP,F3", "lr=0.01,1e30", "loss=mse", "optimizer=sgd")
     stacked = fa_run(*sweep, "stack=4", "wandb.mode=offline")
     assert_same_runs(stacked.results, fa_run(*sweep).results)
-    assert {(r["mode"], r["stacked"]) for r in stacked.results} == {("DRTP", 4), ("noisyDFA", 1)}
+    assert {(r["mode"], r["stacked"]) for r in stacked.results} == {("DRTP", 4), ("F3", 1)}
     assert {r["status"] for r in stacked.results} == {"finished", "diverged"}
-    assert stacked.out.count("mode=noisyDFA train singly, because it draws noise") == 1
+    assert stacked.out.count("mode=F3 train singly, because it reads") == 1
     for result in stacked.results:
         assert list(stacked.folder.glob(f"wandb/offline-run-*-{result['wandb_id']}"))
 
@@ -84,7 +84,7 @@ def test_a_users_code_with_a_state_trains_as_it_does_alone(fa_run, code):
 
 def test_runs_that_could_not_be_stacked_after_all_say_that_they_were_not(fa_run, monkeypatch):
     monkeypatch.setattr("fa_runner.jobs.train.obstacle_to_stacking", lambda *_: None)
-    outcome = fa_run(*SWEEP, "mode=noisyDFA", "stack=2")
+    outcome = fa_run(*SWEEP, "mode=F3", "stack=2")
     assert "2 runs train singly" in outcome.out
     assert [result["stacked"] for result in outcome.results] == [1, 1]
 

@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 from commands import QUICK, USER_CONF, Process, read_checkpoint, read_metrics, read_results
-from nets import MODES, assert_same
+from nets import ALL_MODES, assert_same
 
 import fa_runner
 from fa_runner.jobs.process import program
@@ -74,7 +74,7 @@ def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={mode}" for mode in MODES),
+        *(f"mode={mode}" for mode in ALL_MODES),
         "mode=KP optimizer=muon",
         "mode=KP preconditioner=kfac",
         "optimizer=rmsprop dataset.crop=1 val_fraction=0",

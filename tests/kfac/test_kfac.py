@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from architectures import Case
-from nets import MODES, assert_same, awake, batch, convnet, gradients, mlp, randomised
+from nets import MODES, WITHOUT_KFAC, assert_same, awake, batch, convnet, gradients, mlp, randomised
 from planning.test_wiring import Net
 from torch import nn
 from torch.nn import functional as F
@@ -133,7 +133,7 @@ def test_the_update_is_the_damped_inverse_times_the_gradient(which, max_block):
     assert_same(kept[0] @ joined(update, "2") @ kept[1], joined(raw, "2"))
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "PEPITA"])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in WITHOUT_KFAC])
 @pytest.mark.parametrize("fisher", ["sampled", "empirical"])
 def test_preconditioning_the_parts_equals_preconditioning_their_product(mode, fisher):
     model, (x, y) = mlp(), batch(size=2)

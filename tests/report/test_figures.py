@@ -32,8 +32,8 @@ def tick_labels(chart):
 
 def test_every_rule_has_a_place_a_name_and_a_look_of_its_own():
     assert {path.stem for path in (CONF / "mode").glob("*.yaml")} <= set(MODES) == set(LOOKS)
-    assert len({display_name("mode.name", mode) for mode in MODES}) == len(MODES) == 19
-    assert len({look[1:] for look in LOOKS.values()}) == 19  # in black and white too
+    assert len({display_name("mode.name", mode) for mode in MODES}) == len(MODES) == 27
+    assert len({look[1:] for look in LOOKS.values()}) == 27  # in black and white too
     for first, second in itertools.combinations(LOOKS.values(), 2):
         assert np.linalg.norm(np.subtract(to_rgb(first[0]), to_rgb(second[0]))) > 0.15
     labels = {f"{mode} {n}": mode for mode in ("DFA", "mine", "yours") for n in range(8)}

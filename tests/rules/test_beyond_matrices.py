@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from architectures import Case
-from nets import WHOLE_PASS, WITH_HEADS, assert_same, awake, batch, convnet, gradients, mlp
+from nets import MODES, WHOLE_PASS, assert_same, awake, batch, convnet, gradients, mlp
 from torch import nn
 from torch.nn import functional as F
 
@@ -13,7 +13,8 @@ import fa_runner
 from fa_runner import SetupError, models
 from fa_runner.rules.feedback import Feedback
 
-NEW = WITH_HEADS + WHOLE_PASS
+WITH_HEADS = ["NDFA", "local", "predsim"]
+NEW = [*WITH_HEADS, "FDFA", "PEPITA"]
 NETS = {"dense": (mlp, (6,), ("1", "3")), "conv": (convnet, (2, 8, 8), ("1", "4"))}
 both_nets = pytest.mark.parametrize("net", NETS)
 
@@ -315,7 +316,7 @@ def test_heads_that_are_not_stepped_raise():
         gradients(model, rule, x, y)
 
 
-@pytest.mark.parametrize("mode", WHOLE_PASS)
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode in WHOLE_PASS])
 def test_a_plain_backward_pass_names_rule_backward(mode):
     model, (x, y) = mlp(), batch()
     fa_runner.attach(model, mode, example=x).set_targets(y)

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from nets import (
+    ALL_MODES,
     MATRIX_MODES,
     MODES,
     WHOLE_PASS,
@@ -49,8 +50,8 @@ def reaching(mode, rule, tap, above, through, e, t, shape):
 
 
 def test_every_mode_has_a_formula():
-    """Those of the rules with heads or several passes are in test_beyond_matrices.py."""
-    assert set(MODES) == {"BP", "shallow", *LAYERWISE, *DIRECT, *WITH_HEADS, *WHOLE_PASS}
+    """Those of the rules with heads or several passes are in the two files beside this."""
+    assert set(ALL_MODES) == {"BP", "shallow", *LAYERWISE, *DIRECT, *WITH_HEADS, *WHOLE_PASS}
 
 
 @pytest.mark.parametrize("mode", MATRIX_MODES)
@@ -149,7 +150,7 @@ def test_given_the_error_a_direct_rule_ignores_the_weights_above(mode):
     assert torch.equal(found[0]["0.weight"], found[1]["0.weight"])
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "BP"])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("BP", "PC", "EP")])
 def test_backprops_signal_is_never_computed(mode):
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, mode, example=x)
@@ -162,7 +163,7 @@ def test_backprops_signal_is_never_computed(mode):
     assert products and all(node.next_functions[1][0] is None for node in products)
 
 
-@every_mode
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "NP"])  # which draws by row
 def test_repeating_a_batch_changes_nothing(mode):
     model, (x, y) = mlp(), batch()
     twin = copy.deepcopy(model)
@@ -191,7 +192,8 @@ def test_backward_is_one_training_pass(mode):
     output, loss = rule.backward(F.cross_entropy, x, y, indices=range(5))
     assert_same({n: p.grad for n, p in model.named_parameters() if p.grad is not None}, expected, 0)
     with torch.no_grad():
-        assert_same((output, loss), (model(x), F.cross_entropy(model(x), y)), 0)
+        slack = 0.02 * (mode == "MeZO")  # which makes no pass at the weights themselves
+        assert_same((output, loss), (model(x), F.cross_entropy(model(x), y)), slack)
 
 
 @every_mode
@@ -249,8 +251,8 @@ def train(mode, steps=4, between=lambda *_: None, resume_at=None):
 def test_measuring_angles_at_any_moment_does_not_change_training(mode):
     def measure(rule, x, y):
         angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
-        # PEPITA's output layer learns from its second pass.
-        assert (angles["6"]["gradient"] == 0) == (mode != "PEPITA")
+        # Their output layers learn from another pass than the plain one.
+        assert (angles["6"]["gradient"] == 0) == (mode not in ("PEPITA", "PC", "EP", "MeZO"))
 
     assert_same(train(mode, between=measure), train(mode), 0)
 

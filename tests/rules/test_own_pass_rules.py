@@ -1,6 +1,7 @@
 """What a user's whole-pass rule cannot do by accident."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -307,3 +308,10 @@ def test_the_wiring_shows_which_layers_the_steps_have_reached():
     is_late = True
     rule.backward(F.cross_entropy, *batch())
     assert [wire.signal for wire in rule.wiring][:2] == ["no signal", "Mine at tap 3"]
+
+
+def test_the_example_of_a_whole_pass_turns_towards_the_true_gradient(fa_run):
+    examples = str(Path(__file__).parents[2] / "examples" / "conf")
+    command = ("mode=signNP", "model.hidden=[8]", "epochs=5", "alignment.every=500")
+    result = fa_run("--config-dir", examples, *command, "batch_size=1294").result
+    assert result["angles"]["fc1"]["gradient"] < 60

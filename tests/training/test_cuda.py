@@ -6,16 +6,17 @@ import pytest
 import torch
 from commands import read_checkpoint
 from loops import loop_on, settings_for
-from nets import MODES, assert_same, awake, batch, gradients, mlp
+from nets import ALL_MODES, MODES, assert_same, awake, batch, gradients, mlp
 
 import fa_runner
 from fa_runner.jobs.machine import choose_device, configure
 
 pytestmark = pytest.mark.cuda
-SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
+SMALL = ("model=cnn", "model.channels=[10]", "model.hidden=[10]")
+DRAWING = ("noisyDFA", "brSF", "WM", "FDFA", "NP", "MeZO")
 
 
-@pytest.mark.parametrize("mode", [m for m in MODES if m not in ("noisyDFA", "brSF", "WM", "FDFA")])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in DRAWING])
 def test_cuda_gives_the_gradients_of_the_cpu(mode):
     model, (x, y) = mlp(), batch()
     twin = copy.deepcopy(model)
@@ -25,7 +26,7 @@ def test_cuda_gives_the_gradients_of_the_cpu(mode):
     assert_same({name: gradient.cpu() for name, gradient in actual.items()}, expected, 1e-8)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ALL_MODES)
 def test_a_cuda_step_never_synchronises(mode):
     device = choose_device("auto")
     loop = loop_on(device, f"mode={mode}", *SMALL)

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from loops import loop_on, settings_for
-from nets import MODES, assert_same, batch, convnet, gradients, usable
+from nets import ALL_MODES, WITHOUT_KFAC, assert_same, batch, convnet, gradients, usable
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,7 +19,7 @@ from fa_runner.rules import Site
 from fa_runner.rules.tap_rule import Pooled
 
 META = torch.device("meta")
-SMALL = ("model=cnn", "model.channels=[4]", "model.hidden=[8]")
+SMALL = ("model=cnn", "model.channels=[10]", "model.hidden=[10]")
 
 
 class OneDevice(TorchDispatchMode):
@@ -32,8 +32,10 @@ class OneDevice(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("preconditioner", ["none", "kfac"])
+@pytest.mark.parametrize(
+    ("mode", "preconditioner"),
+    [(m, kind) for m in ALL_MODES for kind in ["none", "kfac"][: 1 + (m not in WITHOUT_KFAC)]],
+)
 def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner, monkeypatch):
     """A meta tensor has no values, so any `.item()`, `bool()` or copy to the host would raise."""
     # Inverting does wait, once in `inverse_every` steps.
@@ -41,8 +43,6 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner,
         "fa_runner.kfac.blocks.Factor.invert", lambda f, _: setattr(f, "inverse", f.mean)
     )
     monkeypatch.setattr("fa_runner.kfac.blocks.Moment._require_finite", lambda _: None)
-    if (mode, preconditioner) == ("PEPITA", "kfac"):
-        pytest.skip("K-FAC is refused")
     values = usable(mode, noise_std=0.1, error_bits=4, feedback_bits=1, sparsity=0.5)
     limits = [f"mode.{name}={value}" for name, value in values.items()]
     chosen = (
@@ -56,7 +56,7 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(mode, preconditioner,
         for minibatch in loop.batches.of_epoch(0):
             loop.tally.add(loop.step(minibatch))
     assert all(matrix.is_meta for matrix in loop.parts.rule.feedback.values())
-    assert loop.parts.model.fc3.weight.grad.is_meta
+    assert mode == "SoftHebb" or loop.parts.model.fc3.weight.grad.is_meta
 
 
 def test_those_checks_can_fail():

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from loops import loop_on
-from nets import MODES, assert_same
+from nets import ALL_MODES, assert_same
 from torch.utils.data import Subset
 
 CPU = torch.device("cpu")
-SHARED = ("model.hidden=[8,8]", "model.dropout=0.2", "model.norm=batch", "epochs=2")
+SHARED = ("model.hidden=[10,10]", "model.dropout=0.2", "model.norm=batch", "epochs=2")
 SHARED += ("batch_size=400", "alignment.every=3")
 
 
@@ -52,7 +52,7 @@ STREAMED = f"dataset=custom dataset._target_={__name__}.jittered batch_size=12"
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={mode}" for mode in MODES if mode not in ("BP", "DFA", "sDFA", "uSF", "frSF")),
+        *(f"mode={mode}" for mode in ALL_MODES if mode not in ("BP", "DFA", "sDFA", "uSF", "frSF")),
         "preconditioner=kfac dataset.crop=1",
         STREAMED,
         f"{STREAMED} dataset.workers=1",

@@ -56,7 +56,7 @@ def test_ignored_positions_teach_nothing_under_any_rule(tmp_path, mode):
     """Those after the last target, that is: earlier ones are its context."""
     np.savez(tmp_path / "d.npz", x=TOKENS, y=np.where(np.arange(5) < 3, TOKENS, -100))
     overrides = ("dataset=npz", f"dataset.path={tmp_path / 'd.npz'}", f"mode={mode}")
-    settings = settings_for(*overrides, "model=transformer", "model.width=4", "model.depth=1")
+    settings = settings_for(*overrides, "model=transformer", "model.width=8", "model.depth=1")
 
     def gradients(padding, targets=None):
         loop = Loop(settings, assemble(settings, load_data(settings), torch.device("cpu")), print)

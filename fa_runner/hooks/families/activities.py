@@ -15,13 +15,14 @@ from fa_runner.errors import SetupError
 from fa_runner.graph.ports import hook_output, hook_port
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.families.heads import HeadFamily
+from fa_runner.hooks.padding import real_units
 from fa_runner.hooks.stop_gradient import boundary
 from fa_runner.layers.base import Layer, MatrixLayer
 from fa_runner.layers.calls import ForwardWrap, first_input
 from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
 from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.planning.plan import Plan
-from fa_runner.planning.taps import LayerTap, layer_tap
+from fa_runner.planning.taps import LayerTap, Tap, layer_tap
 from fa_runner.rules.pass_rule import AtTap, Product
 from fa_runner.rules.tap_rule import Site
 
@@ -64,7 +65,7 @@ class Activities:
 
     def install_before(self) -> list[Any]:
         taps = self._family.taps
-        handles = [hook_port(self._model, t.port, partial(self._keep, t.name)) for t in taps]
+        handles = [hook_port(self._model, t.port, partial(self._keep, t)) for t in taps]
         return handles + [handle for tap in self.layer_taps for handle in self._hook_layer(tap)]
 
     def install_after(self) -> list[Any]:
@@ -80,9 +81,10 @@ class Activities:
             for port, change in ((tap.entry, self._enter), (tap.reading, self._read))
         ]
 
-    def _keep(self, name: str, activity: Tensor) -> Tensor:
+    def _keep(self, tap: Tap, activity: Tensor) -> Tensor:
         if self._on:
-            self.activities[name], self.entries[name] = activity, Entry(activity)
+            real = real_units(tap, activity.shape, self._family.state.latest.given.mask)
+            self.activities[tap.name], self.entries[tap.name] = activity, Entry(activity, real)
         return activity
 
     def _change(self, name: str, activity: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from fa_runner.hooks.state import Maker, Phase
 from fa_runner.layers import calls
 from fa_runner.layers.weight_origin import FunctionalWeight
 from fa_runner.planning.taps import Tap
+from fa_runner.rules.base import Batch
 from fa_runner.torch_compat import buffers, in_transform, next_serial_number
 
 
@@ -54,10 +55,25 @@ class Block:
         real = real_units(self._tap, tensor.shape, self._mask) if self._tap else None
         return tensor if real is None else tensor * real
 
+    def weighted(self, tensor: Tensor, batch: Batch) -> Tensor:
+        return self.masked(tensor) * self._along_samples(batch.sample_weights, tensor)
+
+    def per_sample(self, tensor: Tensor, batch: Batch) -> Tensor:
+        if not isinstance(weights := batch.sample_weights, Tensor):
+            return self.masked(tensor) * (1 / weights if weights else 0)
+        factors = torch.where(weights == 0, 0, weights.reciprocal())
+        return self.masked(tensor) * self._along_samples(factors, tensor)
+
     @torch.enable_grad()
     def pull_back(self, inputs: Tensor, vector: Tensor) -> Tensor:
         output = self._run(inputs := inputs.detach().requires_grad_(), Phase.OBSERVING)
         return torch.autograd.grad(output, inputs, vector.reshape(output.shape))[0]
+
+    def _along_samples(self, values: float | Tensor, like: Tensor) -> float | Tensor:
+        if not isinstance(values, Tensor):
+            return values
+        axis = self._tap.batch_axis if self._tap else 0
+        return values.view(-1, *[1] * (like.ndim - 1)).movedim(0, axis)
 
     def _run(self, inputs: Any, phase: Phase) -> Tensor:
         piece = self._piece

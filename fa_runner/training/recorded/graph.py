@@ -24,7 +24,13 @@ from fa_runner.errors import first_line
 from fa_runner.ranks import world_size
 from fa_runner.rules.feedback import Channel, Request
 from fa_runner.streams import global_generator, global_streams_restored, position
-from fa_runner.torch_compat import argument_names, buffers, parameters
+from fa_runner.torch_compat import (
+    argument_names,
+    buffers,
+    parameters,
+    unrecorded,
+    writes_in_place,
+)
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
@@ -33,10 +39,7 @@ aten = torch.ops.aten
 _FUSED_DROPOUT = aten.native_dropout.default
 _DRAWS = (aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default, _FUSED_DROPOUT)
 _MOST_DRAWN_BYTES = 2**28
-_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
-_CONSTANTS = (aten.scalar_tensor.default, aten.arange.default)
 _LITERAL = aten.lift_fresh_copy.default
-_READERS = (aten.where.self, aten.eq.Tensor)
 
 
 class Unrecordable(Exception):
@@ -84,6 +87,7 @@ def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> lis
         if node.op == "get_attr":
             held = getattr(module, node.target)
             if isinstance(held, Tensor) and _place(held) in slots:
+                slots[_place(held)].meta["val"] = held.detach()
                 node.replace_all_uses_with(slots[_place(held)])
             elif isinstance(held, Tensor) and any(
                 user.target is not _LITERAL for user in node.users
@@ -133,17 +137,6 @@ def free_of_layouts(module: fx.GraphModule) -> fx.GraphModule:
     return _finished(module)
 
 
-def without_idle_calls(module: fx.GraphModule) -> fx.GraphModule:
-    """Removes views that change nothing, and makes constants once instead of in each step."""
-    for node in list(module.graph.nodes):
-        if node.target in _VIEWS and node.meta["val"].shape == node.args[0].meta["val"].shape:
-            node.replace_all_uses_with(node.args[0])
-        elif node.target in _CONSTANTS and all(user.target in _READERS for user in node.users):
-            setattr(module, node.name, node.target(*node.args, **node.kwargs))
-            node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
-    return _finished(module)
-
-
 @contextlib.contextmanager
 def preserved(state: Sequence[Tensor]) -> Iterator[None]:
     saved = [tensor.detach().clone() for tensor in state]
@@ -154,9 +147,12 @@ def preserved(state: Sequence[Tensor]) -> Iterator[None]:
             tensor.data.copy_(value)
 
 
+def remove_dead_calls(graph: fx.Graph) -> None:
+    graph.eliminate_dead_code(lambda node: node.is_impure() or writes_in_place(node.target))
+
+
 def _finished(module: fx.GraphModule) -> fx.GraphModule:
-    # Batch norm updates its statistics without saying so, but its result is always used.
-    module.graph.eliminate_dead_code()
+    remove_dead_calls(module.graph)
     module.recompile()
     return module
 
@@ -266,7 +262,8 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
         graph.sums = [name for name, value in sums.items() if isinstance(value, Tensor)]
         graph.counts = {name: n for name, n in sums.items() if not isinstance(n, Tensor)}
         results: list[Any] = [*map(found.get, graph.trained), *map(sums.get, graph.sums)]
-        expected[:] = results
+        with unrecorded():
+            expected[:] = [*results, *(tensor.detach().clone() for tensor in state)]
         return results
 
     with parts.autocast():
@@ -347,12 +344,16 @@ def _host_state() -> list[Any]:
 def _require_same_results(
     graph: GradientGraph, parts: Assembly, batch: StepInput, expected: list[Tensor]
 ) -> None:
+    """`expected` ends with the state after the real step, such as its running statistics."""
     state = state_of(parts)
     with undone(parts):
         draws = graph.drawn(parts.rule.channels(), parts.device)
         found = graph.module(*state, batch.inputs, batch.targets, *draws)
+        found = [*found, *(tensor.clone() for tensor in state)]
     # A GPU may sum in another order each time, which moves a result by a unit of its precision.
     tolerance = 4 * torch.finfo(torch.bfloat16).eps if parts.bf16 else 1e-3
     for mine, theirs in zip(found, expected, strict=True):
-        if (mine - theirs).abs().max() > tolerance * theirs.abs().max() + 1e-6:
-            raise Unrecordable("its recorded operations do not give its gradients")
+        if mine.equal(theirs):
+            continue
+        if (mine.float() - theirs.float()).abs().max() > tolerance * theirs.abs().max() + 1e-6:
+            raise Unrecordable("its recorded operations do not give its gradients and statistics")

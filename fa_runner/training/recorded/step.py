@@ -19,10 +19,11 @@ from fa_runner.config.instantiate import impure_code, targets_in
 from fa_runner.config.settings import Settings
 from fa_runner.errors import first_line
 from fa_runner.models.sequential import Chain
-from fa_runner.torch_compat import compile_graph
+from fa_runner.torch_compat import compile_graph, without_autograd
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.graph import GradientGraph, Unrecordable
 from fa_runner.training.recorded.optimizer import JointState, update_of
+from fa_runner.training.recorded.simplify import simplified
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
 
@@ -98,12 +99,11 @@ class RecordedStep:
             self.state.release()
             raise
 
-    @torch.no_grad()
     def __call__(self, batches: Sequence[StepInput]) -> Sums:
         graph, program = self._programs[batches[0].targets.shape[0]]
-        results = program(
-            *self._held, *self._prepared(graph, batches, self._channels, self.generators)
-        )
+        prepared = self._prepared(graph, batches, self._channels, self.generators)
+        with without_autograd():
+            results = program(*self._held, *prepared)
         if self._optimizer:
             self._optimizer.step(results[: len(graph.trained)], [batch.lr for batch in batches])
         self._steps += 1
@@ -157,7 +157,7 @@ class RecordedStep:
             raise Unrecordable(f"it cannot be batched ({first_line(error)[:100]})") from error
         # An epoch's short last batch is not worth a compilation of its own.
         if not (settings.compile and usual):
-            return graphs.without_idle_calls(module).forward
+            return simplified(module).forward
         program = compiled(module, [*held, *rest])
         return Captured(program, held, rest) if settings.cuda_graphs else program
 
@@ -195,12 +195,15 @@ def replayed(step: Step, examples: Sequence[StepInput]) -> Callable[[StepInput],
     """The step with its gradients from a recording. Its own optimizer keeps every bit."""
     state, device = graphs.state_of(step.parts), step.parts.device
     recorded = {len(batch.targets): graphs.record_gradients(step, batch) for batch in examples}
+    for graph in recorded.values():
+        simplified(graph.module)
     values, channels = [tensor.detach() for tensor in state], step.parts.rule.channels()
 
     def replay(batch: StepInput) -> Sums:
         graph = recorded[batch.targets.shape[0]]
         draws = graph.drawn(channels, device)
-        results = graph.module.forward(*values, batch.inputs, batch.targets, *draws)
+        with without_autograd():
+            results = graph.module.forward(*values, batch.inputs, batch.targets, *draws)
         for place, gradient in zip(graph.trained, results, strict=False):
             state[place].grad = gradient
         step.update(batch.lr)

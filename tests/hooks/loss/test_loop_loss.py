@@ -9,16 +9,16 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
-from nets import MODES, WHOLE_PASS, assert_same, awake, batch, mlp
+from nets import MODES, WHOLE_PASS, WITHOUT_KFAC, assert_same, awake, batch, mlp
 from torch import nn
 from torch.nn import functional as F
 
 import fa_runner
 from fa_runner.hooks.state import LateChecks
 
-READERS = ["DRTP", "sDFA", "F3", "local", "predsim", "NDFA", "PEPITA"]
+READERS = ["DRTP", "sDFA", "F3", "local", "predsim", "NDFA", "CwComp", "PEPITA", "PC", "EP", "DTP"]
 FUNCTIONS = {"ce": F.cross_entropy, "bce": F.binary_cross_entropy_with_logits, "mse": F.mse_loss}
 
 
@@ -38,7 +38,8 @@ def trained(mode, loss_fn, x, y, *, plain=False, kfac=None, build=mlp, scale=Non
         rule.backward(loss_fn, x, y, range(len(y)))
     if preconditioner:
         preconditioner.step()
-    learned = [] if mode == "KP" else list(rule.parameters())  # KP's follow at the optimizer's step
+    # KP's follow at the optimizer's step, and DTP's learn from noise that is drawn for each row.
+    learned = [] if mode in ("KP", "DTP") else list(rule.parameters())
     return [p.grad for p in (*model.parameters(), *learned) if p.grad is not None]
 
 
@@ -79,16 +80,17 @@ def losses(draw):
     return own, targets, counts, mean, counts.sum() if summed else 1
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "NP"])  # which draws by row
 @settings(max_examples=12, phases=[Phase.generate])
 @given(data=st.data(), seed=st.integers(0, 99))
 def test_any_standard_loss_at_any_scale_equals_the_mean_over_repeated_rows(mode, data, seed):
     torch.manual_seed(seed)
     x = batch(size=8)[0]
     own, y, counts, mean, size = data.draw(losses())
+    assume(mode != "CwComp" or not y.is_floating_point())
     scale = data.draw(st.sampled_from([1, 1 / 3, 65536, 1e-4]))
     fisher = data.draw(st.sampled_from([None, "exact", "empirical"]))
-    kfac = {"fisher": fisher} if fisher and mode != "PEPITA" else None
+    kfac = {"fisher": fisher} if fisher and mode not in WITHOUT_KFAC else None
     plain = data.draw(st.booleans())
     found = trained(mode, lambda *pair: scale * own(*pair), x, y, plain=plain, kfac=kfac)
     repeated = (part.repeat_interleave(counts, 0) for part in (x, y))
@@ -96,7 +98,7 @@ def test_any_standard_loss_at_any_scale_equals_the_mean_over_repeated_rows(mode,
     assert_same(times(1 / scale / float(size), found), expected, 1e-7)
 
 
-@pytest.mark.parametrize("mode", READERS[:-1])
+@pytest.mark.parametrize("mode", [mode for mode in READERS if mode not in WHOLE_PASS])
 def test_a_grad_scaler_with_half_precision_and_accumulation(mode):
     (x, y), single = batch(size=16), lambda: mlp().float()
     expected, x = trained(mode, F.cross_entropy, x.float(), y, build=single), x.float()

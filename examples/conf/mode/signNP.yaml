@@ -1,0 +1,2 @@
+_target_: sign_perturbation.SignNP
+epsilon: 1e-3
