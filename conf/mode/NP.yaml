@@ -1,3 +1,3 @@
 _target_: fa_runner.rules.NP
 epsilon: 1e-3
-samples: 1
+samples: 4

@@ -16,7 +16,7 @@ class NP(PassRule):
     needs_targets = draws_at_taps = False
     needs_float32 = True
 
-    def __init__(self, *, epsilon: float = 1e-3, samples: int = 1, **options: Any) -> None:
+    def __init__(self, *, epsilon: float = 1e-3, samples: int = 4, **options: Any) -> None:
         super().__init__(**options)
         require_positive(epsilon=epsilon, samples=samples)
         self.epsilon, self.samples = epsilon, samples

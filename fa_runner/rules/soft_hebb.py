@@ -28,7 +28,7 @@ class SoftHebb(PassRule):
         self,
         *,
         unsupervised_epochs: int = 1,
-        sharpness: float | Sequence[float] = 1.0,
+        sharpness: float | Sequence[float] = 10.0,
         rate: float | Sequence[float] = 0.01,
         **options: Any,
     ) -> None:
