@@ -22,7 +22,7 @@ ALL = {
             stacks.stacked_training,
             stacks.operators,
         ),
-        *(scaling.activations, scaling.startup, scaling.sweep, scaling.samples),
+        *(scaling.costs, scaling.counting, scaling.startup, scaling.sweep, scaling.samples),
     )
 }
 

@@ -1,45 +1,56 @@
 """Memory, fixed costs, and growth with the size of the work."""
 
+import functools
 import itertools
 import json
 import shutil
 import statistics
 import time
-import weakref
 
 import torch
-from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from benchmarks.timing import at_most, interleaved
-from benchmarks.workloads import Bench, command, one_step, results_in
-from fa_runner.training.recorded.graph import state_of
+from benchmarks.timing import at_most, interleaved, report
+from benchmarks.workloads import Bench, command, first_batch, results_in, run_epoch
+from fa_runner.models.vision import ResidualBlock
+from fa_runner.training.measures import cost_of
+from fa_runner.training.setup.data import load_data
 
 
-def activations(bench: Bench) -> None:
-    def peak(depth: int, *overrides: str) -> float:
-        """The most that autograd holds at one time for the backward pass, weights aside."""
-        loop = bench.loop("batch_size=1024", f"model.hidden={[256] * depth}", *overrides)
-        weights = {p.untyped_storage().data_ptr() for p in state_of(loop.parts)}
-        held: weakref.WeakSet[Tensor] = weakref.WeakSet()
-        peaks = []
-
-        def pack(tensor: Tensor) -> Tensor:
-            held.add(tensor := tensor.detach())
-            storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in held}
-            peaks.append(sum(size for place, size in storages.items() if place not in weights))
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            one_step(loop)()
-        return max(peaks) / 2**20
-
-    backprop = peak(64, "mode=BP")
-    for mode in ("DRTP", "local", "predsim"):
-        deep, few = (
-            peak(depth, f"mode={mode}", "mode.update_in_forward=true") for depth in (64, 4)
+def costs(bench: Bench) -> None:
+    """`cost` on resnet56 at batch 64, beside torch's profiler and checkpointed backprop."""
+    colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}", "device=cpu")
+    held: dict[str, float] = {}
+    for name in ("BP", "checkpointed BP", "DFA", "DRTP", "local"):
+        loop = bench.loop(f"mode={name.split()[-1]}", *colour, "model=resnet56", "batch_size=64")
+        parts = loop.parts
+        for block in parts.model if name == "checkpointed BP" else ():
+            if isinstance(block, ResidualBlock):
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        cost = cost_of(loop.settings, load_data(loop.settings), parts)
+        held[name], batch = 64 * cost["activation_bytes"] / 1e6, first_batch(loop)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loop.step.gradients(batch)
+        events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+        sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+        detail = (
+            f"{held[name]:.1f} MB; the profiler has {max(itertools.accumulate(sizes)) / 1e6:.1f}"
         )
-        detail = f"{deep:.1f} MB against {few:.1f}; BP at 64 layers holds {backprop:.1f}"
-        at_most(f"{mode}'s activation memory, 64 layers over 4", deep / few, 1.2, detail)
+        detail += f", with the weights' gradients; {cost['flops'] / 1e6:.0f} MFLOP per sample"
+        what, ratio = f"{name}'s activations over BP's", held[name] / held["BP"]
+        if limit := {"DRTP": 0.2, "local": 0.2}.get(name):
+            at_most(what, ratio, limit, detail)
+        else:
+            report(what, f"{ratio:.2f}", "", None, detail)
+
+
+def counting(bench: Bench) -> None:
+    loop = bench.loop("dataset=mnist")
+    count = functools.partial(cost_of, loop.settings, load_data(loop.settings), loop.parts)
+    first = interleaved({"": count}, rounds=1, warm_up=0)[""]
+    run = loop.settings.epochs * interleaved({"": lambda: run_epoch(loop)}, rounds=2)[""]
+    detail = f"{1e3 * first:.0f} ms in {run:.0f} s"
+    at_most("Counting the cost of a default MNIST run", 100 * first / run, 2, detail, "%")
 
 
 def startup(bench: Bench) -> None:

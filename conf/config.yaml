@@ -76,6 +76,8 @@ mode:
   error_bits: null
   sparsity: 0.0
   bias_fraction_bits: null
+  weight_bits: null
+  weight_noise: 0.0
   share_feedback: false
   error_at: output
 

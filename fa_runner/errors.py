@@ -10,6 +10,13 @@ class SetupError(ValueError):
     """A model, option or data set that cannot be used. The message names the cause and the fix."""
 
 
+class RefusedLimit(SetupError):
+    """A hardware limit that has no meaning under a rule. Its arguments are the names of both."""
+
+    def __str__(self) -> str:
+        return "{} has no feedback path that {} could limit.".format(*self.args)
+
+
 def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     by_lower = {option.lower(): option for option in known}

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 BatchNorm = _BatchNorm
+TorchDispatchMode = _TorchDispatchMode
 
 
 def in_backward() -> bool:
@@ -72,10 +74,10 @@ def unrecorded() -> AbstractContextManager[Any]:
 
 def without_autograd() -> AbstractContextManager[Any]:
     """As quick as `inference_mode`, and its results are ordinary tensors."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
-def checkpoint_in_force() -> object:
+def checkpoint_in_force() -> tuple[object, bool]:
     """Differs within each activation checkpoint, of either kind, from what it is around it."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     ours = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
@@ -168,6 +170,11 @@ def keep_compiled_graphs_reusable() -> None:
     from torch._functorch import config
 
     config.donated_buffer = False
+
+
+def quiet_vmap() -> None:
+    """It warns of each operator that it runs in a loop, and from C++, past Python's filters."""
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
 
 
 def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:

@@ -1,2 +1,2 @@
 _target_: fa_runner.rules.CwComp
-update_in_forward: false
+update_in_forward: auto

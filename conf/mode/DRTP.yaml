@@ -1,3 +1,3 @@
 _target_: fa_runner.rules.DRTP
 center_targets: false
-update_in_forward: false
+update_in_forward: auto

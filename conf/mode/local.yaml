@@ -1,4 +1,4 @@
 _target_: fa_runner.rules.Local
 fixed_head: false
 head_inputs: 2048
-update_in_forward: false
+update_in_forward: auto

@@ -12,7 +12,7 @@ from fa_runner.report.comparison import compare
 from fa_runner.report.paper import Layout, lay_out
 from fa_runner.report.publish import write_report
 from fa_runner.report.tables import print_comparison
-from fa_runner.store.runs import find_runs
+from fa_runner.store.runs import Found, find_runs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="keys whose best values are chosen on the validation set, separated by commas, or "
         "'none' for a row per value (default: the runs' own `tune`, and what was searched)",
     )
+    parser.add_argument(
+        "--baseline",
+        metavar="MODE",
+        help="the mode that the others are compared with (default: BP)",
+    )
     paper = parser.add_argument_group("the layout of paper.tex and paper.md")
     paper.add_argument(
         "--rows", metavar="KEYS", type=_keys, help="the keys that go down (default: mode)"
@@ -38,21 +43,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     paper.add_argument("--columns", metavar="KEYS", type=_keys, help=across)
     paper.add_argument(
         "--value",
-        help="test_<metric>, val_<metric>, vs_bp, or gradient_angle, delta_angle, weight_angle or "
-        "preconditioned_angle (default: the test score)",
+        help="test_<metric>, val_<metric>, vs_<baseline>, flops, activation_bytes, rule_bytes, "
+        "gradient_angle, delta_angle, weight_angle or preconditioned_angle "
+        "(default: the test score)",
     )
     parser.add_argument("--version", action="version", version=f"fa-runner {fa_runner.__version__}")
     flags = parser.parse_args(argv)
     layout = Layout(flags.rows, flags.columns, flags.value)
     out = flags.out or flags.folders[0]
-    return exit_status(lambda: _report(flags.folders, out, flags.tune, layout))
+    return exit_status(lambda: report(flags.folders, out, flags.tune, layout, flags.baseline))
 
 
 def _keys(text: str) -> list[str]:
     return [key.strip() for key in text.split(",") if key.strip() not in ("", "none")]
 
 
-def _report(folders: list[Path], out: Path, tune: list[str] | None, layout: Layout) -> int:
+def runs_under(folders: list[Path]) -> Found:
     for folder in folders:
         if not folder.is_dir():
             raise SetupError(f"{folder} is not a folder.")
@@ -60,13 +66,20 @@ def _report(folders: list[Path], out: Path, tune: list[str] | None, layout: Layo
     if not found.runs:
         cause = found.warnings[0] if found.warnings else "Give the output_dir of an fa-run."
         raise SetupError(f"No runs under {', '.join(map(str, folders))}. {cause}")
+    return found
+
+
+def report(
+    folders: list[Path], out: Path, tune: list[str] | None, layout: Layout, baseline: str | None
+) -> int:
+    found = runs_under(folders)
     configs = [run.result["config"] for run in found.runs]
     if tune is None:
         tune = list(dict.fromkeys(key for config in configs for key in config.get("tune", [])))
         tune += found.searched_keys
     else:
         require_tunable(tune, configs)
-    comparison = compare(found, tune)
+    comparison = compare(found, tune, baseline)
     for_paper = lay_out(comparison, layout)
     print_comparison(comparison)
     write_report(comparison, for_paper, out)

@@ -137,7 +137,27 @@ def plain_config(
     config["lr_source"] = _rate_source(config, choices, overrides)
     pin_init_from(config)
     checked(config)
+    _settle_mlp_size(config["model"], overrides)
     return config
+
+
+def _settle_mlp_size(model: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Leaves either `hidden` or both `width` and `depth`, so that a config says what is built."""
+    keys = [key for key in ("width", "depth") if key in model]
+    if model.get("_target_") != "fa_runner.models.mlp":
+        if str(model.get("_target_")).startswith("fa_runner."):
+            for key in (key for key in keys if model[key] is None):
+                raise SetupError(f"model.{key} must be a whole number of 1 or more, not None.")
+    elif given := [key for key in keys if model[key] is not None]:
+        if any(override.lstrip("+").startswith("model.hidden=") for override in overrides):
+            raise SetupError(f"model.{given[0]} would replace model.hidden. Give only one of them.")
+        hidden = model.get("hidden") or []
+        if len(given) < 2 and (not hidden or ("width" not in given and len(set(hidden)) > 1)):
+            raise SetupError(f"With model.hidden={hidden}, give both model.width and model.depth.")
+        width, depth = model.get("width") or hidden[0], model.get("depth") or len(hidden)
+        model.update(hidden=None, width=width, depth=depth)
+    elif model.get("hidden") is None:
+        raise SetupError("model=mlp needs model.hidden, or model.width and model.depth.")
 
 
 def _rate_source(

@@ -53,6 +53,8 @@ class Mode(Choice):
     error_bits: Bits | None
     sparsity: Fraction
     bias_fraction_bits: Annotated[int, Field(ge=0, le=62)] | None
+    weight_bits: Bits | None = None
+    weight_noise: NotNegative = 0.0
     share_feedback: bool = False
     error_at: Literal["output", "features"] = "output"
 
@@ -153,7 +155,7 @@ class BuiltInOptions(Section):
 
 class ModeOptions(BuiltInOptions):
     center_targets: bool
-    update_in_forward: bool
+    update_in_forward: bool | Literal["auto"]
     fixed_head: bool
     head_inputs: Count
     head_width: Count
@@ -198,7 +200,7 @@ class DatasetOptions(BuiltInOptions):
 
 
 class ModelOptions(BuiltInOptions):
-    hidden: list[Count] = Field(examples=["[500,500]"])
+    hidden: list[Count] | None = Field(examples=["[500,500]"])
     channels: list[Count] = Field(examples=["[32,64]"])
     activation: Activation
     output_activation: Activation
@@ -207,13 +209,13 @@ class ModelOptions(BuiltInOptions):
     input_dropout: bool
     freeze_conv: bool
     peepholes: bool
-    width: Count
+    width: Count | None
     kernel: Count
     first_pool: Count
     gain: Positive
     patch: Count
     heads: Count
-    depth: Annotated[int, Field(ge=1, le=2000)]
+    depth: Annotated[int, Field(ge=1, le=2000)] | None
     dropout: Fraction
     norm: Text
     bias: bool

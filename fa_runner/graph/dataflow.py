@@ -96,6 +96,7 @@ class Dataflow:
     interception: Interception  # has to be installed, for the layers that functions apply
     kept: set[Node]  # whose results the model returns, stores, or uses for more than its output
     may_skip: bool = False  # a pass may leave out layers at random, as under LayerDrop
+    has_checkpoints: bool = False  # some layers run again in the backward pass
 
     def visits(self, port: str) -> list[Node]:
         return [node for node in self.nodes if node.port and node.port.name == port]

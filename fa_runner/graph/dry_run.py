@@ -187,6 +187,7 @@ def _read_graph(model: nn.Module, marker: Marker, output: Any, lengths: set[int]
         called=list(marker.called),
         vectors=vectors,
         interception=marker.weights.interception,
+        has_checkpoints=marker.has_checkpoints,
         kept={nodes[function] for function in kept if function in nodes},
     )
 

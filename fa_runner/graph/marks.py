@@ -24,7 +24,7 @@ from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import function_name
 from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.layers.weight_origin import Frame, common_start
-from fa_runner.torch_compat import is_view, unseen_by_modes
+from fa_runner.torch_compat import checkpoint_in_force, is_view, unseen_by_modes
 
 
 class _Mark(torch.autograd.Function):
@@ -43,6 +43,7 @@ class Marker(TorchFunctionMode):
         self.marks: dict[Any, Node] = {}
         self.made: list[Any] = []  # autograd's nodes, also those that lead to no output
         self.stored: list[Any] = []  # and those of the tensors that modules hold afterwards
+        self.has_checkpoints = False
         self.called = Counter[Layer]()
         self.weights = WeightSearch(model, left, applied, self._hook_functional)
         self.functions = CallSearch()
@@ -77,6 +78,7 @@ class Marker(TorchFunctionMode):
         return tuple(map(mark, args)), {key: mark(value) for key, value in kwargs.items()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_checkpoints |= checkpoint_in_force()[0] is not None
         kwargs, frames = kwargs or {}, self._frames
         if self._in_layer or not frames:
             return func(*args, **kwargs)

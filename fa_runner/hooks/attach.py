@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fa_runner.errors import SetupError, require_choice
+from fa_runner.errors import RefusedLimit, SetupError, require_choice
 from fa_runner.graph.dataflow import Dataflow
 from fa_runner.graph.dry_run import dry_run
 from fa_runner.hooks.attached import AttachedRule, drop_own_prediction
@@ -39,6 +39,8 @@ def attach(
     layers: Mapping[str, Mode] | None = None,
     backprop: Sequence[str] = (),
     bias_fraction_bits: int | None = None,
+    weight_bits: int | None = None,
+    weight_noise: float = 0.0,
     **options: Any,
 ) -> AttachedRule:
     """Make `loss.backward()` give the gradients of `mode` in place of backprop's.
@@ -62,7 +64,7 @@ def attach(
         family_of(rule)
         rule.check()
     for rule, limit in assignment.refused_limits():
-        raise SetupError(f"{rule.name} has no feedback path that {limit} could limit.")
+        raise RefusedLimit(rule.name, limit)
 
     # What may use backprop needs no hooks, and keeps PyTorch's own kernels.
     left = {name for name in names if assignment.is_named(name) and assignment[name].transports}
@@ -89,7 +91,14 @@ def attach(
         installed.insert(0, plan.flow.interception)
         plan.flow.interception.install()
         return AttachedRule(
-            model, plan, example, installed, seed=seed, bias_fraction_bits=bias_fraction_bits
+            model,
+            plan,
+            example,
+            installed,
+            seed=seed,
+            bias_fraction_bits=bias_fraction_bits,
+            weight_bits=weight_bits,
+            weight_noise=weight_noise,
         )
     except BaseException:
         for handle in installed:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -20,6 +20,7 @@ from fa_runner.hooks.freezing import Freezer
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.pass_hooks import PassHooks
 from fa_runner.hooks.state import NOTHING, Given, LossFunction, Phase, Probe
+from fa_runner.hooks.weight_limits import WeightLimits
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import ForwardWrap, wrappers_of
@@ -46,6 +47,8 @@ class AttachedRule:
         *,
         seed: int,
         bias_fraction_bits: int | None,
+        weight_bits: int | None,
+        weight_noise: float,
     ) -> None:
         self.model, self._plan, main = model, plan, plan.assignment.default
         self._context = Context(model, plan, example, seed)
@@ -56,11 +59,17 @@ class AttachedRule:
         self.taps, self.output_layers = list(plan.taps), plan.output_layers
         self.output_shape = plan.flow.output_shape
         self.has_unreached_layers = plan.flow.may_skip or len(plan.layers) > len(plan.flow.called)
-        # What the rules need. DistributedDataParallel and the like expect one backward pass.
+        # What the rules need.
         self.name, self.owns_pass, rules = main.name, main.owns_pass, self._families.by_rule
-        self.has_own_prediction, self.needs_labels = main.has_own_prediction(), main.needs_labels
-        self.freezes_after = main.freezes_after
-        self.suits_wrappers = not any(rule.owns_pass or rule.update_in_forward for rule in rules)
+        self.needs_labels, self.freezes_after = main.needs_labels, main.freezes_after
+        self.is_backprop = plan.assignment.is_backprop
+        self.limits_weights, self._weight_limits = (
+            weight_bits is not None or weight_noise != 0,
+            None,
+        )
+        if self.limits_weights:
+            self._weight_limits = WeightLimits(self._context, weight_bits, weight_noise)
+        self.has_own_prediction = main.has_own_prediction() or self.limits_weights
         self.reads_loss = main.owns_pass or any(rule.tapped and rule.reads_loss for rule in rules)
         self.sums_biases_exactly, biases = bias_fraction_bits is not None, None
         if bias_fraction_bits is not None:
@@ -74,6 +83,7 @@ class AttachedRule:
             *(biases.install() if biases else []),
             *self._pass_hooks.install(),
             *self._freezer.install(),
+            *(self._weight_limits.install() if self._weight_limits else []),
         ]
         self._freeze(True)
         # No one step shows the wiring of a rule that changes with the epoch.
@@ -92,6 +102,21 @@ class AttachedRule:
     def wiring(self) -> list[Wire]:
         """Which signal each layer gets."""
         return self._wiring or describe_wiring(self.model, self._plan, self._context.seen)
+
+    @property
+    def suits_wrappers(self) -> bool:
+        """Whether it makes one backward pass, as DistributedDataParallel and the like expect."""
+        return not any(r.owns_pass or r.update_in_forward for r in self._families.by_rule)
+
+    def update_in_forward_where_possible(self) -> None:
+        """For a loop whose loss sees the logits alone. A user's rule has to say that it can."""
+        rule = self._plan.assignment.default
+        is_known = type(rule).__module__.startswith("fa_runner.") or "needs_error" in vars(
+            type(rule)
+        )
+        is_possible = not (rule.needs_error or rule.owns_pass or self.flow.has_checkpoints)
+        if is_known and is_possible and not any(tap.over_time for tap in self.taps):
+            rule.update_in_forward = True
 
     @property
     def is_shallow(self) -> bool:
@@ -115,6 +140,10 @@ class AttachedRule:
         for rule in self._families.by_rule:
             needs |= rule.working_memory(samples, outputs, self._plan.relaying_layers(rule))
         return needs
+
+    def state_bytes(self) -> int:
+        """Of the feedback, the heads, the inverses and the stored errors."""
+        return self._families.state_bytes()
 
     def observer(self) -> PassObserver:
         return PassObserver(self._context)
@@ -228,7 +257,8 @@ class AttachedRule:
         train = Family.train if plain else type(self._families.main).train
         begin = self._pass_hooks.begin_without_call
         try:
-            output, loss = train(self._families.main, calls.caller(network), x, begin)
+            with self._limited_weights(trains=True):
+                output, loss = train(self._families.main, calls.caller(network), x, begin)
         finally:
             state.offered = state.standing
         if through is None and not state.probing:
@@ -237,7 +267,10 @@ class AttachedRule:
 
     def predict(self, x: Any) -> Any:
         """The model's output, unless the rule has a way of its own to predict."""
-        return self._families.main.predict(calls.caller(self.model), x)
+        if not self._families.main.rule.has_own_prediction():
+            return calls.caller(self.model)(x)
+        with self._limited_weights(trains=False):
+            return self._families.main.predict(calls.caller(self.model), x)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Learned feedback and heads, which an optimizer has to step."""
@@ -309,7 +342,12 @@ class AttachedRule:
 
     def _stateful(self, with_stream: bool) -> dict[str, Stateful]:
         stream = {"generator": self._context.stream} if with_stream else {}
-        return {**self._families.stateful(), **stream}
+        noise = {"weights": self._weight_limits.channel} if self._weight_limits else {}
+        return {**self._families.stateful(), **stream, **noise}
+
+    def _limited_weights(self, trains: bool) -> AbstractContextManager[None]:
+        limits = self._weight_limits
+        return limits.applied(trains) if limits and self._handles else nullcontext()
 
     def _freeze(self, frozen: bool) -> None:
         if self._handles:

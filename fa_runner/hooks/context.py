@@ -136,6 +136,11 @@ class PassObserver:
         """Whether a rule is making a pass that no gradient will go through."""
         return self._state.phase is Phase.OBSERVING
 
+    @property
+    def is_cutting(self) -> bool:
+        """Whether the pass that runs now is our way to get blocks, and no part of the rule."""
+        return self._state.is_cutting
+
     def given_with(self, targets: Tensor) -> Given:
         """The indices and the mask that the loop has passed along with these targets."""
         known = self._state.offered, self._state.latest.given

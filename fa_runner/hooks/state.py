@@ -68,6 +68,7 @@ class PassState:
     phase: Phase = Phase.IDLE
     latest: Pass = field(default_factory=Pass)
     probe: Probe | None = None  # set during a measurement, from which nothing may be learned
+    is_cutting: bool = False  # the model runs only to be cut into blocks, or to check them
     offered: Given = NOTHING  # by `set_targets`, for the next training pass
     standing: Given = NOTHING  # what `offered` goes back to after each pass
 

@@ -1,6 +1,7 @@
 """What `fa-run` does with a sweep: check it, list it or run it, and close it with its table."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,12 @@ def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> int:
     for subject, wires in preflight.wirings if display.brief else ():  # a single run shows its own
         display.say(subject, style="bold")
         display.wiring(wires)
-    if sweep.intervals:
-        search.search(sweep, rows, launcher, display)
-    else:
-        launcher.run([job for job, _ in jobs])
+    # A launcher's workers print for themselves, and would write over a bar.
+    with nullcontext() if sweep.through_hydra else display.sweep(count):
+        if sweep.intervals:
+            search.search(sweep, rows, launcher, display)
+        else:
+            launcher.run([job for job, _ in jobs])
     status = close_sweep(config, launcher.runs, preflight.about_options) if rank() == 0 else 0
     launcher.close()
     return status

@@ -1,12 +1,14 @@
-"""What a person sees of one run."""
+"""What a person sees while runs train."""
 
 import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from rich import box, progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
@@ -27,6 +29,9 @@ class Display:
         self.brief = brief
         self._epochs, self._spoke_at = 0, time.monotonic()
         self._said: set[str] = set()
+        self._runs = self._ended = self._running = 0  # of the sweep
+        self._skipped = 0  # of those that have ended, the ones that took no time
+        self._has_trained = False
 
     def say(self, text: str, style: str | None = None) -> None:
         self._spoke_at = time.monotonic()
@@ -46,36 +51,64 @@ class Display:
         columns = [
             key for key in ("layer", "kind", "signal", "kfac") if any(key in w for w in wires)
         ]
+        least = 0
         for column in columns:
-            table.add_column("K-FAC" if column == "kfac" else column, overflow="fold")
+            # Lines break only between words, so that a name can be copied.
+            words = [column, *(word for wire in shown for word in wire.get(column, "").split())]
+            least += (longest := max(map(cell_len, words))) + 3
+            table.add_column("K-FAC" if column == "kfac" else column, min_width=longest)
         for wire in shown:
             table.add_row(*(wire.get(column, "") for column in columns))
-        self._console.print(table, width=None if self._console.is_terminal else 200, crop=False)
+        width = max(least, self._console.width if self._console.is_terminal else 200)
+        lines = self._console.render_lines(
+            table, self._console.options.update_width(width), pad=False
+        )
+        self.say("\n".join("".join(part.text for part in line).rstrip() for line in lines))
         if len(shown) < len(wires):
             self.say(f" and {len(wires) - len(shown)} more like these, which result.json lists")
         self.say("")
 
+    @property
+    def place(self) -> str:
+        """For a run's heading in a log, which has no bar."""
+        return f" ({self._which_runs})" if self._runs > 1 and not self._bar else ""
+
     @contextlib.contextmanager
-    def training(self, epochs: int, steps: int) -> Iterator[Callable[[int], None]]:
-        """Gives the function to call with the number of steps that are done."""
-        self._epochs = epochs
+    def sweep(self, runs: int) -> Iterator[None]:
+        """On a terminal, one bar stands for all the runs."""
+        self._runs = runs
         if not self._console.is_terminal:
-            yield lambda step: None
+            yield
             return
         columns = (
-            progress.BarColumn(24),
-            progress.TaskProgressColumn(),
-            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.fields[runs]}"),
+            progress.BarColumn(16),
+            progress.TextColumn("{task.fields[left]}"),
             progress.TextColumn("{task.description}", markup=False),
         )
         with progress.Progress(
             *columns, console=self._console, transient=True, refresh_per_second=4
         ) as bar:
-            self._bar, task = bar, bar.add_task("", total=steps)
+            self._bar = bar
+            bar.add_task("", total=runs, runs="", left="")
             try:
-                yield lambda step: bar.update(task, completed=step)
+                yield
             finally:
                 self._bar = None
+
+    @contextlib.contextmanager
+    def on_runs(self, count: int) -> Iterator[None]:
+        """While one run, or a stack of them, is at work."""
+        self._running, self._has_trained = count, False
+        self._show(0, description="")
+        yield
+        self._ended += count
+        self._skipped += count * (not self._has_trained)
+
+    def training(self, epochs: int, steps: int) -> Callable[[int], None]:
+        """Gives the function to call with the number of steps that are done."""
+        self._epochs, self._has_trained = epochs, True
+        return lambda step: self._show(step / max(1, steps))
 
     def epoch(self, record: Mapping[str, Any], scoring: Scoring, angle: float | None) -> None:
         epoch, score = record["epoch"], scoring.score
@@ -116,6 +149,21 @@ class Display:
         self.say(line, style="green")
         for warning in result.get("warnings", ()):
             self.warn(warning)
+
+    @property
+    def _which_runs(self) -> str:
+        first, last = self._ended + 1, self._ended + self._running
+        return f"run{f' {first}' if first == last else f's {first}–{last}'} of {self._runs}"
+
+    def _show(self, share: float, **fields: Any) -> None:
+        """The time left is that of the runs so far, for each that is still to do."""
+        if self._bar:
+            (task,), done = self._bar.tasks, self._ended + share * self._running
+            if (worked := done - self._skipped) > 0:
+                seconds = (task.elapsed or 0) / worked * max(0, self._runs - done)
+                fields["left"] = f"{timedelta(seconds=round(seconds))} left"
+            runs = self._which_runs if self._runs > 1 else ""
+            self._bar.update(task.id, completed=done, runs=runs, **fields)
 
 
 def _shown(value: float | None, metric: Metric) -> str:

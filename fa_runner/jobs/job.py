@@ -87,9 +87,10 @@ class Job:
         last_step = self._checkpoint["progress"]["step"] if self._checkpoint else -1
         self._track(self._folder.log_up_to(last_step))
 
-    def describe(self, parts: Assembly) -> None:
+    def describe(self, parts: Assembly, cost: Record | None) -> None:
         self._result.update(
             stacked=1,
+            cost=cost,
             task=parts.task.scoring.stored(),
             wiring=parts.wiring(),
             output_layers=parts.rule.output_layers,
@@ -169,7 +170,7 @@ class Job:
             if self._tracker.serves_an_agent:  # which waits for this run's score
                 self._track(read_metrics(path))
         else:
-            say(heading, style="bold")
+            say(heading + self._display.place, style="bold")
             if lost:
                 say("Its last checkpoint is missing, so it is trained again.")
             self._result["wandb_id"] = (earlier or self._result)["wandb_id"]

@@ -8,6 +8,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,8 +84,9 @@ class _Task:
         sys.path += [place for place in self.import_path if place not in sys.path]
         jobs = pickle.loads(zlib.decompress(base64.b64decode(composed.vars.planned)))
         jobs = self.sharing.assign(jobs) if self.sharing else jobs
-        with sigterm_interrupts():
-            return run_jobs(jobs, Display(quiet=rank() > 0, brief=self.brief))
+        display = Display(quiet=rank() > 0, brief=self.brief)
+        with sigterm_interrupts(), nullcontext() if self.brief else display.sweep(1):
+            return run_jobs(jobs, display)
 
     @staticmethod
     def overrides(jobs: Sequence[Planned]) -> list[str]:

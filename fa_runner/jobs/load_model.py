@@ -63,20 +63,29 @@ def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Modu
     This imports and calls the run's `_target_`s, so load only folders that you trust.
     """
     checkpoint = read_checkpoint(Path(run_folder))
-    settings = checked(checkpoint["config"])
-    with global_streams_restored(checkpoint["input_factor"].device):
-        model = build_model(settings, **sizes_in(checkpoint))
-        model.load_state_dict(checkpoint["best_model"])
-        if _has_own_prediction(checkpoint):
-            kind = torch.long if checkpoint["vocabulary"] else None
-            example = torch.zeros(3, *checkpoint["input_shape"], dtype=kind)
-            rule = attach_rule(settings, model, example, _task_of(checkpoint))
-            prediction = OwnPrediction(rule)
-            try:
-                load_scored_state(rule, checkpoint)
-            except SetupError as error:  # the weights are still of use
-                prediction.obstacle = str(error)
+    model = trained_model(checkpoint)
+    if _has_own_prediction(checkpoint):
+        give_own_prediction(model, checkpoint)
     return (Predictor(model, checkpoint) if raw else model).eval()
+
+
+def trained_model(checkpoint: Mapping[str, Any]) -> nn.Module:
+    with global_streams_restored(torch.device("cpu")):
+        model = build_model(checked(checkpoint["config"]), **sizes_in(checkpoint))
+    model.load_state_dict(checkpoint["best_model"])
+    return model
+
+
+def give_own_prediction(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    kind = torch.long if checkpoint["vocabulary"] else None
+    example = torch.zeros(3, *checkpoint["input_shape"], dtype=kind)
+    with global_streams_restored(example.device):
+        rule = attach_rule(checked(checkpoint["config"]), model, example, _task_of(checkpoint))
+    prediction = OwnPrediction(rule)
+    try:
+        load_scored_state(rule, checkpoint)
+    except SetupError as error:  # the weights are still of use
+        prediction.obstacle = str(error)
 
 
 def _has_own_prediction(checkpoint: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
-from fa_runner.errors import SetupError, first_line
+from fa_runner.errors import RefusedLimit, SetupError, first_line
 from fa_runner.jobs.identity import Identity, notes_on
 from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
 from fa_runner.jobs.tracking import require_usable
@@ -39,8 +39,13 @@ class Preflight:
         """Checks all jobs, and drops those that differ from an earlier one only in idle options."""
         several = len(jobs) > 1 or bool(jobs[0].config["search"]["trials"])
         require_usable(jobs[0].config["wandb"], several=several)
-        identified = [(job, self.check(job)) for job in jobs]
+        refusals: list[tuple[str, SetupError]] = []
+        identified = [self._without_refused_limits(job, refusals) for job in jobs]
         self.about_options = notes_on([(job, i.facts["no_effect"]) for job, i in identified])
+        for limit, refusal in refusals:
+            if not any(job.config["mode"][limit] for job, _ in identified):
+                raise refusal
+        self.about_options += {f"{error.__cause__} It runs without.": None for _, error in refusals}
         origins = (identity.facts.get("origin", {}) for _, identity in identified)
         self.about_options += dict.fromkeys(w for o in origins for w in o.get("warnings", ()))
         kept: dict[Any, tuple[Planned, Identity]] = {}
@@ -53,6 +58,25 @@ class Preflight:
         folder = identity.folder()
         identity.require_continues(earlier_result(folder), folder)
         return folder.name
+
+    def _without_refused_limits(
+        self, job: Planned, refusals: list[tuple[str, SetupError]]
+    ) -> tuple[Planned, Identity]:
+        """A limit that some rules of a sweep cannot have is for the others."""
+        try:
+            return job, self.check(job)
+        except SetupError as error:
+            if not isinstance(error.__cause__, RefusedLimit):
+                raise
+            limit = error.__cause__.args[1]
+            refusals.append((limit, error))
+        key, off = f"mode.{limit}=", None if limit.endswith("_bits") else 0.0
+        overrides, varied = (
+            [o for o in it if not o.startswith(key)] for it in (job.overrides, job.varied)
+        )
+        config = job.config | {"mode": job.config["mode"] | {limit: off}}
+        overrides.append(f"{key}{json.dumps(off)}")
+        return self._without_refused_limits(Planned(config, overrides, varied), refusals)
 
     def check(self, job: Planned, shown: bool = True) -> Identity:
         """Loads the job's data, builds its model with the rule attached, and gives its identity."""
@@ -71,9 +95,9 @@ class Preflight:
         with _explained(subject):
             identity = Identity.of(settings, data)
             if shape not in self._tried:
-                self._tried.add(shape)
                 with collected_afterwards():
                     wires = _wiring(settings, assemble(settings, data, torch.device("cpu")))
+                self._tried.add(shape)
                 if shown:
                     self._wirings.setdefault(repr(wires), ({}, wires))[0][subject] = None
         return identity

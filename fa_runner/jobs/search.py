@@ -14,7 +14,7 @@ from scipy.stats import qmc
 from fa_runner.config.overrides import Interval
 from fa_runner.config.settings import require_tunable
 from fa_runner.config.sweep import Planned, Sweep
-from fa_runner.errors import SetupError
+from fa_runner.errors import RefusedLimit, SetupError
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.launch import Launcher
@@ -151,7 +151,12 @@ def count_jobs(rows: Sequence[SearchedRow]) -> int:
 
 def _changed_by(interval: Interval, sweep: Sweep, job: Planned, preflight: Preflight) -> list[str]:
     ends = [sweep.at(job, {interval: end}) for end in (interval.low, interval.high)]
-    low, high = (preflight.check(end, shown=False).settings for end in ends)
+    try:
+        low, high = (preflight.check(end, shown=False).settings for end in ends)
+    except SetupError as error:
+        if not isinstance(error.__cause__, RefusedLimit):
+            raise
+        return []
     keys = [key for key in low | high if low.get(key) != high.get(key)]
     if "data" in keys:
         raise SetupError(f"Cannot search {interval.name}: it changes the data.")

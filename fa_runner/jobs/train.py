@@ -13,12 +13,14 @@ from fa_runner.config.instantiate import impure_code
 from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
+from fa_runner.errors import first_line
 from fa_runner.jobs import machine
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.job import Job
 from fa_runner.report.rows import grouped
 from fa_runner.store.runs import Run
 from fa_runner.training.loop import Loop
+from fa_runner.training.measures import cost_of
 from fa_runner.training.recorded.graph import Unrecordable
 from fa_runner.training.setup.assembly import assemble
 from fa_runner.training.setup.data import load_data
@@ -44,7 +46,8 @@ def run_jobs(jobs: Sequence[Planned], display: Display) -> list[Run | None]:
             display.say_once(f"Runs of mode={settings.mode.name} train singly, because {cause}.")
             pending[:0] = [[job] for job in stack]
         else:
-            runs |= zip(map(id, stack), _run_stack(stack, display), strict=True)
+            with display.on_runs(len(stack)):
+                runs |= zip(map(id, stack), _run_stack(stack, display), strict=True)
     return [runs.get(id(job)) for job in jobs]
 
 
@@ -151,7 +154,12 @@ def _start(member: OpenJob, runs: int) -> None:
     job = member.job
     job.begin()
     parts = assemble(member.settings, member.data, member.device)
-    job.describe(parts)
+    try:
+        cost = cost_of(member.settings, member.data, parts)
+    except Exception as error:  # if the pass itself is at fault, the first step will say so
+        cost = None
+        parts.notes.append(f"The cost could not be counted: {first_line(error)}")
+    job.describe(parts, cost)
     member.loop = Loop(member.settings, parts, job.log, runs)
     job.resume(member.loop)
 
@@ -172,10 +180,10 @@ def _train_alone(member: OpenJob, display: Display, until: int | None = None) ->
         if remark := loop.warm_up():
             display.say_once(remark)
         _forget_warm_up(member.device)
-        with display.training(member.settings.epochs, loop.batches.total) as on_step:
-            while not loop.finished and loop.progress.step != until:
-                member.job.stepped(loop, loop.advance(), loop.state_dict)
-                on_step(loop.progress.step)
+        on_step = display.training(member.settings.epochs, loop.batches.total)
+        while not loop.finished and loop.progress.step != until:
+            member.job.stepped(loop, loop.advance(), loop.state_dict)
+            on_step(loop.progress.step)
         loop.suspend()
 
 
@@ -192,17 +200,17 @@ def _train_stacked(members: Sequence[OpenJob], display: Display) -> bool:
         for member in members:
             member.job.joins_stack(len(members))
         states = [functools.partial(stack.state_dict, member.loop) for member in members]
-        with display.training(first.settings.epochs, first.loop.batches.total) as on_step:
-            one_has_ended = False
-            while not one_has_ended:
-                for member, outcome, state in zip(members, stack.advance(), states, strict=True):
-                    if isinstance(outcome, FloatingPointError):
-                        _fail(member, outcome)
-                    else:
-                        member.job.stepped(member.loop, outcome, state)
-                    if outcome is not None:
-                        one_has_ended |= member.loop.finished or not member.is_training
-                on_step(first.loop.progress.step)
+        on_step = display.training(first.settings.epochs, first.loop.batches.total)
+        one_has_ended = False
+        while not one_has_ended:
+            for member, outcome, state in zip(members, stack.advance(), states, strict=True):
+                if isinstance(outcome, FloatingPointError):
+                    _fail(member, outcome)
+                else:
+                    member.job.stepped(member.loop, outcome, state)
+                if outcome is not None:
+                    one_has_ended |= member.loop.finished or not member.is_training
+            on_step(first.loop.progress.step)
         stack.dissolve()
     return True
 

@@ -124,7 +124,9 @@ def mlp(
     input_shape: Shape,
     outputs: int,
     *,
-    hidden: Sequence[int],
+    hidden: Sequence[int] | None = None,
+    width: int | None = None,
+    depth: int | None = None,
     activation: str = "relu",
     output_activation: str = "identity",
     norm: str = "none",
@@ -135,13 +137,15 @@ def mlp(
     zero_init: bool = False,
     zero_output: bool = False,
 ) -> Chain:
+    if (hidden is None) != bool(width and depth):
+        raise SetupError("An MLP needs either hidden, or both width and depth.")
     require_choice("model.init", init, ("default", "he_uniform", *_ZERO_BIAS_INITS))
     if zero_init and init != "default":
         raise SetupError(f"model.zero_init=true would undo model.init={init}. Choose one.")
     builder = ChainBuilder(
         input_shape, activation, dropout, norm, bias=bias, input_dropout=input_dropout
     )
-    builder.hidden(hidden)
+    builder.hidden([width] * depth if width and depth else hidden or [])
     chain = builder.finish(outputs, zero_init, last=output_activation)
     weights = [module.weight for module in chain if isinstance(module, nn.Linear)]
     if init == "he_uniform":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.rows import Group, Row, grouped, varies
+from fa_runner.report.rows import Group, Row, extremes, grouped, varies
 from fa_runner.report.text import display_name, one_line, title
 from fa_runner.store.format import GROUPS
 
@@ -15,6 +15,7 @@ _SOURCES = {
     "given": "set by hand",
     None: "of an origin that was not recorded",
 }
+COUNTED = "Costs are of one training pass, without the optimizer, any K-FAC or the angles."
 
 
 def caption(comparison: Comparison) -> str:
@@ -25,6 +26,8 @@ def caption(comparison: Comparison) -> str:
     about += [f"data: {source}" for source in sources if len(sources) == 1]
     text = f"{', '.join(about)}. " if about else ""
     text += "Mean ± sample deviation over n seeds; angles to backprop are means over hidden layers."
+    if any(group.cost for group in groups):
+        text += f" MFLOP and activations are for one sample. {COUNTED}"
     return one_line(" ".join(filter(None, [text, origins(comparison), tuning(comparison)])))
 
 
@@ -70,7 +73,7 @@ def _by_rows(comparison: Comparison, groups: list[Group], text: Callable[[Group]
         if any(len(set(map(text, same))) > 1 for same in _alike_in(keys, groups)):
             keys.append(key)
 
-    def named(alike: list[Group]) -> str:
+    def listed(alike: list[Group]) -> str:
         names = (
             " ".join(
                 display_name(k, g.shown(k)) if k.endswith(".name") else f"{title(k)}={g.shown(k)}"
@@ -85,7 +88,7 @@ def _by_rows(comparison: Comparison, groups: list[Group], text: Callable[[Group]
         return text(commonest[0])
     rest = f"{text(commonest[0])} for the others"
     return "; ".join(
-        [*map(named, rarer), rest if is_everyone and commonest[1:] else named(commonest)]
+        [*map(listed, rarer), rest if is_everyone and commonest[1:] else listed(commonest)]
     )
 
 
@@ -130,6 +133,25 @@ def tuning(comparison: Comparison) -> str:
         labels = [comparison.label(row.group) for row in comparison.rows if _budget(row) == budget]
         shares.append(f"{budget} for {', '.join(labels)}")
     return f"{chosen}, with unequal budgets: {'; '.join(shares)}."
+
+
+def edges(comparison: Comparison) -> str:
+    """Which winners may not be the best, since nothing beyond them was tried."""
+    found = [
+        (row, *pair) for row in comparison.rows for pair in extremes(row, comparison.tuned).items()
+    ]
+    sentences = []
+    for alike in grouped(found, lambda entry: entry[1:]):
+        _, key, side = alike[0]
+        names = dict.fromkeys(named(comparison, row.group) for row, _, _ in alike)
+        subject = "rate" if key == "lr" else title(key)
+        sentences.append(f"The best {subject} was the {side} tried for {', '.join(names)}.")
+    return " ".join(sentences)
+
+
+def named(comparison: Comparison, group: Group, *leaving_out: str) -> str:
+    rest = comparison.label(group, leaving_out).removeprefix(group.mode)
+    return display_name("mode.name", group.mode) + rest
 
 
 def _budget(row: Row) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fa_runner.report.captions import COUNTED, named
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Group, Spread, grouped
 from fa_runner.report.text import display_name, title
@@ -29,6 +30,7 @@ class Panel:
     lines: list[Line]
     ticks: list[str] | None = None  # names for x = 0, 1, 2, …
     may_be_log: bool = False
+    x_label: str | None = None  # in place of the chart's
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Chart:
     name: str
     caption: str
     x_label: str
-    x_axis: Literal["count", "values"] = "count"
+    x_axis: Literal["count", "values", "amounts"] = "count"
     of_angles: bool = False
     panels: list[Panel] = field(default_factory=list)
 
@@ -56,8 +58,7 @@ class Chart:
 
 
 def legend(comparison: Comparison, group: Group, *leaving_out: str) -> str:
-    rest = comparison.label(group, (*TASK_KEYS, *leaving_out)).removeprefix(group.mode)
-    return display_name("mode.name", group.mode) + rest
+    return named(comparison, group, *TASK_KEYS, *leaving_out)
 
 
 _ROUNDING = 0.5  # degrees between two equal gradients in low precision
@@ -65,7 +66,7 @@ _ROUNDING = 0.5  # degrees between two equal gradients in low precision
 
 def charts(comparison: Comparison) -> list[Chart]:
     found = [_learning_curves(comparison), _angles(comparison), _angle_by_depth(comparison)]
-    found += score_charts(comparison)
+    found += [_probes(comparison), _by_cost(comparison), *score_charts(comparison)]
     for chart in found:
         for panel in chart.panels:
             panel.lines = [line for line in panel.lines if line.points]
@@ -144,6 +145,59 @@ def _angle_by_depth(comparison: Comparison) -> Chart:
     return chart
 
 
+_PROBED = {
+    "score": "linear probe's score",
+    "rank": "effective rank",
+    "dead": "share of dead units",
+    "cka": "CKA with backprop",
+}
+
+
+def _probes(comparison: Comparison) -> Chart:
+    chart = Chart("probes", "What each tap holds, on the test set.", "tap, from the input")
+    probed = [row.group for row in comparison.rows if any(r.probes for r in row.group.finished)]
+    for task, groups in chart.tasks(probed):
+        for key, label in _PROBED.items():
+            lines = []
+            for group in groups:
+                runs = [run.probes for run in group.finished if run.probes]
+                points: list[tuple[float, Spread]] = [
+                    (depth, spread)
+                    for depth, tap in enumerate(runs[0], start=1)
+                    if (spread := Spread.of(taps.get(tap, {}).get(key) for taps in runs))
+                ]
+                lines.append(Line(group.mode, legend(comparison, group), points))
+            chart.panels.append(Panel(task, label, lines))
+    has_floor = any(group.mode == "shallow" for group in probed)
+    chart.caption += " Shallow's layers are untrained, and are the floor." * has_floor
+    return chart
+
+
+def _by_cost(comparison: Comparison) -> Chart:
+    caption = "The test score against cost. Memory is a batch's activations and the rule's own."
+    chart = Chart("score-by-cost", f"{caption} {COUNTED}", "", "amounts")
+
+    def memory(group: Group) -> float:
+        activations = group.cost["activation_bytes"] * group.settings["batch_size"]
+        return activations + group.cost["rule_bytes"]
+
+    counted = [row.group for row in comparison.rows if row.group.cost]
+    axes: dict[str, Callable[[Group], float]] = {
+        "FLOPs per sample": lambda group: group.cost["flops"],
+        "memory (bytes)": memory,
+    }
+    for task, groups in chart.tasks(counted):
+        for label, place in axes.items() if len(groups) > 1 else ():
+            scored = ((group, score) for group in groups if (score := group.score("test")))
+            lines = [
+                Line(g.mode, legend(comparison, g), [(place(g), score)]) for g, score in scored
+            ]
+            metric = groups[0].metric
+            falls = not metric.higher_is_better
+            chart.panels.append(Panel(task, f"test {metric.label}", lines, None, falls, label))
+    return chart
+
+
 Place = Callable[[Group], float | None]
 
 
@@ -177,11 +231,13 @@ def _by_key(comparison: Comparison, key: str) -> Chart:
 
 def _by_parameters(comparison: Comparison) -> Chart:
     caption = "The test score against the size of the model."
-    chart = Chart("score-by-parameters", caption, "parameters", "values")
+    chart = Chart("score-by-parameters", caption, "parameters", "amounts")
     groups = [row.group for row in comparison.rows if row.group.figure("parameters")]
     by_model = [key for key in comparison.naming if key.startswith("model.")]
     # An option that leaves the size as it is, such as dropout, keeps its own line.
     sizing = [key for key in by_model if _changes_size(key, by_model, groups)]
+    if {"model.width", "model.depth"} <= set(sizing):
+        sizing.remove("model.width")  # so that each width has a line
     keys = tuple(key for key in TASK_KEYS if key != "model.name")
     for task, members in chart.tasks(groups, keys, most=len(groups)):
         lines = _lines(comparison, members, sizing, _parameters, "test")

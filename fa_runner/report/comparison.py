@@ -1,10 +1,11 @@
-"""The rows and columns of a comparison, and each row's difference from BP."""
+"""The rows and columns of a comparison, and each row's difference from the baseline."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.rows import (
     CHOICES,
     Group,
@@ -26,6 +27,7 @@ class Comparison:
     rows: list[Row]
     columns: list[str]  # the keys that tell the rows apart, then the tuned ones
     tuned: list[str]
+    baseline: str = "BP"  # the mode that the others are compared with
     naming: list[str] = field(default_factory=list)
     unfinished: list[Run] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -34,6 +36,11 @@ class Comparison:
         keys = [key for key in self.naming if key not in leaving_out]
         parts = [f"{title(k)}={group.shown(k)}" for k in keys if k in group.settings]
         return " ".join([group.mode, *parts])
+
+    @property
+    def difference_name(self) -> str:
+        """As a column of the CSV, and for `--value`."""
+        return f"vs_{self.baseline.lower()}"
 
     def telling_apart(self, known: Sequence[str]) -> list[str]:
         """The columns that it takes, after the known ones, to tell the rows apart."""
@@ -44,7 +51,7 @@ class Comparison:
         return keys[len(known) :]
 
 
-def compare(found: Found, tune: Sequence[str]) -> Comparison:
+def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> Comparison:
     groups = group_runs(without_mended(found.runs))
     keys = list(dict.fromkeys(key for group in groups for key in group.settings))
     tunable = {key for key in keys if _is_tuned(key, tune)}
@@ -55,7 +62,12 @@ def compare(found: Found, tune: Sequence[str]) -> Comparison:
     columns = list(dict.fromkeys([*names, "mode.name", *varied, "lr"]))
     tuned = [key for key in columns if any(varies(key, row.rivals) for row in rows)]
     columns.sort(key=lambda key: (key in tuned, key == "lr"))
-    comparison = Comparison(rows, columns, tuned)
+    modes = {group.mode.lower(): group.mode for group in groups}
+    if baseline and baseline.lower() not in modes:
+        raise SetupError(
+            f"No run has the --baseline '{baseline}'. {suggestion(baseline, modes.values())}"
+        )
+    comparison = Comparison(rows, columns, tuned, modes[baseline.lower()] if baseline else "BP")
     comparison.naming = comparison.telling_apart(["mode.name"])
     # What only comes along with a rule, as an optimizer may, does not move it from its place.
     leading = [key for key in columns if key in ("mode.name", *comparison.naming)]
@@ -124,17 +136,19 @@ def _add_differences(comparison: Comparison) -> list[str]:
 
     baselines: dict[tuple[Any, ...], Group] = {}
     for row in comparison.rows:
-        if row.group.mode == "BP":
+        if row.group.mode == comparison.baseline:
             baselines.setdefault(setting(row.group), row.group)
     chosen = ("lr", *comparison.tuned)
     fixed = [k for k in comparison.columns if k not in chosen and not k.startswith("mode.")]
     warnings = []
     for row in comparison.rows:
-        if row.group.mode != "BP" and setting(row.group) in baselines:
+        if row.group.mode != comparison.baseline and setting(row.group) in baselines:
             baseline = baselines[setting(row.group)]
-            row.versus_backprop = row.group.difference_from(baseline)
+            mine, theirs = row.group.score("test"), baseline.score("test")
+            row.versus_baseline = mine and theirs and mine.minus(theirs)
             if others := [title(key) for key in fixed if varies(key, [row.group, baseline])]:
-                warnings.append(f"{row.group.mode} also differs from BP in {', '.join(others)}.")
+                differing = f"{row.group.mode} also differs from {baseline.mode}"
+                warnings.append(f"{differing} in {', '.join(others)}.")
     return warnings
 
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import textwrap
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -78,9 +79,16 @@ _STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "font.size": 9,
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "legend.fontsize": 7,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
     "pdf.fonttype": 42,
 }
+# In inches: a column of a two-column paper, and the text of a one-column paper.
+_ONE_PANEL, _SEVERAL_PANELS = 3.25, 5.5
+_LETTER = 0.062  # a wide estimate of one letter of a legend
 
 
 def render(chart: Chart) -> dict[str, bytes]:
@@ -91,24 +99,33 @@ def render(chart: Chart) -> dict[str, bytes]:
         files = {}
         for suffix in ("png", "pdf"):
             buffer = io.BytesIO()
-            figure.savefig(buffer, format=suffix, dpi=130)
-            figure.set_layout_engine("none")  # the second format can keep the first one's
+            figure.savefig(buffer, format=suffix, dpi=200)
             files[suffix] = buffer.getvalue()
     return files
 
 
 def _draw(chart: Chart) -> Figure:
-    columns = min(len(chart.panels), 2 if len(chart.panels) == 4 else 4)
-    rows = math.ceil(len(chart.panels) / columns)
+    count = len(chart.panels)
+    columns, width = (
+        min(count, 2 if count <= 6 else 3),
+        _SEVERAL_PANELS if count > 1 else _ONE_PANEL,
+    )
+    rows = math.ceil(count / columns)
     labels = {line.label: line.mode for panel in chart.panels for line in panel.lines}
-    legend_width = 0.7 + 0.07 * min(60, max(map(len, labels)))
-    size = (3.9 * columns + legend_width, max(2.9 * rows, 0.2 * len(labels) + 0.3))
-    figure = Figure(size, layout="constrained")
+    names = [textwrap.fill(label[:120], int(width / _LETTER) - 9) for label in labels]
+    longest = max(len(line) for name in names for line in name.splitlines())
+    across = max(1, min(len(names), int(width / (_LETTER * longest + 0.45))))
+    legend_lines = sum(name.count("\n") + 1 for name in names) / across
+    height = rows * min(2.3, 0.5 + 0.55 * width / columns) + 0.15 * math.ceil(legend_lines) + 0.15
+    figure = Figure((width, height), layout="constrained")
     by_label, handles = styles(labels), {}
     for index, panel in enumerate(chart.panels):
         first = figure.axes[0] if chart.of_angles and index else None
         axes = figure.add_subplot(rows, columns, index + 1, sharey=first)
-        axes.set(title=panel.title[:70], xlabel=chart.x_label, ylabel=panel.y_label)
+        letters = int((width / columns - 0.5) / _LETTER)
+        texts = (panel.title[:90], panel.x_label or chart.x_label, panel.y_label)
+        title, x_label, y_label = (textwrap.fill(text, letters) for text in texts)
+        axes.set(title=title, xlabel=x_label, ylabel=y_label)
         axes.grid(alpha=0.25)
         null_at = _x_axis(axes, chart, panel)
         _y_axis(axes, chart, panel)
@@ -116,8 +133,28 @@ def _draw(chart: Chart) -> Figure:
         for line in panel.lines:
             handles[line.label] = _plot(axes, chart, line, by_label[line.label], shade, null_at)
     shown = [handles[label] for label in labels]
-    figure.legend(shown, [name[:60] for name in labels], loc="outside right upper", frameon=False)
+    figure.legend(
+        shown, names, loc="outside lower center", ncols=across, frameon=False, columnspacing=1
+    )
+    figure.draw_without_rendering()
+    if any([_separate_ticks(axes) for axes in figure.axes]):  # noqa: C419
+        figure.draw_without_rendering()
+    figure.set_layout_engine("none")  # both formats keep this one
     return figure
+
+
+def _separate_ticks(axes: Axes) -> bool:
+    """Turns x labels that collide, and hides those that still do. True if any has changed."""
+    labels = [label for label in axes.get_xticklabels() if label.get_text()]
+    boxes = [label.get_window_extent().padded(1.5) for label in labels]
+    if not any(a.overlaps(b) for a, b in itertools.pairwise(boxes)):
+        return False
+    last = -math.inf
+    for label, box in zip(labels, boxes, strict=True):
+        middle = (box.x0 + box.x1) / 2
+        label.set(rotation=90, visible=middle - last > 1.1 * box.height)
+        last = middle if label.get_visible() else last
+    return True
 
 
 def _plot(
@@ -125,9 +162,13 @@ def _plot(
 ) -> Any:
     xs, means = [x for x, _ in line.points], [spread.mean for _, spread in line.points]
     every = max(1, len(xs) // 8) if chart.x_label == "epoch" else 1
+    if chart.name == "probes" and line.mode == "shallow":
+        style = style | {"linestyle": "--"}
     (handle,) = axes.plot(xs, means, markevery=every, **style)
     lows, highs = zip(*(_band(axes, spread) for _, spread in line.points), strict=True)
     axes.fill_between(xs, lows, highs, color=style["color"], alpha=shade, linewidth=0)
+    if len(xs) == 1:
+        axes.vlines(xs, lows, highs, color=style["color"], alpha=0.4)
     if line.apart:
         axes.plot([null_at], [line.apart.mean], **style)
         axes.vlines(null_at, *_band(axes, line.apart), color=style["color"], alpha=0.4)
@@ -154,17 +195,16 @@ def _x_axis(axes: Axes, chart: Chart, panel: Panel) -> float:
         axes.set_xscale("log")
         null_at = xs[-1] * (xs[-1] / xs[0]) ** 0.25
     axes.xaxis.set_minor_locator(NullLocator())
-    if not panel.ticks and (len(xs) > 7 or chart.x_label == "parameters"):
+    if not panel.ticks and (len(xs) > 7 or chart.x_axis == "amounts"):
         # Such values are no grid, so round ones are easier to read.
         steps = (1,) if xs[-1] > 100 * xs[0] else (1, 2, 5)
-        locator = LogLocator(subs=steps) if axes.get_xscale() == "log" else MaxNLocator(6)
+        locator = LogLocator(subs=steps) if axes.get_xscale() == "log" else MaxNLocator(5)
         ticks = [x for x in locator.tick_values(xs[0], xs[-1]) if xs[0] <= x <= xs[-1]] or xs
-    number = EngFormatter(sep="") if chart.x_label == "parameters" else _PLAIN
+    number = EngFormatter(sep="") if chart.x_axis == "amounts" else _PLAIN
     names = [panel.ticks[int(x)] if panel.ticks else number(x) for x in ticks]
     if any(line.apart for line in panel.lines):
         ticks, names = [*ticks, null_at], [*names, "null"]
-    crowded = sum(map(len, names)) > 40
-    axes.set_xticks(ticks, names, rotation=40 * crowded, ha="right" if crowded else "center")
+    axes.set_xticks(ticks, names)
     return null_at
 
 

@@ -2,16 +2,18 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.report.captions import counted, differences, origins, rates, tuning
+from fa_runner.report.captions import COUNTED, counted, differences, edges, origins, rates, tuning
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Group, Row, Spread, follows, grouped
 from fa_runner.report.tables import ANGLES, NONE, metrics_of
 from fa_runner.report.text import (
+    amount,
     display_name,
     for_latex,
     for_markdown,
@@ -21,7 +23,7 @@ from fa_runner.report.text import (
     title,
     typeset,
 )
-from fa_runner.store.format import LOSS, R2, Metric
+from fa_runner.store.format import COST_UNITS, COSTS, LOSS, R2, Metric
 from fa_runner.store.runs import need_r2
 
 _SPLITS = {"test": "test", "val": "validation"}
@@ -38,9 +40,18 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
         return lambda row: (row.group.angle(kind), metric)
 
     def difference(row: Row) -> tuple[Spread | None, Metric]:
-        gap, metric = row.versus_backprop, row.group.metric
-        named = replace(metric, name=f"difference from backprop in test {metric.name}")
-        return Spread(gap.mean, gap.deviation, gap.mean) if gap else None, named
+        metric, other = row.group.metric, display_name("mode.name", comparison.baseline)
+        other = other.lower() if comparison.baseline == "BP" else other
+        name = f"difference from {other} in test {metric.name}"
+        return row.versus_baseline, replace(metric, name=name)
+
+    def cost(key: str) -> Value:
+        def of_row(row: Row) -> tuple[Spread | None, Metric]:
+            return Spread.of(
+                [row.group.cost[key] / COST_UNITS[key]] if row.group.cost else []
+            ), COSTS[key]
+
+        return of_row
 
     if name is None:
         runs = [run for row in comparison.rows for run in row.group.finished]
@@ -51,7 +62,10 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
         )(row)
     metrics = metrics_of(comparison).values()
     values = {f"{split}_{m.name}": figure(split, m) for m in metrics for split in _SPLITS}
-    values |= {f"{kind}_angle": angle(kind) for kind in ANGLES} | {"vs_bp": difference}
+    values |= {f"{kind}_angle": angle(kind) for kind in ANGLES} | {
+        comparison.difference_name: difference
+    }
+    values |= {key: cost(key) for key in COSTS}
     if name not in values:
         raise SetupError(f"Unknown --value '{name}'. {suggestion(name, values)}")
     if not any(values[name](row)[0] for row in comparison.rows):
@@ -60,6 +74,8 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
 
 
 def printed(spread: Spread, metric: Metric) -> str:
+    if metric in COSTS.values():
+        return amount(spread.mean)
     digits = _aligned(spread, metric.digits)
     deviation = "" if spread.deviation is None else f" ± {spread.deviation:{digits}}"
     return typeset(f"{spread.mean:z{digits}}{deviation}")
@@ -90,7 +106,8 @@ class Layout:
 @dataclass
 class Cell:
     text: str = NONE
-    best: bool = False
+    best: bool = False  # or not to be told from it
+    was_tested: bool = False
     incomplete: bool = False
 
 
@@ -100,6 +117,11 @@ class PaperTable:
     headings: list[tuple[str, ...]]  # for each column, from the top down
     rows: list[tuple[tuple[str, ...], list[Cell]]]
     caption: str
+
+    @property
+    def header(self) -> list[str]:
+        """The headings in one line."""
+        return [*self.stubs, *(", ".join(filter(None, parts)) for parts in self.headings)]
 
 
 def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
@@ -204,9 +226,12 @@ def _mark_best(rows: list[Row], value: Value, cells: dict[int, Cell]) -> None:
     """Only scores of one metric on the same data compete. Ties are judged as printed."""
     scored = [(row, spread, metric) for row in rows for spread, metric in [value(row)] if spread]
     for rivals in grouped(scored, lambda entry: _contest(entry[0].group, entry[2])):
-        best = max(rivals, key=lambda entry: entry[2].merit(entry[1].mean))[0]
-        for row, _, _ in rivals if len(rivals) > 1 else ():
-            cells[id(row)].best = cells[id(row)].text.split()[0] == cells[id(best)].text.split()[0]
+        winner, best, _ = max(rivals, key=lambda entry: entry[2].merit(entry[1].mean))
+        for row, spread, _ in rivals if len(rivals) > 1 else ():
+            cell, gap = cells[id(row)], spread.minus(best)
+            cell.best = cell.text.split()[0] == cells[id(winner)].text.split()[0]
+            if gap and gap.half_width is not None and row is not winner:
+                cell.best, cell.was_tested = cell.best or abs(gap.mean) <= gap.half_width, True
 
 
 def _contest(group: Group, metric: Metric) -> Hashable:
@@ -224,14 +249,23 @@ def _caption(
     spread = "mean ± sample deviation over " * any("±" in cell.text for cell in cells)
     feedback = any(len(group.finished) > _seeds(group) for group in groups)
     text += f": {spread}{counted(most, 'seed')}{' and the seeds of the feedback' * feedback}."
-    if any(cell.best for cell in cells):
-        text += " The best mean is in bold."
+    if is_cost := any(metric.label in labels for metric in COSTS.values()):
+        text = f"{text.partition(': ')[0]}. {COUNTED}"
+    if any(cell.was_tested for cell in cells):
+        text += (
+            " Bold marks the best mean, and all that cannot be told from it by a two-sided t-test "
+            "at the 5% level, paired by seed."
+        )
+    elif any(cell.best for cell in cells):
+        text += " The best is in bold" + ("." if is_cost else "; one seed allows no test.")
     if any(cell.incomplete for cell in cells):
         text += " † Not every seed was run or finished."
     chosen = tuning(comparison)
     chosen = f"Learning rate{chosen[2:]}" if chosen.startswith(("lr ", "lr,")) else chosen
     settings = differences(comparison, shown), rates(comparison, shown)
-    return typeset(" ".join(filter(None, [text, origins(comparison), *settings, chosen])))
+    return typeset(
+        " ".join(filter(None, [text, origins(comparison), *settings, chosen, edges(comparison)]))
+    )
 
 
 # LaTeX lets \@nodocument be \relax once a document has begun.
@@ -241,16 +275,19 @@ _OPENING = r"""% \input this file, with \usepackage{booktabs}, or compile it alo
   \pagestyle{empty}\def\faRunnerEnd{\end{document}}\begin{document}\fi"""
 
 
-def latex(table: PaperTable, notes: list[str]) -> str:
+def latex(table: PaperTable, notes: list[str], name: str) -> str:
+    """Its label is tab:<name>."""
+
     def cell(cell: Cell) -> str:
         text = for_latex(cell.text)
         text = rf"\textbf{{\boldmath {text}}}" if cell.best else text
         return text + r"\rlap{$^\dagger$}" * cell.incomplete
 
     body = [_line([*map(for_latex, names), *map(cell, cells)]) for names, cells in table.rows]
+    label = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "comparison"
     columns = "l" * len(table.stubs) + "c" * len(table.headings)
     lines = [_OPENING, *(f"% {note}" for note in notes), r"\begin{table}[t]", r"\centering"]
-    lines += [rf"\caption{{{for_latex(table.caption)}}}", r"\smallskip"]
+    lines += [rf"\caption{{{for_latex(table.caption)}}}", rf"\label{{tab:{label}}}", r"\smallskip"]
     lines += [latex_tabular(columns, _headings(table), body), r"\end{table}", "\\faRunnerEnd\n"]
     return "\n".join(lines)
 
@@ -278,7 +315,6 @@ def markdown(table: PaperTable, notes: list[str]) -> str:
         text = for_markdown(cell.text)
         return (f"**{text}**" if cell.best else text) + "†" * cell.incomplete
 
-    headings = [*table.stubs, *(", ".join(filter(None, parts)) for parts in table.headings)]
     rows = [[*map(for_markdown, names), *map(cell, cells)] for names, cells in table.rows]
     rule = f"|{':--|' * len(table.stubs)}{'--:|' * len(table.headings)}"
-    return markdown_table([[*map(for_markdown, headings)], *rows], rule, table.caption, notes)
+    return markdown_table([[*map(for_markdown, table.header)], *rows], rule, table.caption, notes)

@@ -11,7 +11,7 @@ from fa_runner.report.charts import charts
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.paper import PaperTable
 
-_FIGURES = ("curves", "angles", "angle-by-depth", "score-by-*")
+_FIGURES = ("curves", "angles", "angle-by-depth", "probes", "score-by-*")
 
 
 def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) -> None:
@@ -23,7 +23,9 @@ def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) ->
     write_text(folder / "comparison.md", tables.markdown(comparison))
     write_text(folder / "comparison.csv", tables.comma_separated(comparison))
     write_text(folder / "comparison.tex", tables.latex(comparison))
-    write_text(folder / "paper.tex", paper.latex(for_paper, notes(comparison)))
+    write_text(
+        folder / "paper.tex", paper.latex(for_paper, notes(comparison), folder.resolve().name)
+    )
     write_text(folder / "paper.md", paper.markdown(for_paper, notes(comparison)))
     # A figure of an earlier table must not pass for one of this.
     for pattern in (f"{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")):
@@ -36,11 +38,13 @@ def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) ->
         for suffix, content in files.items():
             with replacing(folder / "figures" / f"{name}.{suffix}") as file:
                 file.write(content)
-        figures.append((chart.caption, base64.b64encode(files["png"]).decode()))
+        figures.append((chart.caption, base64.b64encode(files["png"]).decode(), len(chart.panels)))
     header, rows = tables.text_table(comparison)
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     table = {"header": header, "rows": rows, "keys": len(comparison.columns)}
     words = {"caption": caption(comparison), "notes": notes(comparison)}
-    page = jinja2.Template(template, autoescape=True).render(**table, **words, figures=figures)
+    page = jinja2.Template(template, autoescape=True).render(
+        **table, **words, paper=for_paper, figures=figures
+    )
     write_text(folder / "report.html", page)
     print(f"Tables, figures and report.html are in {folder}")

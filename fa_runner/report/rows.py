@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ class Spread:
     mean: float
     deviation: float | None  # of the sample; one value has none
     least: float
+    by_seed: Mapping[int, float] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, values: Iterable[float | None]) -> "Spread | None":
@@ -35,12 +36,23 @@ class Spread:
         deviation = statistics.stdev(known) if len(known) > 1 else None
         return cls(statistics.fmean(known), deviation, min(known))
 
+    @property
+    def half_width(self) -> float | None:
+        """Of the mean's 95% interval over the seeds, by Student's t."""
+        if self.deviation is None or (seeds := len(self.by_seed)) < 2:
+            return None
+        from scipy.special import stdtrit
 
-@dataclass(frozen=True)
-class Difference:
-    mean: float
-    deviation: float | None = None
-    half_width: float | None = None  # of the 95% interval
+        return float(stdtrit(seeds - 1, 0.975)) * self.deviation / math.sqrt(seeds)
+
+    def minus(self, other: "Spread") -> "Spread | None":
+        """Paired by seed, which fixes the weights, the split and the order."""
+        theirs = other.by_seed
+        gaps = {
+            seed: value - theirs[seed] for seed, value in self.by_seed.items() if seed in theirs
+        }
+        spread = Spread.of(gaps.values())
+        return spread and replace(spread, by_seed=gaps)
 
 
 @dataclass(eq=False)
@@ -87,35 +99,30 @@ class Group:
         return f"{value:.8g}" if isinstance(value, float) else str(value)
 
     def score(self, split: str) -> Spread | None:
-        return Spread.of(run.score(split) for run in self.finished)
+        return self.over_runs(lambda run: run.score(split))
 
     def angle(self, kind: str) -> Spread | None:
-        results = (run.result for run in self.finished)
-        return Spread.of(mean_angle(r["angles"], r["output_layers"], kind) for r in results)
+        return self.over_runs(
+            lambda r: mean_angle(r.result["angles"], r.result["output_layers"], kind)
+        )
 
     def figure(self, key: str) -> Spread | None:
-        return Spread.of(run.result.get(key) for run in self.finished)
+        return self.over_runs(lambda run: run.result.get(key))
 
-    def difference_from(self, other: "Group") -> Difference | None:
-        """Paired by seed, which fixes the weights, the split and the order; Student's t."""
-        mine, theirs = self._score_by_seed(), other._score_by_seed()
-        gaps = [score - theirs[seed] for seed, score in mine.items() if seed in theirs]
-        spread = Spread.of(gaps)
-        if spread is None or spread.deviation is None:
-            return Difference(spread.mean) if spread else None
-        from scipy.special import stdtrit
+    @property
+    def cost(self) -> dict[str, Any]:
+        """It is the same for all seeds, and empty for runs that have not counted it."""
+        return next(filter(None, (run.result.get("cost") for run in self.finished)), {})
 
-        quantile = float(stdtrit(len(gaps) - 1, 0.975))
-        half_width = quantile * spread.deviation / math.sqrt(len(gaps))
-        return Difference(spread.mean, spread.deviation, half_width)
-
-    def _score_by_seed(self) -> dict[int, float]:
-        """Runs that differ only in their feedback's seed share a baseline, so they count once."""
-        return {
+    def over_runs(self, value: Callable[[Run], float | None]) -> Spread | None:
+        """Runs that differ only in their feedback's seed count as one seed."""
+        by_seed = {
             alike[0].seed: spread.mean
             for alike in grouped(self.finished, lambda run: run.seed)
-            if (spread := Spread.of(run.score("test") for run in alike))
+            if (spread := Spread.of(map(value, alike)))
         }
+        spread = Spread.of(map(value, self.finished))
+        return spread and replace(spread, by_seed=by_seed)
 
 
 def varies(key: str, groups: Iterable[Group]) -> bool:
@@ -159,7 +166,7 @@ class Row:
     searches: list[Search] = field(default_factory=list)
     winner: Trial | None = None
     outsiders: int = 0  # settings that were run beside its searches
-    versus_backprop: Difference | None = None
+    versus_baseline: Spread | None = None
 
     @property
     def trials(self) -> int:
@@ -249,6 +256,8 @@ def _about_search(row: Row) -> list[str]:
                 f"the best {key}, {value:g}, lies at the {side} edge of its range, {whole}. "
                 "Widen the range."
             )
+        elif end := _extreme(value, [t.values.get(key) for s in row.searches for t in s.trials]):
+            warnings.append(f"the best {key}, {value:g}, is the {end} that was tried. Add trials.")
     return warnings
 
 
@@ -256,16 +265,24 @@ def _about_grid(row: Row, tuned: Sequence[str]) -> list[str]:
     warnings = []
     if len({rival.seeds for rival in row.rivals}) > 1:
         warnings.append("its settings were not run on the same seeds.")
+    for key, side in extremes(row, tuned).items():
+        warnings.append(
+            f"the best {key}, {row.group.shown(key)}, is the {side} that was tried. Widen the grid."
+        )
+    return warnings
+
+
+def extremes(row: Row, tuned: Sequence[str]) -> dict[str, str]:
+    """The tuned keys whose winner is the "lowest" or the "highest" value that was tried."""
     # Another optimizer's rate is no part of this one's grid.
     grid = [r for r in row.rivals if not any(varies(name, [r, row.group]) for name in CHOICES)]
-    for key in tuned:
-        values: set[Any] = {rival.settings.get(key) for rival in grid}
-        best = row.group.settings.get(key)
-        numeric = len(values) > 1 and all(type(value) in (int, float) for value in values)
-        if numeric and row.group.finished and best in (min(values), max(values)):
-            side = "lowest" if best == min(values) else "highest"
-            warnings.append(
-                f"the best {key}, {row.group.shown(key)}, is the {side} that was tried. "
-                "Widen the grid."
-            )
-    return warnings
+    sides = {
+        k: _extreme(row.group.settings.get(k), [r.settings.get(k) for r in grid]) for k in tuned
+    }
+    return {key: side for key, side in sides.items() if side and row.group.finished}
+
+
+def _extreme(best: Any, tried: list[Any]) -> str | None:
+    if len(set(tried)) < 2 or not all(type(value) in (int, float) for value in tried):
+        return None
+    return {min(tried): "lowest", max(tried): "highest"}.get(best)

@@ -17,6 +17,7 @@ from fa_runner.report.captions import caption, notes
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Row, Spread
 from fa_runner.report.text import (
+    amount,
     for_latex,
     for_markdown,
     latex_tabular,
@@ -24,7 +25,7 @@ from fa_runner.report.text import (
     one_line,
     title,
 )
-from fa_runner.store.format import ACCURACY, LOSS, Metric
+from fa_runner.store.format import ACCURACY, COST_UNITS, COSTS, LOSS, Metric
 
 Table = tuple[list[str], list[list[Any]]]
 NONE = "–"
@@ -43,13 +44,15 @@ def text_table(comparison: Comparison) -> Table:
             name = "%" if metric == ACCURACY else metric.label
             measured[one_line(f"{split} {name}")] = partial(_metric, split, metric.name)
     measured |= {
-        "vs BP (95%)": _difference,
+        one_line(f"vs {comparison.baseline} (95%)"): _difference,
         "angle °": lambda row: _spread(row.group.angle("gradient"), ".1f"),
         "δ angle °": lambda row: _spread(row.group.angle("delta"), ".1f", alone=True),
         "K-FAC angle °": lambda row: _spread(row.group.angle("preconditioned"), ".1f", alone=True),
         "s/epoch": lambda row: _spread(row.group.figure("seconds_per_epoch"), ".2f", alone=True),
-        "peak GPU tensors MB": partial(_memory, True),
-        "peak process MB": partial(_memory, False),
+        "MFLOP": partial(_cost, "flops"),
+        "activations kB": partial(_cost, "activation_bytes"),
+        "rule kB": partial(_cost, "rule_bytes"),
+        "waits for": lambda row: row.group.cost.get("waits_for", NONE),
     }
     columns = {
         title(key): [one_line(row.group.shown(key)) or NONE for row in comparison.rows]
@@ -69,7 +72,7 @@ def data_table(comparison: Comparison) -> Table:
     added = [key for key in figures_by_metric if key not in figures]
     records = []
     for row in comparison.rows:
-        group, gap = row.group, row.versus_backprop
+        group, gap = row.group, row.versus_baseline
         record: dict[str, Any] = {
             title(key): group.shown(key) if key == "data" else group.settings.get(key)
             for key in keys
@@ -81,12 +84,13 @@ def data_table(comparison: Comparison) -> Table:
             record |= _fields(key, group.figure(key))
         for kind in ANGLES:
             record |= _fields(f"{kind}_angle", group.angle(kind))
-        record |= {"vs_bp": gap and gap.mean, "vs_bp_ci95": gap and gap.half_width}
+        name = comparison.difference_name
+        record |= {name: gap and gap.mean, f"{name}_ci95": gap and gap.half_width}
         # Later columns come last, for programs that count.
         record["trials"] = row.trials or None
         for key in added:
             record |= _fields(key, group.figure(key))
-        records.append(record)
+        records.append(record | {key: group.cost.get(key) for key in (*COSTS, "waits_for")})
     return list(records[0]), [list(record.values()) for record in records]
 
 
@@ -131,10 +135,8 @@ def _metric(split: str, name: str, row: Row) -> str:
     return _spread(group.figure(f"{split}_{name}"), metric.digits, alone=split == "val")
 
 
-def _memory(on_gpu: bool, row: Row) -> str:
-    results = (run.result for run in row.group.finished)
-    there = (r for r in results if r.get("device", "cpu").startswith("cuda") == on_gpu)
-    return _spread(Spread.of(result.get("peak_memory_mb") for result in there), ".0f", alone=True)
+def _cost(key: str, row: Row) -> str:
+    return amount(row.group.cost[key] / COST_UNITS[key]) if row.group.cost else NONE
 
 
 def _spread(spread: Spread | None, digits: str, alone: bool = False) -> str:
@@ -145,7 +147,7 @@ def _spread(spread: Spread | None, digits: str, alone: bool = False) -> str:
 
 
 def _difference(row: Row) -> str:
-    gap, digits = row.versus_backprop, row.group.metric.digits
+    gap, digits = row.versus_baseline, row.group.metric.digits
     if gap is None:
         return NONE
     return f"{gap.mean:+{digits}}" + (

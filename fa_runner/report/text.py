@@ -1,6 +1,7 @@
 """Names as a paper prints them, and text made safe for a terminal, Markdown and LaTeX."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -88,16 +89,37 @@ _LATEX = {
     "*": "{*}",
     "±": r"$\pm$",
     "°": r"$^\circ$",
-    "δ": r"$\delta$",
+    "µ": r"$\mu$",
     "×": r"$\times$",
     "†": r"$^\dagger$",
     "−": "$-$",
     "–": "--",
 }
+_LATIN = (
+    "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿ"
+    "ĆćČčĚěŁłŃńŐőŒœŘřŚśŞşŠšŰűŹźŻżŽž‘’“”—…·"
+)
+_SMALL = (
+    r"\alpha \beta \gamma \delta \epsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu \xi o "
+    r"\pi \rho \varsigma \sigma \tau \upsilon \phi \chi \psi \omega"
+)
+_CAPITAL = (
+    r"A B \Gamma \Delta E Z H \Theta I K \Lambda M N \Xi O "
+    r"\Pi P \Sigma T \Upsilon \Phi X \Psi \Omega"
+)
+_GREEK = {
+    **dict(zip("αβγδεζηθικλμνξοπρςστυφχψω", _SMALL.split(), strict=True)),
+    **dict(zip("ΑΒΓΔΕΖΗΘΙΚΛΜΝΞΟΠΡΣΤΥΦΧΨΩ", _CAPITAL.split(), strict=True)),
+}
 
 
 def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def amount(value: float) -> str:
+    """Three digits or more, and no exponent."""
+    return f"{value:,.0f}" if value >= 99.5 else f"{value:.3g}"
 
 
 def typeset(text: str) -> str:
@@ -115,10 +137,19 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    escaped = "".join(_LATEX.get(character, character) for character in one_line(text))
+    escaped = "".join(map(_in_latex, unicodedata.normalize("NFC", one_line(text))))
     return re.sub(
         f"[{_SUPERSCRIPTS}]+", lambda run: f"$^{{{run[0].translate(_LOWERED)}}}$", escaped
     )
+
+
+def _in_latex(character: str) -> str:
+    """pdfLaTeX stops at a character that its default fonts lack, so that is given by its number."""
+    base = unicodedata.normalize("NFD", character)[0]
+    if character in _LATEX or base not in _GREEK:
+        is_known = character.isascii() or character in _LATIN + _SUPERSCRIPTS
+        return _LATEX.get(character, character if is_known else f"(U+{ord(character):04X})")
+    return rf"$\acute{{{_GREEK[base]}}}$" if base != character else f"${_GREEK[base]}$"
 
 
 def markdown_table(rows: Sequence[Sequence[str]], rule: str, caption: str, notes: list[str]) -> str:

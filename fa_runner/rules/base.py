@@ -32,6 +32,7 @@ class Rule:
     owns_pass: ClassVar[bool] = False  # one forward and one backward pass are not enough
     needs_blocks: ClassVar[bool] = False  # and it may send a gradient to the input of a block
     learns_feedback: ClassVar[bool] = False  # an optimizer has to step B
+    needs_error: ClassVar[bool] = True  # false allows `update_in_forward`
     needs_targets: ClassVar[bool] = False
     needs_labels: ClassVar[bool] = False  # one class for each row, and no other kind of target
     needs_indices: ClassVar[bool] = False

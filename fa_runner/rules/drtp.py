@@ -13,7 +13,7 @@ class DRTP(DirectRule):
     activations, so gradients must be zeroed before the forward pass.
     """
 
-    needs_targets = True
+    needs_targets, needs_error = True, False
     output_sign = -1
 
     def __init__(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,6 @@ class TapRule(Rule):
     tapped = needs_targets = True
     ignores = DRAWING | PROJECTING
     refuses = LIMITS
-    needs_error: ClassVar[bool] = True  # false allows `update_in_forward`
 
     def __init__(
         self,

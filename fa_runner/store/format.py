@@ -13,6 +13,7 @@ from fa_runner.errors import SetupError
 
 FORMAT = 2
 CONFIG, METRICS, RESULT, CHECKPOINT = "config.yaml", "metrics.jsonl", "result.json", "checkpoint.pt"
+PROBES = "probes.json"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
 STATUSES = ("finished", "diverged", "failed", "interrupted")
 # In the order of a table's rows: backprop, its relatives, the other families, and the control.
@@ -120,6 +121,14 @@ ACCURACY = Metric("accuracy", higher_is_better=True, unit="%", digits=".2f")
 F1 = Metric("f1", higher_is_better=True, unit="%", digits=".2f")
 PERPLEXITY = Metric("perplexity", higher_is_better=False, digits=".4g")
 R2 = Metric("r2", higher_is_better=True, digits=".3f")
+
+
+COSTS = {
+    "flops": Metric("arithmetic", False, "MFLOP per sample"),
+    "activation_bytes": Metric("activation memory", False, "kB per sample"),
+    "rule_bytes": Metric("rule's own memory", False, "kB"),
+}
+COST_UNITS = {"flops": 1e6, "activation_bytes": 1e3, "rule_bytes": 1e3}
 
 
 def top_accuracy(k: int) -> Metric:

@@ -22,11 +22,23 @@ _ADDED: Record = {
     **{"label_smoothing": 0.0, "stack": 1, "subset": None, "lr_source": None},
 }
 _ADDED_TO_GROUP: dict[str, Record] = {
-    "mode": {"share_feedback": False, "error_at": "output"},
+    "mode": {
+        "share_feedback": False,
+        "error_at": "output",
+        "weight_bits": None,
+        "weight_noise": 0.0,
+    },
     "dataset": {"whiten_patches": 0, "group": "auto"},
 }
 _ADDED_TO_TARGET: dict[str, Record] = {
-    "models.mlp": {"input_dropout": True, "bias": True, "init": "default", "zero_output": False},
+    "models.mlp": {
+        "input_dropout": True,
+        "bias": True,
+        "init": "default",
+        "zero_output": False,
+        "width": None,
+        "depth": None,
+    },
     "training.muon.Muon": {"conv_only": False, "betas": [0.9, 0.999], "eps": 1e-8},
     "data.npz": {"splits": None, "ignore_label": None},
     "data.folder": {"splits": None},
@@ -114,6 +126,8 @@ def _config(config: Record) -> Record:
         if isinstance(options, dict):
             added = _ADDED_TO_GROUP.get(group, {}) | _ADDED_TO_TARGET.get(_ours(options), {})
             new[group] = added | options
+    if _ours(config.get("mode")) and config["mode"].get("update_in_forward") is False:
+        new["mode"]["update_in_forward"] = "auto"  # today's default, which gives the same results
     if config.get("dataset", {}).get("name") == "custom":
         new["dataset"].setdefault("ignore_label", None)
     return new

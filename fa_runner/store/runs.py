@@ -183,6 +183,14 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         return read_metrics(self.folder)
 
+    @cached_property
+    def probes(self) -> dict[str, dict[str, float | None]]:
+        """By tap. Empty unless fa-probe has written them."""
+        try:
+            return json.loads((self.folder / run_format.PROBES).read_bytes())
+        except (OSError, ValueError):
+            return {}
+
     def score(self, split: str) -> float | None:
         return self.result.get(f"{split}_{self.scoring.score.name}")
 

@@ -40,6 +40,7 @@ class FrozenFeatures:
         if (
             parts.augmentation
             or (parts.rule.owns_pass and not parts.rule.is_shallow)
+            or parts.rule.limits_weights
             or parts.rule.flow.interception.enclosures
             or all(parameter.requires_grad for parameter in self._model.parameters())
             or not all(isinstance(split.samples, InMemory) for split in splits.values())

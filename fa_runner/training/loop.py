@@ -10,31 +10,27 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fa_runner.angles import alignment
 from fa_runner.config.instantiate import impure_code
 from fa_runner.config.settings import Settings
-from fa_runner.data.splits import Split
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.store.format import mean_angle
 from fa_runner.streams import (
     global_states,
     global_streams_restored,
-    seed_global_streams,
     set_global_states,
-    stream,
 )
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.frozen_features import FrozenFeatures
+from fa_runner.training.measures import Measures
 from fa_runner.training.recorded.graph import Unrecordable
 from fa_runner.training.recorded.step import RecordedStep, replay_pays, replayed
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.model import lay_out_state_as_weights
 from fa_runner.training.step import Batches, Step, StepInput
-from fa_runner.training.tasks import Sums, Tally, batch_sums
+from fa_runner.training.tasks import Sums, Tally
 
 Record = dict[str, Any]
 _LOSSES = {"train/loss", "val/loss", "test/loss"}
@@ -59,7 +55,6 @@ class Loop:
         self.measures = Measures(settings, parts)
         began = time.perf_counter()
         self.parts, self._runs = parts, runs
-        parts.rule.set_epoch(0)
         self._skip_frozen_layers()
         self.progress = Progress(seconds=time.perf_counter() - began)
         self.step = Step(settings, parts)
@@ -168,7 +163,7 @@ class Loop:
             "angles": progress.angles,
             "initial_angles": progress.initial_angles,
             "seconds_per_epoch": progress.seconds / max(1, progress.epoch),
-            "warnings": self.parts.task.warnings(best),
+            "warnings": self.parts.task.warnings(best) + self.measures.warnings,
         }
 
     def state_dict(self) -> Record:
@@ -266,7 +261,8 @@ class Loop:
 
     def _measure_angles(self) -> None:
         step = self.progress.step
-        if step > self._last_hidden_step:  # so the result keeps the last angles that there were
+        # Once the hidden layers have frozen, the result keeps the last angles that there were.
+        if step > self._last_hidden_step or not self.measures.angle_samples:
             return
         angles = self.progress.angles = self.measures.angles()
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
@@ -274,58 +270,3 @@ class Loop:
             record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}
         outputs, kinds = self.parts.rule.output_layers, next(iter(angles.values()), {})
         self._log(record | {f"mean_angle/{k}": mean_angle(angles, outputs, k) for k in kinds})
-
-
-# The largest activation of one evaluation batch. On a CPU, larger ones fall out of the cache.
-_CPU_BYTES, _GPU_BYTES = 2**21, 2**26
-
-
-class Measures:
-    def __init__(self, settings: Settings, parts: Assembly) -> None:
-        self._seed, self._parts = settings.seed, parts
-        train, size = parts.splits.train, settings.batch_size
-        order = torch.randperm(len(train), generator=stream(self._seed, "probe"))
-        self._probe_indices = order[: max(2, size)]
-        seed_global_streams(self._seed, "probe")
-        self._probe = next(train.batches([self._probe_indices]))
-        room = _CPU_BYTES if parts.device.type == "cpu" else _GPU_BYTES
-        self.batch_size = max(size, room // parts.activations.largest)
-
-    @torch.no_grad()
-    def evaluate(self, split: Split, prefix: str) -> dict[str, float | None]:
-        parts, task = self._parts, self._parts.task
-        if world_size() > 1:
-            for buffer in parts.model.buffers():
-                torch.distributed.broadcast(buffer, 0)
-        positions = torch.arange(len(split)).split(self.batch_size)[rank() :: world_size()]
-        tally, kept = Tally(task), []
-        parts.model.eval()
-        for inputs, targets in split.batches(positions) if positions else ():
-            with parts.autocast():
-                output = parts.rule.predict(parts.arguments(inputs))
-            tally.add(batch_sums(task, output, task.held_out_loss(output, targets), targets))
-            if task.own_metric:
-                kept.append(task.for_own_metric(output.float().cpu(), targets.cpu()))
-        parts.model.train()
-        return tally.read(prefix) | self._own_metric(kept, prefix)
-
-    def angles(self) -> dict[str, dict[str, float | None]]:
-        """Always on the same training batch and dropout mask, and in full precision."""
-        parts = self._parts
-        parts.rule.loss_scale = 1.0
-        with global_streams_restored(parts.device):
-            seed_global_streams(self._seed, "probe")
-            (x, y), indices = self._probe, self._probe_indices
-            options: Any = {"mask": parts.task.mask(y), "preconditioner": parts.kfac}
-            return alignment(parts.rule, parts.task.loss, x, y, indices=indices, **options)
-
-    def _own_metric(self, kept: list[tuple[Tensor, Tensor]], prefix: str) -> dict[str, float]:
-        task = self._parts.task
-        if not task.own_metric:
-            return {}
-        pairs = [pair for part in from_every_rank(kept) for pair in part]
-        output, targets = (torch.cat(side) for side in zip(*pairs, strict=True))
-        value = math.nan  # for a run that has diverged, which is not the metric's to report
-        if output.isfinite().all():
-            value = task.own_metric(output, targets, task.predictions(output))
-        return {f"{prefix}/{task.own_metric.metric.name}": value}

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -324,3 +325,19 @@ def test_rule_options_reach_the_run(fa_run):
     assert signals == ["DRTP at tap act1", "backprop from fc3", "true gradient"]
     assert len(read_checkpoint(outcome.result)["rule"]["act1/matrix"].unique()) == 2
     assert json.loads((outcome.result["folder"] / "result.json").read_text())["mode"] == "FA"
+
+
+def test_a_sweep_on_a_terminal_has_one_bar_and_keeps_long_names_whole(fa_run, monkeypatch):
+    from fa_runner.jobs.display import Display
+
+    assert "(runs 3–4 of 4)" in fa_run("-m", "mode=BP,DFA", "seed=0,1", "stack=2", SMALL).out
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setenv("TERM", "xterm")
+    name = "encoder.layers.11.attention.output.dense_projection.weight"
+    Display().wiring([{"layer": name, "kind": "linear", "signal": f"DFA at tap {name}"}])
+    monkeypatch.setenv("COLUMNS", "100")
+    printed = fa_run("-m", "seed=0,1", SMALL).out
+    assert printed.count(name) == 2
+    assert re.search(r"run 2 of 2 .* \d:\d\d:\d\d left", printed)
+    assert printed.count("\x1b[?25l") == 1  # each bar hides the cursor

@@ -295,3 +295,11 @@ def test_nothing_that_is_asked_for_is_dropped_silently(fa_run, arguments, messag
 def test_a_data_set_of_named_splits_needs_no_target_of_its_own(configs):
     (config,) = configs("dataset=custom", "dataset._target_=null", "+dataset.train._target_=x.y")
     assert config["dataset"]["_target_"] is None
+
+
+def test_width_and_depth_take_the_place_of_hidden(fa_run):
+    (config,) = configs("model.depth=3")
+    assert [config["model"][key] for key in ("hidden", "width", "depth")] == [None, 500, 3]
+    assert fa_run("model.width=7").result["parameters"] == 65 * 7 + 8 * 7 + 8 * 10
+    assert "Give only one" in fa_run.error("model.width=7", "model.hidden=[3]")
+    assert "model.width must be" in fa_run.error("model=gru", "model.width=null")

@@ -1,7 +1,9 @@
 """`stack=N` through fa-run."""
 
+import subprocess
+
 import pytest
-from commands import USER_CONF, read_checkpoint, read_metrics
+from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics
 from nets import assert_same
 
 from fa_runner.training.recorded.step import RecordedStep
@@ -94,3 +96,9 @@ def test_a_search_is_stacked(fa_run):
     stacked = fa_run(*search, "stack=8").results
     assert [result["stacked"] for result in stacked] == [3] * 3
     assert_same_runs(stacked, fa_run(*search).results)
+
+
+def test_a_stack_prints_none_of_pytorchs_warnings(fa_run):
+    sweep = ("-m", "seed=0,1", "stack=2", "mode=FF", "model=cnn", "model.channels=[2]", "subset=50")
+    done = subprocess.run([FA_RUN, *sweep, *QUICK], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import matplotlib
 import numpy as np
 import pytest
 import yaml
@@ -11,7 +12,7 @@ from matplotlib.colors import to_rgb
 from fa_runner.config.sources import CONF
 from fa_runner.report.charts import charts
 from fa_runner.report.comparison import compare
-from fa_runner.report.draw import LOOKS, _draw, styles
+from fa_runner.report.draw import _STYLE, LOOKS, _draw, styles
 from fa_runner.report.text import display_name
 from fa_runner.store.format import MODES
 from fa_runner.store.runs import find_runs
@@ -94,3 +95,30 @@ def test_a_figure_of_an_earlier_table_is_removed(add, report, tmp_path):
         (tmp_path / "figures" / name).touch()
     report()
     assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.png"]
+
+
+def test_a_sweep_of_width_and_depth_has_a_line_for_each_width(add, drawn):
+    for width, depth in itertools.product((8, 32), (1, 2, 3)):
+        model = {"name": "mlp", "hidden": None, "width": width, "depth": depth}
+        add(test=width + depth, config={"model": model}, parameters=depth * width**2)
+    for name in ("score-by-model.depth", "score-by-parameters"):
+        lines = drawn()[name].panels[0].lines
+        assert [line.label[-14:].lstrip() for line in lines] == ["model.width=8", "model.width=32"]
+        assert [[mean for _, mean in means(line)] for line in lines] == [[9, 10, 11], [33, 34, 35]]
+
+
+def test_figures_of_all_rules_fit_a_column_and_no_labels_collide(add, drawn):
+    for index, (mode, gain) in enumerate(itertools.product(MODES, (1e-5, 1.1e-5, 1.2e-5, 0.5))):
+        cost = {"flops": 1e6 + index, "activation_bytes": index, "rule_bytes": 0, "waits_for": ""}
+        add(mode, lr=gain, val=gain, test=index / 2, config={"batch_size": 8}, cost=cost)
+    for name in ("score-by-lr", "score-by-cost"):
+        with matplotlib.rc_context(_STYLE):
+            figure = _draw(drawn()[name])
+            figure.draw_without_rendering()
+            assert figure.get_figwidth() <= 5.5
+            legend = figure.legends[0].get_window_extent()
+            assert 0 <= legend.x0 < legend.x1 <= figure.bbox.x1
+            for axes in figure.axes:
+                shown = (label for label in axes.get_xticklabels() if label.get_visible())
+                boxes = [legend, *(label.get_window_extent() for label in shown)]
+                assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))

@@ -1,6 +1,7 @@
 """paper.md and paper.tex."""
 
 import itertools
+import re
 import shutil
 import subprocess
 
@@ -37,7 +38,8 @@ def test_rules_go_down_and_data_sets_across_with_the_best_in_bold(grid, paper):
         "| DFA | **72.50 ± 0.71** | 97.50 ± 0.71 |",
         "| Shallow | 40.50 ± 0.71 | 92.50 ± 0.71 |",
         "",
-        "Test accuracy (%): mean ± sample deviation over 2 seeds. The best mean is in bold. "
+        "Test accuracy (%): mean ± sample deviation over 2 seeds. Bold marks the best mean, and "
+        "all that cannot be told from it by a two-sided t-test at the 5% level, paired by seed. "
         "Learning rate: 0.1. The rates were set by hand.",
     ]
 
@@ -113,6 +115,7 @@ def test_the_lowest_loss_is_the_best_and_keeps_its_decimals(add, paper):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_the_latex_compiles_alone_and_within_a_paper(grid, add, paper, tmp_path):
     add(r"my_rule $\bad{ 5% & #", config={"mode": {"name": r"my_$\bad{ 5% & #", "noise": -1e-5}})
+    add("Δβ-ά 规则 é", config={"mode": {"name": "Δβ-ά 规则 é"}})
     paper()
     (tmp_path / "main.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs}\begin{document}"
@@ -135,3 +138,50 @@ def test_rates_that_could_not_be_tuned_keep_their_rows_beside_tuned_ones(add, pa
         "| FA | 1 | 71.00 |",
         "| FA | 2 | 72.00 |",
     ]
+
+
+def test_bold_agrees_with_a_paired_t_test(add, paper, tmp_path):
+    from scipy.stats import ttest_rel
+
+    scores = {
+        "BP": (90, 95, 99),
+        "FA": (89.9, 94.8, 98.9),
+        "DFA": (91, 90, 97),
+        "DRTP": (80, 86, 89),
+    }
+    for mode, seed in itertools.product(scores, range(3)):
+        add(mode, seed, scores[mode][seed])
+    alike = [not ttest_rel(own, scores["BP"]).pvalue < 0.05 for own in scores.values()]
+    assert ["**" in line for line in paper()[2:6]] == alike == [True, True, True, False]
+    assert re.search(r"\\label\{tab:[\w-]+\}", (tmp_path / "paper.tex").read_text(encoding="utf-8"))
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.index("<b>94.67 ± 4.51</b>") < page.index("vs BP")
+
+
+def test_any_mode_can_be_the_baseline(grid, paper, report, tmp_path, capsys):
+    assert paper("--baseline", "Shallow", "--value", "vs_shallow")[2:5] == [
+        "| Backprop | 30.00 ± 0.00 | **6.00 ± 0.00** |",
+        "| DFA | **32.00 ± 0.00** | 5.00 ± 0.00 |",
+        "| Shallow | – | – |",
+    ]
+    assert report("--baseline", "dfa")[0]["vs_dfa"] == "-2.0"
+    assert main([str(tmp_path), "--baseline", "DAF"]) == 2
+    assert "Did you mean 'DFA'" in capsys.readouterr().err
+
+
+def test_a_cost_can_fill_the_cells(add, paper, report):
+    for mode, flops in (("BP", 2_500_000), ("DFA", 1_234_567_000)):
+        cost = {"flops": flops, "activation_bytes": 1, "rule_bytes": 0, "waits_for": "output"}
+        add(mode, cost=cost)
+    add("FA")  # from before costs were counted
+    lines = paper("--value", "flops")
+    assert lines[2:5] == ["| Backprop | **2.5** |", "| FA | – |", "| DFA | 1,235 |"]
+    assert lines[6].startswith("Arithmetic (MFLOP per sample)")
+    assert [row["flops"] for row in report()] == ["2500000", "", "1234567000"]
+
+
+def test_the_caption_calls_out_a_winner_at_the_end_of_its_grid(add, paper):
+    for lr, (first, second) in zip((1, 2, 3), ((80, 80), (90, 85), (85, 90)), strict=True):
+        add("BP", lr=lr, val=first)
+        add("DFA", lr=lr, val=second)
+    assert paper()[5].endswith("The best rate was the highest tried for DFA.")

@@ -240,13 +240,19 @@ def test_the_table_fits_80_columns_and_loses_no_cell(add, report, capsys, monkey
     for mode, seed, value in itertools.product(("BP", "noisyDFA"), (0, 1), (0, 1)):
         config = {f"a_rather_long_option_{index}": value for index in range(options)}
         config["model"] = {"name": "m", "spec": "FC_1000_" * (value + options)}
-        figures = {"seconds_per_epoch": 1.25, "peak_memory_mb": 700, "device": f"cuda:{seed}"}
+        figures = {"seconds_per_epoch": 1.25, "peak_memory_mb": 999}
+        figures["cost"] = {
+            "flops": 7e8,
+            "activation_bytes": 1,
+            "rule_bytes": 0,
+            "waits_for": "output",
+        }
         add(mode, seed, 90 + seed, config=config, **figures)
     report()
     table = capsys.readouterr().out.partition("d, m")[0]
     assert max(map(len, table.splitlines())) <= 80
     assert [table.count(cell) for cell in ("90.50 ± 0.71", "1.25", "700", "…")] == [4, 4, 4, 0]
-    assert "peak GPU tensors MB" in table
+    assert "waits for" in table and "999" not in table
 
 
 def test_a_rule_that_took_a_built_in_ones_place_goes_by_its_own_name(add, report):

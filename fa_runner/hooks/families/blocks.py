@@ -122,7 +122,7 @@ class BlockCutter:
         ports = [tap.port for tap in self._taps] + [Port(last, False, (), False)]
         try:
             as_trained = as_in_training(model, set()) if is_example else ExitStack()
-            with as_trained, torch.inference_mode(False):
+            with as_trained, torch.inference_mode(False), context.state.having(is_cutting=True):
                 with context.state.having(phase=Phase.OBSERVING), calls.untouched(model):
                     cutter = Cutter(model, context.plan.flow, self._whole_modules(ports))
                     before = streams.global_positions(context.reference.device)

@@ -127,7 +127,7 @@ class HeadFamily(TappedFamily):
 
     def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Any]:
         batch, signals, updates = self.batch(loss), [], []
-        for tap, _, activity in values:
+        for tap, _, activity, _ in values:
             assert activity is not None
             rows = _Rows(tap, activity, loss.given.mask)
             task_loss = HeadLoss(loss, self.rule.head_loss, rows)

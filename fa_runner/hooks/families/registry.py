@@ -80,6 +80,18 @@ class Families:
             k: s for family in self.by_rule.values() for k, s in family.stateful().items()
         }
 
+    def state_bytes(self) -> int:
+        """Without a first layer's B, which serves only a gradient at the model's input."""
+        learning = (
+            n for n in self._context.plan.flow.nodes if n.weighted or n.reads or n.parameter
+        )
+        passing = {node.layer.weight_identity for node in downstream(learning) if node.layer}
+        idle = [
+            link for link in self.links if link.layer and link.layer.weight_identity not in passing
+        ]
+        parts = (part for part in self.stateful().values() if part not in idle)
+        return sum(t.nbytes for part in parts for t in part.state_dict().values() if t.ndim)
+
     def weights_and_feedback(self) -> dict[Layer, tuple[Tensor, Tensor]]:
         """A layerwise rule has a B for each W. Between two taps, W_l stands beside B_lᵀ B_(l−1)."""
         plan, feedback = self._context.plan, self.feedback

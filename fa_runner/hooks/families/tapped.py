@@ -34,10 +34,39 @@ class TapValue(NamedTuple):
     tap: Tap
     shape: torch.Size
     activity: Tensor | None  # only for a family that `reads_activities`
+    later: "_Deferred | None" = None
+
+
+class _Deferred:
+    """A large tap's signal, which is computed only when the backward pass comes to its block.
+
+    Otherwise all taps would have theirs at once, on top of the activations.
+    """
+
+    def __init__(self, activity: Tensor) -> None:
+        self.shape = activity.shape
+        self.signal: Callable[[], Tensor] | None = None
+
+
+class _Defer(torch.autograd.Function):
+    """Gives an empty tensor that stands for the activity. Autograd takes later nodes first."""
+
+    @staticmethod
+    def forward(ctx: Any, activity: Tensor, deferred: _Deferred) -> Tensor:
+        ctx.deferred = deferred
+        return activity.new_zeros(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        signal, ctx.deferred.signal = ctx.deferred.signal, None
+        return signal(), None
+
+
+_LEAST_DEFERRED = 2**15  # entries. For fewer, the extra node would cost time and save little.
 
 
 class TappedFamily(Family):
-    reads_activities = False
+    reads_activities = defers = False
 
     def __init__(self, rule: Rule, context: Context) -> None:
         super().__init__(rule, context)
@@ -45,6 +74,7 @@ class TappedFamily(Family):
         self.readout = context.plan.readout
         self.taps = [tap for tap, owner in context.plan.taps.items() if owner is rule]
         self._reached: dict[str, list[Tensor]] = {}
+        self._deferred: dict[str, _Deferred] = {}
         self._stops, self._early = (
             StopGradient(self.taps, context, self._at_cut),
             EarlyUpdates(context),
@@ -64,7 +94,7 @@ class TappedFamily(Family):
         return [*at_taps, *cuts, last.register_forward_hook(self._at_readout)]
 
     def begin_pass(self) -> None:
-        self._reached = {}
+        self._reached, self._deferred = {}, {}
         if self.state.latest.is_training and self.taps:
             self._require(self.state.latest.given)
         if self.rule.update_in_forward:
@@ -121,9 +151,7 @@ class TappedFamily(Family):
 
     @property
     def _updates_now(self) -> bool:
-        return (
-            self.rule.update_in_forward and self.state.latest.is_training and not self.state.probing
-        )
+        return self.rule.update_in_forward and self.state.latest.is_training
 
     def _visit(self, tap: Tap, activity: Tensor) -> None:
         name = tap.name
@@ -135,8 +163,16 @@ class TappedFamily(Family):
             return
         if self._updates_now:
             self._update_now(tap, activity)
+        elif self.defers and self._is_large(tap, activity):
+            require_mask_fits(tap, activity, self.state.latest.given.mask, self.context.checks)
+            self._deferred[name] = _Deferred(activity)
+            visits.append(_Defer.apply(activity, self._deferred[name]))
         else:
             visits.append(activity)
+
+    def _is_large(self, tap: Tap, activity: Tensor) -> bool:
+        is_plain = not (tap.over_time or torch.compiler.is_compiling() or self.context.compiled)
+        return is_plain and activity.numel() >= _LEAST_DEFERRED
 
     def _update_now(self, tap: Tap, activity: Tensor) -> None:
         require_mask_fits(tap, activity, self.state.latest.given.mask, self.context.checks)
@@ -147,7 +183,8 @@ class TappedFamily(Family):
                 loss.like, loss, [TapValue(tap, activity.shape, activity.detach())]
             )
             pairs = zip([activity, *self.learned_at(tap)], found, strict=True)
-            torch.autograd.backward(*zip(*(p for p in pairs if p[1] is not None), strict=True))
+            if given := [pair for pair in pairs if pair[1] is not None]:
+                self.state.backward([root for root, _ in given], [signal for _, signal in given])
 
     def _at_readout(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self.state.in_forward or not self.state.active:
@@ -189,7 +226,8 @@ class _JoinTaps(torch.autograd.Function):
         *tensors: Tensor,
     ) -> Tensor:
         ctx.family, ctx.taps, ctx.given = family, taps, given
-        ctx.shapes = [tensor.shape for tensor in tensors[: len(taps)]]
+        ctx.later = [family._deferred.get(tap.name) for tap in taps]
+        ctx.shapes = [(later or t).shape for later, t in zip(ctx.later, tensors, strict=False)]
         activities = tensors[: len(taps)] if family.reads_activities else ()
         # A copy, since the loop may go on to change its logits in place.
         reads = family.rule.reads_loss and not family.context.losses.reader.declared
@@ -204,7 +242,9 @@ class _JoinTaps(torch.autograd.Function):
         if not (torch.compiler.is_compiling() or state.latest.is_training or state.probing):
             state.offered = state.standing  # a pass in eval mode has trained after all
         kept = saved if family.reads_activities else [None] * len(ctx.taps)
-        values = [TapValue(tap, ctx.shapes[i], kept[i]) for i, tap in enumerate(ctx.taps)]
+        values = [
+            TapValue(tap, ctx.shapes[i], kept[i], ctx.later[i]) for i, tap in enumerate(ctx.taps)
+        ]
         node = None if torch.compiler.is_compiling() else ctx
         loss = family.context.losses.at(ctx.given, saved[-1] if ctx.reads else None, error, node)
         return error, None, None, None, *family.gradients(error, loss, values)
@@ -278,6 +318,8 @@ class DirectFamily(TappedFamily):
     def __init__(self, rule: DirectRule, context: Context) -> None:
         super().__init__(rule, context)
         self.reads_activities = rule.learns_feedback
+        # Taps that share a B would draw their noise in another order.
+        self.defers = not (rule.learns_feedback or (rule.share_feedback and rule.limits.noisy))
         self._last = context.plan.feature_reader if rule.projects_features else None
         width = self._last.as_matrix(self._last.weight).shape[-1] if self._last else None
         drawn: dict[object, Feedback] = {}
@@ -301,15 +343,17 @@ class DirectFamily(TappedFamily):
         if (counted := loss.counted_rows()) is not None:
             source = source * counted
         source, signals, updates = calls.as_type(source, error.dtype), [], []
-        for tap, shape, activity in values:
+        for tap, shape, activity, later in values:
             real, vector = real_units(tap, shape, loss.given.mask), tap.fold(source)
-            signal = self._send(tap, vector, shape)
-            signals.append(signal if real is None else signal * real)
+            if later:
+                later.signal = partial(self._send, tap, vector, shape, real)
+            signals.append(error.new_zeros(0) if later else self._send(tap, vector, shape, real))
             if activity is not None and self.rule.learns_feedback:
                 updates.append(tap.correlate(vector, activity if real is None else activity * real))
         return signals + updates
 
-    def _send(self, tap: Tap, vector: Tensor, shape: torch.Size) -> Tensor:
+    def _send(self, tap: Tap, vector: Tensor, shape: torch.Size, real: Tensor | None) -> Tensor:
         signal = self.context.feedback[tap.name].send(vector, lambda v, b: tap.project(v, b, shape))
         scale = self.rule.scale(tap.width)
-        return signal if scale == 1 else signal * scale
+        signal = signal if scale == 1 else signal * scale
+        return signal if real is None else signal * real

@@ -97,8 +97,6 @@ class WholePassFamily(HeadFamily):
         return result
 
     def predict(self, call: Call, inputs: Any) -> Any:
-        if not self.rule.has_own_prediction():
-            return call(inputs)
         self.context.follow_model()
         self.follow_model()
         return self.rule.predict(RuleNetwork(self, call, inputs, NOTHING, lambda: None), inputs)

@@ -7,7 +7,6 @@ graph, and Inductor compiles both. The host only prepares the batch, the random 
 
 import copy
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from fa_runner.config.instantiate import impure_code, targets_in
 from fa_runner.config.settings import Settings
 from fa_runner.errors import first_line
 from fa_runner.models.sequential import Chain
-from fa_runner.torch_compat import compile_graph, without_autograd
+from fa_runner.torch_compat import compile_graph, quiet_vmap, without_autograd
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.graph import GradientGraph, Unrecordable
 from fa_runner.training.recorded.optimizer import JointState, update_of
@@ -148,10 +147,10 @@ class RecordedStep:
         function: Any = graph.module if self._optimizer else self._whole_step(graph)
         if self._runs > 1:
             graphs.free_of_layouts(graph.module)
+            quiet_vmap()
             function = torch.vmap(function)
         try:
-            with graphs.preserved(held), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
+            with graphs.preserved(held):
                 module = graphs.record(function, [*held, *rest])
         except RuntimeError as error:
             raise Unrecordable(f"it cannot be batched ({first_line(error)[:100]})") from error

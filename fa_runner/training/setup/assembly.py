@@ -13,19 +13,25 @@ from torch import Tensor, nn
 
 from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
-from fa_runner.data.splits import Data, Splits
+from fa_runner.cost import count_cost, distinct_batch_size
+from fa_runner.data.splits import Data, Split, Splits
 from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
 from fa_runner.hooks.attach import attach
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.kfac.preconditioner import KFAC
+from fa_runner.ranks import world_size
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.data import build_augmentation
 from fa_runner.training.setup.init_from import StartingPoint, load_scored_state
 from fa_runner.training.setup.model import build_model, build_optimizer, sizes_in, weightless_model
 from fa_runner.training.tasks import Classification, Task, choose_task
+
+_ACTIVATIONS = "the activations of batch_size samples"
+# Angles hold backprop's graph and two δ for each layer, and the limit knows nothing of the process.
+_ANGLES_OVER_BACKPROP = 6
 
 
 @dataclass
@@ -42,6 +48,7 @@ class Assembly:
     bf16: bool
     activations: memory.Activations
     spare_bytes: float
+    room_for_angles: float  # in samples
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
     arguments: Callable[[Tensor], Any] = lambda inputs: inputs  # from a batch to the model's input
@@ -83,13 +90,15 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
     model.to(device).train()
     activations = memory.measure_activations(model, example)
+    # No rule holds less than its largest activation. The rest is counted once it is attached.
     batch_size = min(settings.batch_size, len(splits.train))
-    budget.count("the activations of batch_size samples", batch_size * activations.total)
+    budget.count(_ACTIVATIONS, batch_size * activations.largest)
     # If a matrix from the output to every unit might not fit, first see what the rule would draw.
     if weightless and 5 * (weights + data.outputs * activations.total) > budget.spare:
         budget.count("the feedback", _rehearsed_feedback(settings, weightless, example, task))
 
     rule = attach_rule(settings, model, example, task)
+    rule.set_epoch(0)
     recipe["own_prediction"] = rule.has_own_prediction
     task.require_output(rule.output_shape)
     _require_suitable(rule, task, settings)
@@ -103,6 +112,12 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     if task.own_metric:
         held_out = max(len(splits.test), len(splits.val or ()))
         budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
+    held = activations.total
+    if batch_size * (held - activations.largest) > budget.spare:
+        cost = count_on(rule, task, splits.train, len(example), device)
+        held = min(held, cost["activation_bytes"])
+    spare_for_angles = budget.spare + batch_size * activations.largest - 3 * weights
+    budget.count(_ACTIVATIONS, batch_size * held)
     kfac = _build_kfac(settings, rule, task)
     optimizer = build_optimizer(settings, rule, device)
     if rule.twins() and not optimizer.defaults.get("weight_decay"):
@@ -125,9 +140,22 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         bf16=settings.precision == "bf16",
         activations=activations,
         spare_bytes=budget.spare,
+        room_for_angles=spare_for_angles / (_ANGLES_OVER_BACKPROP * activations.total),
         recipe=recipe,
         notes=notes,
     )
+
+
+def count_on(
+    rule: AttachedRule, task: Task, train: Split, samples: int, device: torch.device
+) -> dict[str, Any]:
+    """The cost of a pass on about so many samples. They are the last, so F3's store is whole."""
+    samples = distinct_batch_size(rule, min(samples, len(train)), len(train))
+    indices = torch.arange(len(train) - samples, len(train))
+    with global_streams_restored(device):
+        x, y = next(train.batches([indices]))
+        step = functools.partial(rule.backward, task.loss, x, y, indices, mask=task.mask(y))
+        return count_cost(rule, step, samples)
 
 
 def _require_suitable(rule: AttachedRule, task: Task, settings: Settings) -> None:
@@ -181,7 +209,13 @@ def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Tas
     mode = instantiate.locate("mode", spec)
     options = instantiate.accepted(mode, **_loss_name(task)) | instantiate.options_of(spec)
     options["seed"] = settings.seed if settings.mode.seed is None else settings.mode.seed
+    if is_automatic := options.get("update_in_forward") == "auto":
+        options["update_in_forward"] = False
     rule = attach(model, mode, example=example, **options)  # type: ignore[arg-type]
+    # K-FAC needs the graph, and the others would be slower or would have to guess the loss.
+    needs_graph = settings.plain["preconditioner"].get("_target_") or task.own_loss
+    if is_automatic and not (needs_graph or settings.compile or world_size() > 1):
+        rule.update_in_forward_where_possible()
     rule.serve_runner(None if task.own_loss else StandardLoss(task.loss_name, task.smoothing))
     return rule
 

@@ -20,9 +20,10 @@ from fa_runner.training.setup.memory import host_limit
 _READING = ("task", "workers", "ignore_label")  # a user's own loader need not take these
 
 
-def load_data(settings: Settings) -> Data:
-    """On the data that `init_from` had, it is split as it was for that run."""
-    options, start = settings.dataset, StartingPoint.of(settings)
+def load_data(settings: Settings, earlier: dict[str, Any] | None = None) -> Data:
+    """On the data that `init_from` or the checkpoint `earlier` had, it is split as it was then."""
+    options = settings.dataset
+    start = StartingPoint(earlier) if earlier else StartingPoint.of(settings)
     holdout = {"test": options.test_fraction, "val": settings.val_fraction, "group": options.group}
     if start:
         with contextlib.suppress(SetupError):  # its split need not suit other data

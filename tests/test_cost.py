@@ -1,0 +1,204 @@
+"""`cost`, against counts by hand and against torch's profiler."""
+
+import copy
+
+import pytest
+import torch
+from loops import loop_on, settings_for
+from nets import ALL_MODES, assert_same
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fa_runner
+from fa_runner import models
+from fa_runner.cost import count_cost
+from fa_runner.training.measures import cost_of
+from fa_runner.training.setup.data import load_data
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("ignore:.* no tap of their own")
+
+
+def counted(model, mode, x, y=None, **options):
+    y = torch.arange(len(x)) % 4 if y is None else y
+    rule = fa_runner.attach(model, mode, example=x[:3], **options)
+    rule.set_epoch(0)
+    rule.loss_scale = 1
+    return count_cost(rule, lambda: rule.backward(F.cross_entropy, x, y, range(len(x))), len(x))
+
+
+def dense():
+    """With the multiply-adds of its three layers, and the sizes of its taps."""
+    layers = nn.Linear(30, 20), nn.Tanh(), nn.Linear(20, 10), nn.Tanh(), nn.Linear(10, 4)
+    return nn.Sequential(*layers), torch.randn(7, 30), (600, 200, 40), (20, 10)
+
+
+def conv():
+    first, second = nn.Conv2d(2, 6, 3, padding=1), nn.Conv2d(6, 4, 3, 2, 1, groups=2)
+    model = nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), nn.Flatten(), nn.Linear(64, 4))
+    return model, torch.randn(7, 2, 8, 8), (64 * 6 * 18, 16 * 4 * 27, 256), (384, 64)
+
+
+@pytest.mark.parametrize("build", [dense, conv])
+@pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "DRTP", "local", "PC", "shallow"])
+def test_the_cost_equals_a_count_by_hand(build, mode):
+    model, x, (a, b, c), taps = build()
+    both, projections = 2 * (a + b + c), 4 * sum(taps)  # the outputs, and the weights' gradients
+    upper = sum(layer.weight.numel() for layer in model[1:] if hasattr(layer, "weight"))
+    # In each of its 3 steps PC pulls back through the last block, and in 2 through the middle one.
+    # Each of those moves the block's input, so it runs again.
+    products, numbers, waits_for = {
+        "BP": (both + b + c, 0, "backward"),
+        "FA": (both + b + c, upper, "backward"),
+        "DFA": (both + projections, projections, "output"),
+        "DRTP": (both + projections, projections, "nothing"),
+        "local": (both + 3 * projections, projections + 8, "nothing"),
+        "PC": (both + 2 * (3 * c + 2 * b), 0, "backward"),
+        "shallow": (a + b + 2 * c, 0, "output"),
+    }[mode]
+    cost = counted(model, mode, x, **({"steps": 3} if mode == "PC" else {}))
+    del cost["activation_bytes"]
+    assert cost == {"flops": 2 * products, "rule_bytes": 4 * numbers, "waits_for": waits_for}
+
+
+WAITS_FOR = {
+    "nothing": "DRTP F3 local predsim CwComp FF SoftHebb",
+    "output": "DFA sDFA noisyDFA DKP NDFA FDFA PEPITA NP MeZO shallow",
+    "backward": "BP FA uSF frSF brSF KP WM PC EP DTP",
+}
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_what_each_rule_waits_for_is_read_from_its_pass_which_changes_nothing(mode):
+    settings = settings_for(f"mode={mode}", "model.hidden=[10,10]", "model.norm=batch")
+    parts = loop_on(CPU, f"mode={mode}", "model.hidden=[10,10]", "model.norm=batch").parts
+    before = copy.deepcopy([parts.model.state_dict(), parts.rule.state_dict()])
+    random_state, cost = torch.get_rng_state(), cost_of(settings, load_data(settings), parts)
+    assert mode in WAITS_FOR[cost["waits_for"]].split()
+    assert_same([parts.model.state_dict(), parts.rule.state_dict()], before, 0)
+    assert torch.get_rng_state().equal(random_state)
+    assert mode != "F3" or cost["rule_bytes"] == 4 * 10 * (20 + len(parts.splits.train))
+
+
+def test_a_users_rule_is_counted_like_ours():
+    class Squared(fa_runner.DirectRule):
+        def source(self, error, batch):
+            return error @ torch.ones(4, 4)
+
+    model, x, _, _ = dense()
+    cost, plain = (counted(copy.deepcopy(model), mode, x) for mode in (Squared, "DFA"))
+    assert (cost["flops"], cost["waits_for"]) == (plain["flops"] + 2 * 16, "output")
+
+
+def test_attention_and_recurrence_are_counted_though_their_kernels_are_fused():
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(6, 8), nn.Linear(8, 4)
+
+        def forward(self, x):
+            h = self.first(x)[:, None]
+            return self.last(F.scaled_dot_product_attention(h, h, h).mean((1, 2)))
+
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.last = nn.LSTM(6, 8, batch_first=True), nn.Linear(8, 4)
+
+        def forward(self, x):
+            return self.last(self.lstm(x)[0][:, -1])
+
+    x, last = torch.randn(7, 5, 6), 3 * 32
+    assert counted(Attending(), "BP", x)["flops"] == 2 * (2 * 5 * 48 + 3 * 2 * 25 * 8 + last)
+    assert counted(Recurrent(), "shallow", x)["flops"] == 2 * (5 * 32 * (6 + 8) + 2 * 32)
+
+
+def profiled_peak(step):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(sizes).cumsum(0).max())
+
+
+@pytest.mark.parametrize("mode", ["BP", "DFA", "local", "PC"])
+def test_the_activations_agree_with_the_profiler(mode):
+    model, x = models.resnet((3, 32, 32), 4, depth=20, width=4), torch.randn(13, 3, 32, 32)
+    y, options = torch.arange(13) % 4, {"steps": 10} if mode == "PC" else {}
+    rule = fa_runner.attach(model, mode, example=x[:3], **options)
+    cost = count_cost(rule, step := lambda: rule.backward(F.cross_entropy, x, y), 13)
+    if mode == "PC":  # whose blocks keep their inputs from the pass that cut them, and more
+        assert 13 * cost["activation_bytes"] == pytest.approx(profiled_peak(step), rel=0.25)
+    else:
+        assert 13 * cost["activation_bytes"] == pytest.approx(profiled_peak(step), rel=0.1)
+
+
+def cost_under(*overrides):
+    settings = settings_for(*overrides)
+    return cost_of(settings, load_data(settings), loop_on(CPU, *overrides).parts)
+
+
+def test_by_default_the_rules_hold_no_more_than_they_have_to(monkeypatch):
+    monkeypatch.setattr("fa_runner.hooks.families.tapped._LEAST_DEFERRED", 0)  # the maps are tiny
+    resnet = ("model=resnet56", "model.width=8", "batch_size=7")
+    held = {m: cost_under(f"mode={m}", *resnet)["activation_bytes"] for m in ("BP", "DFA", "DRTP")}
+    held["local"] = cost_under("mode=local", *resnet)["activation_bytes"]
+    assert held["DRTP"] < held["BP"] / 5 > held["local"]
+    assert held["DFA"] <= held["BP"] + 4 * 10  # its error, which it keeps to the end
+
+
+@pytest.mark.parametrize("mode", ["DRTP", "local", "predsim", "CwComp"])
+def test_updating_in_the_forward_pass_changes_no_bit(fa_run, mode):
+    command = (f"mode={mode}", "model=resnet20", "model.width=10", "model.depth=8", "subset=200")
+    early, late = fa_run(*command), fa_run(*command, "mode.update_in_forward=false")
+    assert_same(early.weights, late.weights, 0)
+    assert early.result["angles"] == late.result["angles"]
+    assert early.result["cost"]["activation_bytes"] < late.result["cost"]["activation_bytes"]
+
+
+def test_a_signal_that_is_computed_late_is_the_same(monkeypatch):
+    found, x, y = [], torch.randn(5, 3, 8, 8), torch.arange(5) % 4
+    for least in (0, 2**40):
+        monkeypatch.setattr("fa_runner.hooks.families.tapped._LEAST_DEFERRED", least)
+        torch.manual_seed(0)
+        model = models.resnet((3, 8, 8), 4, depth=8, width=4)
+        rule = fa_runner.attach(model, "noisyDFA", example=x)
+        kfac = fa_runner.KFAC(rule)
+        rule.backward(F.cross_entropy, x, y)
+        kfac.step()
+        found.append([parameter.grad for parameter in model.parameters()])
+    assert_same(*found, 0)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.Tanh(), nn.Linear(9, 10))
+
+    def forward(self, x):
+        return checkpoint(self.body, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        "preconditioner=kfac",
+        "loss={_target_:torch.nn.CrossEntropyLoss}",
+        f"model=custom model._target_={__name__}.Checkpointed",
+    ],
+)
+def test_where_it_cannot_serve_the_updates_stay_in_the_backward_pass(obstacle):
+    assert loop_on(CPU, "mode=DRTP", *obstacle.split()).parts.rule.suits_wrappers
+    assert not loop_on(CPU, "mode=DRTP").parts.rule.suits_wrappers
+
+
+def test_a_model_that_fits_only_under_its_rule_trains_with_fewer_samples_for_its_angles(fa_run):
+    command = ("model=resnet56", "model.width=4", "batch_size=600", "limits.memory_mb=22")
+    assert "the activations of batch_size samples" in fa_run.error("mode=BP", *command)
+    result = fa_run("mode=DRTP", *command).result
+    assert (
+        "Backprop on 600 samples may not fit in memory, so the angles are of"
+        in (result["warnings"][0])
+    )
+    assert result["angles"]["conv"]["gradient"] > 0
