@@ -19,7 +19,7 @@ CONV = "model.spec=CONV_64_3_1_1_CONV_256_3_1_1_FC_1000_FC_1000_FC_10"
 def _against_biotorch(bench: Bench, name: str, target: float, calls: int, *overrides: str) -> None:
     loop = bench.loop("mode=DFA", *overrides)
     batch = first_batch(loop)
-    plain = build_model(bench.settings(*overrides), tuple(batch.inputs.shape[1:]), 10)
+    plain = build_model(loop.settings, loop.parts.recipe)
     plain.to(batch.inputs.device)
     floor = peers.products_alone(plain, batch.inputs)
     theirs = peers.biotorch_step(_in_default_layout(plain), batch.inputs, batch.targets)
@@ -92,7 +92,7 @@ def epochs(bench: Bench) -> None:
         what = f"`drtp_mnist` epoch, {ours}, against the {rival} loop"
         at_least(what, seconds[rival] / seconds[ours], target, detail)
 
-    plain = build_model(bench.settings(*shared), (1, 28, 28), 10).to(device)
+    plain = build_model(loops["BP"].settings, loops["BP"].parts.recipe).to(device)
     floor = peers.products_alone(plain, first_batch(loops["eager"]).inputs)
     parts = interleaved(
         {"floor": floor, "Adam": loops["eager"].parts.optimizer.step}, rounds=5, calls=100

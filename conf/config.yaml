@@ -5,6 +5,7 @@ defaults:
   - model: mlp
   - scheduler: linear
   - dataset: digits
+  - fine_tuning: null
   - preconditioner: none
   - optional tuned: ${dataset}-${model}-${optimizer}
   - experiment: null
@@ -79,7 +80,7 @@ mode:
   weight_bits: null
   weight_noise: 0.0
   share_feedback: false
-  error_at: output
+  error_at: auto
 
 dataset:
   standardize: true

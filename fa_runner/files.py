@@ -1,8 +1,10 @@
 """Writing a file so that a reader, or a crash, never meets half of it."""
 
+import functools
+import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -24,3 +26,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
+
+
+def digest_of_file(path: Path) -> str:
+    """It is read again only if it has changed."""
+    status = path.stat()
+    return _digest(path, status.st_size, status.st_ctime_ns)
+
+
+def digest_of_files(paths: Iterable[Path], besides: bytes) -> str:
+    return hashlib.sha256("".join(map(digest_of_file, paths)).encode() + besides).hexdigest()[:16]
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(path: Path, *state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

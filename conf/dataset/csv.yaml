@@ -13,5 +13,8 @@ dataset:
   drop: []
   keep: []
   encoding: auto
+  text_column: null
+  tokenizer: null
+  context: 128
 epochs: 40
 batch_size: 32

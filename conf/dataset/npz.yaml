@@ -4,3 +4,4 @@ task: auto
 layout: auto
 splits: null
 ignore_label: null
+vocabulary: null

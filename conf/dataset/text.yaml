@@ -5,7 +5,8 @@ defaults:
 dataset:
   _target_: fa_runner.data.text
   path: ???
-  context: 32
+  tokenizer: null
+  context: ${by_model:{hf:128, default:32}}
   encoding: auto
   test_fraction: 0.1
 lr: 3e-3

@@ -1,2 +1,3 @@
 _target_: fa_runner.models.torchvision_model
 arch: resnet18
+pretrained: false

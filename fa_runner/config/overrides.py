@@ -19,6 +19,10 @@ from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.store.format import GROUPS, flatten
 
 _PATH_KEYS = ("data_dir", "output_dir", "dataset.path", "init_from")
+_NAME_KEYS = (
+    *("dataset.target", "dataset.group", "dataset.sheet", "dataset.text_column"),
+    *("dataset.tokenizer", "model.arch"),
+)
 
 
 class NoSuchOption(SetupError):
@@ -45,9 +49,7 @@ def normalised(hydra: Hydra, argument: str, multirun: bool) -> str:
     if key in ("dataset.decimal", "dataset.thousands") and value == ",":
         value = "comma"
     elif (
-        key in ("dataset.target", "dataset.group", "dataset.sheet")
-        and value != "null"
-        and re.fullmatch(r"(?!-?\d+$)[^'\"$\[,][^,]*", value)
+        key in _NAME_KEYS and value != "null" and re.fullmatch(r"(?!-?\d+$)[^'\"$\[,][^,]*", value)
     ):
         value = quoted(value)  # a column's name, such as "mass (kg)"
     elif key in _PATH_KEYS and value and value[0] not in "'\"$":
@@ -77,7 +79,10 @@ def parsed(parser: OverridesParser, overrides: list[str]) -> list[Override]:
 
 def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     try:
-        return hydra.compose_config("config", overrides, mode)
+        config = hydra.compose_config("config", overrides, mode)
+        if _is_pretrained(config) and not config.hydra.runtime.choices["fine_tuning"]:
+            return hydra.compose_config("config", ["fine_tuning=usual", *overrides], mode)
+        return config
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         hint = suggestion(name, error.options) if error.options else ""
@@ -106,6 +111,15 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
         + (suggestion(key.partition(".")[2], options) if options else "")
         + f"\nTo pass its target an argument that is not listed, write +{key}=…",
     )
+
+
+def _is_pretrained(config: DictConfig) -> bool:
+    """A defaults list cannot depend on a value, so the defaults for fine-tuning are added here."""
+    target, *wanted = (
+        OmegaConf.select(config, f"model.{key}", throw_on_resolution_failure=False)
+        for key in ("_target_", "pretrained", "weights")
+    )
+    return str(target).startswith("fa_runner.") and any(wanted)
 
 
 def only_where_it_applies(hydra: Hydra, overrides: list[str], key: str) -> list[str]:

@@ -1,7 +1,6 @@
 """From Hydra's composed config to the plain dict that the rest of the package sees."""
 
 import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fa_runner.config.settings import checked
 from fa_runner.errors import SetupError, first_line, listing
+from fa_runner.files import digest_of_file
 from fa_runner.store.format import CHECKPOINT, GROUPS, INCIDENTAL
 from fa_runner.store.runs import read_result
 
@@ -47,16 +47,9 @@ def result_of(folder: Path) -> dict[str, Any]:
 def digest_of(folder: Path) -> str:
     path = folder / CHECKPOINT
     try:
-        status = path.stat()
-        return _digest(path, status.st_size, status.st_ctime_ns)
+        return digest_of_file(path)[:12]
     except OSError as error:
         raise SetupError(f"init_from: cannot read {path}: {error.strerror}.") from None
-
-
-@functools.lru_cache(maxsize=64)
-def _digest(path: Path, *state: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
 
 def _run_folder(path: Path) -> Path:
@@ -134,6 +127,11 @@ def plain_config(
     for owner, key in ((config, "data_dir"), (config, "output_dir"), (config["dataset"], "path")):
         if owner.get(key) is not None:
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
+    for group, key in (("model", "arch"), ("dataset", "tokenizer")):  # a folder, or a name
+        options, given = config[group], config[group].get(key)
+        names_files = str(options.get("_target_")).endswith((".hf", ".timm", ".text", ".csv"))
+        if names_files and isinstance(given, str) and given and Path(given).expanduser().is_dir():
+            options[key] = str(Path(given).expanduser().absolute())
     config["lr_source"] = _rate_source(config, choices, overrides)
     pin_init_from(config)
     checked(config)

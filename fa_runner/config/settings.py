@@ -56,7 +56,7 @@ class Mode(Choice):
     weight_bits: Bits | None = None
     weight_noise: NotNegative = 0.0
     share_feedback: bool = False
-    error_at: Literal["output", "features"] = "output"
+    error_at: Literal["auto", "output", "features"] = "output"
 
 
 class Dataset(Choice):
@@ -185,6 +185,9 @@ class DatasetOptions(BuiltInOptions):
     workers: Annotated[int, Field(ge=0, le=256)]
     memory_limit_mb: NotNegative
     context: Count
+    tokenizer: Text | None
+    text_column: Name | None
+    vocabulary: Annotated[int, Field(ge=2, le=2**22)] | None
     encoding: Text
     decimal: Text
     thousands: Text
@@ -222,6 +225,8 @@ class ModelOptions(BuiltInOptions):
     init: Text
     spec: Text
     arch: Text
+    pretrained: bool
+    weights: Text | None
 
 
 class OptimizerOptions(BuiltInOptions):

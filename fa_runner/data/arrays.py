@@ -20,6 +20,7 @@ from fa_runner.data.targets import (
     require_finite,
     vocabulary_size,
 )
+from fa_runner.data.tokens import under_mask, with_vocabulary
 from fa_runner.data.transforms import has_channels_first, narrowed
 from fa_runner.errors import SetupError, first_line, listing, require_choice, suggestion
 
@@ -29,6 +30,7 @@ _ROLES = {
 }
 # These count only where no name above takes the role.
 _SPARE_ROLES = {**dict.fromkeys(["image", "input", "feature", "tokens"], "x"), "label": "y"}
+_MASK_NAMES = ("attention_mask", "mask")
 _EXAMPLE = "dataset.splits='{train:[inputs,targets],test:[…,…]}'"
 _SMALLEST_SET = 160  # bytes; anything smaller is a header and a number, such as test_size
 _COPIES = 3  # as read, as converted, and for the training set's statistics
@@ -41,20 +43,16 @@ class Named(NamedTuple):
 
 def read_archive(
     path: str, splits: Mapping[str, Any] | None, group: str, max_bytes: float
-) -> tuple[dict[str, Named], dict[str, Named], dict[str, Named], list[str]]:
-    """The inputs, the targets and any groups by split, and a note on the other arrays."""
+) -> tuple[list[dict[str, Named]], list[str]]:
+    """The inputs, the targets, and any groups and masks, by split; and the other arrays' names."""
     with _opened(path) as archive:
         sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
         keys = _guessed(sizes, path) if splits is None else _given(splits, sizes, path)
-        keys |= _group_keys(sizes, keys, group, path)
+        keys |= _group_keys(sizes, keys, group, path) | _mask_keys(sizes)
         source.require_room(_COPIES * sum(sizes[key] for key in keys.values()), max_bytes, path)
         arrays = {meaning: Named(key, _array(archive, key, path)) for meaning, key in keys.items()}
-    inputs, targets, groups = (
-        {s: arrays[r, s] for s in source.SPLITS if (r, s) in arrays} for r in "xyg"
-    )
-    unused = [key for key in sizes if key not in keys.values()]
-    notes = [f"Left out: the arrays {listing(unused, most=8)}"] if unused else []
-    return inputs, targets, groups, notes
+    found = [{s: arrays[r, s] for s in source.SPLITS if (r, s) in arrays} for r in "xygm"]
+    return found, [key for key in sizes if key not in keys.values()]
 
 
 @contextmanager
@@ -119,7 +117,7 @@ def _by_meaning(
 ) -> dict[tuple[str, str], str]:
     keys: dict[tuple[str, str], str] = {}
     for key in sizes:
-        words, split = source.words_of(key), source.split_named(key)
+        words, split = source.words_of(key.replace("input_ids", "input")), source.split_named(key)
         roles = [known[word] for word in words if word in known]
         if len(roles) == 1 and len(words) == 1 + bool(split):
             first = keys.setdefault((roles[0], split or "train"), key)
@@ -128,14 +126,26 @@ def _by_meaning(
     return keys
 
 
+def _without_split(key: str) -> str:
+    return "_".join(word for word in source.words_of(key) if not source.split_named(word))
+
+
+def _mask_keys(sizes: dict[str, int]) -> dict[tuple[str, str], str]:
+    masks = (key for key in sizes if _without_split(key).removesuffix("s") in _MASK_NAMES)
+    return {("m", source.split_named(key) or "train"): key for key in masks}
+
+
 def _group_keys(
     sizes: dict[str, int], taken: dict[tuple[str, str], str], group: str, path: str
 ) -> dict[tuple[str, str], str]:
     """An array such as `subject_id`, or one for each split, such as `groups_train`."""
     found: dict[str, dict[tuple[str, str], str]] = {}
     for key in (key for key in sizes if key not in taken.values() and group != INDEPENDENT):
-        name = "_".join(word for word in source.words_of(key) if not source.split_named(word))
-        is_likely = names_a_group(name) or name in ("group", "groups")
+        name = _without_split(key)
+        is_likely = (names_a_group(name) and name != "token_type_ids") or name in (
+            "group",
+            "groups",
+        )
         if is_likely if group == AUTOMATIC else group.lower() in (name, key.lower()):
             found.setdefault(name, {})["g", source.split_named(key) or "train"] = key
     wanted = {("g", split) for _, split in taken}
@@ -159,26 +169,40 @@ def npz(
     layout: str = "auto",
     splits: Mapping[str, Any] | None = None,
     ignore_label: int | None = None,
+    vocabulary: int | None = None,
     holdout: Holdout = Holdout(),  # noqa: B008
     max_bytes: float = math.inf,
     model_reads: Sequence[str] = (),
+    model_vocabulary: int | None = None,
 ) -> source.Source:
     """`model_reads` has the layouts that the model implies: "tokens", "sequence" or neither."""
     require_choice("dataset.layout", layout, _LAYOUTS)
-    xs, ys, named, notes = read_archive(path, splits, str(holdout.group), max_bytes)
+    (xs, ys, named, masks), unused = read_archive(path, splits, str(holdout.group), max_bytes)
     for split in xs:
         _require_alike(xs[split], ys[split], xs["train"], path)
     x, y = xs["train"].values, ys["train"].values
+    is_masked = any("attention" in mask.key.lower() for mask in masks.values())
+    if (vocabulary or model_vocabulary or is_masked) and layout == "auto":
+        layout = "tokens"
     if task == "positions":
         layout = _sequence_layout(x, y, layout, path)
     form = _form(x, layout)
+    if layout != "tokens":
+        unused, masks = unused + [mask.key for mask in masks.values()], {}
+    elif masks and (lacking := xs.keys() - masks.keys()):
+        raise SetupError(f"{path} has a mask for some splits, but none for {listing(lacking)}.")
+    notes = [f"Left out: the arrays {listing(unused, most=8)}"] if unused else []
     labels = {split: array.values for split, array in ys.items()}
+    for split, mask in masks.items() if y.shape == x.shape and are_whole(y) else ():
+        labels[split] = under_mask(labels[split], mask.values, path)
     reads = [*model_reads, *["tokens"] * (layout == "tokens")]
     targets = encode_targets(labels, task, path, ignore_label, InputForm(*form, reads))
     if targets.per_position:
         layout = _sequence_layout(x, y, layout, path)
     inputs = {s: _inputs(x.values, layout, f"{path}: {x.key}") for s, x in xs.items()}
     inputs = narrowed(inputs) if inputs["train"].dtype == torch.float64 else inputs
+    for split, mask in masks.items():
+        inputs[split] = torch.from_numpy(under_mask(inputs[split].numpy(), mask.values, path))
     groups = {split: _group_names(array, xs[split], path) for split, array in named.items()}
     for split, rows in targets.rows.items():
         inputs[split] = inputs[split][rows]
@@ -186,22 +210,27 @@ def npz(
     every = np.concatenate(list(groups.values())) if groups else np.empty(0)
     if holdout.group == AUTOMATIC and len(np.unique(every)) == len(every):
         groups = {}
-    vocabulary = None
+    used = None
     if layout == "tokens":
-        vocabulary = vocabulary_size((part.numpy() for part in inputs.values()), path)
-        notes.append(f"The inputs are tokens from 0 to {vocabulary - 1}.")
+        real = (part[part != source.IGNORED] if masks else part for part in inputs.values())
+        used = vocabulary_size((part.numpy() for part in real), path)
+        notes.append(f"The inputs are tokens from 0 to {used - 1}.")
     else:
         notes += _compare_scales(xs, path, named=splits is not None)
-    return source.gather(
+    if vocabulary and (used or math.inf) > vocabulary:
+        raise SetupError(f"{path}: dataset.vocabulary={vocabulary} needs tokens below that number.")
+    found = source.gather(
         {split: source.InMemory(inputs[split], targets.values[split]) for split in inputs},
         targets.classes,
         path,
         notes=notes + targets.notes,
-        vocabulary=vocabulary,
+        vocabulary=used,
+        padded=bool(masks),
         target_shape=targets.shape,
         per_position=targets.per_position,
         groups=groups or None,
     )
+    return with_vocabulary(found, vocabulary) if vocabulary else found
 
 
 def _form(x: np.ndarray, layout: str) -> tuple[str | None, int]:

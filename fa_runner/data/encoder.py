@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
+from os.path import isfile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from fa_runner.data.tables.columns import encode_cells
 from fa_runner.data.tables.numbers import Notation, gaps, read_numbers
 from fa_runner.data.tables.read import column_named, lacks_header, read_table, tidied
 from fa_runner.data.texts import tokens_of
+from fa_runner.data.tokens import Tokenizer, padded
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError
 
@@ -34,6 +36,8 @@ class Encoder:
     def __call__(self, raw: Any) -> Tensor:
         if "characters" in self.encoding:
             return self._text([raw] if isinstance(raw, str) else list(raw))
+        if "tokenizer" in self.encoding:
+            return self._tokens(raw)
         if "columns" in self.encoding:
             return self._table(raw)
         raw = [raw] if isinstance(raw, _PICTURE) else raw
@@ -48,8 +52,19 @@ class Encoder:
         characters = self.encoding["characters"]
         return torch.stack([tokens_of(text, characters, "The text") for text in texts])
 
-    def _table(self, raw: Any) -> Tensor:
-        columns = self.encoding["columns"]
+    def _tokens(self, raw: Any) -> Tensor:
+        tokenizer, name = Tokenizer(self.encoding["tokenizer"]), self.encoding.get("text_column")
+        texts = [raw] if isinstance(raw, str) else raw
+        if name is None:
+            return padded([tokenizer.running_text(text) for text in texts])
+        is_table = isinstance(raw, PathLike | Mapping | pd.DataFrame)
+        is_table |= isinstance(raw, str) and isfile(raw)  # noqa: PTH113, since Path fails on a long text
+        if is_table or any(isinstance(row, Mapping) for row in texts):
+            texts = self._columns(raw, [{"name": name, "categories": []}])[name]
+        cells = tidied(pd.Series(list(texts), dtype=object)).tolist()
+        return tokenizer.samples(cells, self.dataset["context"])[0]
+
+    def _columns(self, raw: Any, columns: list[dict[str, Any]]) -> dict[str, pd.Series]:
         if isinstance(raw, str | PathLike):
             header = None if lacks_header(self.dataset["header"]) else "auto"
             how = header, self.dataset["encoding"], self.dataset.get("sheet")
@@ -57,10 +72,14 @@ class Encoder:
         if isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values()):
             raw = [raw]
         given = pd.DataFrame(raw).rename(columns=str).reset_index(drop=True)
-        rows = {
+        return {
             column["name"]: _cells(given[column_named(list(given), column["name"], "Rows")], column)
             for column in columns
         }
+
+    def _table(self, raw: Any) -> Tensor:
+        columns = self.encoding["columns"]
+        rows = self._columns(raw, columns)
         notation = Notation(*map(self.encoding.get, ("decimal", "day_first", "missing")))
         written = {name: cells for name, cells in rows.items() if cells.dtype.kind != "f"}
         for name, cells in rows.items():

@@ -24,7 +24,7 @@ from fa_runner.data.holdout import FEW_NUMBERS, row_digests
 from fa_runner.errors import SetupError, first_line
 
 Pair = tuple[Tensor, Tensor]
-IGNORED = -100  # the label of a position that does not count, as in PyTorch's losses
+IGNORED = -100  # the label of a position that does not count, and the token of padding
 
 
 @dataclass(eq=False)
@@ -141,6 +141,7 @@ class Source:
     val: Samples | None = None
     notes: list[str] = field(default_factory=list)  # how the files were taken, for the user
     vocabulary: int | None = None  # how many tokens there are, if the inputs are tokens
+    padded: bool = False  # some rows of tokens end in IGNORED
     target_shape: tuple[int, ...] = ()  # of a regression target, which is stored as one row
     per_position: bool = False  # each step of a sequence has a target
     encoding: dict[str, Any] | None = None  # plain values that turn raw data into inputs

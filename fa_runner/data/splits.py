@@ -44,9 +44,11 @@ class Split:
         together = 1
         if isinstance(self.samples, InMemory):
             # For a small batch the calls cost more than the work, so several share them.
-            together = max(
-                1, _PREPARED_NUMBERS // (len(positions[0]) * self.samples.inputs[0].numel())
+            stretched = (
+                3 * math.prod(self.scaling.size) if self.scaling and self.scaling.size else 0
             )
+            numbers = max(stretched, self.samples.inputs[0].numel())
+            together = max(1, _PREPARED_NUMBERS // (len(positions[0]) * numbers))
         starts = range(0, len(positions), together)
         rows = [self.rows[torch.cat(list(positions[at : at + together]))] for at in starts]
         for at, (inputs, targets) in zip(starts, self.samples.read(rows), strict=True):
@@ -96,7 +98,9 @@ class Data:
         *,
         standardize: bool | Literal["inputs"] = True,
         whiten_patches: int = 0,
+        pixels: Mapping[str, Any] | None = None,
     ) -> None:
+        """`pixels` has the `size` that images are to have, and perhaps their `mean` and `std`."""
         if holdout.group not in (AUTOMATIC, INDEPENDENT) and not (source.groups or source.split):
             raise SetupError("This data has no groups, so dataset.group must be auto or none.")
         self._source = source = _subset(source, holdout)
@@ -112,6 +116,13 @@ class Data:
         self.vocabulary, self.encoding = source.vocabulary, dict(source.encoding or {})
         is_scaled = self.vocabulary or "columns" in self.encoding
         self.scaling = transforms.Scaling.fit(inputs, bool(standardize) and not is_scaled)
+        if pixels and inputs.ndim == 4:
+            if "mean" in pixels and standardize:
+                self.scaling = transforms.Scaling.as_published(
+                    inputs, pixels["mean"], pixels["std"]
+                )
+            self.scaling = replace(self.scaling, size=tuple(pixels["size"]))
+            self.encoding["stored_shape"] = (inputs.shape[3], *inputs.shape[1:3])
         if whiten_patches:
             some = self.scaling(inputs[:: math.ceil(inputs.numel() / transforms.SAMPLED_NUMBERS)])
             self.scaling = replace(
@@ -120,7 +131,8 @@ class Data:
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
         self.target_shape = source.target_shape or tuple(targets.shape[1:])
-        self.per_position = source.per_position
+        self.per_position, self.padded = source.per_position, source.padded
+        self.is_running_text = self.per_position and bool(source.split)
         amounts = self.target_shape[-1:] if self.per_position else targets.shape[1:]
         self.outputs = len(self.classes) if self.classes else amounts[0]
         self.task = _task(targets, self.classes)
@@ -134,7 +146,7 @@ class Data:
     @property
     def notes(self) -> list[str]:
         """What was found in the files, and what was left out."""
-        if not self.classes or "characters" in self.encoding:
+        if not self.classes or self.is_running_text:
             return self._notes
         kind = "labels" if self.task == "multilabel" else "classes"
         each = " at each position" if self.task == "positions" else ""
@@ -166,7 +178,7 @@ class Data:
 
     def training_digests(self, seed: int) -> Tensor | None:
         """A digest of each training sample. None for a text, whose windows cannot be compared."""
-        if "characters" in self.encoding:
+        if self.is_running_text:
             return None
         return self._source.train.digests[self._rows_for(seed)["train"]]
 

@@ -1,4 +1,4 @@
-"""A text file, in which each character is the target of the one before it."""
+"""A text file, in which each character or token is the target of the one before it."""
 
 import hashlib
 import io
@@ -20,14 +20,16 @@ from torch.nn import functional as F
 
 from fa_runner.data.holdout import Holdout
 from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_readable, require_room
+from fa_runner.data.tokens import Tokenizer
 from fa_runner.errors import SetupError, first_line, listing
 
-_BYTES_PER_CHARACTER = 32
+_BYTES_PER_CHARACTER, _WITH_TOKENIZER = 32, 200
 
 
 def text(
     path: str,
     *,
+    tokenizer: str | None = None,
     context: int = 64,
     encoding: str = "auto",
     holdout: Holdout = Holdout(),  # noqa: B008
@@ -36,34 +38,50 @@ def text(
 ) -> Source:
     """Training, validation and test are three stretches of the text, in that order.
 
-    `fitted` is the encoding of an earlier run, whose numbering of the characters is kept.
+    `fitted` is the encoding of an earlier run, whose characters or tokenizer are kept.
     """
-    content, notes = read_text(path, encoding, _BYTES_PER_CHARACTER, max_bytes)
-    if holdout.subset:  # it counts windows
-        in_characters = replace(holdout, subset=holdout.subset * context + 1)
-        content = content[: in_characters.kept_sizes({"train": len(content) or 1})["train"]]
-    characters = (fitted or {}).get("characters") or "".join(sorted(set(content)))
-    if len(characters) < 2:
-        raise SetupError(f"{path} has fewer than two different characters.")
-    sizes = holdout.sizes(len(content), "characters")
+    growth = _WITH_TOKENIZER if tokenizer else _BYTES_PER_CHARACTER
+    content, notes = read_text(path, encoding, growth, max_bytes)
+    if tokenizer:
+        own = Tokenizer.of(tokenizer, fitted)
+        tokens, names = _subset(own.running_text(content), holdout, context), own.names
+        unit, kept = "tokens", {"tokenizer": own.definition}
+        digest = own.digest_with(tokens.numpy().tobytes())
+    else:
+        content = _subset(content, holdout, context)
+        characters = (fitted or {}).get("characters") or "".join(sorted(set(content)))
+        if len(characters) < 2:
+            raise SetupError(f"{path} has fewer than two different characters.")
+        tokens, names = tokens_of(content, characters, path), list(characters)
+        unit, kept = "characters", {"characters": characters}
+        digest = hashlib.sha256(content.encode()).digest()
+    sizes = holdout.sizes(len(tokens), unit)
     if sizes["train"] <= context or min(sizes.values()) < 2:
         raise SetupError(
-            f"{path} has {len(content)} characters, too few for three splits and "
+            f"{path} has {len(tokens)} {unit}, too few for three splits and "
             f"dataset.context={context}. Use a longer text or a shorter context."
         )
-    stretches = tokens_of(content, characters, path).split(list(sizes.values()))
+    stretches = tokens.split(list(sizes.values()))
     found = ", ".join(f"{split} {size:,}" for split, size in sizes.items())
     return gather(
         {split: _windows(part, context) for split, part in zip(sizes, stretches, strict=True)},
-        list(characters),
+        names,
         path,
-        notes=[*notes, f"Characters, of {len(characters)} kinds: {found}"],
-        vocabulary=len(characters),
+        notes=[*notes, f"{unit.capitalize()}, of {len(names):,} kinds: {found}"],
+        vocabulary=len(names),
         per_position=True,
-        encoding={"characters": characters},
-        digest=hashlib.sha256(content.encode()).digest(),
+        encoding=kept,
+        digest=digest,
         split="random",
     )
+
+
+def _subset(text: Any, holdout: Holdout, context: int) -> Any:
+    """Its beginning, if `subset` limits the windows."""
+    if not holdout.subset:
+        return text
+    by_length = replace(holdout, subset=holdout.subset * context + 1)
+    return text[: by_length.kept_sizes({"train": len(text) or 1})["train"]]
 
 
 def tokens_of(content: str, characters: str, where: str) -> Tensor:
@@ -78,7 +96,7 @@ def tokens_of(content: str, characters: str, where: str) -> Tensor:
 
 
 def _windows(tokens: Tensor, context: int) -> InMemory:
-    """Every character but the first is a target once; the last window is padded."""
+    """Every token but the first is a target once; the last window is padded."""
     padding = (0, -(len(tokens) - 1) % context)
     inputs, targets = F.pad(tokens[:-1], padding), F.pad(tokens[1:], padding, value=IGNORED)
     return InMemory(inputs.view(-1, context), targets.view(-1, context))

@@ -21,6 +21,7 @@ from fa_runner.data.holdout import AUTOMATIC, FEW_NUMBERS, INDEPENDENT, Holdout
 from fa_runner.data.images.decode import is_deep, normalised_pixels
 from fa_runner.data.source import Source, Streamed, gather
 from fa_runner.data.targets import InputForm, encode_targets, vocabulary_size, with_ignored
+from fa_runner.data.tokens import under_mask
 from fa_runner.data.transforms import has_channels_first
 from fa_runner.errors import SetupError
 from fa_runner.streams import seed_global_streams
@@ -47,7 +48,7 @@ def from_torch(
         split: _scan(dataset, kept[split], f"the {split} set of {title}")
         for split, dataset in steady.items()
     }
-    train, first = scans["train"], _as_tensor(steady["train"][0][0])
+    train, first = scans["train"], _as_tensor(_pair(steady["train"][0])[0])
     if holdout.subset and train.targets.ndim == 1 and train.targets.dtype.kind in "iuU":
         scans = {split: scan.with_targets_of(train) for split, scan in scans.items()}
     tokens = first.ndim == 1 and first.dtype in (torch.int32, torch.int64)
@@ -76,13 +77,15 @@ def from_torch(
         identity = hashlib.sha256(values.numpy().tobytes() + scan.digests.numpy().tobytes())
         return Streamed(adapted, identity.digest(), workers, values, scan.digests, scan.inputs)
 
-    bounds = (scan.bounds for scan in scans.values())
+    padded = tokens and "attention_mask" in _named_parts(given["train"][0])
+    bounds = (s.bounds.clip(0) if padded else s.bounds for s in scans.values())
     return gather(
         {split: streamed(split, dataset) for split, dataset in given.items()},
         targets.classes,
         title,
         notes=targets.notes,
         vocabulary=_vocabulary(bounds, targets.per_position, title) if tokens else None,
+        padded=padded,
         target_shape=targets.shape,
         per_position=targets.per_position,
         groups=_groups(given, scans, holdout.group, title),
@@ -100,9 +103,33 @@ def _splits(built: Any, title: str) -> dict[str, Any]:
     for split, dataset in given.items():
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             raise SetupError(f"The {split} set of {title} must have a length above 0, and items.")
-        if not isinstance(dataset[0], tuple | list) or len(dataset[0]) < 2:
-            raise SetupError(f"The items of the {split} set of {title} must be (input, target).")
+        if any(part is None for part in _pair(dataset[0])):
+            raise SetupError(
+                f"The items of the {split} set of {title} must be (input, target), or mappings "
+                "with input_ids or pixel_values, and labels."
+            )
     return given
+
+
+def _named_parts(item: Any) -> Mapping[str, Any]:
+    """An item under the names that Hugging Face's data sets have."""
+    if isinstance(item, tuple | list) and len(item) > 1:
+        inputs = item[0] if isinstance(item[0], Mapping) else {"input_ids": item[0]}
+        return {**inputs, "labels": item[1]}
+    return item if isinstance(item, Mapping) else {}
+
+
+def _pair(item: Any) -> tuple[Any, Any]:
+    """The input and the target. Either is None if the item lacks it."""
+    parts = _named_parts(item)
+    inputs = parts.get("input_ids", parts.get("pixel_values"))
+    target = parts.get("labels", parts.get("label"))
+    if inputs is not None and "attention_mask" in parts:
+        mask, labels = np.asarray(parts["attention_mask"]), np.asarray(target)
+        inputs = under_mask(np.asarray(inputs), mask, "The data set")
+        if labels.shape == mask.shape and labels.dtype.kind in "iu":
+            target = under_mask(labels, mask, "The data set")
+    return inputs, target
 
 
 def _changes(dataset: Any, part: int | None = None, seeds: tuple[int, int] = (0, 1)) -> bool:
@@ -110,7 +137,7 @@ def _changes(dataset: Any, part: int | None = None, seeds: tuple[int, int] = (0,
     readings = []
     for seed in seeds:
         seed_global_streams(seed, "reading")
-        items = (dataset[step * len(dataset) // _COMPARED] for step in range(_COMPARED))
+        items = (_pair(dataset[step * len(dataset) // _COMPARED]) for step in range(_COMPARED))
         pairs = [(_digest(_as_tensor(item[0])), np.asarray(item[1]).tobytes()) for item in items]
         readings.append(pairs if part is None else [pair[part] for pair in pairs])
     return readings[0] != readings[1]
@@ -184,7 +211,7 @@ def _scan(dataset: Any, rows: Tensor, name: str) -> _Scan:
     seed_global_streams(0, "reading")
     targets, digests, small, bounds, shape = [], [], [], [], None
     for row in rows.tolist():
-        item = dataset[row]
+        item = _pair(dataset[row])
         inputs = _checked(_as_tensor(item[0]), shape, row, name)
         shape = inputs.shape
         targets.append(np.asarray(item[1]))
@@ -275,7 +302,7 @@ class _Adapted:
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         row = self._rows[index]
-        item = self._dataset[row]
+        item = _pair(self._dataset[row])
         inputs = _checked(_as_tensor(item[0]), self._shape, row, self._name)
         self._shape = inputs.shape
         if self._targets is None:

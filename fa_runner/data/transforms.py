@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -52,17 +52,14 @@ class Scaling:
     factor: Tensor
     offset: Tensor
     whitening: Tensor | None = None  # a filter for the scaled images
+    size: tuple[int, int] | None = None  # to which they are stretched
 
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Scaling":
-        return cls(saved["input_factor"], saved["input_offset"], saved["input_whitening"])
+        return cls(*(saved[f"input_{field.name}"] for field in fields(cls)))
 
-    def for_checkpoint(self) -> dict[str, Tensor | None]:
-        return {
-            "input_factor": self.factor,
-            "input_offset": self.offset,
-            "input_whitening": self.whitening,
-        }
+    def for_checkpoint(self) -> dict[str, Any]:
+        return {f"input_{name}": value for name, value in vars(self).items()}
 
     @classmethod
     def fit(cls, sample: Tensor, standardize: bool) -> "Scaling":
@@ -70,6 +67,21 @@ class Scaling:
         if not standardize:
             return cls(torch.tensor([unit]), torch.zeros(1))
         return cls.of(*moments(sample, constant=1 / unit))
+
+    @classmethod
+    def as_published(cls, sample: Tensor, mean: list[float], deviation: list[float]) -> "Scaling":
+        """For weights that were trained with this mean and deviation of pixels from 0 to 1."""
+        if sample.shape[-1] not in (1, len(mean)):
+            raise SetupError(f"The weights are for {len(mean)} channels, not {sample.shape[-1]}.")
+        least, most = map(float, sample.aminmax())
+        # Resizing may have taken floats a little past their range.
+        white = 255 if sample.dtype == torch.uint8 or most > 16 else 1
+        if not (least >= -0.25 * white and most <= 1.25 * white):
+            raise SetupError(
+                f"The weights need pixels from 0 to 1 or to 255, and these go from {least:.3g} to "
+                f"{most:.3g}. If you have scaled them for the model, set dataset.standardize=false."
+            )
+        return cls.of(*(white * torch.tensor(it, dtype=torch.float64) for it in (mean, deviation)))
 
     @classmethod
     def of(cls, mean: Tensor, deviation: Tensor) -> "Scaling":
@@ -81,13 +93,16 @@ class Scaling:
 
     def to(self, device: torch.device) -> "Scaling":
         whitening = None if self.whitening is None else self.whitening.to(device)
-        return Scaling(self.factor.to(device), self.offset.to(device), whitening)
+        factor, offset = self.factor.to(device), self.offset.to(device)
+        return replace(self, factor=factor, offset=offset, whitening=whitening)
 
     def __call__(self, stored: Tensor) -> Tensor:
         if stored.dtype in (torch.int32, torch.int64):
             return stored  # tokens
         if stored.ndim != 4:
             return torch.addcmul(self.offset, stored.to(self.factor.dtype), self.factor).float()
+        if stored.shape[3] < len(self.factor):  # grey images, for weights that take colour
+            stored = stored.expand(-1, -1, -1, len(self.factor))
         # One long row of factors per image row is far faster than broadcasting three channels.
         repeats = stored.shape[2] * stored.shape[3] // len(self.factor)
         factor, offset = self.factor, self.offset
@@ -95,6 +110,8 @@ class Scaling:
             factor, offset = factor.repeat(repeats), offset.repeat(repeats)
         scaled = torch.addcmul(offset, stored.flatten(2).to(factor.dtype), factor).float()
         images = scaled.view(stored.shape).permute(0, 3, 1, 2)
+        if self.size and images.shape[2:] != self.size:
+            images = F.interpolate(images, self.size, mode="bicubic", antialias=True)
         return images if self.whitening is None else whitened(images, self.whitening)
 
 

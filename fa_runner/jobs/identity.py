@@ -19,11 +19,13 @@ from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
 from fa_runner.jobs.code_digest import code_digests
+from fa_runner.models.published import look_up
 from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.runs import Run, earlier_result
+from fa_runner.training.setup.data import settled
 from fa_runner.training.setup.init_from import StartingPoint
 
 Result = dict[str, Any]
@@ -37,6 +39,7 @@ class Identity:
 
     @classmethod
     def of(cls, settings: Settings, data: Data) -> "Identity":
+        settings, published = settled(settings, data), look_up(settings.plain["model"])
         code, start = code_digests(settings.plain), StartingPoint.of(settings)
         return cls(
             {
@@ -48,6 +51,7 @@ class Identity:
                 },
                 "versions": {"fa-runner": fa_runner.__version__},
                 "code": code,
+                **({"weights": published.digest} if published else {}),
                 "no_effect": keys_without_effect(settings.plain, data),
                 "config": settings.plain,
                 **({"origin": _origin(start, settings, code)} if start else {}),

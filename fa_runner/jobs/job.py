@@ -33,6 +33,7 @@ from fa_runner.store.format import CHECKPOINT, FORMAT, mean_angle
 from fa_runner.store.runs import Run, earlier_result, read_metrics
 from fa_runner.training.loop import Loop, Record
 from fa_runner.training.setup.assembly import Assembly
+from fa_runner.training.setup.data import settled
 
 
 class Job:
@@ -44,7 +45,7 @@ class Job:
         device: torch.device,
         display: Display,
     ) -> None:
-        self._planned, self._settings, self._device = planned, settings, device
+        self._planned, self._settings, self._device = planned, settled(settings, data), device
         self._identity, self._display = Identity.of(settings, data), display
         self._result = blank_result(self._identity, device)
         self._tracker = Tracker(settings.plain["wandb"], Path(settings.output_dir), display.warn)
@@ -131,7 +132,7 @@ class Job:
             self._display.epoch(epoch, loop.parts.task.scoring, angle)
         if loop.finished or self._schedule.is_due(progress.step, ends_epoch=bool(epoch)):
             with self._schedule.saving():
-                saved = self._folder.save_checkpoint(state() | loop.parts.recipe)
+                saved = self._folder.save_checkpoint(state() | loop.parts.recipe, loop.parts.frozen)
             self._result["checkpoint_saved"] = saved and loop.finished
 
     def complete(self, loop: Loop) -> None:

@@ -13,15 +13,19 @@ from torch import Tensor, nn
 from fa_runner.config import instantiate
 from fa_runner.config.settings import checked
 from fa_runner.data.encoder import Encoder
+from fa_runner.data.source import IGNORED
 from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError
 from fa_runner.hooks.attached import OwnPrediction
+from fa_runner.models.calling import logits_in
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup.assembly import attach_rule
 from fa_runner.training.setup.init_from import load_scored_state
-from fa_runner.training.setup.model import build_model, sizes_in
+from fa_runner.training.setup.model import build_model, give_logits
 from fa_runner.training.tasks import TASKS, Task
+
+_NUMBERS_AT_ONCE = 2**20
 
 
 class Predictor(nn.Module):
@@ -31,23 +35,31 @@ class Predictor(nn.Module):
         super().__init__()
         config, encoding = checkpoint["config"], checkpoint["encoding"]
         self.model, self.classes = model, checkpoint["classes"]
-        shape, scaling = tuple(checkpoint["input_shape"]), Scaling.from_checkpoint(checkpoint)
+        shape = tuple(encoding.get("stored_shape") or checkpoint["input_shape"])
+        scaling, self._outputs = Scaling.from_checkpoint(checkpoint), checkpoint["outputs"]
         self.encode = Encoder(config["dataset"], shape, scaling, encoding, checkpoint["vocabulary"])
         self._task = _task_of(checkpoint)
 
     def forward(self, raw: Any) -> Tensor:
-        """The model's own output."""
-        return self.model(self.encode(raw).to(next(self.model.parameters()).device))
+        """The model's logits."""
+        return self._logits(self.encode(raw))
 
     @torch.no_grad()
     def predict(self, raw: Any) -> np.ndarray:
         """Names of classes, a flag for each label, or amounts in the targets' units and shape."""
-        device, task = next(self.model.parameters()).device, self._task
-        batches = self.encode(raw).split(256)
-        found = torch.cat([task.predictions(self.model(b.to(device))).cpu() for b in batches])
+        inputs, task = self.encode(raw), self._task
+        size = max(1, min(256, _NUMBERS_AT_ONCE // max(inputs[0].numel(), self._outputs)))
+        found = torch.cat([task.predictions(self._logits(b)).cpu() for b in inputs.split(size)])
         if found.is_floating_point():
             return task.in_given_units(found).numpy()
-        return found.numpy() if found.dtype == torch.bool else np.array(self.classes)[found.numpy()]
+        if found.dtype == torch.bool:
+            return found.numpy()
+        names = np.array(self.classes)[found.numpy()]
+        return np.where(inputs == IGNORED, "", names) if found.shape == inputs.shape else names
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        output = self.model(inputs.to(next(self.model.parameters()).device))
+        return logits_in(output, self._outputs)
 
 
 @overload
@@ -71,7 +83,7 @@ def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Modu
 
 def trained_model(checkpoint: Mapping[str, Any]) -> nn.Module:
     with global_streams_restored(torch.device("cpu")):
-        model = build_model(checked(checkpoint["config"]), **sizes_in(checkpoint))
+        model = build_model(checked(checkpoint["config"]), checkpoint)
     model.load_state_dict(checkpoint["best_model"])
     return model
 
@@ -79,8 +91,9 @@ def trained_model(checkpoint: Mapping[str, Any]) -> nn.Module:
 def give_own_prediction(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     kind = torch.long if checkpoint["vocabulary"] else None
     example = torch.zeros(3, *checkpoint["input_shape"], dtype=kind)
+    give_logits(model, settings := checked(checkpoint["config"]), checkpoint["outputs"])
     with global_streams_restored(example.device):
-        rule = attach_rule(checked(checkpoint["config"]), model, example, _task_of(checkpoint))
+        rule = attach_rule(settings, model, example, _task_of(checkpoint))
     prediction = OwnPrediction(rule)
     try:
         load_scored_state(rule, checkpoint)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fa_runner.jobs.identity import Identity, notes_on
 from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
 from fa_runner.jobs.tracking import require_usable
 from fa_runner.ranks import world_size
-from fa_runner.store.runs import earlier_result
+from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.step import smallest_batch
@@ -41,6 +42,11 @@ class Preflight:
         require_usable(jobs[0].config["wandb"], several=several)
         refusals: list[tuple[str, SetupError]] = []
         identified = [self._without_refused_limits(job, refusals) for job in jobs]
+        if {"token", "character"} <= {Run(Path(), i.facts).text_unit for _, i in identified}:
+            raise SetupError(
+                "Perplexity per token cannot be compared with perplexity per character. Give all "
+                "models one dataset.tokenizer, or run them in separate sweeps."
+            )
         self.about_options = notes_on([(job, i.facts["no_effect"]) for job, i in identified])
         for limit, refusal in refusals:
             if not any(job.config["mode"][limit] for job, _ in identified):

@@ -24,6 +24,7 @@ from fa_runner.errors import SetupError
 from fa_runner.graph.ports import hook_port
 from fa_runner.hooks.attach import attach
 from fa_runner.jobs.load_model import give_own_prediction, trained_model
+from fa_runner.models.sequences import at_last
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.tap_rule import Pooled, Site, TapRule
 from fa_runner.store.folder import read_checkpoint
@@ -31,6 +32,8 @@ from fa_runner.store.runs import Run
 from fa_runner.streams import seed_global_streams, stream
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.memory import measure_activations
+from fa_runner.training.setup.model import give_logits
+from fa_runner.training.tasks import LARGE_VOCABULARY
 
 TRAIN_ROWS, TEST_ROWS, WIDTH = 10_000, 5_000, 1024
 _TAPS_AT_ONCE, _BATCH_BYTES = 8, 2**26
@@ -136,6 +139,10 @@ class _Network:
         checkpoint = read_checkpoint(run.folder)
         config = checkpoint["config"] | {"init_from": None, "epochs": 1}
         settings = checked(config | ({"data_dir": data_dir} if data_dir else {}))
+        if checkpoint["task"] == "positions" and checkpoint["outputs"] >= LARGE_VOCABULARY:
+            raise SetupError(
+                f"A probe has too few rows to learn {checkpoint['outputs']:,} classes."
+            )
         data = load_data(settings, checkpoint)
         if data.fingerprint != checkpoint["fingerprint"]:
             raise SetupError("The data has changed since the run.")
@@ -150,6 +157,8 @@ class _Network:
             trained_model(checkpoint),
             self._splits.train.head(4 if data.input_shape[0] == 3 else 3)[0],
         )
+        give_logits(self._model, settings, data.outputs)
+        self._padded = data.padded
         mode = (tapped_as or run).result["config"]["mode"]
         placing = {key: mode[key] for key in ("taps", "tap_position", "output", "backprop")}
         self._rule = attach(self._model, _OnlyTaps, example=example, inner="BP", **placing)
@@ -184,10 +193,11 @@ class _Network:
             for inputs, targets in self._batches(getattr(self._splits, split_name), most):
                 seen.clear()
                 self._model(inputs)
+                real = inputs != IGNORED if self._padded else None
                 for tap in taps:
                     visits = seen[tap.name]
                     activity = torch.stack(visits, 1) if tap.over_time else visits[-1]
-                    self._add(found[tap.name], tap, activity, targets)
+                    self._add(found[tap.name], tap, activity, targets, real)
         return found
 
     def _batches(self, split: Split, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -197,7 +207,9 @@ class _Network:
         order = torch.randperm(len(split), generator=stream(0, "probes"))
         return split.batches(order[: max(2, rows // positions)].split(self._batch_size))
 
-    def _add(self, features: Features, tap: Tap, activity: Tensor, targets: Tensor) -> None:
+    def _add(
+        self, features: Features, tap: Tap, activity: Tensor, targets: Tensor, real: Tensor | None
+    ) -> None:
         if tap.sequence:
             activity = activity.movedim(tap.batch_axis, 0).flatten(1, -2)
             units = activity.flatten(0, 1)
@@ -208,7 +220,11 @@ class _Network:
             if not targets.is_floating_point():
                 rows, targets = rows[targets != IGNORED], targets[targets != IGNORED]
         elif tap.sequence:  # a recurrent net is read at its last position, and others by their mean
-            rows = torch.cat([activity.mean(1), activity[:, -1]], 1)
+            if real is None:
+                rows = torch.cat([activity.mean(1), activity[:, -1]], 1)
+            else:
+                mean = (activity * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+                rows, units = torch.cat([mean, at_last(activity, real)], 1), activity[real]
         else:
             rows = Pooled(Site(tap.name, tap.units, 0), WIDTH)(activity)
         features.parts.append((rows[:, :: math.ceil(rows.shape[1] / (4 * WIDTH))].clone(), targets))

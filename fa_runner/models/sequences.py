@@ -25,6 +25,13 @@ def as_steps(inputs: Tensor) -> Tensor:
     return inputs.movedim(1, -1).flatten(2) if inputs.ndim == 4 else inputs
 
 
+def at_last(states: Tensor, mask: Tensor | None) -> Tensor:
+    """Padding comes after the real positions, so a causal model's state there has not seen it."""
+    if mask is None:
+        return states[:, -1]
+    return states[torch.arange(len(mask), device=mask.device), mask.sum(1) - 1]
+
+
 class Embedding(nn.Module):
     def __init__(self, content: nn.Module, steps: int, width: int) -> None:
         super().__init__()
@@ -91,9 +98,9 @@ class CausalTransformer(nn.Module):
         self.embed, self.blocks, self.norm, self.fc = embed, nn.Sequential(*blocks), norm, fc
         self.per_position = each
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         states = self.norm(self.blocks(self.embed(as_steps(inputs))))
-        return self.fc(states if self.per_position else states[:, -1])
+        return self.fc(states if self.per_position else at_last(states, attention_mask))
 
 
 def transformer(
@@ -206,10 +213,10 @@ class Recurrent(nn.Module):
         self.add_module(kind, nn.Sequential(*map(layer, widths)))
         self.fc = nn.Linear(width, outputs)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         steps = as_steps(inputs) if self.embed is None else self.embed(inputs)
         states = getattr(self, self.kind)(steps)
-        return self.fc(states if self.per_position else states[:, -1])
+        return self.fc(states if self.per_position else at_last(states, attention_mask))
 
 
 def lstm(

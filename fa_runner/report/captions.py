@@ -1,6 +1,7 @@
 """The words under a table."""
 
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Group, Row, extremes, grouped, varies
@@ -28,7 +29,11 @@ def caption(comparison: Comparison) -> str:
     text += "Mean ± sample deviation over n seeds; angles to backprop are means over hidden layers."
     if any(group.cost for group in groups):
         text += f" MFLOP and activations are for one sample. {COUNTED}"
-    return one_line(" ".join(filter(None, [text, origins(comparison), tuning(comparison)])))
+    return one_line(
+        " ".join(
+            filter(None, [text, origins(comparison), projections(comparison), tuning(comparison)])
+        )
+    )
 
 
 def differences(comparison: Comparison, shown: Sequence[str]) -> str:
@@ -42,7 +47,8 @@ def differences(comparison: Comparison, shown: Sequence[str]) -> str:
         is_own = owner in GROUPS and not any(
             varies(key, [g for g in t if g in having]) for t in tasks
         )
-        if key in (*shown, "lr", "init_digest") or key.endswith(("_target_", "_split_")) or is_own:
+        said_elsewhere = (*shown, "lr", "init_digest", "mode.error_at")
+        if key in said_elsewhere or key.endswith(("_target_", "_split_", "_weights_")) or is_own:
             continue
         if any(varies(key, task) for task in tasks):
             name = "Optimizer" if key == "optimizer.name" else title(key)
@@ -97,7 +103,7 @@ def _alike_in(keys: list[str], groups: list[Group]) -> list[list[Group]]:
 
 
 def origins(comparison: Comparison) -> str:
-    """Which rows owe their weights to another run."""
+    """Which rows owe their weights to another run, or to their publisher."""
     sentences = []
     for alike in grouped((row.group for row in comparison.rows), _origin):
         if origin := _origin(alike[0]):
@@ -107,10 +113,25 @@ def origins(comparison: Comparison) -> str:
     return " ".join(sentences)
 
 
+def projections(comparison: Comparison) -> str:
+    """Which rows use the output layer's transposed weights, against their rule's definition."""
+    rows = (row.group for row in comparison.rows)
+    names = [named(comparison, g) for g in rows if g.settings.get("mode.error_at") == "features"]
+    return bool(names) * (
+        f"Under {', '.join(dict.fromkeys(names))} the output layer backpropagates, and the "
+        "gradient at its input is projected (error_at=features)."
+    )
+
+
 def _origin(group: Group) -> str:
     result = group.runs[0].result
     if not result["config"].get("init_from"):
-        return ""
+        model = result["config"]["model"]
+        if "weights" not in result or not (model.get("pretrained") or model.get("weights")):
+            return ""
+        return (
+            f"starts from the weights of {PurePath(model['arch']).name} ({result['weights'][:6]})"
+        )
     run = "another run"
     if origin := result.get("origin"):
         run = f"epoch {origin['epoch']} of another run, under {origin['mode']}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fa_runner.errors import SetupError, suggestion
+from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.report.rows import (
     CHOICES,
     Group,
@@ -52,7 +52,8 @@ class Comparison:
 
 
 def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> Comparison:
-    groups = group_runs(without_mended(found.runs))
+    runs, left_out = _in_one_unit(without_mended(found.runs))
+    groups = group_runs(runs)
     keys = list(dict.fromkeys(key for group in groups for key in group.settings))
     tunable = {key for key in keys if _is_tuned(key, tune)}
     rows, untunable = choose_rows(groups, tunable, found.searches)
@@ -73,7 +74,7 @@ def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> C
     leading = [key for key in columns if key in ("mode.name", *comparison.naming)]
     rows.sort(key=lambda row: [order(k, row.group.settings.get(k)) for k in (*leading, *columns)])
     comparison.unfinished = _unfinished(rows)
-    notes = [*found.warnings, *untunable, *about_code(groups)]
+    notes = [*found.warnings, *left_out, *untunable, *about_code(groups)]
     notes += _add_differences(comparison)
     for row in rows:
         label = comparison.label(row.group)
@@ -85,6 +86,19 @@ def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> C
             notes.append(f"{label}: its seeds ran on different versions of PyTorch.")
     comparison.warnings = list(dict.fromkeys(notes))
     return comparison
+
+
+def _in_one_unit(runs: list[Run]) -> tuple[list[Run], list[str]]:
+    """Perplexities per token and per character never share a table. The latest run decides."""
+    texts = [run for run in runs if run.text_unit]
+    unit = max(texts, key=_ended).text_unit if texts else None
+    if not (others := [run for run in texts if run.text_unit != unit]):
+        return runs, []
+    note = (
+        f"Runs with a perplexity per {others[0].text_unit} are left out, since those here are per "
+        f"{unit}. Give their folders to fa-report alone: {listing(str(r.folder) for r in others)}."
+    )
+    return [run for run in runs if run.text_unit in (None, unit)], [note]
 
 
 def _own_warnings(group: Group) -> list[str]:
@@ -117,6 +131,10 @@ def _follows_names(key: str, groups: Sequence[Group]) -> bool:
     if option == "_split_":
         return follows(
             ["data", "val_fraction", "dataset.test_fraction", "dataset.group"], key, groups
+        )
+    if option == "_weights_":
+        return follows(
+            ["model.name", "model.arch", "model.pretrained", "model.weights"], key, groups
         )
     if option == "_code_":
         return follows([f"{owner}.name", f"{owner}._target_"], key, groups)

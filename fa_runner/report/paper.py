@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.report.captions import COUNTED, counted, differences, edges, origins, rates, tuning
+from fa_runner.report.captions import (
+    COUNTED,
+    counted,
+    differences,
+    edges,
+    origins,
+    projections,
+    rates,
+    tuning,
+)
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Group, Row, Spread, follows, grouped
 from fa_runner.report.tables import ANGLES, NONE, metrics_of
@@ -200,6 +209,8 @@ def _named(group: Group, key: str, alone: bool = True) -> str:
     text = group.shown(key)
     if key == "dataset.name" and (path := group.runs[0].result["config"]["dataset"].get("path")):
         return PurePath(path).stem if text in _READERS else text
+    if key == "model.name" and "model._weights_" in group.settings:
+        return PurePath(group.settings["model.arch"]).name
     if key.endswith(".name"):
         return display_name(key, text)
     if key == "data":
@@ -262,7 +273,7 @@ def _caption(
         text += " † Not every seed was run or finished."
     chosen = tuning(comparison)
     chosen = f"Learning rate{chosen[2:]}" if chosen.startswith(("lr ", "lr,")) else chosen
-    settings = differences(comparison, shown), rates(comparison, shown)
+    settings = projections(comparison), differences(comparison, shown), rates(comparison, shown)
     return typeset(
         " ".join(filter(None, [text, origins(comparison), *settings, chosen, edges(comparison)]))
     )

@@ -92,7 +92,7 @@ class Group:
         if key == "data":
             return f"{self.runs[0].result['data']['source']} ({self.settings[key][:6]})"
         value = self.settings.get(key, "")
-        if key.endswith(("._code_", "._split_")):
+        if key.endswith(("._code_", "._split_", "._weights_")):
             return value if value == "unknown" else value[:6]
         if value is None or isinstance(value, bool):
             return {None: "null", True: "true", False: "false"}[value]

@@ -45,6 +45,8 @@ class MeZO(PassRule):
                     is_last = sample == self.samples - 1 and epsilon < 0
                     trace = network.run(x) if is_last else network.observe(x)
                     losses.append(network.loss(trace))
+                    output = trace.output if is_last else None
+                    del trace  # or the next pass would hold these logits beside its own
         finally:
             for w in weights:
                 w.copy_(kept.pop(w))
@@ -52,4 +54,4 @@ class MeZO(PassRule):
             slope = (up - down) / (2 * self.epsilon * self.samples)
             for w, z in directions(start):
                 network.add_gradient(w, z.mul_(slope))
-        return trace.output, torch.stack(losses).mean()
+        return output, torch.stack(losses).mean()

@@ -5,7 +5,7 @@ import io
 import os
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,11 @@ from filelock import FileLock, Timeout
 from fa_runner.errors import SetupError, first_line
 from fa_runner.files import replacing, write_text
 from fa_runner.store import format as run_format
-from fa_runner.store.format import CHECKPOINT, CONFIG, METRICS, RESULT, strict_json
+from fa_runner.store.format import CHECKPOINT, CONFIG, FROZEN, METRICS, RESULT, strict_json
 from fa_runner.store.migrate import migrated_checkpoint
 from fa_runner.store.runs import earlier_result, read_metrics
+
+_MODELS = ("model", "best_model")
 
 
 class Damaged(ValueError):
@@ -33,6 +35,20 @@ def serialised(state: Mapping[str, Any]) -> memoryview:
 
 
 def load_verified(path: Path) -> dict[str, Any]:
+    """A checkpoint, with any weights that stand in the file beside it."""
+    checkpoint = migrated_checkpoint(_verified(path), earlier_result(path.parent) or {})
+    if names := checkpoint.get("frozen"):
+        try:
+            weights = _verified(path.with_name(FROZEN))["weights"]
+        except (Damaged, FileNotFoundError):
+            weights = {}
+        if set(weights) != set(names):
+            raise Damaged(f"it needs the {FROZEN} of its run, which is missing or damaged")
+        checkpoint |= {key: checkpoint[key] | weights for key in _MODELS}
+    return checkpoint
+
+
+def _verified(path: Path) -> dict[str, Any]:
     """The file is a zip archive, whose checksums torch writes and never reads."""
     with path.open("rb") as file:
         try:
@@ -49,7 +65,7 @@ def load_verified(path: Path) -> dict[str, Any]:
             *(zipfile.BadZipFile, pickle.UnpicklingError),
         ) as error:
             raise Damaged(first_line(error)[:80]) from None
-    return migrated_checkpoint(checkpoint, earlier_result(path.parent) or {})
+    return checkpoint
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
@@ -82,6 +98,7 @@ class RunFolder:
         self.path, self._warn, self._writer = path, warn, writer
         self._reserve = path / ".reserve"
         self._warned: set[str] = set()
+        self._has_frozen = False
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -113,7 +130,9 @@ class RunFolder:
     def load_checkpoint(self) -> dict[str, Any] | None:
         path = self.path / CHECKPOINT
         try:
-            return load_verified(path) if path.exists() else None
+            checkpoint = load_verified(path) if path.exists() else None
+            self._has_frozen = bool(checkpoint and checkpoint.get("frozen"))
+            return checkpoint
         except Damaged as error:
             self._warn(f"{path} is damaged ({error}), so this run starts again.")
             return None
@@ -131,15 +150,16 @@ class RunFolder:
             with self._optional(METRICS), (self.path / METRICS).open("a") as file:
                 file.write(strict_json(record))
 
-    def save_checkpoint(self, state: Mapping[str, Any]) -> bool:
-        """Whether it is on the disk."""
-        if self._writer:
-            content, path = serialised(state), self.path / CHECKPOINT
-            with self._optional(CHECKPOINT):
-                with replacing(path) as file:
-                    file.write(content)
-                return True
-        return False
+    def save_checkpoint(self, state: Mapping[str, Any], frozen: Sequence[str] = ()) -> bool:
+        """Whether it is on the disk. The `frozen` weights are written once, beside it."""
+        if not self._writer:
+            return False
+        if frozen:
+            weights = {name: state["model"][name] for name in frozen}
+            self._has_frozen = self._has_frozen or self._save(FROZEN, {"weights": weights})
+            rest = {m: {k: v for k, v in state[m].items() if k not in weights} for m in _MODELS}
+            state = {**state, **rest, "frozen": list(frozen)}
+        return (self._has_frozen or not frozen) and self._save(CHECKPOINT, state)
 
     def finish(self, result: Mapping[str, Any]) -> None:
         if self._writer:
@@ -151,6 +171,14 @@ class RunFolder:
                     f"Cannot write {self.path / RESULT}: {error.strerror}. Its content:\n"
                     + strict_json(result)
                 )
+
+    def _save(self, name: str, state: Mapping[str, Any]) -> bool:
+        content = serialised(state)
+        with self._optional(name):
+            with replacing(self.path / name) as file:
+                file.write(content)
+            return True
+        return False
 
     @contextlib.contextmanager
     def _optional(self, name: str) -> Iterator[None]:

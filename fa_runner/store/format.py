@@ -13,7 +13,7 @@ from fa_runner.errors import SetupError
 
 FORMAT = 2
 CONFIG, METRICS, RESULT, CHECKPOINT = "config.yaml", "metrics.jsonl", "result.json", "checkpoint.pt"
-PROBES = "probes.json"
+FROZEN, PROBES = "frozen.pt", "probes.json"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
 STATUSES = ("finished", "diverged", "failed", "interrupted")
 # In the order of a table's rows: backprop, its relatives, the other families, and the control.
@@ -61,6 +61,7 @@ def run_name(result: Mapping[str, Any]) -> str:
     """Equal for runs that compute and measure the same: its settings, data, code and version."""
     config, data = result["config"], result["data"]
     identity = [settings_of(config), data["fingerprint"], data["split"], result["code"]]
+    identity += [result["weights"]] if result.get("weights") else []
     text = json.dumps([*identity, version_of(result)], sort_keys=True)
     names = (
         re.sub(r"[^\w.]+", "_", config[group]["name"])[:40]
@@ -120,6 +121,7 @@ LOSS = Metric("loss", higher_is_better=False)
 ACCURACY = Metric("accuracy", higher_is_better=True, unit="%", digits=".2f")
 F1 = Metric("f1", higher_is_better=True, unit="%", digits=".2f")
 PERPLEXITY = Metric("perplexity", higher_is_better=False, digits=".4g")
+PER_TOKEN = "per token"  # the unit of a perplexity under a tokenizer
 R2 = Metric("r2", higher_is_better=True, digits=".3f")
 
 

@@ -40,7 +40,10 @@ _ADDED_TO_TARGET: dict[str, Record] = {
         "depth": None,
     },
     "training.muon.Muon": {"conv_only": False, "betas": [0.9, 0.999], "eps": 1e-8},
-    "data.npz": {"splits": None, "ignore_label": None},
+    "data.npz": {"splits": None, "ignore_label": None, "vocabulary": None},
+    "data.csv": {"text_column": None, "tokenizer": None, "context": 128},
+    "data.text": {"tokenizer": None},
+    "models.torchvision_model": {"pretrained": False},
     "data.folder": {"splits": None},
 }
 
@@ -86,7 +89,9 @@ def migrated_checkpoint(checkpoint: Record, result: Record) -> Record:
         **dict.fromkeys(["vocabulary", "input_whitening", "stored_as", "trained_on", "origin"]),
         "task": "classification" if checkpoint["classes"] else "regression",
         "target_shape": () if checkpoint["classes"] else (outputs,),
+        **dict.fromkeys(["input_size", "blueprint"]),
         "per_position": False,
+        "padded": False,
         "fingerprint": result.get("data", {}).get("fingerprint"),
         "leaks": [],
     }

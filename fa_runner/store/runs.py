@@ -154,6 +154,8 @@ class Run:
         settings["version"] = run_format.version_of(self.result)
         settings |= {"data": data["fingerprint"], "dataset._split_": data["split"]}
         settings |= {f"{g}._code_": digest for g, digest in self.result["code"].items()}
+        if weights := self.result.get("weights"):
+            settings["model._weights_"] = weights
         # A rule that was put in the place of one of ours must not appear under that one's name.
         target, ours = settings.get("mode._target_"), _BUILT_IN_MODES.get(settings["mode.name"])
         if target and ours and target.rpartition(".")[2].lower() != ours:
@@ -190,6 +192,16 @@ class Run:
             return json.loads((self.folder / run_format.PROBES).read_bytes())
         except (OSError, ValueError):
             return {}
+
+    @property
+    def text_unit(self) -> str | None:
+        """What a running text's perplexity is for."""
+        if self.result["config"]["dataset"].get("_target_") != "fa_runner.data.text":
+            return None
+        has_tokenizer = (
+            self.result["config"]["dataset"].get("tokenizer") or "weights" in self.result
+        )
+        return "token" if has_tokenizer else "character"
 
     def score(self, split: str) -> float | None:
         return self.result.get(f"{split}_{self.scoring.score.name}")

@@ -39,6 +39,7 @@ class FrozenFeatures:
         splits = {name: split for name, split in vars(parts.splits).items() if split}
         if (
             parts.augmentation
+            or parts.task.padded
             or (parts.rule.owns_pass and not parts.rule.is_shallow)
             or parts.rule.limits_weights
             or parts.rule.flow.interception.enclosures
@@ -103,7 +104,10 @@ class FrozenFeatures:
         before = [(table, dict(table)) for table in map(buffers, self._model.modules())]
         try:
             with self._parts.rule.observing():  # which puts the buffers back at its end
-                first, rest = self._cutter().cut(others, [port])
+                first, *later = self._cutter().cut(others, [port])
+                if not later:  # the module gives a structure, in which no hook can stand
+                    return False
+                (rest,) = later
                 pairs: Any = ((id(now), now[k], t) for now, old in before for k, t in old.items())
                 moved = {key for key, a, b in pairs if b is not None and not a.equal(b)}
             self._model.eval()

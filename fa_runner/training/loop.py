@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fa_runner.config.instantiate import impure_code
@@ -110,7 +111,8 @@ class Loop:
         weights: list[Tensor] = [p for p in parts.model.parameters() if p.requires_grad]
         for inputs, targets, indices, *_ in self.examples():
             with parts.rule.probing(weights), parts.autocast():
-                parts.rule.backward(parts.task.loss, parts.arguments(inputs), targets, indices)
+                x, mask = parts.arguments(inputs), parts.task.mask(inputs, targets)
+                parts.rule.backward(parts.task.loss, x, targets, indices, mask=mask)
         with global_streams_restored(parts.device):
             for split in filter(None, (splits.val, splits.test)):
                 self.measures.evaluate(split, "rehearsal")
@@ -246,13 +248,25 @@ class Loop:
         if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record
             if splits.val:
-                self._best = map_tensors(Tensor.clone, self._scored())
+                self._best = self._copy_of_scored()
 
     def _scored(self) -> dict[str, Record | None]:
         """All that a prediction depends on."""
         rule = self.parts.rule
         own = rule.state_dict() if rule.has_own_prediction else None
         return {"best_model": dict(self.parts.model.state_dict()), "best_rule": own}
+
+    def _copy_of_scored(self) -> dict[str, Record | None]:
+        """Tied weights stay one tensor, and those that never change are not copied."""
+        scored: Any = self._scored()
+        copies = {_memory_of(it): it for it in map(scored["best_model"].get, self.parts.frozen)}
+
+        def copy(tensor: Tensor) -> Tensor:
+            if _memory_of(tensor) not in copies:
+                copies[_memory_of(tensor)] = tensor.clone()
+            return copies[_memory_of(tensor)]
+
+        return map_tensors(copy, scored)
 
     def _stop_clock(self) -> None:
         if self._since:
@@ -270,3 +284,9 @@ class Loop:
             record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}
         outputs, kinds = self.parts.rule.output_layers, next(iter(angles.values()), {})
         self._log(record | {f"mean_angle/{k}": mean_angle(angles, outputs, k) for k in kinds})
+
+
+def _memory_of(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

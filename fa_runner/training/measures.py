@@ -68,7 +68,7 @@ class Measures:
         with global_streams_restored(parts.device):
             seed_global_streams(self._seed, "probe")
             (x, y), indices = self._probe, self._probe_indices
-            options: Any = {"mask": parts.task.mask(y), "preconditioner": parts.kfac}
+            options: Any = {"mask": parts.task.mask(x, y), "preconditioner": parts.kfac}
             return alignment(parts.rule, parts.task.loss, x, y, indices=indices, **options)
 
     def _own_metric(self, kept: list[tuple[Tensor, Tensor]], prefix: str) -> dict[str, float]:

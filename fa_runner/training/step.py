@@ -97,7 +97,7 @@ class Step:
         parts.rule.loss_scale = share
         loss_fn = task.loss if share == 1 else lambda output, y: task.loss(output, y) * share
         with parts.autocast():
-            inputs, mask = parts.arguments(batch.inputs), task.mask(batch.targets)
+            inputs, mask = parts.arguments(batch.inputs), task.mask(batch.inputs, batch.targets)
             output, loss = parts.rule.backward(
                 loss_fn, inputs, batch.targets, batch.indices, mask=mask, through=self._network
             )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +15,21 @@ from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank
-from fa_runner.store.format import ACCURACY, F1, LOSS, PERPLEXITY, R2, Metric, Scoring, top_accuracy
+from fa_runner.store.format import (
+    ACCURACY,
+    F1,
+    LOSS,
+    PER_TOKEN,
+    PERPLEXITY,
+    R2,
+    Metric,
+    Scoring,
+    top_accuracy,
+)
 from fa_runner.training.losses import LOSSES, Loss, OwnMetric, full_precision, own_loss, own_metric
 
 Scores = dict[str, float | None]
+LARGE_VOCABULARY = 1000
 
 
 @dataclass
@@ -36,11 +47,15 @@ class Task:
     own_loss: Loss | None = None
     own_metric: OwnMetric | None = None
     target_scaling: Scaling | None = None  # from the file's units to a target as it is learned
+    padded: bool = False  # the inputs are tokens, and some are IGNORED
+    per_token: bool = False  # of a tokenizer
     doubts: list[str] = field(default_factory=list)  # about the held-out scores, whatever they are
 
     @property
     def scoring(self) -> Scoring:
         metrics = self.scores + ((top_accuracy(self.top_k),) if self.top_k else ())
+        if self.per_token:
+            metrics = tuple(replace(m, unit=PER_TOKEN) if m == PERPLEXITY else m for m in metrics)
         if own := self.own_metric:
             metrics = (own.metric, *metrics) if own.selects else (*metrics, own.metric)
         return Scoring(self.name, metrics)
@@ -62,9 +77,9 @@ class Task:
     def rows(self, targets: Tensor) -> int | Tensor:
         return len(targets)
 
-    def mask(self, targets: Tensor) -> Tensor | None:
+    def mask(self, inputs: Tensor, targets: Tensor) -> Tensor | None:
         """False at padding."""
-        return None
+        return inputs != IGNORED if self.padded else None
 
     def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """What the metrics need, in a form that adds up over batches and ranks."""
@@ -133,8 +148,10 @@ class Positions(Classification):
     def rows(self, targets: Tensor) -> Tensor:
         return (targets != IGNORED).sum()
 
-    def mask(self, targets: Tensor) -> Tensor:
+    def mask(self, inputs: Tensor, targets: Tensor) -> Tensor | None:
         """An ignored position before the last target is its context, and no padding."""
+        if self.padded:
+            return super().mask(inputs, targets)
         return (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
 
     def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -152,6 +169,12 @@ class Positions(Classification):
         return output[targets != IGNORED], targets[targets != IGNORED]
 
     def _mean_loss(self, output: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        if output.shape[-1] >= LARGE_VOCABULARY and not (torch.is_grad_enabled() or self.own_loss):
+            # In parts, since the log-probabilities of all rows would be as large as the logits.
+            parts = zip(output.flatten(0, 1).chunk(16), targets.flatten().chunk(16), strict=True)
+            options: Any = {"reduction": "sum", "label_smoothing": smoothing}
+            sums = [F.cross_entropy(full_precision(z), y, **options) for z, y in parts]
+            return torch.stack(sums).sum() / self.rows(targets).clamp(min=1)
         # The mean of no rows is NaN, so a batch with none gets labels, and a weight of 0.
         counts = (targets != IGNORED).any()
         labels = torch.where(counts, targets, 0).flatten()
@@ -230,6 +253,8 @@ def choose_task(settings: Settings, data: Data, device: torch.device) -> Task:
         None if isinstance(loss, str) else own_loss(loss, device),
         None if metric is None else own_metric(metric, of_amounts=kind is Regression),
         target_scaling(data.encoding),
+        data.padded,
+        per_token="tokenizer" in data.encoding,
     )
     names = [metric.name for metric in task.scoring.metrics]
     if task.own_metric and names.count(taken := task.own_metric.metric.name) > 1:

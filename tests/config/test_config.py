@@ -297,7 +297,7 @@ def test_a_data_set_of_named_splits_needs_no_target_of_its_own(configs):
     assert config["dataset"]["_target_"] is None
 
 
-def test_width_and_depth_take_the_place_of_hidden(fa_run):
+def test_width_and_depth_take_the_place_of_hidden(fa_run, configs):
     (config,) = configs("model.depth=3")
     assert [config["model"][key] for key in ("hidden", "width", "depth")] == [None, 500, 3]
     assert fa_run("model.width=7").result["parameters"] == 65 * 7 + 8 * 7 + 8 * 10

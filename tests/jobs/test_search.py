@@ -21,7 +21,8 @@ def table(outcome):
 
 
 def paper(outcome):
-    return (outcome.folder / "paper.tex").read_text(encoding="utf-8")
+    text = (outcome.folder / "paper.tex").read_text(encoding="utf-8")
+    return text.replace(f"tab:{outcome.folder.name}", "")
 
 
 def test_each_row_gets_the_budget_and_a_stopped_search_ends_the_same(fa_run, monkeypatch):

@@ -50,3 +50,25 @@ def blobs(samples, seed=0):
     return TensorDataset(
         torch.randn(samples, 5, generator=generator) + 9 * labels[:, None], labels + 1
     )
+
+
+def sentences(length):
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randint(1, 9, (40, 6), generator=random)
+    masks = torch.arange(length) < 2 + rows[:, :1] % 4
+    tokens = nn.functional.pad(rows, (0, length - 6))
+    return [
+        {"input_ids": row, "attention_mask": mask, "labels": int(row[0]) % 2}
+        for row, mask in zip(tokens, masks, strict=True)
+    ]
+
+
+class Tagger(nn.Module):
+    def __init__(self, vocabulary, outputs):
+        super().__init__()
+        self.embed, self.hidden = nn.Embedding(vocabulary, 8), nn.Linear(8, 8)
+        self.fc = nn.Linear(8, outputs)
+
+    def forward(self, tokens, mask):
+        states = self.hidden(self.embed(tokens)).tanh()
+        return {"states": states, "scores": self.fc((states * mask[..., None]).sum(1))}

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from fa_runner.data import holdout as holdouts
 from fa_runner.data.holdout import AUTOMATIC, FEW_NUMBERS, INDEPENDENT, Holdout
-from fa_runner.data.source import InMemory, Source, gather, require_room
+from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_room
 from fa_runner.data.tables import columns as table_columns
 from fa_runner.data.tables.numbers import Notation, Numbers, gaps, read_numbers, refuse_codes
 from fa_runner.data.tables.read import column_named, read_table
+from fa_runner.data.tokens import Tokenizer
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import stream
 
@@ -37,6 +38,9 @@ def csv(
     missing: Any = None,
     drop: Names = (),
     keep: Names = (),
+    text_column: str | int | None = None,
+    tokenizer: str | None = None,
+    context: int = 128,
     standardize: bool | str = True,
     holdout: Holdout = Holdout(),  # noqa: B008
     fitted: Mapping[str, Any] | None = None,
@@ -47,11 +51,17 @@ def csv(
     table = read_table(path, header, encoding, sheet, _listed(target), max_bytes)
     rows, notes, missing = table.rows, table.notes, None if missing is None else _listed(missing)
     wanted, dropped, kept = _named_columns(list(rows), target, drop, keep)
-    totals = table_columns.labelled_totals(rows, kept)
+    texts = _text_columns(list(rows), text_column, tokenizer, wanted, kept)
+    totals = table_columns.labelled_totals(rows, kept + texts)
     rows = rows.drop(totals)
     rows = rows.apply(lambda cells: cells.mask(gaps(cells, missing), ""))
-    group = _group_column(rows, holdout.group, wanted + kept)
+    group = _group_column(rows, holdout.group, wanted + kept + texts)
     columns = (fitted or {}).get("columns")
+    if texts:
+        columns = [{"name": texts[0], "categories": []}]
+        if len(empty := rows.index[rows[texts[0]] == ""]):
+            notes.append(f"Left out: rows with no text (lines {listing(map(str, empty))})")
+        rows = rows.drop(empty)
     used = _used_columns(rows, columns, [*wanted, *dropped, *[group] * (group not in kept)])
 
     notation = Notation(mark, day_first, missing, table.decimal)
@@ -73,7 +83,8 @@ def csv(
     features, left_out = values.loc[lines, list(used)], {}
     if columns:
         features = features.set_axis([column["name"] for column in columns], axis=1)
-        left_out = dict.fromkeys(rows.columns.difference([*used, *wanted]), "new to the model")
+        reason = "not the text" if texts else "new to the model"
+        left_out = dict.fromkeys(rows.columns.difference([*used, *wanted]), reason)
     else:
         left_out = _unusable(features, kept, numbers, first=rows.columns[0])
         features = features.drop(columns=list(left_out))
@@ -88,31 +99,73 @@ def csv(
     some = holdout.kept_rows({"train": len(labels)}, labels if targets.classes else None)["train"]
     features, labels = features.iloc[some.numpy()], labels[some]
     groups = rows.loc[features.index, group] if group else None
-    places, split, about_split = _split(
-        features, labels if targets.classes else None, groups, holdout
+    by_class, digest = (
+        labels if targets.classes else None,
+        _digest(features, targets.classes, labels),
     )
-    columns = columns or [
-        table_columns.fit_numbers(cells, bool(standardize))
-        if cells.dtype.kind == "f"
-        else table_columns.fit_categories(cells)
-        for _, cells in features.iloc[places["train"].numpy()].items()
-    ]
-    require_room(8 * len(features) * table_columns.width_of(columns), max_bytes, path)
-    inputs = torch.from_numpy(table_columns.encode_cells(features, columns))
+    details: dict[str, Any] = {}
+    kept_encoding: dict[str, Any]
+    if texts and tokenizer:
+        own = Tokenizer.of(tokenizer, fitted)
+        require_room(24 * len(features) * context, max_bytes, path)
+        inputs, cut = own.samples(features[texts[0]].tolist(), context)
+        places, split, about_split = _split(inputs, None, by_class, groups, holdout)
+        described = [f"Text: {texts[0]}, in up to {inputs.shape[1]} tokens"]
+        described += [f"{cut:,} texts are cut off at dataset.context={context}."] * bool(cut)
+        described += table_columns.describe_features(features, [], left_out, ())
+        kept_encoding = {"tokenizer": own.definition, "text_column": texts[0]}
+        details = {"vocabulary": len(own.names), "padded": bool((inputs == IGNORED).any())}
+        digest = own.digest_with(digest, inputs.numpy().tobytes())
+    else:
+        codes = torch.tensor(np.stack([pd.factorize(cells)[0] for _, cells in features.items()], 1))
+        small = codes if codes.shape[1] <= FEW_NUMBERS else None
+        places, split, about_split = _split(codes, small, by_class, groups, holdout)
+        columns = columns or [
+            table_columns.fit_numbers(cells, bool(standardize))
+            if cells.dtype.kind == "f"
+            else table_columns.fit_categories(cells)
+            for _, cells in features.iloc[places["train"].numpy()].items()
+        ]
+        require_room(8 * len(features) * table_columns.width_of(columns), max_bytes, path)
+        inputs = torch.from_numpy(table_columns.encode_cells(features, columns))
+        described = table_columns.describe_features(features, columns, left_out, numbers.times)
+        shown = numbers.notation
+        kept_encoding = {"columns": columns, "decimal": shown.decimal or shown.usual_decimal or "."}
+        kept_encoding |= {"day_first": shown.day_first, "missing": missing or []}
     sizes = "Rows: " + ", ".join(f"{name} {len(at):,}" for name, at in places.items())
-    described = table_columns.describe_features(features, columns, left_out, numbers.times)
-    shown = numbers.notation
-    written = {"decimal": shown.decimal or shown.usual_decimal or ".", "day_first": shown.day_first}
     return gather(
         {name: InMemory(inputs[at], labels[at]) for name, at in places.items()},
         targets.classes,
         path,
         notes=[sizes, *notes, *about_split, *described, *targets.notes],
-        encoding={"columns": columns, **written, "missing": missing or []},
+        encoding=kept_encoding,
         target_names=wanted,
-        digest=_digest(features, targets.classes, labels),
+        digest=digest,
         split=split,
+        **details,
     )
+
+
+def _text_columns(
+    known: list[str],
+    named: str | int | None,
+    tokenizer: str | None,
+    wanted: list[str],
+    kept: list[str],
+) -> list[str]:
+    """The one that is read as text, or none."""
+    if named is None:
+        if tokenizer:
+            raise SetupError(
+                f"A tokenizer needs a text. Set dataset.text_column to one of {listing(known, 12)}."
+            )
+        return []
+    name = column_named(known, named, "dataset.text_column")
+    if not tokenizer:
+        raise SetupError("dataset.text_column needs model=hf, or a dataset.tokenizer.")
+    if name in wanted or kept:
+        raise SetupError("dataset.text_column is the only input: no target, and no dataset.keep.")
+    return [name]
 
 
 def _decimal_mark(decimal: str, thousands: str) -> str | None:
@@ -176,17 +229,18 @@ def _unusable(
 
 
 def _split(
-    features: pd.DataFrame, labels: Tensor | None, groups: pd.Series | None, holdout: Holdout
+    codes: Tensor, small: Tensor | None, labels: Tensor | None, groups: Any, holdout: Holdout
 ) -> tuple[dict[str, Tensor], str, list[str]]:
-    """Each split's rows, the digest of that choice, and notes."""
-    sizes, linked, notes = holdout.sizes(len(features), "rows"), None, list[str]()
+    """Each split's rows, the digest of that choice, and notes.
+
+    `codes` are equal for equal rows. They are also `small` if two may be equal by chance.
+    """
+    sizes, linked, notes = holdout.sizes(len(codes), "rows"), None, list[str]()
     if holdout.group != INDEPENDENT:
-        codes = torch.tensor(np.stack([pd.factorize(cells)[0] for _, cells in features.items()], 1))
         if groups is not None:  # a row that names no group is one of its own
             groups = pd.factorize(groups.mask(groups == "", "\0" + groups.index.astype(str)))[0]
-        small = codes if codes.shape[1] <= FEW_NUMBERS else None
         linked, notes = holdouts.linked_samples(holdouts.row_digests(codes), small, groups)
-    shuffled = torch.randperm(len(features), generator=stream(0, "table split"))
+    shuffled = torch.randperm(len(codes), generator=stream(0, "table split"))
     parts = zip(sizes, shuffled.split(list(sizes.values())), strict=True)
     plain, places, left = {name: part.sort().values for name, part in parts}, {}, shuffled.flip(0)
     for name in list(sizes)[:0:-1]:

@@ -1,6 +1,7 @@
 """The hooks of a `PassRule`, and its `network`. `rules/pass_rule.py` describes each method."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -404,6 +405,7 @@ class RuleNetwork:
             assert kept.logits is not None
             trace = Trace(output, self._family.readout.rows(kept.logits), kept.activities)
             self._logits[id(trace)] = kept.logits
+            weakref.finalize(trace, self._logits.pop, id(trace), None)
             return trace, kept.entries
         finally:
             kept.start(None, on=False)

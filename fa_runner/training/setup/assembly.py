@@ -21,12 +21,18 @@ from fa_runner.hooks.attach import attach
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.kfac.preconditioner import KFAC
+from fa_runner.models.published import Published, look_up
 from fa_runner.ranks import world_size
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup import memory
-from fa_runner.training.setup.data import build_augmentation
+from fa_runner.training.setup.data import build_augmentation, settled
 from fa_runner.training.setup.init_from import StartingPoint, load_scored_state
-from fa_runner.training.setup.model import build_model, build_optimizer, sizes_in, weightless_model
+from fa_runner.training.setup.model import (
+    build_model,
+    build_optimizer,
+    give_logits,
+    weightless_model,
+)
 from fa_runner.training.tasks import Classification, Task, choose_task
 
 _ACTIVATIONS = "the activations of batch_size samples"
@@ -50,6 +56,7 @@ class Assembly:
     spare_bytes: float
     room_for_angles: float  # in samples
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
+    frozen: list[str]  # the weights of a published model that never change
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
     arguments: Callable[[Tensor], Any] = lambda inputs: inputs  # from a batch to the model's input
 
@@ -73,17 +80,19 @@ class Assembly:
 
 
 def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
+    settings, published = settled(settings, data), look_up(settings.plain["model"])
     start, budget = StartingPoint.of(settings), memory.Budget(settings)
     data, notes = start.prepared(data, settings) if start else (data, [])
-    task, recipe = choose_task(settings, data, device), _recipe(settings, data, start)
+    task, recipe = choose_task(settings, data, device), _recipe(settings, data, start, published)
     if not budget.is_a_gpus:  # what does not fit there stays on the host
         budget.count("the data", data.held_bytes)
-    weightless = weightless_model(settings, **sizes_in(recipe))
+    weightless = weightless_model(settings, recipe)
     weights = memory.bytes_of(weightless.parameters()) if weightless else 0
     budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
 
     splits = data.split(settings.seed, device)
-    model = build_model(settings, **sizes_in(recipe))
+    model = build_model(settings, recipe, published)
+    give_logits(model, settings, data.outputs)
     task.doubts = recipe["leaks"]
     notes += splits.notes + (start.load_into(model, settings, data) if start else []) + task.doubts
     # Batch and time are told apart by their lengths.
@@ -142,8 +151,14 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         spare_bytes=budget.spare,
         room_for_angles=spare_for_angles / (_ANGLES_OVER_BACKPROP * activations.total),
         recipe=recipe,
+        frozen=_frozen_weights(model) if published else [],
         notes=notes,
     )
+
+
+def _frozen_weights(model: nn.Module) -> list[str]:
+    named = model.named_parameters(remove_duplicate=False)
+    return [name for name, weight in named if not weight.requires_grad]
 
 
 def count_on(
@@ -154,7 +169,7 @@ def count_on(
     indices = torch.arange(len(train) - samples, len(train))
     with global_streams_restored(device):
         x, y = next(train.batches([indices]))
-        step = functools.partial(rule.backward, task.loss, x, y, indices, mask=task.mask(y))
+        step = functools.partial(rule.backward, task.loss, x, y, indices, mask=task.mask(x, y))
         return count_cost(rule, step, samples)
 
 
@@ -170,7 +185,9 @@ def _require_suitable(rule: AttachedRule, task: Task, settings: Settings) -> Non
         )
 
 
-def _recipe(settings: Settings, data: Data, start: StartingPoint | None) -> dict[str, Any]:
+def _recipe(
+    settings: Settings, data: Data, start: StartingPoint | None, published: Published | None
+) -> dict[str, Any]:
     described = ("input_shape", "outputs", "classes", "vocabulary", "target_shape", "task")
     holdout = dataclasses.asdict(data.holdout) | {"seed": data.split_seed(settings.seed)}
     del holdout["subset"]
@@ -183,6 +200,8 @@ def _recipe(settings: Settings, data: Data, start: StartingPoint | None) -> dict
         "config": settings.plain,
         **{key: getattr(data, key) for key in (*described, "encoding", "stored_as", "fingerprint")},
         "per_position": data.per_position,
+        "padded": data.padded,
+        "blueprint": published and published.blueprint,
         "holdout": holdout,
         "split": data.split_digest,
         "trained_on": trained_on[:0] if passed_on and trained_on is not None else trained_on,

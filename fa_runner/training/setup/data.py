@@ -6,16 +6,19 @@ import json
 from typing import Any
 
 from fa_runner.config import instantiate
-from fa_runner.config.settings import Settings
+from fa_runner.config.settings import Settings, checked
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
 from fa_runner.data.source import Source
 from fa_runner.data.splits import Data
+from fa_runner.data.tokens import with_vocabulary
 from fa_runner.data.torch_data import from_torch
 from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
+from fa_runner.models.published import Published, look_up
 from fa_runner.streams import seed_global_streams
 from fa_runner.training.setup.init_from import StartingPoint
 from fa_runner.training.setup.memory import host_limit
+from fa_runner.training.tasks import LARGE_VOCABULARY
 
 _READING = ("task", "workers", "ignore_label")  # a user's own loader need not take these
 
@@ -24,20 +27,27 @@ def load_data(settings: Settings, earlier: dict[str, Any] | None = None) -> Data
     """On the data that `init_from` or the checkpoint `earlier` had, it is split as it was then."""
     options = settings.dataset
     start = StartingPoint(earlier) if earlier else StartingPoint.of(settings)
+    published = Published.of_checkpoint(earlier) if earlier else look_up(settings.plain["model"])
     holdout = {"test": options.test_fraction, "val": settings.val_fraction, "group": options.group}
     if start:
         with contextlib.suppress(SetupError):  # its split need not suit other data
-            data = _loaded(settings, start.checkpoint["holdout"], start)
+            data = _loaded(settings, start.checkpoint["holdout"], start, published)
             if data.fingerprint == start.checkpoint["fingerprint"]:
                 return data
     if not settings.epochs and options.group == AUTOMATIC:  # nothing is learned from any copy
         holdout["group"] = INDEPENDENT
-    return _loaded(settings, holdout, start)
+    return _loaded(settings, holdout, start, published)
 
 
-def _loaded(settings: Settings, holdout: dict[str, Any], start: StartingPoint | None) -> Data:
+def _loaded(
+    settings: Settings,
+    holdout: dict[str, Any],
+    start: StartingPoint | None,
+    published: Published | None,
+) -> Data:
     general = ("flip", "crop", "standardize", "test_fraction", "whiten_patches", "group")
     spec = {key: value for key, value in settings.plain["dataset"].items() if key not in general}
+    from_model = _brought_by(published, spec) if published else {}
     # BCE, and a squashed output, need the targets in their own range.
     squashed = settings.plain["model"].get("output_activation", "identity") != "identity"
     standardize = settings.dataset.standardize
@@ -50,7 +60,36 @@ def _loaded(settings: Settings, holdout: dict[str, Any], start: StartingPoint | 
         "fitted": start.checkpoint["encoding"] if start else None,
         "model_reads": _model_reads(settings),
     }
-    return _load(json.dumps([spec, context]), settings.data_dir, settings.dataset.whiten_patches)
+    arguments = json.dumps([spec, context, from_model])
+    data = _load(arguments, settings.data_dir, settings.dataset.whiten_patches)
+    most = published.blueprint.get("positions") if published and data.vocabulary else None
+    if most and data.input_shape[0] > most:
+        raise SetupError(
+            f"The model reads at most {most} tokens, and the samples have {data.input_shape[0]}. "
+            "Shorten them, as dataset.context does for a text."
+        )
+    return data
+
+
+def _brought_by(published: Published, spec: dict[str, Any]) -> dict[str, Any]:
+    """Puts the model's tokenizer into the data's `spec`, and gives its vocabulary and pixels."""
+    blueprint, side = published.blueprint, spec.pop("image_size", None)
+    if "tokenizer" in spec and blueprint.get("vocabulary"):
+        spec["tokenizer"] = spec["tokenizer"] or published.tokenizer
+    pixels = blueprint.get("pixels", {}) | ({"size": [side, side]} if side else {})
+    return {"pixels": pixels, "vocabulary": blueprint.get("vocabulary")}
+
+
+def settled(settings: Settings, data: Data) -> Settings:
+    """With `mode.error_at=auto` decided, so that a run's config says what it does."""
+    if settings.mode.error_at != "auto":
+        return settings
+    spec = settings.plain["mode"]
+    rule: Any = instantiate.locate("mode", spec)
+    is_large = data.task == "positions" and data.outputs >= LARGE_VOCABULARY
+    can = "error_at" not in getattr(rule, "ignores", ["error_at"]) and not rule.needs_targets
+    place = "features" if is_large and can else "output"
+    return checked(settings.plain | {"mode": spec | {"error_at": place}})
 
 
 def build_augmentation(settings: Settings, data: Data) -> Augmentation:
@@ -74,7 +113,8 @@ def _model_reads(settings: Settings) -> list[str]:
 
 @functools.lru_cache(maxsize=3)
 def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
-    spec, context = json.loads(arguments)
+    spec, context, from_model = json.loads(arguments)
+    pixels, context["model_vocabulary"] = from_model.get("pixels"), from_model.get("vocabulary")
     context["holdout"] = holdout = Holdout(**context["holdout"])
     seed_global_streams(0, "dataset")
     reading = {key: spec[key] for key in _READING if key in spec}
@@ -84,11 +124,15 @@ def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
         ours = instantiate.accepted(loader, **context) if target.startswith("fa_runner.") else {}
         if clashing := sorted(ours.keys() & spec.keys()):
             raise SetupError(f"This data set has no option dataset.{clashing[0]}.")
-        taken = instantiate.accepted(loader, data_dir=data_dir, **reading)
+        size = {"image_size": pixels["size"][0]} if pixels else {}
+        taken = instantiate.accepted(loader, data_dir=data_dir, **reading, **size)
         built = instantiate.call("dataset", loader, **(taken | built | ours))
         if isinstance(built, Source) and (unused := [key for key in reading if key not in taken]):
             raise SetupError(f"This data set has no option dataset.{unused[0]}.")
     if not isinstance(built, Source):
         title = target or f"dataset={spec['name']}"
         built = from_torch(built, title, holdout, model_reads=context["model_reads"], **reading)
-    return Data(built, holdout, standardize=context["standardize"], whiten_patches=whiten_patches)
+    if built.vocabulary and context["model_vocabulary"]:
+        built = with_vocabulary(built, max(built.vocabulary, context["model_vocabulary"]))
+    scaling = {"standardize": context["standardize"], "whiten_patches": whiten_patches}
+    return Data(built, holdout, pixels=pixels, **scaling)

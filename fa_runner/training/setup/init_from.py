@@ -99,7 +99,9 @@ class StartingPoint:
     def _has_inputs_of(self, data: Data) -> bool:
         """Whether that run's scaling suits this data. Bytes and floats differ in units."""
         old = self.checkpoint
-        alike = old["stored_as"] in (None, data.stored_as)
+        alike = (
+            old["stored_as"] in (None, data.stored_as) and old["input_size"] == data.scaling.size
+        )
         return alike and len(old["input_factor"]) == len(data.scaling.factor)
 
     def load_into(self, model: nn.Module, settings: Settings, data: Data) -> list[str]:
@@ -154,6 +156,7 @@ class StartingPoint:
         old, new = (flatten(c) for c in (self.checkpoint["config"], settings.plain))
         scaled = [bool(config["dataset.standardize"]) for config in (old, new)]
         keys = ["dataset.whiten_patches", *["dataset.standardize"] * (scaled[0] != scaled[1])]
+        keys += ["dataset.tokenizer"] * all("dataset.tokenizer" in it for it in (old, new))
         keys += ["mode.name"] * (settings.epochs == 0)
         if (
             old["model._target_"] != new["model._target_"]

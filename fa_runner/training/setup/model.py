@@ -1,6 +1,7 @@
 """Building the model that the settings name, in a suitable memory layout, and its optimizer."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,32 +13,37 @@ from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.models import calling
+from fa_runner.models.published import Published
 from fa_runner.store.format import flatten
 from fa_runner.streams import seed_global_streams
 
 
-def sizes_in(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """What a model is told of the data, from what a checkpoint holds."""
-    keys = ("input_shape", "outputs", "vocabulary", "per_position")
-    return {key: recipe[key] for key in keys if recipe.get(key)}
-
-
 def build_model(
-    settings: Settings, input_shape: tuple[int, ...], outputs: int, **sequence: Any
+    settings: Settings, recipe: Mapping[str, Any], published: Published | None = None
 ) -> nn.Module:
+    """`recipe` is what a checkpoint holds of the data. Only `published` brings any weights."""
     seed_global_streams(settings.seed, "weights")
-    model = _built(settings, input_shape, outputs, **sequence)
-    if not isinstance(model, nn.Module):
-        raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
-    choose_layout(model, may_call_view=not _is_ours(settings), pays=channels_last_pays(settings))
+    model = _built(settings, recipe, published)
+    may_call_view = not _is_ours(settings) or _is_from_transformers(settings)
+    choose_layout(model, may_call_view=may_call_view, pays=channels_last_pays(settings))
     return model
 
 
-def weightless_model(settings: Settings, **sizes: Any) -> nn.Module | None:
+def give_logits(model: nn.Module, settings: Settings, outputs: int) -> None:
+    """From now on it returns them alone, as rules and tasks need."""
+    if not _is_ours(settings) or _is_from_transformers(settings):
+        calling.give_logits(model, outputs)
+
+
+def weightless_model(settings: Settings, recipe: Mapping[str, Any]) -> nn.Module | None:
     """The model on the meta device, for measuring its size. None if it cannot be built there."""
     model, count, limit = None, 0, settings.limits.parameters
-    with contextlib.suppress(Exception), torch.device("meta"):
-        built = _built(settings, **sizes)
+    # A builder that loads weights would warn of each one that it has no memory to go into.
+    with contextlib.suppress(Exception), torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        built = _built(settings, recipe, None)
+        give_logits(built, settings, recipe["outputs"])
         model, count = built, sum(parameter.numel() for parameter in built.parameters())
     if count > limit:
         raise SetupError(
@@ -47,17 +53,33 @@ def weightless_model(settings: Settings, **sizes: Any) -> nn.Module | None:
     return model
 
 
-def _built(settings: Settings, input_shape: tuple[int, ...], outputs: int, **sequence: Any) -> Any:
+def _built(settings: Settings, recipe: Mapping[str, Any], published: Published | None) -> nn.Module:
     spec = settings.plain["model"]
     build = instantiate.locate("model", spec)
-    sizes = instantiate.accepted(build, input_shape=input_shape, outputs=outputs, **sequence)
-    if _is_ours(settings) and not sequence.keys() <= sizes.keys():
+    sequence = {key: recipe[key] for key in ("vocabulary", "per_position") if recipe.get(key)}
+    shapes = {key: recipe[key] for key in ("input_shape", "outputs")}
+    told = instantiate.accepted(build, **shapes, **sequence)
+    if _is_ours(settings) and not sequence.keys() <= told.keys():
         raise SetupError(
-            "Tokens, and a target for each position, need model=transformer, model=lstm or "
-            "model=gru. If an archive's numbers are features and amounts, set "
+            "Tokens, and a target for each position, need model=transformer, model=lstm, model=gru "
+            "or model=hf. If an archive's numbers are features and amounts, set "
             "dataset.task=regression."
         )
-    return instantiate.call("model", build, **(sizes | instantiate.options_of(spec)))
+    if recipe.get("blueprint"):
+        told["published"] = published or Published.of_checkpoint(recipe)
+    model = instantiate.call("model", build, **(told | instantiate.options_of(spec)))
+    if not isinstance(model, nn.Module):
+        raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
+    # Texts that are given to a loaded model may differ in length, whatever it was trained on.
+    if recipe.get("padded") or ("tokenizer" in recipe.get("encoding", ()) and _is_ours(settings)):
+        calling.take_padding(model)
+    if _is_from_transformers(settings):
+        calling.take_any_image_size(model)
+    return model
+
+
+def _is_from_transformers(settings: Settings) -> bool:
+    return settings.plain["model"].get("_target_") == "fa_runner.models.hf"
 
 
 def _is_ours(settings: Settings) -> bool:
