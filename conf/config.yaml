@@ -36,7 +36,7 @@ compile: false
 cuda_graphs: false
 deterministic: false
 threads: null
-stack: 1
+stack: auto
 
 data_dir: data
 output_dir: null

@@ -1,5 +1,6 @@
 """How far a rule's updates point from backprop's."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from fa_runner.hooks.attached import AttachedRule, require_attached
 from fa_runner.layers.base import Layer, Listener, Watcher
+
+Angles = dict[str, dict[str, float | None]]
 
 
 def alignment(
@@ -19,7 +22,7 @@ def alignment(
     indices: Tensor | Sequence[int] | None = None,
     mask: Tensor | None = None,
     preconditioner: Any = None,
-) -> dict[str, dict[str, float | None]]:
+) -> Angles:
     """Each layer's angles to backprop on one batch, in degrees; None where there is no angle.
 
     "gradient" compares the weight gradients, "delta" the gradients at the layer's output, and
@@ -27,6 +30,23 @@ def alignment(
     gradient after it, against backprop's plain one. Training is not disturbed in any way.
     """
     require_attached(rule, "alignment")
+    return in_degrees(angle_tensors(rule, loss_fn, inputs, targets, indices, mask, preconditioner))
+
+
+def in_degrees(angles: Mapping[str, Mapping[str, Tensor | float | None]]) -> Angles:
+    return {name: {k: _number(it) for k, it in found.items()} for name, found in angles.items()}
+
+
+def angle_tensors(
+    rule: AttachedRule,
+    loss_fn: Callable[[Any, Tensor], Tensor],
+    inputs: Any,
+    targets: Tensor,
+    indices: Tensor | Sequence[int] | None,
+    mask: Tensor | None,
+    preconditioner: Any,
+) -> dict[str, dict[str, Tensor | None]]:
+    """As `alignment`, but it reads no value, so that it can be recorded."""
     known = rule.observer().given_with(targets)
     indices = known.indices if indices is None else indices
     mask = known.mask if mask is None else mask
@@ -42,13 +62,13 @@ def alignment(
     for layer in rule.flow.called:
         true_gradient = _of_weight(layer, true_gradients)
         angles[layer.name] = {
-            "gradient": angle(_of_weight(layer, gradients), true_gradient),
-            "delta": angle(deltas.get(layer), true_deltas.get(layer)),
+            "gradient": _angle(_of_weight(layer, gradients), true_gradient),
+            "delta": _angle(deltas.get(layer), true_deltas.get(layer)),
             "weight": weight_angles.get(layer),
         }
         if preconditioned is not None:
             after = _of_weight(layer, preconditioned)
-            angles[layer.name]["preconditioned"] = angle(after, true_gradient)
+            angles[layer.name]["preconditioned"] = _angle(after, true_gradient)
     return angles
 
 
@@ -59,13 +79,20 @@ def _of_weight(layer: Layer, gradients: Mapping[Tensor, Tensor]) -> Tensor | Non
 
 
 def angle(first: Tensor | None, second: Tensor | None) -> float | None:
+    return _number(_angle(first, second))
+
+
+def _number(degrees: Tensor | float | None) -> float | None:
+    return None if degrees is None or not math.isfinite(degrees) else float(degrees)
+
+
+def _angle(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is None or second is None or first.shape != second.shape:
         return None
     dtype = torch.promote_types(first.dtype, torch.float32)
     a, b = (_direction(tensor.detach().to(dtype)) for tensor in (first, second))
     # Exact near 0° and 180°, where an arc cosine loses half of its digits.
-    degrees = (2 * torch.atan2(_length(a - b), _length(a + b))).rad2deg()
-    return float(degrees) if degrees.isfinite() else None
+    return (2 * torch.atan2(_length(a - b), _length(a + b))).rad2deg()
 
 
 def _direction(tensor: Tensor) -> Tensor:
@@ -79,7 +106,7 @@ def _length(tensor: Tensor) -> Tensor:
 
 def _measure(
     rule: AttachedRule, train: Callable[[], object], with_weights: bool = True
-) -> tuple[dict[Tensor, Tensor], dict[Layer, Tensor], dict[Layer, float | None]]:
+) -> tuple[dict[Tensor, Tensor], dict[Layer, Tensor], dict[Layer, Tensor | None]]:
     deltas: dict[Layer, list[Tensor]] = {}
     passes = rule.observer()
 
@@ -88,7 +115,7 @@ def _measure(
             return None
         # A use that no signal reaches keeps its zeros, so that both passes line up.
         delta = torch.zeros_like(output, memory_format=torch.contiguous_format)
-        deltas.setdefault(layer, []).append(delta.view(-1))
+        deltas.setdefault(layer, []).append(delta)
         return delta.copy_
 
     layers = rule.flow.called
@@ -98,7 +125,8 @@ def _measure(
         with rule.probing([*parameters, watcher.anchor]) as gradients:
             train()
             pairs = rule.weights_and_feedback() if with_weights else {}
-            weight_angles = {layer: angle(*pair) for layer, pair in pairs.items()}
+            weight_angles = {layer: _angle(*pair) for layer, pair in pairs.items()}
     finally:
         watcher.remove()
-    return gradients, {layer: torch.cat(uses) for layer, uses in deltas.items()}, weight_angles
+    joined = {layer: torch.cat([use.flatten() for use in uses]) for layer, uses in deltas.items()}
+    return gradients, joined, weight_angles

@@ -50,7 +50,7 @@ settings:
   alignment.every          steps between measurements of the angles; 0 is off
   wandb.mode               auto, online, offline, disabled
   search.trials            how many points of the intervals each row tries
-  stack                    the most runs of a sweep that train at once (1)
+  stack                    the most runs of a sweep that train at once (auto)
   dry_run=true             check every job, fetch its data, and list it
   mode.*, model.*, ...     as in model.hidden=[500,500]; --cfg lists them all
 

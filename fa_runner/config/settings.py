@@ -127,7 +127,7 @@ class Settings(Section):
     cuda_graphs: bool
     deterministic: bool
     threads: Annotated[int, Field(ge=1, le=4096)] | None
-    stack: Count = 1
+    stack: Count | Literal["auto"] = 1
 
     data_dir: Text
     output_dir: Text

@@ -74,6 +74,10 @@ class Splits:
     test: Split
 
     @property
+    def held_out(self) -> dict[str, Split]:
+        return ({"val": self.val} if self.val else {}) | {"test": self.test}
+
+    @property
     def notes(self) -> list[str]:
         if isinstance(self.train.samples, InMemory) and self.train.samples.sent_to:
             return ["The data would take half of the GPU's free memory, so it is sent in batches."]

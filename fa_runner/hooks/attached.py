@@ -30,7 +30,7 @@ from fa_runner.planning.wiring import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
 from fa_runner.rules.feedback import Channel
 from fa_runner.store.migrate import migrated_rule_state
-from fa_runner.torch_compat import next_serial_number
+from fa_runner.torch_compat import next_serial_number, unrecorded
 
 Indices = Tensor | Sequence[int] | None
 
@@ -62,6 +62,7 @@ class AttachedRule:
         # What the rules need.
         self.name, self.owns_pass, rules = main.name, main.owns_pass, self._families.by_rule
         self.needs_labels, self.freezes_after = main.needs_labels, main.freezes_after
+        self.needs_indices = any(rule.needs_indices for rule in rules)
         self.is_backprop = plan.assignment.is_backprop
         self.limits_weights, self._weight_limits = (
             weight_bits is not None or weight_noise != 0,
@@ -141,6 +142,13 @@ class AttachedRule:
             needs |= rule.working_memory(samples, outputs, self._plan.relaying_layers(rule))
         return needs
 
+    def reserve(self, samples: int) -> None:
+        """Makes room at once for what a rule keeps of each of so many training samples."""
+        if self.readout and self.output_shape:
+            rows = self.readout.rows(self._context.reference.new_empty(1, *self.output_shape[1:]))
+            for rule in self._families.by_rule:
+                rule.reserve(samples, rows)
+
     def state_bytes(self) -> int:
         """Of the feedback, the heads, the inverses and the stored errors."""
         return self._families.state_bytes()
@@ -174,7 +182,8 @@ class AttachedRule:
         self._families.follow_model()
         links = (tensor for f in self._families.links for tensor in (f.matrix, *f.state.values()))
         families = self._families.by_rule.values()
-        return [*links, *(tensor for family in families for tensor in family.tensors())]
+        own = (t for family in families for t in (*family.tensors(), *family.rule.tensors()))
+        return [*links, *own]
 
     def channels(self) -> list[Channel]:
         """All that the rule draws its noise from."""
@@ -292,8 +301,9 @@ class AttachedRule:
     @contextmanager
     def probing(self, inputs: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
         """Inside, `backward` puts the gradients of `inputs` into this dict, and changes nothing."""
-        state, saved = self._state, {key: v.clone() for key, v in self.state_dict().items()}
-        probe = Probe(inputs)
+        with unrecorded():
+            saved = {key: value.clone() for key, value in self.state_dict().items()}
+        state, probe = self._state, Probe(inputs)
         try:
             changed = {"probe": probe, "latest": replace(state.latest, called=Counter())}
             # Restoring the random streams gives every probe the same dropout masks.
@@ -304,7 +314,8 @@ class AttachedRule:
             ):
                 yield probe.gradients
         finally:
-            self.load_state_dict(saved)
+            with unrecorded():
+                self.load_state_dict(saved)
 
     def remove(self) -> None:
         """Leave the model as it was before `attach`."""

@@ -1,14 +1,14 @@
 """The life of one job: lock its folder, skip, resume or start it, and record what becomes of it.
 
 `train.py` does the training. Inside `with job` it calls `begin`, `describe` and `resume`, then
-`stepped` after each step, and at the end `complete` or `fail`.
+`ended_epoch` and `save` as it goes, and at the end `complete` or `fail`.
 """
 
 import platform
 import secrets
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from functools import cache
@@ -49,7 +49,6 @@ class Job:
         self._identity, self._display = Identity.of(settings, data), display
         self._result = blank_result(self._identity, device)
         self._tracker = Tracker(settings.plain["wandb"], Path(settings.output_dir), display.warn)
-        self._schedule = Schedule(settings.checkpoint_seconds)
         self._earlier: Record | None = None
         self._checkpoint: Record | None = None
         self.is_done = False  # already, in an earlier command
@@ -57,6 +56,10 @@ class Job:
     @property
     def run(self) -> Run:
         return Run(self._folder.path, self._result)
+
+    @property
+    def earlier_stack(self) -> str | None:
+        return (self._earlier or {}).get("stack_id")
 
     def __enter__(self) -> "Job":
         with ExitStack() as stack:
@@ -82,7 +85,8 @@ class Job:
                 self._display.say(self._folder.path.name)
             self._display.result(self._result)
 
-    def begin(self) -> None:
+    def begin(self, stack_id: str | None) -> None:
+        self._result["stack_id"] = stack_id
         self._folder.start(self._settings.plain, self._standing)
         self._checkpoint = self._folder.load_checkpoint()
         last_step = self._checkpoint["progress"]["step"] if self._checkpoint else -1
@@ -119,21 +123,18 @@ class Job:
         self._folder.log(record)
         self._tracker.log(record)
 
-    def stepped(self, loop: Loop, epoch: Record | None, state: Callable[[], Record]) -> None:
-        """`epoch` is the record of the one that this step ended. `state` gives the loop's."""
-        progress = loop.progress
-        if epoch and loop.parts.rule.owns_pass and loop.parts.wiring() != self._result["wiring"]:
+    def ended_epoch(self, loop: Loop, record: Record) -> None:
+        if loop.parts.rule.owns_pass and loop.parts.wiring() != self._result["wiring"]:
             self._result["wiring"] = loop.parts.wiring()
             self._display.say("The rule's steps have shown which signal each layer gets:")
             self._display.wiring(self._result["wiring"])
-        if epoch:
-            self._result["epochs"] = progress.epoch
-            angle = mean_angle(progress.angles, self._result["output_layers"], "gradient")
-            self._display.epoch(epoch, loop.parts.task.scoring, angle)
-        if loop.finished or self._schedule.is_due(progress.step, ends_epoch=bool(epoch)):
-            with self._schedule.saving():
-                saved = self._folder.save_checkpoint(state() | loop.parts.recipe, loop.parts.frozen)
-            self._result["checkpoint_saved"] = saved and loop.finished
+        self._result["epochs"] = loop.progress.epoch
+        angle = mean_angle(loop.progress.angles, self._result["output_layers"], "gradient")
+        self._display.epoch(record, loop.parts.task.scoring, angle)
+
+    def save(self, loop: Loop, state: Record) -> None:
+        saved = self._folder.save_checkpoint(state | loop.parts.recipe, loop.parts.frozen)
+        self._result["checkpoint_saved"] = saved and loop.finished
 
     def complete(self, loop: Loop) -> None:
         self._result |= loop.summary() | {"status": "finished", "error": None}

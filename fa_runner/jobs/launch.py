@@ -24,7 +24,8 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.process import sigterm_interrupts
-from fa_runner.jobs.train import run_jobs, stacks_of
+from fa_runner.jobs.stacks import stacks_of
+from fa_runner.jobs.train import run_stacks
 from fa_runner.ranks import from_first_rank, rank, world_size
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.data import load_data
@@ -86,7 +87,7 @@ class _Task:
         jobs = self.sharing.assign(jobs) if self.sharing else jobs
         display = Display(quiet=rank() > 0, brief=self.brief)
         with sigterm_interrupts(), nullcontext() if self.brief else display.sweep(1):
-            return run_jobs(jobs, display)
+            return run_stacks([jobs], display)
 
     @staticmethod
     def overrides(jobs: Sequence[Planned]) -> list[str]:
@@ -120,19 +121,16 @@ class Launcher:
 
     def run(self, jobs: Sequence[Planned]) -> list[Run | None]:
         """Returns when all have ended. None stands for a job that left no result."""
-        runs: list[Run | None] = []
+        stacks, found = stacks_of(jobs, self._workers(len(jobs))), list[Run | None]()
         if self._loop is None:
-            runs += run_jobs(jobs, self._display)
+            found += run_stacks(stacks, self._display)
         else:
-            stacks = stacks_of(jobs)
-            ended: dict[int, Run | None] = {}
             size = self._loop.most_at_once or len(stacks) or 1
             for start in range(0, len(stacks), size):
                 some = stacks[start : start + size]
-                found = self._launch(self._loop, some, len(self.runs) + start)
-                ended |= zip((id(job) for stack in some for job in stack), found, strict=True)
-            runs += (ended[id(job)] for job in jobs)
-        runs = from_first_rank(lambda: runs)
+                found += self._launch(self._loop, some, len(self.runs) + start)
+        ended = dict(zip((id(job) for stack in stacks for job in stack), found, strict=True))
+        runs = from_first_rank(lambda: [ended[id(job)] for job in jobs])
         self.runs += runs
         return runs
 
@@ -144,7 +142,7 @@ class Launcher:
         self, loop: HydrasLoop, stacks: Sequence[list[Planned]], number: int
     ) -> list[Run | None]:
         each = self._threads_each(len(stacks))
-        # A worker is given a list, which it trains with `run_jobs`.
+        # A worker is given one stack.
         shares = [[j.changed({"threads": j.config["threads"] or each}) for j in s] for s in stacks]
         try:
             returns = loop.launch([_Task.overrides(share) for share in shares], number)
@@ -166,6 +164,14 @@ class Launcher:
     @property
     def _is_local(self) -> bool:
         return self._sweep.launcher in ("joblib", "submitit_local")
+
+    def _workers(self, jobs: int) -> int:
+        """submitit starts as many as there are jobs."""
+        if self._sweep.launcher != "joblib":
+            return 1 if self._sweep.launcher == "basic" else jobs
+        import joblib
+
+        return joblib.effective_n_jobs(self._sweep.workers)
 
     def _threads_each(self, jobs: int) -> int | None:
         if not self._is_local:

@@ -1,25 +1,23 @@
 """Training jobs in this process, singly or as a stack of runs. Every launcher ends up here."""
 
-import functools
-import itertools
-import json
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
-from fa_runner.config.instantiate import impure_code
 from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import first_line
 from fa_runner.jobs import machine
 from fa_runner.jobs.display import Display
-from fa_runner.jobs.job import Job
-from fa_runner.report.rows import grouped
+from fa_runner.jobs.job import Job, Schedule
+from fa_runner.jobs.stacks import obstacle_to_stacking
 from fa_runner.store.runs import Run
-from fa_runner.training.loop import Loop
+from fa_runner.torch_compat import map_tensors
+from fa_runner.training.loop import Loop, Record
 from fa_runner.training.measures import cost_of
 from fa_runner.training.recorded.graph import Unrecordable
 from fa_runner.training.setup.assembly import assemble
@@ -27,10 +25,10 @@ from fa_runner.training.setup.data import load_data
 from fa_runner.training.stack import RunStack
 
 
-def run_jobs(jobs: Sequence[Planned], display: Display) -> list[Run | None]:
+def run_stacks(stacks: Sequence[list[Planned]], display: Display) -> list[Run | None]:
     """None for a job that was not tried. Only an interruption or an unusable folder raises."""
     runs: dict[int, Run] = {}
-    pending = stacks_of(jobs)
+    jobs, pending = [job for stack in stacks for job in stack], list(stacks)
     while pending:
         stack = pending.pop(0)
         settings = checked(stack[0].config)
@@ -42,7 +40,7 @@ def run_jobs(jobs: Sequence[Planned], display: Display) -> list[Run | None]:
             )
             break
         machine.configure(settings, device)
-        if len(stack) > 1 and (cause := obstacle_to_stacking(stack, device)):
+        if len(stack) > 1 and (cause := obstacle_to_stacking(settings)):
             display.say_once(f"Runs of mode={settings.mode.name} train singly, because {cause}.")
             pending[:0] = [[job] for job in stack]
         else:
@@ -60,65 +58,14 @@ def _run_stack(stack: Sequence[Planned], display: Display) -> list[Run]:
             own = everything.enter_context(ExitStack())
             job = own.enter_context(Job(planned, settings, data, device, display))
             members.append(OpenJob(job, settings, data, device, close=own.close))
-        if due := [member for member in members if not member.job.is_done]:
+        # How a product is rounded may depend on the stack's size. So the runs that ended before
+        # their stack was stopped keep their places in it.
+        stopped = {m.job.earlier_stack for m in members if not m.job.is_done} - {None}
+        if places := [m for m in members if not m.job.is_done or m.job.earlier_stack in stopped]:
             with machine.collected_afterwards():
                 machine.reset_peak_memory(device)
-                train(due, display)
+                train(places, display)
     return [member.job.run for member in members]
-
-
-_OBSTACLES: dict[str, str | None] = {}
-
-
-def stacks_of(jobs: Sequence[Planned]) -> list[list[Planned]]:
-    """At most `stack` jobs each, which differ only in seed or rate. Single ones keep order."""
-    stacks = []
-    for alike in grouped(jobs, lambda job: _kind(job) if _most(job) > 1 else id(job)):
-        # Equal rates share a call of the optimizer; and every process locks folders in one order.
-        alike.sort(key=lambda job: (job.config["lr"], job.config["seed"]))
-        count = -(-len(alike) // _most(alike[0]))
-        bounds = [len(alike) * index // count for index in range(count + 1)]
-        stacks += [alike[start:end] for start, end in itertools.pairwise(bounds)]
-    return stacks
-
-
-def obstacle_to_stacking(stack: Sequence[Planned], device: torch.device) -> str | None:
-    """Why these jobs cannot be stacked, or None. It tries two, before any folder is opened."""
-    kind = _kind(stack[0])
-    if kind not in _OBSTACLES:
-        with machine.collected_afterwards():
-            _OBSTACLES[kind] = _obstacle([stack[0], stack[-1]], device)
-    return _OBSTACLES[kind]
-
-
-def _obstacle(jobs: Sequence[Planned], device: torch.device) -> str | None:
-    loops = []
-    if cause := impure_code(checked(jobs[0].config)):
-        return cause  # without building it, which would move any state that its class keeps
-    try:
-        for job in jobs:
-            settings = checked(job.config | {"compile": False, "cuda_graphs": False})
-            parts = assemble(settings, load_data(settings), device)
-            loops.append(Loop(settings, parts, lambda record: None, runs=len(jobs)))
-        RunStack(loops, every_size=False)
-    except Unrecordable as cause:
-        return str(cause)
-    except Exception as error:
-        return f"trying to stack them raises {type(error).__name__}"  # which each will record
-    finally:
-        for loop in loops:
-            loop.parts.rule.remove()
-    return None
-
-
-def _kind(job: Planned) -> str:
-    return json.dumps(
-        {key: value for key, value in job.config.items() if key not in ("seed", "lr")}
-    )
-
-
-def _most(job: Planned) -> int:
-    return job.config.get("stack", 1)
 
 
 @dataclass(eq=False)
@@ -133,26 +80,27 @@ class OpenJob:
 
 
 def train(members: Sequence[OpenJob], display: Display) -> None:
+    names = " ".join(member.job.run.folder.name for member in members).encode()
+    stack_id = hashlib.sha256(names).hexdigest()[:10] if len(members) > 1 else None
     try:
         for member in members:
+            member.is_training = not member.job.is_done
             with _failing([member]):
-                _start(member, len(members))
+                if member.is_training:
+                    _start(member, len(members), stack_id)
         while active := _still_training(members):
-            step = max(member.loop.progress.step for member in active)
-            # A stack that was killed has checkpoints of slightly different steps.
-            if behind := [member for member in active if member.loop.progress.step < step]:
-                _train_alone(behind[0], display, until=step)
-            elif len(active) == 1 or not _train_stacked(active, display):
+            if len(members) == 1 or not _train_stacked(members, active, display):
                 for member in active:
                     _train_alone(member, display)
+                    _still_training([member])
     finally:
         for member in members:
             _let_go(member)
 
 
-def _start(member: OpenJob, runs: int) -> None:
+def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
     job = member.job
-    job.begin()
+    job.begin(stack_id)
     parts = assemble(member.settings, member.data, member.device)
     try:
         cost = cost_of(member.settings, member.data, parts)
@@ -160,7 +108,12 @@ def _start(member: OpenJob, runs: int) -> None:
         cost = None
         parts.notes.append(f"The cost could not be counted: {first_line(error)}")
     job.describe(parts, cost)
-    member.loop = Loop(member.settings, parts, job.log, runs)
+
+    def log(record: Record) -> None:
+        if member.is_training:
+            job.log(record)
+
+    member.loop = Loop(member.settings, parts, log, runs)
     job.resume(member.loop)
 
 
@@ -174,45 +127,72 @@ def _still_training(members: Sequence[OpenJob]) -> list[OpenJob]:
     return [member for member in members if member.is_training]
 
 
-def _train_alone(member: OpenJob, display: Display, until: int | None = None) -> None:
-    loop = member.loop
+def _train_alone(member: OpenJob, display: Display) -> None:
+    loop, schedule = member.loop, Schedule(member.settings.checkpoint_seconds)
     with _failing([member]):
         if remark := loop.warm_up():
             display.say_once(remark)
         _forget_warm_up(member.device)
         on_step = display.training(member.settings.epochs, loop.batches.total)
-        while not loop.finished and loop.progress.step != until:
-            member.job.stepped(loop, loop.advance(), loop.state_dict)
+        while not loop.finished:
+            if record := loop.advance():
+                member.job.ended_epoch(loop, record)
+            if loop.finished or schedule.is_due(loop.progress.step, ends_epoch=bool(record)):
+                with schedule.saving():
+                    member.job.save(loop, loop.state_dict())
             on_step(loop.progress.step)
         loop.suspend()
 
 
-def _train_stacked(members: Sequence[OpenJob], display: Display) -> bool:
-    """Trains them as a stack until one ends. False if they cannot be stacked."""
-    first = members[0]
-    with _failing(members):
-        try:
-            stack = RunStack([member.loop for member in members])
-        except Unrecordable as cause:
-            display.say_once(f"{len(members)} runs train singly, because {cause}.")
-            return False
-        _forget_warm_up(first.device)
-        for member in members:
-            member.job.joins_stack(len(members))
-        states = [functools.partial(stack.state_dict, member.loop) for member in members]
-        on_step = display.training(first.settings.epochs, first.loop.batches.total)
-        one_has_ended = False
-        while not one_has_ended:
-            for member, outcome, state in zip(members, stack.advance(), states, strict=True):
-                if isinstance(outcome, FloatingPointError):
+def _train_stacked(members: Sequence[OpenJob], active: list[OpenJob], display: Display) -> bool:
+    """Trains the runs that are furthest behind, up to the next. False if they cannot be stacked.
+
+    A stack that was killed as it saved has checkpoints of two steps.
+    """
+    step, *later = sorted({member.loop.progress.step for member in active})
+    live = [member for member in active if member.loop.progress.step == step]
+    first = live[0]
+    try:
+        loops = [m.loop if m in live else _filler(m, first.loop, len(members)) for m in members]
+        stack = RunStack(loops)
+    except Exception as error:  # if the step itself is at fault, each run will record that
+        cause = error if isinstance(error, Unrecordable) else f"it raises {type(error).__name__}"
+        if first.settings.stack != "auto":
+            display.say_once(f"{len(active)} runs train singly, because {cause}.")
+        return False
+    _forget_warm_up(first.device)
+    for member in live:
+        member.job.joins_stack(len(members))
+    on_step = display.training(first.settings.epochs, first.loop.batches.total)
+    schedule = Schedule(first.settings.checkpoint_seconds)
+    with _failing(live):
+        while live:
+            outcomes, step = stack.advance(), step + 1
+            for member, outcome in zip(members, outcomes, strict=True) if outcomes[0] else ():
+                if member in live and isinstance(outcome, FloatingPointError):
                     _fail(member, outcome)
-                else:
-                    member.job.stepped(member.loop, outcome, state)
-                if outcome is not None:
-                    one_has_ended |= member.loop.finished or not member.is_training
-            on_step(first.loop.progress.step)
+                elif member in live and outcome:
+                    member.job.ended_epoch(member.loop, outcome)
+            is_due = schedule.is_due(step, ends_epoch=bool(outcomes[0]))
+            if is_due or outcomes[0]:
+                with schedule.saving() if is_due else nullcontext():
+                    for member in live:
+                        if member.is_training and (is_due or member.loop.finished):
+                            member.job.save(member.loop, stack.state_dict(member.loop))
+                live = _still_training(live)
+            on_step(step)
+            if step in later or first.loop.changes_step:
+                break
         stack.dissolve()
     return True
+
+
+def _filler(member: OpenJob, like: Loop, runs: int) -> Loop:
+    """Takes the place of a run that is ahead or has ended. Nothing of it is kept."""
+    parts = assemble(member.settings, member.data, member.device)
+    loop = Loop(member.settings, parts, lambda record: None, runs)
+    loop.load_state_dict(map_tensors(torch.Tensor.clone, like.state_dict()))
+    return loop
 
 
 def _forget_warm_up(device: torch.device) -> None:

@@ -87,6 +87,13 @@ class Rule:
         """
         return {}
 
+    def reserve(self, samples: int, error: Tensor) -> None:
+        """Says how many training samples there are. `error` has the form of one sample's."""
+
+    def tensors(self) -> list[Tensor]:
+        """Those of its state that a step reads or changes in place, once it has `reserve`d."""
+        return []
+
     @classmethod
     def has_own_prediction(cls) -> bool:
         return False

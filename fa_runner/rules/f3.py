@@ -27,10 +27,12 @@ class F3(DirectRule):
         self.loss = loss
         self._errors = torch.empty(0)  # N·e of each sample; NaN until it is seen
         self._fresh = torch.empty(0, dtype=torch.bool)  # written since the ranks last shared
+        self._is_whole = False  # every sample has its row, so the store stays where it is
 
     def source(self, error: Tensor, batch: Batch) -> Tensor:
         assert batch.indices is not None
-        self._reserve(int(batch.indices.max()) + 1, error)
+        if not self._is_whole:
+            self._grow(int(batch.indices.max()) + 1, error)
         indices = batch.indices.to(error.device, non_blocking=True)
         stored = self._errors[indices]
         kind = self.loss or batch.loss.kind(_SET_LOSS)
@@ -41,14 +43,22 @@ class F3(DirectRule):
             if isinstance(weights, Tensor):  # nor does an ignored row
                 own = torch.where(weights == 0, stored, own)
             self._errors[indices] = own
-            self._fresh.index_fill_(0, indices, True)
+            if world_size() > 1:
+                self._fresh.index_fill_(0, indices, True)
         return delayed * batch.weights
 
     def working_memory(self, samples: int, outputs: int, layers: Any) -> dict[str, int]:
         """The store is copied as it grows."""
         return {"F3's stored errors": 2 * 4 * samples * outputs}
 
-    def _reserve(self, samples: int, like: Tensor) -> None:
+    def reserve(self, samples: int, error: Tensor) -> None:
+        self._grow(samples, error)
+        self._is_whole = True
+
+    def tensors(self) -> list[Tensor]:
+        return [self._errors] * self._is_whole
+
+    def _grow(self, samples: int, like: Tensor) -> None:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._errors, self._fresh = self._errors.to(like.device, dtype), self._fresh.to(like.device)
         missing = samples - len(self._errors)
@@ -61,6 +71,10 @@ class F3(DirectRule):
         return {"errors": self._errors}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        if self._is_whole:
+            saved = state["errors"].clone().view(-1, *self._errors.shape[1:])
+            self._errors.fill_(torch.nan)[: len(saved)] = saved
+            return
         self._errors = state["errors"].clone()
         if len(self._fresh) < len(self._errors):
             self._fresh = self._errors.new_zeros(len(self._errors), dtype=torch.bool)
@@ -73,6 +87,6 @@ class F3(DirectRule):
         for rows, errors in from_every_rank((indices.cpu(), self._errors[indices].cpu())):
             if len(rows):
                 errors = errors.to(self._errors.device)
-                self._reserve(int(rows.max()) + 1, errors)
+                self._grow(int(rows.max()) + 1, errors)
                 self._errors[rows] = errors
         self._fresh.zero_()

@@ -3,7 +3,6 @@
 Its state is whole after every step, so it can stop there and go on to the same result.
 """
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -27,7 +26,7 @@ from fa_runner.torch_compat import map_tensors
 from fa_runner.training.frozen_features import FrozenFeatures
 from fa_runner.training.measures import Measures
 from fa_runner.training.recorded.graph import Unrecordable
-from fa_runner.training.recorded.step import RecordedStep, replay_pays, replayed
+from fa_runner.training.recorded.step import RecordedStep, replay_pays
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.model import lay_out_state_as_weights
 from fa_runner.training.step import Batches, Step, StepInput
@@ -54,16 +53,15 @@ class Loop:
         """`runs` is how many share the memory."""
         self.settings, self._log = settings, log
         self.measures = Measures(settings, parts)
-        began = time.perf_counter()
-        self.parts, self._runs = parts, runs
+        self.parts, self._runs, self.progress = parts, runs, Progress()
+        self._since: float | None = None
         self._skip_frozen_layers()
-        self.progress = Progress(seconds=time.perf_counter() - began)
         self.step = Step(settings, parts)
         self._do_step: Callable[[StepInput], Sums] | None = None
         self.tally = Tally(parts.task)
         self._pending: Iterator[StepInput] | None = None
         self._streams: Record | None = None  # as a checkpoint within an epoch left them
-        self._since: float | None = None
+        self.measured: Record = {}  # the next scores and angles, if a stack has found them
         self._best: dict[str, Record | None] = {}  # what `_scored` gave in the best epoch
 
     @property
@@ -83,39 +81,37 @@ class Loop:
         self.start_clock()
         batch = self.prepare()
         self.tally.add(self._do_step(batch))
-        return self.complete(batch)
+        record = self.complete(batch)
+        if self.changes_step:
+            self._do_step = None
+        return record
 
     def warm_up(self) -> str | None:
         """Compiles, and lets cuDNN choose its kernels, off the clock. May return a remark."""
+        self.set_epoch()
         self._do_step, remark = self.step, self._frozen.remark
         lay_out_state_as_weights(self.parts.optimizer)
-        if self.settings.compile and self.settings.epochs:
+        compiles = self.settings.compile and self.settings.epochs
+        if compiles or replay_pays(self.settings, self.step, self.batches.total):
             try:
-                traced = RecordedStep([self.step], self.examples(), self.settings)
-                self._do_step = lambda batch: traced([batch])
+                recorded = RecordedStep([self.step], self.examples(), self.settings)
+                self._do_step = lambda batch: recorded([batch])
             except Unrecordable as cause:
-                ours = not impure_code(self.settings, groups=("model", "mode"))
-                part = "Only the model" if ours and self.step.compile_model() else "Nothing"
-                graphs = ", and no CUDA graph is captured" * self.settings.cuda_graphs
-                remark = f"{part} is compiled{graphs}, because {cause}."
-        elif replay_pays(self.settings, self.step, self.batches.total):
-            with contextlib.suppress(Unrecordable):
-                self._do_step = replayed(self.step, self.examples())
+                remark = self._compile_model(str(cause)) if compiles else remark
         if self.parts.device.type == "cuda":
             self.rehearse()
         return remark
 
     def rehearse(self) -> None:
         """Makes every kind of pass once, and changes nothing."""
-        parts, splits = self.parts, self.splits
+        parts = self.parts
         weights: list[Tensor] = [p for p in parts.model.parameters() if p.requires_grad]
         for inputs, targets, indices, *_ in self.examples():
             with parts.rule.probing(weights), parts.autocast():
                 x, mask = parts.arguments(inputs), parts.task.mask(inputs, targets)
                 parts.rule.backward(parts.task.loss, x, targets, indices, mask=mask)
         with global_streams_restored(parts.device):
-            for split in filter(None, (splits.val, splits.test)):
-                self.measures.evaluate(split, "rehearsal")
+            self.measures.scores(self.splits)
 
     def examples(self) -> list[StepInput]:
         """A batch of each size, the usual one first."""
@@ -135,8 +131,8 @@ class Loop:
     def prepare(self) -> StepInput:
         progress = self.progress
         if self._pending is None:
-            self._set_epoch()
-            if progress.step == 0 and self.settings.alignment.every:
+            self.set_epoch()
+            if progress.step == 0 and self.wants_angles(0):
                 self._measure_angles()
                 progress.initial_angles = progress.angles
             self._pending = self.batches.of_epoch(progress.epoch)
@@ -149,11 +145,22 @@ class Loop:
         return next(self._pending)
 
     def complete(self, batch: StepInput) -> Record | None:
-        progress, every = self.progress, self.settings.alignment.every
+        progress = self.progress
         progress.step += 1
-        if every and (progress.step % every == 0 or progress.step == self._last_hidden_step):
+        if self.wants_angles(progress.step):
             self._measure_angles()
         return None if progress.step % len(self.batches.sizes) else self._end_epoch(batch.lr)
+
+    def wants_angles(self, step: int) -> bool:
+        """Once the hidden layers have frozen, the result keeps the last angles that there were."""
+        every, last = self.settings.alignment.every, self._last_hidden_step
+        is_due = every and step <= last and (step % every == 0 or step == last)
+        return bool(is_due and self.measures.angle_samples)
+
+    @property
+    def changes_step(self) -> bool:
+        """Whether the rule's own epochs have just ended, so that a recorded step is out of date."""
+        return self.progress.step == self._last_hidden_step < self.batches.total
 
     def summary(self) -> Record:
         """The entries of result.json for a run that has finished."""
@@ -203,13 +210,21 @@ class Loop:
         """The last in which the hidden layers learn."""
         return (self.parts.rule.freezes_after or self.settings.epochs) * len(self.batches.sizes)
 
+    def _compile_model(self, cause: str) -> str:
+        ours = not impure_code(self.settings, groups=("model", "mode"))
+        part = "Only the model" if ours and self.step.compile_model() else "Nothing"
+        graphs = ", and no CUDA graph is captured" * self.settings.cuda_graphs
+        return f"{part} is compiled{graphs}, because {cause}."
+
     def _skip_frozen_layers(self) -> None:
+        began = time.perf_counter()
         with self.parts.autocast():
             self._frozen = FrozenFeatures(self.parts, self.settings, self._runs)
+        self.progress.seconds += 0 if self._since else time.perf_counter() - began
         self.parts.arguments, self.splits = self._frozen.arguments, self._frozen.splits
         self.batches = Batches(self.settings, self.parts, self.splits.train)
 
-    def _set_epoch(self) -> None:
+    def set_epoch(self) -> None:
         rule, was_shallow = self.parts.rule, self.parts.rule.is_shallow
         rule.set_epoch(self.progress.epoch)
         if rule.is_shallow and not was_shallow:
@@ -236,9 +251,7 @@ class Loop:
 
     def _score(self, record: Record) -> None:
         progress, task, splits = self.progress, self.parts.task, self.splits
-        if splits.val:
-            record |= self.measures.evaluate(splits.val, "val")
-        record |= self.measures.evaluate(splits.test, "test")
+        record |= self.measured.pop("scores", None) or self.measures.scores(splits)
         progress.epoch = record["epoch"]
         self._stop_clock()
         record["seconds"] = progress.seconds
@@ -275,10 +288,9 @@ class Loop:
 
     def _measure_angles(self) -> None:
         step = self.progress.step
-        # Once the hidden layers have frozen, the result keeps the last angles that there were.
         if step > self._last_hidden_step or not self.measures.angle_samples:
             return
-        angles = self.progress.angles = self.measures.angles()
+        angles = self.progress.angles = self.measured.pop("angles", None) or self.measures.angles()
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
         for layer, found in angles.items():
             record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}

@@ -1,18 +1,20 @@
 """What is measured beside the training: held-out scores, angles, and the cost of a pass."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa_runner.angles import alignment
+from fa_runner.angles import Angles, angle_tensors, in_degrees
 from fa_runner.config.settings import Settings
-from fa_runner.data.splits import Data, Split
+from fa_runner.data.splits import Data, Split, Splits
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 from fa_runner.training.setup.assembly import Assembly, assemble, count_on
-from fa_runner.training.tasks import Tally, batch_sums
+from fa_runner.training.tasks import Sums, Tally, batch_sums
 
 _COUNTED_BYTES = 2**30  # the most that backprop would hold for the batch whose cost is counted
 # The largest activation of one evaluation batch. On a CPU, larger ones fall out of the cache.
@@ -21,9 +23,9 @@ _CPU_BYTES, _GPU_BYTES = 2**21, 2**26
 
 class Measures:
     def __init__(self, settings: Settings, parts: Assembly) -> None:
-        self._seed, self._parts = settings.seed, parts
+        self.seed, self.parts = settings.seed, parts
         train, size = parts.splits.train, settings.batch_size
-        order = torch.randperm(len(train), generator=stream(self._seed, "probe"))
+        order = torch.randperm(len(train), generator=stream(self.seed, "probe"))
         wanted, self.warnings = min(max(2, size), len(train)), list[str]()
         # A model that fits only under its rule has no room for backprop on a whole batch.
         fitting = int(max(0, min(wanted, parts.room_for_angles)))
@@ -38,41 +40,57 @@ class Measures:
                 )
             )
         self._probe_indices = order[: max(2, fitting)]
-        seed_global_streams(self._seed, "probe")
-        self._probe = next(train.batches([self._probe_indices]))
+        seed_global_streams(self.seed, "probe")
+        self.probe = next(train.batches([self._probe_indices]))
         room = _CPU_BYTES if parts.device.type == "cpu" else _GPU_BYTES
-        self.batch_size = max(size, room // parts.activations.largest)
+        self.least_batch_size, self.batch_size = size, max(size, room // parts.activations.largest)
 
-    @torch.no_grad()
-    def evaluate(self, split: Split, prefix: str) -> dict[str, float | None]:
-        parts, task = self._parts, self._parts.task
+    def scores(self, splits: Splits) -> dict[str, float | None]:
         if world_size() > 1:
-            for buffer in parts.model.buffers():
+            for buffer in self.parts.model.buffers():
                 torch.distributed.broadcast(buffer, 0)
+        with self.evaluating():
+            found = [self._evaluate(split, name) for name, split in splits.held_out.items()]
+        return {key: value for scores in found for key, value in scores.items()}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.parts.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.parts.model.train()
+
+    def sums(self, inputs: Tensor, targets: Tensor, kept: list[Any] | None = None) -> Sums:
+        """Of one held-out batch. `kept` collects what a user's own metric needs."""
+        parts, task = self.parts, self.parts.task
+        with parts.autocast():
+            output = parts.rule.predict(parts.arguments(inputs))
+        if task.own_metric and kept is not None:
+            kept.append(task.for_own_metric(output.float().cpu(), targets.cpu()))
+        return batch_sums(task, output, task.held_out_loss(output, targets), targets)
+
+    def angles(self) -> Angles:
+        """Always on the same training batch and dropout mask, and in full precision."""
+        with global_streams_restored(self.parts.device):
+            seed_global_streams(self.seed, "probe")
+            return in_degrees(self.angle_tensors(*self.probe))
+
+    def angle_tensors(self, x: Tensor, y: Tensor) -> dict[str, dict[str, Tensor | None]]:
+        rule, task = self.parts.rule, self.parts.task
+        rule.loss_scale, mask = 1.0, task.mask(x, y)
+        return angle_tensors(rule, task.loss, x, y, self._probe_indices, mask, self.parts.kfac)
+
+    def _evaluate(self, split: Split, prefix: str) -> dict[str, float | None]:
         positions = torch.arange(len(split)).split(self.batch_size)[rank() :: world_size()]
-        tally, kept = Tally(task), []
-        parts.model.eval()
+        tally, kept = Tally(self.parts.task), list[Any]()
         for inputs, targets in split.batches(positions) if positions else ():
-            with parts.autocast():
-                output = parts.rule.predict(parts.arguments(inputs))
-            tally.add(batch_sums(task, output, task.held_out_loss(output, targets), targets))
-            if task.own_metric:
-                kept.append(task.for_own_metric(output.float().cpu(), targets.cpu()))
-        parts.model.train()
+            tally.add(self.sums(inputs, targets, kept))
         return tally.read(prefix) | self._own_metric(kept, prefix)
 
-    def angles(self) -> dict[str, dict[str, float | None]]:
-        """Always on the same training batch and dropout mask, and in full precision."""
-        parts = self._parts
-        parts.rule.loss_scale = 1.0
-        with global_streams_restored(parts.device):
-            seed_global_streams(self._seed, "probe")
-            (x, y), indices = self._probe, self._probe_indices
-            options: Any = {"mask": parts.task.mask(x, y), "preconditioner": parts.kfac}
-            return alignment(parts.rule, parts.task.loss, x, y, indices=indices, **options)
-
     def _own_metric(self, kept: list[tuple[Tensor, Tensor]], prefix: str) -> dict[str, float]:
-        task = self._parts.task
+        task = self.parts.task
         if not task.own_metric:
             return {}
         pairs = [pair for part in from_every_rank(kept) for pair in part]

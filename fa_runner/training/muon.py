@@ -43,7 +43,8 @@ class Muon(torch.optim.AdamW):
             stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
             others = []
             for parameter in stepped:
-                if group.get("orthogonalize") and parameter.ndim >= self._least_axes:
+                axes = parameter.ndim - group.get("stacked", False)  # a stack's first is its runs
+                if group.get("orthogonalize") and axes >= self._least_axes:
                     self._step_matrix(parameter, parameter.grad, group)
                 else:
                     others.append(parameter)
@@ -71,21 +72,23 @@ class Muon(torch.optim.AdamW):
         if not state:
             state.update(step=torch.zeros(()), velocity=torch.zeros_like(parameter))
         state["velocity"].lerp_(gradient, 1 - self._momentum)
-        direction = orthogonalized(gradient.lerp(state["velocity"], self._momentum).flatten(1))
-        size = 0.2 * math.sqrt(max(direction.shape))
+        ahead = gradient.lerp(state["velocity"], self._momentum)
+        direction = orthogonalized(ahead.flatten(1 + group.get("stacked", False)))
+        size = 0.2 * math.sqrt(max(direction.shape[-2:]))
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(direction.reshape(parameter.shape), alpha=-group["lr"] * size)
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring the singular values to about 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
-    result = (matrix / matrix.norm().clamp(min=1e-20)).contiguous()
+    """Five Newton-Schulz steps, which bring the singular values to about 1. Also for a batch."""
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalized(matrix.mT).mT
+    multiply_add = torch.addmm if matrix.ndim == 2 else torch.baddbmm
+    result = (matrix / matrix.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-20)).contiguous()
     if result.is_cuda:  # most CPUs only emulate bf16, and slowly
         result = result.bfloat16()
     for _ in range(5):
-        gram = result @ result.T
-        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        result = torch.addmm(result, polynomial, result, beta=3.4445)
+        gram = result @ result.mT
+        polynomial = multiply_add(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        result = multiply_add(result, polynomial, result, beta=3.4445)
     return result.to(matrix.dtype)

@@ -11,6 +11,7 @@ from fa_runner.streams import global_generator
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.loop import Loop, Record
 from fa_runner.training.recorded.graph import Unrecordable
+from fa_runner.training.recorded.measures import StackMeasures
 from fa_runner.training.recorded.step import RecordedStep
 from fa_runner.training.step import StepInput
 from fa_runner.training.tasks import Tally
@@ -21,29 +22,38 @@ Outcome = Record | FloatingPointError | None
 class RunStack:
     """Advances several loops from the same step. If it raises Unrecordable, they are unchanged."""
 
-    def __init__(self, loops: Sequence[Loop], every_size: bool = True) -> None:
-        """Without `every_size` it only shows that the loops can be stacked."""
+    def __init__(self, loops: Sequence[Loop]) -> None:
         self.loops, first = list(loops), loops[0]
-        if not first.settings.epochs:
-            raise Unrecordable("they only evaluate")
         if not isinstance(first.splits.train.samples, InMemory):
             raise Unrecordable("its data is streamed")
-        examples = first.examples()[: None if every_size else 1]
-        self._step = RecordedStep([loop.step for loop in loops], examples, first.settings)
+        for loop in loops:
+            loop.set_epoch()
+        steps = range(0, first.batches.total + 1, first.settings.alignment.every or 2**62)
+        self._measures = StackMeasures(
+            [loop.measures for loop in loops],
+            [loop.splits for loop in loops],
+            measurements=sum(map(first.wants_angles, steps)),
+        )
+        self._step = RecordedStep([loop.step for loop in loops], first.examples(), first.settings)
+        assert self._step.joint is not None
+        self._joint = self._step.joint
         self._tally, self._device = Tally(first.parts.task), first.parts.device
         self._since: float | None = None
-        self._starting = True
+        self._starting, self._has_shared = True, False
         if self._device.type == "cuda":
             first.rehearse()
 
     def advance(self) -> list[Outcome]:
         """For each run, what `Loop.advance` would return or raise."""
-        self._since = self._since or time.perf_counter()
+        self._since, first = self._since or time.perf_counter(), self.loops[0]
         batches = self._start() if self._starting else [loop.prepare() for loop in self.loops]
         self._tally.add(self._step(batches))
-        first = self.loops[0]
-        if (first.progress.step + 1) % len(first.batches.sizes):
+        step, self._has_shared = first.progress.step + 1, False
+        if first.wants_angles(step):
+            self._give("angles", self._measures.angles(self._step.state))
+        if step % len(first.batches.sizes):
             return [loop.complete(batch) for loop, batch in zip(self.loops, batches, strict=True)]
+        self._give("scores", self._measures.scores(self._step.state))
         self._hand_out()
         self._starting = True
         return [_end_epoch(loop, batch) for loop, batch in zip(self.loops, batches, strict=True)]
@@ -51,20 +61,29 @@ class RunStack:
     def state_dict(self, loop: Loop) -> Record:
         """One run's state. It is copied, because saving a view would save all the runs."""
         self._hand_out()
+        if not self._has_shared:
+            self._joint.share_moments()
+            self._has_shared = True
         self._restore_stream(loop)
         return map_tensors(Tensor.clone, loop.state_dict())
 
     def dissolve(self) -> None:
         """Ends the stack, so that each loop can go on alone or join another."""
         self._hand_out()
-        self._step.state.release()
+        self._joint.release()
         for loop in self.loops:
             self._restore_stream(loop)
             loop.suspend()
 
+    def _give(self, what: str, each: Sequence[Record] | None) -> None:
+        for loop, found in zip(self.loops, each or (), strict=False):
+            loop.measured[what] = found
+
     def _start(self) -> list[StepInput]:
         """A loop that starts or resumes an epoch sets the global stream. Its run keeps a copy."""
         batches, totals, self._starting = [], [], False
+        if self.loops[0].progress.step == 0 and self.loops[0].wants_angles(0):
+            self._give("angles", self._measures.angles(self._step.state))
         for loop, generator in zip(self.loops, self._step.generators, strict=True):
             batches.append(loop.prepare())
             generator.set_state(global_generator(self._device).get_state())
@@ -87,13 +106,9 @@ class RunStack:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         share, self._since = (time.perf_counter() - self._since) / len(self.loops), None
-        each = {
-            name: value.unbind() if isinstance(value, Tensor) else [value] * len(self.loops)
-            for name, value in self._tally.totals.items()
-        }
-        for index, loop in enumerate(self.loops):
+        for loop, tally in zip(self.loops, self._tally.of_each_run(len(self.loops)), strict=True):
             loop.progress.seconds += share
-            loop.tally.totals = {name: values[index] for name, values in each.items()}
+            loop.tally = tally
 
 
 def _end_epoch(loop: Loop, batch: StepInput) -> Outcome:

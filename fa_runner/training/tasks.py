@@ -286,6 +286,15 @@ class Tally:
         else:
             totals["loss"] = torch.add(before, loss, alpha=rows)
 
+    def of_each_run(self, runs: int) -> list["Tally"]:
+        """From a stack's, whose tensors have a first axis for the runs."""
+        each = [Tally(self._task) for _ in range(runs)]
+        for name, value in self.totals.items():
+            parts = value.unbind() if isinstance(value, Tensor) else [value] * runs
+            for tally, part in zip(each, parts, strict=True):
+                tally.totals[name] = part
+        return each
+
     def on_host(self) -> Sums:
         return {k: v.cpu() if isinstance(v, Tensor) else v for k, v in self.totals.items()}
 

@@ -1,11 +1,16 @@
-"""`stack=N` through fa-run."""
+"""Stacks through fa-run."""
 
+import itertools
 import subprocess
 
 import pytest
 from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics
 from nets import assert_same
 
+from fa_runner.config.sources import start_hydra
+from fa_runner.config.sweep import plan_sweep
+from fa_runner.jobs.stacks import stacks_of
+from fa_runner.store.folder import RunFolder
 from fa_runner.training.recorded.step import RecordedStep
 
 SWEEP = ("-m", "seed=0,1", "model.hidden=[8]", "model.dropout=0.2", "batch_size=647", "epochs=3")
@@ -28,10 +33,9 @@ def assert_same_runs(actual, expected):
 def test_a_stacked_sweep_has_the_folders_and_results_of_a_plain_one(fa_run):
     sweep = (*SWEEP, "mode=DRTP,F3", "lr=0.01,1e30", "loss=mse", "optimizer=sgd")
     stacked = fa_run(*sweep, "stack=4", "wandb.mode=offline")
-    assert_same_runs(stacked.results, fa_run(*sweep).results)
-    assert {(r["mode"], r["stacked"]) for r in stacked.results} == {("DRTP", 4), ("F3", 1)}
+    assert_same_runs(stacked.results, fa_run(*sweep, "stack=1").results)
+    assert {(r["mode"], r["stacked"]) for r in stacked.results} == {("DRTP", 4), ("F3", 4)}
     assert {r["status"] for r in stacked.results} == {"finished", "diverged"}
-    assert stacked.out.count("mode=F3 train singly, because it reads") == 1
     for result in stacked.results:
         assert list(stacked.folder.glob(f"wandb/offline-run-*-{result['wandb_id']}"))
 
@@ -60,7 +64,7 @@ def test_a_member_whose_patience_runs_out_leaves_the_others_to_go_on(fa_run):
     sweep = (*SWEEP, "lr=1e-30,0.01", "patience=1")
     stacked = fa_run(*sweep, "stack=4").results
     assert {result["epochs"] for result in stacked} == {2, 3}
-    assert_same_runs(stacked, fa_run(*sweep).results)
+    assert_same_runs(stacked, fa_run(*sweep, "stack=1").results)
 
 
 @pytest.mark.parametrize(
@@ -84,9 +88,8 @@ def test_a_users_code_with_a_state_trains_as_it_does_alone(fa_run, code):
         assert [r["test_loss"] for r in compiled.results] == [r["test_loss"] for r in plain.results]
 
 
-def test_runs_that_could_not_be_stacked_after_all_say_that_they_were_not(fa_run, monkeypatch):
-    monkeypatch.setattr("fa_runner.jobs.train.obstacle_to_stacking", lambda *_: None)
-    outcome = fa_run(*SWEEP, "mode=F3", "stack=2")
+def test_runs_that_could_not_be_stacked_after_all_say_that_they_were_not(fa_run):
+    outcome = fa_run(*SWEEP, "optimizer._target_=torch.optim.Adamax", "stack=2")
     assert "2 runs train singly" in outcome.out
     assert [result["stacked"] for result in outcome.results] == [1, 1]
 
@@ -102,3 +105,42 @@ def test_a_stack_prints_none_of_pytorchs_warnings(fa_run):
     sweep = ("-m", "seed=0,1", "stack=2", "mode=FF", "model=cnn", "model.channels=[2]", "subset=50")
     done = subprocess.run([FA_RUN, *sweep, *QUICK], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers", "sizes"),
+    [
+        ("mode=BP,DFA seed=0,1,2", 1, [3, 3]),
+        ("seed=range(40) model.hidden=[8]", 1, [20, 20]),
+        ("mode=BP,DFA seed=range(6)", 3, [3, 3, 6]),
+        ("seed=0,1,2", 8, [1, 1, 1]),
+        ("seed=range(6) limits.memory_mb=50", 1, [3, 3]),
+        ("seed=0,1,2 epochs=1", 1, [1, 1, 1]),
+        ("seed=0,1,2 model.hidden=[2000,2000]", 1, [1, 1, 1]),
+        ("seed=0,1,2 preconditioner=kfac", 1, [1, 1, 1]),
+        ("seed=0,1,2 device=cuda", 1, [1, 1, 1]),
+        ("seed=0,1,2 stack=2", 8, [1, 2]),
+    ],
+)
+def test_the_size_of_a_stack_follows_from_the_config(settings, workers, sizes):
+    jobs = plan_sweep(start_hydra(None), ["device=cpu", *settings.split()], True, "unused").jobs
+    assert [len(stack) for stack in stacks_of(jobs, workers)] == sizes
+
+
+@pytest.mark.parametrize("saves", [4, 7])  # amid the second round of checkpoints, and the last
+def test_a_stack_that_is_killed_as_it_saves_goes_on_to_the_same_bits(fa_run, monkeypatch, saves):
+    monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 0)
+    sweep = (*SWEEP, "seed=0,1,2", "model.hidden=[37]", "batch_size=2000", "checkpoint_seconds=0")
+    whole, save, count = fa_run(*sweep).results, RunFolder.save_checkpoint, itertools.count()
+
+    def killed(*args):
+        if next(count) == saves:
+            raise KeyboardInterrupt
+        return save(*args)
+
+    monkeypatch.setattr(RunFolder, "save_checkpoint", killed)
+    resumed = fa_run(*sweep, into=fa_run(*sweep).folder).results
+    for ours, theirs in zip(resumed, whole, strict=True):
+        assert_same(read_checkpoint(ours)["model"], read_checkpoint(theirs)["model"], 0)
+        assert list(map(numbers, read_metrics(ours))) == list(map(numbers, read_metrics(theirs)))
+    assert [result["stacked"] for result in (*whole, *resumed[1:])] == [3] * 5

@@ -11,13 +11,13 @@ import contextlib
 import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fa_runner.errors import first_line
@@ -31,6 +31,7 @@ from fa_runner.torch_compat import (
     unrecorded,
     writes_in_place,
 )
+from fa_runner.training.recorded.pooling import FOR_COMPILER
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
@@ -55,7 +56,9 @@ class Draw:
     seed: int | None  # of the rule's generator in the recorded step; None for the global one
 
 
-def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+def record(
+    function: Callable[..., Any], inputs: Sequence[Tensor], for_compiler: bool = False
+) -> fx.GraphModule:
     """Runs the function once, with all its effects."""
     sources: list[tuple[int | None, bytes]] = []
 
@@ -65,6 +68,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
         return NotImplemented  # so the operation is recorded as it is
 
     table = _SPELLED_OUT | dict.fromkeys(_DRAWS, note_source)
+    table |= FOR_COMPILER if for_compiler else {}
     module = make_fx(function, decomposition_table=table)(*inputs)
     drawing = (node for node in module.graph.nodes if node.target in _DRAWS)
     for node, source in zip(drawing, sources, strict=True):
@@ -119,22 +123,6 @@ def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> lis
         raise Unrecordable("it draws more noise in a step than a recording should hold at once")
     _finished(module)
     return draws
-
-
-def has_fused_attention(module: fx.GraphModule) -> bool:
-    return any("scaled_dot_product" in str(node.target) for node in module.graph.nodes)
-
-
-def free_of_layouts(module: fx.GraphModule) -> fx.GraphModule:
-    """Removes what depends on memory layout, which a stack's extra first axis changes."""
-    for node in module.graph.nodes:
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
-        elif node.target in (aten.as_strided.default, aten.as_strided_.default):
-            raise Unrecordable("it depends on how its tensors lie in memory")
-        elif "memory_format" in node.kwargs:
-            node.kwargs = {k: v for k, v in node.kwargs.items() if k != "memory_format"}
-    return _finished(module)
 
 
 @contextlib.contextmanager
@@ -209,13 +197,11 @@ _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
 
 
 @dataclass
-class GradientGraph:
-    module: fx.GraphModule  # (*state, inputs, targets, *draws) to (*gradients, *sums)
+class PassGraph:
+    module: fx.GraphModule  # of (*state, *the pass's own inputs, *draws)
     draws: list[Draw]
-    trained: list[int]  # the places in the state of the tensors that have a gradient
-    sums: list[str]
-    counts: dict[str, int]  # the sums that the batch's shape decides
-    requests: list[tuple[int, Request]] = field(default_factory=list)  # by the channel's place
+    requests: list[tuple[int, Request]]  # by the channel's place
+    example: list[Tensor]  # all that it takes after the state
 
     def drawn(
         self, channels: Sequence[Channel], device: torch.device, generator: Any = None
@@ -229,6 +215,15 @@ class GradientGraph:
             d.fill(torch.empty_like(d.like, device=device), sources[d.seed]) for d in self.draws
         ]
 
+
+@dataclass
+class GradientGraph(PassGraph):
+    """Its results are (*gradients, *sums)."""
+
+    trained: list[int]  # the places in the state of the tensors that have a gradient
+    sums: list[str]
+    counts: dict[str, int]  # the sums that the batch's shape decides
+
     def sums_in(self, results: Sequence[Tensor]) -> Sums:
         last = results[len(results) - len(self.sums) :]
         return {**dict(zip(self.sums, last, strict=True)), **self.counts}
@@ -237,6 +232,12 @@ class GradientGraph:
 def state_of(parts: Assembly) -> list[Tensor]:
     """Every tensor that a step reads or changes, but for the optimizer's own."""
     return [*parts.model.parameters(), *parts.model.buffers(), *parts.rule.tensors()]
+
+
+def tensors_of(batch: StepInput, parts: Assembly) -> list[Tensor]:
+    """What a recorded step takes of a batch."""
+    indices = [batch.indices.to(parts.device)] if parts.rule.needs_indices else []
+    return [batch.inputs, batch.targets, *indices]
 
 
 def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
@@ -248,26 +249,39 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
         raise Unrecordable("its rule reads the loss anew in each step")
     if parts.kfac:
         raise Unrecordable("K-FAC updates its factors only in some steps")
-    if parts.rule.freezes_after is not None:
-        raise Unrecordable("its rule changes with the epoch")
-    graph = GradientGraph(fx.GraphModule(nn.Module(), fx.Graph()), [], [], [], {})
-    expected: list[Tensor] = []
+    trained, sums = dict[int, Any](), Sums()
 
-    def gradients(inputs: Tensor, targets: Tensor) -> list[Tensor]:
-        sums = step.gradients(batch._replace(inputs=inputs, targets=targets))
+    def gradients(*given: Tensor) -> list[Tensor]:
+        sums.update(step.gradients(batch._replace(**dict(zip(batch._fields, given, strict=False)))))
         # An optimizer's hook would give a Kolen-Pollack matrix its weight's clipped gradient.
         twins = parts.rule.twins()
         found = {i: twins.get(t, t).grad for i, t in enumerate(state) if t.requires_grad}
-        graph.trained = [place for place, gradient in found.items() if gradient is not None]
-        graph.sums = [name for name, value in sums.items() if isinstance(value, Tensor)]
-        graph.counts = {name: n for name, n in sums.items() if not isinstance(n, Tensor)}
-        results: list[Any] = [*map(found.get, graph.trained), *map(sums.get, graph.sums)]
+        trained.update({place: it for place, it in found.items() if it is not None})
+        return [*trained.values(), *(it for it in sums.values() if isinstance(it, Tensor))]
+
+    with parts.autocast():
+        parts.arguments(batch.inputs)  # cuts off any frozen layers now, outside the recording
+    try:
+        graph = record_pass(parts, gradients, tensors_of(batch, parts))
+    finally:
+        step.clear_gradients()
+    counts = {name: it for name, it in sums.items() if not isinstance(it, Tensor)}
+    names = [name for name in sums if name not in counts]
+    return GradientGraph(**vars(graph), trained=list(trained), sums=names, counts=counts)
+
+
+def record_pass(
+    parts: Assembly, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
+) -> PassGraph:
+    """Records and checks any function of the run's state, and leaves that as it was."""
+    state, expected = state_of(parts), list[Tensor]()
+
+    def noted(*given: Tensor) -> list[Tensor]:
+        results = function(*given)
         with unrecorded():
             expected[:] = [*results, *(tensor.detach().clone() for tensor in state)]
         return results
 
-    with parts.autocast():
-        parts.arguments(batch.inputs)  # cuts off any frozen layers now, outside the recording
     before, channels = _host_state(), parts.rule.channels()
     try:
         # Blocks are checked against the model in their first step, which reads values.
@@ -276,11 +290,11 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
                 for channel in channels:
                     channel.requests = []
                 if is_recorded:
-                    graph.module = record(gradients, [batch.inputs, batch.targets])
+                    module = record(noted, inputs)
                 else:
-                    step.gradients(batch)
+                    function(*inputs)
                 changed = _host_state() != before
-        graph.requests = [(i, it) for i, c in enumerate(channels) for it in c.requests or ()]
+        requests = [(i, it) for i, c in enumerate(channels) for it in c.requests or ()]
     except Unrecordable:
         raise
     except Exception as error:
@@ -290,16 +304,14 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
     finally:
         for channel in channels:
             channel.requests = None
-        step.clear_gradients()
     if changed:
         raise Unrecordable("it draws noise in Python")
-    graph.draws = with_state_as_inputs(graph.module, state)
-    if not {d.seed for d in graph.draws} <= {
-        None,
-        *(request.seed for _, request in graph.requests),
-    }:
+    graph = PassGraph(module, with_state_as_inputs(module, state), requests, list(inputs))
+    if not {draw.seed for draw in graph.draws} <= {None, *(it.seed for _, it in requests)}:
         raise Unrecordable("it draws from a generator of its own")
-    _require_same_results(graph, parts, batch, expected)
+    with undone(parts):
+        graph.example += graph.drawn(channels, parts.device)
+    _require_same_results(graph, parts, expected)
     return graph
 
 
@@ -341,18 +353,16 @@ def _host_state() -> list[Any]:
 
 
 @torch.no_grad()
-def _require_same_results(
-    graph: GradientGraph, parts: Assembly, batch: StepInput, expected: list[Tensor]
-) -> None:
+def _require_same_results(graph: PassGraph, parts: Assembly, expected: list[Tensor]) -> None:
     """`expected` ends with the state after the real step, such as its running statistics."""
     state = state_of(parts)
     with undone(parts):
-        draws = graph.drawn(parts.rule.channels(), parts.device)
-        found = graph.module(*state, batch.inputs, batch.targets, *draws)
+        found = graph.module(*state, *graph.example)
         found = [*found, *(tensor.clone() for tensor in state)]
     # A GPU may sum in another order each time, which moves a result by a unit of its precision.
     tolerance = 4 * torch.finfo(torch.bfloat16).eps if parts.bf16 else 1e-3
     for mine, theirs in zip(found, expected, strict=True):
+        mine, theirs = mine.nan_to_num(), theirs.nan_to_num()
         if mine.equal(theirs):
             continue
         if (mine.float() - theirs.float()).abs().max() > tolerance * theirs.abs().max() + 1e-6:

@@ -53,6 +53,7 @@ class Assembly:
     device: torch.device
     bf16: bool
     activations: memory.Activations
+    own_bytes: float  # all that it needs but the data
     spare_bytes: float
     room_for_angles: float  # in samples
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
@@ -86,6 +87,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     task, recipe = choose_task(settings, data, device), _recipe(settings, data, start, published)
     if not budget.is_a_gpus:  # what does not fit there stays on the host
         budget.count("the data", data.held_bytes)
+    spare_after_data = budget.spare
     weightless = weightless_model(settings, recipe)
     weights = memory.bytes_of(weightless.parameters()) if weightless else 0
     budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
@@ -118,6 +120,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     budget.count("the feedback", memory.feedback_bytes(rule))
     for what, size in rule.working_memory(len(splits.train)).items():
         budget.count(what, size)
+    rule.reserve(len(splits.train))
     if task.own_metric:
         held_out = max(len(splits.test), len(splits.val or ()))
         budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
@@ -148,6 +151,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         device,
         bf16=settings.precision == "bf16",
         activations=activations,
+        own_bytes=spare_after_data - budget.spare,
         spare_bytes=budget.spare,
         room_for_angles=spare_for_angles / (_ANGLES_OVER_BACKPROP * activations.total),
         recipe=recipe,
@@ -164,9 +168,9 @@ def _frozen_weights(model: nn.Module) -> list[str]:
 def count_on(
     rule: AttachedRule, task: Task, train: Split, samples: int, device: torch.device
 ) -> dict[str, Any]:
-    """The cost of a pass on about so many samples. They are the last, so F3's store is whole."""
+    """The cost of a pass on about so many samples."""
     samples = distinct_batch_size(rule, min(samples, len(train)), len(train))
-    indices = torch.arange(len(train) - samples, len(train))
+    indices = torch.arange(samples)
     with global_streams_restored(device):
         x, y = next(train.batches([indices]))
         step = functools.partial(rule.backward, task.loss, x, y, indices, mask=task.mask(x, y))

@@ -13,6 +13,7 @@ from nets import assert_same
 from torch import nn
 
 from fa_runner.config.settings import checked
+from fa_runner.store.format import flatten
 from fa_runner.training.recorded.graph import Unrecordable, _draws_inside
 from fa_runner.training.stack import RunStack
 
@@ -68,10 +69,12 @@ def assert_as_alone(loops, choice, members=MEMBERS):
 
 
 def stacked(loops):
-    stack = RunStack(loops)
     while not loops[0].finished:
+        stack = RunStack(loops)
         stack.advance()
-    stack.dissolve()
+        while not (loops[0].finished or loops[0].changes_step):
+            stack.advance()
+        stack.dissolve()
     return loops
 
 
@@ -82,7 +85,9 @@ def stacked(loops):
         *(f"mode={m} {MLP}" for m in ("DFA", "sDFA", "shallow", "uSF", "DKP", "PEPITA")),
         *(f"mode={m} {CNN}" for m in ("DRTP", "NDFA")),
         *(f"mode={m} {MLP} model.dropout=0.3" for m in ("PC", "EP", "DTP", "PEPITA", "FF")),
-        *(f"mode={m} {MLP}" for m in ("noisyDFA", "brSF", "WM")),
+        *(f"mode={m} {MLP}" for m in ("noisyDFA", "brSF", "WM", "F3", "SoftHebb")),
+        f"{CNN} optimizer=muon model.norm=none mode=BP",
+        f"{MLP} optimizer=adam +optimizer.amsgrad=true",
         f"mode=DTP {CNN}",
         f"{MLP} optimizer=adam model.dropout=0.3 loss=bce",
         f"{MLP} optimizer=adamw mode=KP clip_norm=0.1 lr_scale={{fc1:0.5}}",
@@ -91,6 +96,42 @@ def stacked(loops):
 )
 def test_each_member_ends_as_it_does_alone(choice):
     assert_as_alone(stacked(loops_for(choice)), choice)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        f"{MLP} mode=DRTP model.dropout=0.3",
+        f"{CNN} mode=uSF",
+        f"{MLP} mode=shallow",
+        f"{MLP} mode=local model.norm=batch",
+        f"{MLP} mode=PC",
+    ],
+)
+def test_scores_and_angles_are_batched_and_equal_those_of_single_runs(choice, monkeypatch):
+    choice += " alignment.every=1"
+    alone = list(map(finished, loops_for(choice)))
+    monkeypatch.setattr("fa_runner.training.recorded.measures.LEAST_ANGLES", 0)
+    for method in ("scores", "angles"):
+        monkeypatch.delattr(f"fa_runner.training.measures.Measures.{method}")
+    for ours, theirs in zip(stacked(loops_for(choice)), alone, strict=True):
+        for part in ("best", "angles", "initial_angles"):
+            found, wanted = (flatten(getattr(it.progress, part)) for it in (ours, theirs))
+            assert found.keys() == wanted.keys()
+            for key in found.keys() - {"seconds"}:
+                assert found[key] == (wanted[key] and pytest.approx(wanted[key], 1e-3, 1e-2))
+        assert_same(outcome(ours)[1:3], outcome(theirs)[1:3], 2e-5)
+
+
+def test_a_conv_net_with_batch_norm_stacks_under_bf16():
+    choice = f"{CNN} mode=DFA precision=bf16 epochs=1".replace("=cnn", "=wide_cnn")
+    pairs = zip(stacked(loops_for(choice)), loops_for(choice), loops_for(choice), strict=True)
+    for ours, alone, start in pairs:
+        steps = [
+            loop.parts.model.conv1.weight - start.parts.model.conv1.weight
+            for loop in (ours, finished(alone))
+        ]
+        assert (steps[0] - steps[1]).norm() < 0.1 * steps[1].norm()
 
 
 def test_a_stack_stops_within_an_epoch_and_goes_on_stacked_or_singly():
@@ -146,6 +187,7 @@ def test_a_member_that_diverges_does_not_disturb_the_others(net):
     stack = RunStack(loops := loops_for(choice, members))
     outcomes = [stack.advance() for _ in range(2)][-1]
     assert [type(one) for one in outcomes] == [dict, FloatingPointError, dict]
+    stack.dissolve()
     assert_as_alone(loops[::2], choice, members[::2])
 
 
@@ -188,9 +230,7 @@ WAYWARD = f"model=custom model._target_={__name__}.Wayward +model.habit"
     ("choice", "cause"),
     [
         (f"{MLP} preconditioner=kfac", "K-FAC"),
-        (f"{MLP} optimizer=muon", "Muon is none of"),
-        (f"{MLP} mode=SoftHebb", "changes with the epoch"),
-        (f"{MLP} mode=F3", "value in Python|no weight or buffer"),
+        (f"{MLP} optimizer=adam optimizer._target_=torch.optim.Adamax", "Adamax is none of"),
         (f"{WAYWARD.replace('Wayward', 'Counting')}=none", "Counting may keep a state"),
         (f"{WAYWARD}=jitters", "draws random numbers inside rand_like"),
         (f"{MLP} mode=DRTP loss={{_target_:torch.nn.CrossEntropyLoss}}", "reads the loss anew"),
@@ -233,13 +273,12 @@ def uncompiled(monkeypatch):
     "choice",
     [
         f"{MLP} optimizer=adam optimizer.weight_decay=0.1 model.dropout=0.3",
+        f"{CNN} optimizer=muon model.norm=none model.activation=relu",
         f"{MLP} optimizer=adamw mode=KP clip_norm=0.1 lr_scale={{fc1:0.5}}",
-        f"{MLP} optimizer=rmsprop optimizer.momentum=0.5",
-        f"{MLP} optimizer.momentum=0",
         f"{MLP} model.norm=batch optimizer=nag mode=NDFA",
     ],
 )
-def test_the_whole_step_is_one_graph_for_all_seeds_and_rates(choice, uncompiled):
+def test_one_graph_is_compiled_for_all_seeds_and_rates(choice, uncompiled):
     assert_as_alone(
         list(map(finished, loops_for(f"{choice} compile=true", MEMBERS[::2]))), choice, MEMBERS[::2]
     )
@@ -260,6 +299,7 @@ def test_a_compiled_stack(uncompiled):
         f"{CNN} mode=local optimizer=adam",
         f"{MLP} mode=PC model.dropout=0.3 model.norm=batch",
         *(f"{MLP} mode={m} model.dropout=0.3" for m in ("NP", "MeZO", "DTP", "FF", "FDFA", "WM")),
+        f"{MLP} mode=F3",
         f"{CNN} mode=uSF precision=bf16",
     ],
 )

@@ -1,0 +1,90 @@
+"""Which jobs train together. It follows from their configs, so one command has one plan."""
+
+import itertools
+import json
+from collections.abc import Sequence
+
+import torch
+
+from fa_runner.config.instantiate import impure_code, targets_in
+from fa_runner.config.settings import Settings, checked
+from fa_runner.config.sweep import Planned
+from fa_runner.data.source import InMemory
+from fa_runner.jobs import machine
+from fa_runner.ranks import world_size
+from fa_runner.report.rows import grouped
+from fa_runner.training.setup.assembly import Assembly, assemble
+from fa_runner.training.setup.data import load_data
+from fa_runner.training.setup.memory import bytes_of
+
+# A stack saves Python's time in each step. Once its tensors leave the cache, it loses more.
+_CACHED_BYTES, _MOST_RUNS = 2**25, 32
+LEAST_SAVED_STEPS = 1000  # which pay for the recording
+
+
+def stacks_of(jobs: Sequence[Planned], workers: int = 1) -> list[list[Planned]]:
+    """The jobs of a stack differ only in seed or rate.
+
+    Under `stack=auto`, stacks are split until each of the `workers` has one.
+    """
+    kinds = grouped(jobs, lambda job: id(job) if job.config["stack"] == 1 else _kind(job))
+    counts = [-(-len(alike) // _most(alike)) for alike in kinds]
+    splittable = [at for at, alike in enumerate(kinds) if alike[0].config["stack"] == "auto"]
+    while sum(counts) < workers and splittable:
+        largest = max(splittable, key=lambda at: len(kinds[at]) / counts[at])
+        if counts[largest] == len(kinds[largest]):
+            break
+        counts[largest] += 1
+    stacks = []
+    for alike, count in zip(kinds, counts, strict=True):
+        if count < len(alike):
+            # Equal rates share a call of the optimizer; and all processes lock in one order.
+            alike.sort(key=lambda job: (job.config["lr"], job.config["seed"]))
+        bounds = [len(alike) * index // count for index in range(count + 1)]
+        stacks += [alike[start:end] for start, end in itertools.pairwise(bounds)]
+    places = {id(job): place for place, job in enumerate(jobs)}
+    return sorted(stacks, key=lambda stack: min(places[id(job)] for job in stack))
+
+
+def obstacle_to_stacking(settings: Settings) -> str | None:
+    """What is known before a step is recorded, to follow "because"."""
+    if settings.plain["preconditioner"].get("_target_"):
+        return "K-FAC updates its factors only in some steps"
+    if world_size() > 1:
+        return "torchrun spreads each run over its ranks"
+    return impure_code(settings) if settings.epochs else "they only evaluate"
+
+
+def _kind(job: Planned) -> str:
+    return json.dumps({k: v for k, v in job.config.items() if k not in ("seed", "lr")})
+
+
+def _most(alike: Sequence[Planned]) -> int:
+    if (asked := alike[0].config["stack"]) != "auto" or len(alike) == 1:
+        return 1 if asked == "auto" else asked
+    settings = checked(alike[0].config)
+    is_ours = all(name.startswith(("fa_runner.", "torch.")) for name in targets_in(settings.plain))
+    on_cpu = settings.device == "cpu" or (
+        settings.device == "auto" and not torch.cuda.is_available()
+    )
+    # A run that has ended keeps its place in the stack, so patience would save nothing.
+    if not (is_ours and on_cpu) or settings.patience or obstacle_to_stacking(settings):
+        return 1
+    if "arch" in settings.plain["model"]:  # a library's, whose code we do not know
+        return 1
+    with machine.collected_afterwards():
+        parts = assemble(settings, load_data(settings), torch.device("cpu"))
+        parts.rule.remove()
+        return _paying_size(settings, parts, len(alike))
+
+
+def _paying_size(settings: Settings, parts: Assembly, runs: int) -> int:
+    has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.layers)
+    if has_convolutions or not isinstance(parts.splits.train.samples, InMemory):
+        return 1
+    trained = (p for p in (*parts.model.parameters(), *parts.rule.parameters()) if p.requires_grad)
+    each = 4 * bytes_of(trained) + settings.batch_size * parts.activations.total
+    fitting = parts.spare_bytes // (4 * parts.own_bytes) + 1
+    size = int(min(runs, _MOST_RUNS, _CACHED_BYTES // each, fitting))
+    steps = settings.epochs * -(-len(parts.splits.train) // settings.batch_size)
+    return size if (size - 1) * steps >= LEAST_SAVED_STEPS else 1
