@@ -14,14 +14,9 @@ from fa_runner.jobs.machine import choose_device, describe_device
 ALL = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(steps.epochs, steps.biotorch, steps.rules, steps.angles, steps.kfac, profiles.profiles),
-        *(
-            steps.pcx,
-            steps.heads,
-            stacks.stacked_command,
-            stacks.stacked_training,
-            stacks.operators,
-        ),
+        *(steps.epochs, steps.conv, steps.biotorch, steps.pcx, steps.rules, steps.heads),
+        *(steps.angles, steps.kfac, profiles.profiles),
+        *(stacks.stacked_command, stacks.stacked_training, stacks.operators),
         *(scaling.costs, scaling.counting, scaling.startup, scaling.sweep, scaling.samples),
     )
 }

@@ -60,6 +60,15 @@ def startup(bench: Bench) -> None:
     }
     for name, seconds in interleaved(commands, rounds=3).items():
         at_most(name, seconds, 1, "", " s")
+    folders = (f"output_dir={bench.folder / f'start{number}'}" for number in itertools.count())
+    short = ("epochs=1", "wandb.mode=offline", *bench.common)
+    rivals = {
+        "run": lambda: command("fa-run", *short, next(folders))(),
+        "import": command("python", "-c", "import torch"),
+    }
+    run, bare = interleaved(rivals, rounds=7).values()
+    detail = f"{run:.2f} s against {bare:.2f}, with offline W&B and the report"
+    at_most("`fa-run epochs=1` over importing torch", run / bare, 2.5, detail)
 
 
 def sweep(bench: Bench) -> None:

@@ -9,7 +9,9 @@ from torch import nn
 
 from benchmarks import peers
 from benchmarks.timing import at_least, at_most, interleaved, report
-from benchmarks.workloads import Bench, first_batch, one_step, run_epoch
+from benchmarks.workloads import Bench, first_batch, one_step, recorded_step, run_epoch
+from fa_runner.training.measures import cost_of
+from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.model import build_model
 
 DEEP = ("dataset=mnist", "model.hidden=[1000,1000,1000,1000]", "batch_size=256")
@@ -105,6 +107,24 @@ def epochs(bench: Bench) -> None:
         f"the features take {features:.2f} s once in 100 epochs"
     )
     at_most("Shallow epoch over a BP epoch", shallow / seconds["BP"], 0.3, detail)
+
+
+def conv(bench: Bench) -> None:
+    """The step of `fa-run mode=DRTP dataset=cifar10`, against the machine's rate for products."""
+    colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}", "model=cnn")
+    shared = (*colour, "mode=DRTP", "batch_size=128", "epochs=1000", "alignment.every=0")
+    loops = {name: bench.loop(*shared, f"compile={name}") for name in ("false", "true")}
+    rivals = {name: recorded_step(loop) for name, loop in loops.items()}
+    settings, parts = loops["false"].settings, loops["false"].parts
+    flops = 128 * cost_of(settings, load_data(settings), parts)["flops"]
+    square = torch.randn(2048, 2048, device=parts.device)
+    rivals |= {"product": lambda: square @ square, "Adam": parts.optimizer.step}
+    eager, compiled, product, adam = interleaved(rivals, rounds=21, calls=3).values()
+    floor = product * flops / (2 * 2048**3)
+    detail = f"{1e3 * eager:.1f} ms; products at that rate {1e3 * floor:.1f}, Adam {1e3 * adam:.1f}"
+    what, share = "CIFAR-10 DRTP step's FLOP rate, over that of a 2048² product", floor / eager
+    report(what, f"{share:.0%}", "≥ 60%", share >= 0.6, detail)
+    at_least("That step compiled", eager / compiled, 1.1, f"{1e3 * compiled:.1f} ms")
 
 
 def pcx(bench: Bench) -> None:

@@ -15,6 +15,7 @@ from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.jobs.machine import choose_device, configure
 from fa_runner.training.loop import Loop
+from fa_runner.training.recorded.step import RecordedStep
 from fa_runner.training.setup.assembly import assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.step import StepInput
@@ -59,6 +60,12 @@ def first_batch(loop: Loop) -> StepInput:
 def one_step(loop: Loop) -> Callable[[], None]:
     batch = first_batch(loop)
     return lambda: loop.tally.add(loop.step(batch))
+
+
+def recorded_step(loop: Loop) -> Callable[[], object]:
+    """As a long run takes it: replayed, or compiled."""
+    batch, step = first_batch(loop), RecordedStep([loop.step], loop.examples(), loop.settings)
+    return lambda: step([batch])
 
 
 def run_epoch(loop: Loop) -> None:

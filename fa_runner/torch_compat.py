@@ -140,7 +140,7 @@ def is_sharded(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, change, value)
 
 

@@ -1,6 +1,7 @@
 """`fa-run`: its arguments and its help. Heavy imports wait until the configs are checked."""
 
 import argparse
+import gc
 import re
 import secrets
 import shlex
@@ -18,8 +19,9 @@ from fa_runner.cli.failure import exit_status
 from fa_runner.config.sources import CONF, start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.errors import SetupError
-from fa_runner.jobs.process import Terminated, process_group, program, sigterm_interrupts
+from fa_runner.jobs.process import Terminated, importing, process_group, program, sigterm_interrupts
 from fa_runner.jobs.tracking import under_agent
+from fa_runner.report.background import Drawing
 from fa_runner.store.format import GROUPS
 
 _TEXT = """\
@@ -82,6 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return exit_status(lambda: _run(arguments))
     except KeyboardInterrupt:
         return 130
+    finally:
+        if argv is None:  # the process is about to end, and need not collect all of torch first
+            gc.freeze()
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -134,10 +139,11 @@ def _run(arguments: list[str]) -> int:
         # Before torch is imported, since it reads CUDA_VISIBLE_DEVICES and OMP_NUM_THREADS once.
         environment = {} if sweep.launcher == "submitit_slurm" else sweep.environment
         try:
-            with sigterm_interrupts(), env_override(environment):
-                from fa_runner.jobs.command import carry_out
+            with Drawing() as drawing, sigterm_interrupts(), env_override(environment):
+                with importing():
+                    from fa_runner.jobs.command import carry_out
 
-                return carry_out(hydra, sweep, import_path)
+                return carry_out(hydra, sweep, import_path, drawing)
         except KeyboardInterrupt as interruption:
             if started_as:
                 kept = [word for word in arguments if not _FOLDER.match(word)]

@@ -1,6 +1,7 @@
 """The built-in data sets: digits, two synthetic tasks, and the official MNIST and CIFAR files."""
 
 import dataclasses
+import importlib.util
 import math
 import struct
 from collections.abc import Iterator
@@ -23,11 +24,11 @@ _TEN = [str(label) for label in range(10)]
 
 def digits() -> Source:
     """The 8×8 digits of Alpaydin and Kaynak, which ship with scikit-learn."""
-    from sklearn.datasets import load_digits
-
-    bunch = load_digits()
-    images = torch.tensor(bunch.images / 16, dtype=torch.float32)[..., None]
-    samples = InMemory(images, torch.tensor(bunch.target).long())
+    # Its own loader would import half of SciPy, which takes longer than an epoch.
+    package: Any = importlib.util.find_spec("sklearn")
+    file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
+    rows = torch.from_numpy(np.loadtxt(file, np.float32, delimiter=","))
+    samples = InMemory((rows[:, :-1] / 16).view(-1, 8, 8, 1), rows[:, -1].long())
     return Source(samples, None, _TEN, "scikit-learn", is_built_in=True)
 
 

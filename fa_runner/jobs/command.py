@@ -13,6 +13,7 @@ from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.preflight import Preflight
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import rank, world_size
+from fa_runner.report.background import Drawing
 from fa_runner.report.captions import counted
 from fa_runner.report.comparison import compare
 from fa_runner.report.paper import Layout, lay_out
@@ -21,7 +22,7 @@ from fa_runner.report.tables import data_table, print_comparison
 from fa_runner.store.runs import Run, find_runs
 
 
-def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> int:
+def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str], drawing: Drawing) -> int:
     """The exit status."""
     if world_size() > 1 and sweep.launcher != "basic":
         raise SetupError("torchrun cannot be combined with a launcher.")
@@ -59,12 +60,14 @@ def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str]) -> int:
             search.search(sweep, rows, launcher, display)
         else:
             launcher.run([job for job, _ in jobs])
-    status = close_sweep(config, launcher.runs, preflight.about_options) if rank() == 0 else 0
+    status = 0 if rank() else close_sweep(config, launcher.runs, preflight.about_options, drawing)
     launcher.close()
     return status
 
 
-def close_sweep(config: Mapping[str, Any], runs: Sequence[Run | None], notes: list[str]) -> int:
+def close_sweep(
+    config: Mapping[str, Any], runs: Sequence[Run | None], notes: list[str], drawing: Drawing
+) -> int:
     """The exit status. `runs` holds results in memory, which a full disk cannot have lost."""
     output_dir, display = Path(config["output_dir"]), Display()
     found = find_runs([output_dir])
@@ -77,7 +80,7 @@ def close_sweep(config: Mapping[str, Any], runs: Sequence[Run | None], notes: li
     print_comparison(comparison)
     for note in notes:
         display.say(note, style="yellow")
-    write_report(comparison, lay_out(comparison, Layout()), output_dir)
+    write_report(comparison, lay_out(comparison, Layout()), output_dir, drawing)
     tracker = Tracker(config["wandb"], output_dir, display.warn)
     if len(found.runs) > 1 and not tracker.serves_an_agent:
         tracker.publish(f"comparison-{output_dir.name}", *data_table(comparison))

@@ -32,6 +32,7 @@ class Display:
         self._runs = self._ended = self._running = 0  # of the sweep
         self._skipped = 0  # of those that have ended, the ones that took no time
         self._has_trained = False
+        self._in_workers: dict[int, tuple[int, float]] = {}  # each stack's runs, and share done
 
     def say(self, text: str, style: str | None = None) -> None:
         self._spoke_at = time.monotonic()
@@ -121,11 +122,27 @@ class Display:
                 parts.append(f"{split} {name}{_shown(value, score)}")
         parts += _other_metrics(scoring, record, "test/")
         line = "  ".join(parts + ([] if angle is None else [f"angle {angle:.1f}°"]))
-        landmark = not self.brief and (epoch.bit_count() == 1 or epoch == self._epochs)
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], description=line)
-        elif landmark or time.monotonic() - self._spoke_at > _QUIET_SECONDS:
-            self.say(line)
+        self._tell_of_epoch(
+            line, not self.brief and (epoch.bit_count() == 1 or epoch == self._epochs)
+        )
+
+    def count_from(self, offset: int) -> tuple[int, int]:
+        """For a worker's headings: the runs before its own, and all. A bar takes their place."""
+        return self._ended + offset, 0 if self._bar else self._runs
+
+    def in_worker(self, stack: int, runs: int, share: float, line: str) -> None:
+        self._in_workers[stack] = runs, share
+        self._running = sum(runs for runs, _ in self._in_workers.values())
+        self._show(sum(runs * share for runs, share in self._in_workers.values()) / self._running)
+        if line:
+            self._tell_of_epoch(line, is_landmark=False)
+
+    def from_worker(self, stack: int, runs: int, lines: Sequence[Any]) -> None:
+        """A stack has ended there. A line is its text, its style, and whether it is said once."""
+        for text, style, once in lines:
+            self.say_once(text) if once else self.say(text, style)
+        self._ended += runs
+        self._skipped += runs * (self._in_workers.pop(stack, None) is None)
 
     def result(self, result: Mapping[str, Any]) -> None:
         if result["status"] != "finished":
@@ -149,6 +166,12 @@ class Display:
         self.say(line, style="green")
         for warning in result.get("warnings", ()):
             self.warn(warning)
+
+    def _tell_of_epoch(self, line: str, is_landmark: bool) -> None:
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=line)
+        elif is_landmark or time.monotonic() - self._spoke_at > _QUIET_SECONDS:
+            self.say(line)
 
     @property
     def _which_runs(self) -> str:

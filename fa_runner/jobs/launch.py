@@ -24,8 +24,9 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.process import sigterm_interrupts
-from fa_runner.jobs.stacks import stacks_of
+from fa_runner.jobs.stacks import stacks_of, workers_for
 from fa_runner.jobs.train import run_stacks
+from fa_runner.jobs.workers import available_workers, run_on_workers
 from fa_runner.ranks import from_first_rank, rank, world_size
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.data import load_data
@@ -121,8 +122,11 @@ class Launcher:
 
     def run(self, jobs: Sequence[Planned]) -> list[Run | None]:
         """Returns when all have ended. None stands for a job that left no result."""
-        stacks, found = stacks_of(jobs, self._workers(len(jobs))), list[Run | None]()
-        if self._loop is None:
+        workers = self._workers(jobs)
+        stacks, found = stacks_of(jobs, workers), list[Run | None]()
+        if self._loop is None and workers > 1:
+            found += run_on_workers(stacks, workers, self._display)
+        elif self._loop is None:
             found += run_stacks(stacks, self._display)
         else:
             size = self._loop.most_at_once or len(stacks) or 1
@@ -165,10 +169,12 @@ class Launcher:
     def _is_local(self) -> bool:
         return self._sweep.launcher in ("joblib", "submitit_local")
 
-    def _workers(self, jobs: int) -> int:
+    def _workers(self, jobs: Sequence[Planned]) -> int:
         """submitit starts as many as there are jobs."""
+        if self._loop is None:
+            return workers_for(jobs, available_workers())
         if self._sweep.launcher != "joblib":
-            return 1 if self._sweep.launcher == "basic" else jobs
+            return 1 if self._sweep.launcher == "basic" else len(jobs)
         import joblib
 
         return joblib.effective_n_jobs(self._sweep.workers)

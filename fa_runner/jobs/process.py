@@ -1,7 +1,9 @@
 """This process: its signals, and the other ranks that torchrun started beside it."""
 
+import gc
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +29,20 @@ def sigterm_interrupts() -> Iterator[None]:
     finally:
         if ours:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports leave no garbage, and the collector's walks over them take a fifth of their time."""
+    was_enabled, known = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > known:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Which jobs train together. It follows from their configs, so one command has one plan."""
 
+import functools
 import itertools
 import json
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -46,6 +48,16 @@ def stacks_of(jobs: Sequence[Planned], workers: int = 1) -> list[list[Planned]]:
     return sorted(stacks, key=lambda stack: min(places[id(job)] for job in stack))
 
 
+def workers_for(jobs: Sequence[Planned], cores: int) -> int:
+    """How many processes of one thread are to share the jobs. That pays if all are small."""
+    if min(len(jobs), cores) < 2 or any(job.config["threads"] for job in jobs):
+        return 1
+    sizes = [_size_of(_kind(job)) for job in jobs]
+    if not all(sizes) or sum(size.steps for size in sizes if size) < 2 * LEAST_SAVED_STEPS:
+        return 1
+    return max(1, min(cores, *(size.fitting // size.cached for size in sizes if size)))
+
+
 def obstacle_to_stacking(settings: Settings) -> str | None:
     """What is known before a step is recorded, to follow "because"."""
     if settings.plain["preconditioner"].get("_target_"):
@@ -60,31 +72,54 @@ def _kind(job: Planned) -> str:
 
 
 def _most(alike: Sequence[Planned]) -> int:
-    if (asked := alike[0].config["stack"]) != "auto" or len(alike) == 1:
-        return 1 if asked == "auto" else asked
-    settings = checked(alike[0].config)
+    if (asked := alike[0].config["stack"]) != "auto":
+        return asked
+    # A run that has ended keeps its place in the stack, so patience would save nothing.
+    size = len(alike) > 1 and not alike[0].config["patience"] and _size_of(_kind(alike[0]))
+    if not size or not size.can_stack:
+        return 1
+    most = min(len(alike), size.cached, size.fitting)
+    return most if (most - 1) * size.steps >= LEAST_SAVED_STEPS else 1
+
+
+class _Size(NamedTuple):
+    steps: int
+    cached: int  # how many such runs fit in the cache
+    fitting: int  # and in the memory limit
+    can_stack: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _size_of(kind: str) -> _Size | None:
+    """None unless it is a small run of our own code on the CPU, under `stack=auto`."""
+    settings = checked(json.loads(kind) | {"seed": 0, "lr": 1.0})
     is_ours = all(name.startswith(("fa_runner.", "torch.")) for name in targets_in(settings.plain))
+    is_ours &= "arch" not in settings.plain["model"]  # which a library builds
     on_cpu = settings.device == "cpu" or (
         settings.device == "auto" and not torch.cuda.is_available()
     )
-    # A run that has ended keeps its place in the stack, so patience would save nothing.
-    if not (is_ours and on_cpu) or settings.patience or obstacle_to_stacking(settings):
-        return 1
-    if "arch" in settings.plain["model"]:  # a library's, whose code we do not know
-        return 1
+    if (
+        not (settings.stack == "auto" and is_ours and on_cpu)
+        or settings.compile
+        or world_size() > 1
+    ):
+        return None
     with machine.collected_afterwards():
         parts = assemble(settings, load_data(settings), torch.device("cpu"))
         parts.rule.remove()
-        return _paying_size(settings, parts, len(alike))
+        return _measured(settings, parts)
 
 
-def _paying_size(settings: Settings, parts: Assembly, runs: int) -> int:
-    has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.layers)
-    if has_convolutions or not isinstance(parts.splits.train.samples, InMemory):
-        return 1
+def _measured(settings: Settings, parts: Assembly) -> _Size | None:
     trained = (p for p in (*parts.model.parameters(), *parts.rule.parameters()) if p.requires_grad)
     each = 4 * bytes_of(trained) + settings.batch_size * parts.activations.total
-    fitting = parts.spare_bytes // (4 * parts.own_bytes) + 1
-    size = int(min(runs, _MOST_RUNS, _CACHED_BYTES // each, fitting))
-    steps = settings.epochs * -(-len(parts.splits.train) // settings.batch_size)
-    return size if (size - 1) * steps >= LEAST_SAVED_STEPS else 1
+    if each > _CACHED_BYTES or not isinstance(parts.splits.train.samples, InMemory):
+        return None
+    # Batched, a convolution is a grouped one, which is slower.
+    has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.layers)
+    return _Size(
+        settings.epochs * -(-len(parts.splits.train) // settings.batch_size),
+        min(_MOST_RUNS, _CACHED_BYTES // each),
+        int(min(2**20, parts.spare_bytes / (2 * parts.own_bytes) + 1)),
+        not (has_convolutions or obstacle_to_stacking(settings)),
+    )

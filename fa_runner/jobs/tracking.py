@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from fa_runner.errors import SetupError, first_line
+from fa_runner.jobs.process import importing
 
 _SUMMARY = ("status", "error", "seconds_per_epoch", "test_", "val_")
 # Our defaults for W&B's settings, where the user has not set them.
@@ -129,7 +130,8 @@ class Tracker:
 def own_settings() -> Any:
     # Error reports would use the network even in offline mode.
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
+    with importing():
+        import wandb
 
     return wandb.setup(wandb.Settings(silent=True)).settings
 

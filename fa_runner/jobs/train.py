@@ -171,7 +171,7 @@ def _train_stacked(members: Sequence[OpenJob], active: list[OpenJob], display: D
             for member, outcome in zip(members, outcomes, strict=True) if outcomes[0] else ():
                 if member in live and isinstance(outcome, FloatingPointError):
                     _fail(member, outcome)
-                elif member in live and outcome:
+                elif member in live and isinstance(outcome, dict):
                     member.job.ended_epoch(member.loop, outcome)
             is_due = schedule.is_due(step, ends_epoch=bool(outcomes[0]))
             if is_due or outcomes[0]:

@@ -215,7 +215,7 @@ def _in_timm(arch: str, pretrained: bool) -> Published:
     given = _settings_of(name)[0]
     if not timm.is_model(given.get("architecture", "")) or "pretrained_cfg" not in given:
         raise SetupError(f"model.arch={arch} is no model that this timm knows. Try model=hf.")
-    blueprint = {key: given[key] for key in ("architecture", "model_args") if key in given}
+    blueprint = {key: it for key, it in given.items() if key in ("architecture", "model_args")}
     if not pretrained:
         return Published(blueprint)
     own = given["pretrained_cfg"] | {k: v for k, v in given.items() if k == "num_classes"}

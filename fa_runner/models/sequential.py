@@ -22,7 +22,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 
 class Chain(nn.Sequential):
-    """Its step is known to be the same, bit for bit, when it is replayed from a recording."""
+    """Its step is known to be the same when it is replayed from a recording."""
 
 
 class ChainBuilder:

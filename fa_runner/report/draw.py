@@ -104,6 +104,15 @@ def render(chart: Chart) -> dict[str, bytes]:
     return files
 
 
+def load_backends() -> None:
+    """The first figure takes a second longer than any other."""
+    figure = Figure((1, 1))
+    figure.text(0, 0, "0")
+    with matplotlib.rc_context(_STYLE):
+        for suffix in ("png", "pdf"):
+            figure.savefig(io.BytesIO(), format=suffix)
+
+
 def _draw(chart: Chart) -> Figure:
     count = len(chart.panels)
     columns, width = (

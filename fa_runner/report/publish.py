@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fa_runner.files import replacing, write_text
 from fa_runner.report import paper, tables
+from fa_runner.report.background import Drawing
 from fa_runner.report.captions import caption, notes
 from fa_runner.report.charts import charts
 from fa_runner.report.comparison import Comparison
@@ -14,10 +15,10 @@ from fa_runner.report.paper import PaperTable
 _FIGURES = ("curves", "angles", "angle-by-depth", "probes", "score-by-*")
 
 
-def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) -> None:
+def write_report(
+    comparison: Comparison, for_paper: PaperTable, folder: Path, drawing: Drawing | None = None
+) -> None:
     import jinja2
-
-    from fa_runner.report.draw import render
 
     (folder / "figures").mkdir(parents=True, exist_ok=True)
     write_text(folder / "comparison.md", tables.markdown(comparison))
@@ -31,9 +32,8 @@ def write_report(comparison: Comparison, for_paper: PaperTable, folder: Path) ->
     for pattern in (f"{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")):
         for outdated in (folder / "figures").glob(pattern):
             outdated.unlink(missing_ok=True)
-    figures = []
-    for chart in charts(comparison):
-        files = render(chart)
+    figures, wanted = [], charts(comparison)
+    for chart, files in zip(wanted, (drawing or Drawing()).render(wanted), strict=True):
         name = re.sub(r"[^\w.-]", "_", chart.name)
         for suffix, content in files.items():
             with replacing(folder / "figures" / f"{name}.{suffix}") as file:

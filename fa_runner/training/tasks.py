@@ -290,7 +290,7 @@ class Tally:
         """From a stack's, whose tensors have a first axis for the runs."""
         each = [Tally(self._task) for _ in range(runs)]
         for name, value in self.totals.items():
-            parts = value.unbind() if isinstance(value, Tensor) else [value] * runs
+            parts: Any = value.unbind() if isinstance(value, Tensor) else [value] * runs
             for tally, part in zip(each, parts, strict=True):
                 tally.totals[name] = part
         return each

@@ -8,6 +8,7 @@ same shape. What a graph cannot repeat raises `Unrecordable`, and that run takes
 """
 
 import contextlib
+import functools
 import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +32,6 @@ from fa_runner.torch_compat import (
     unrecorded,
     writes_in_place,
 )
-from fa_runner.training.recorded.pooling import FOR_COMPILER
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
@@ -56,9 +56,14 @@ class Draw:
     seed: int | None  # of the rule's generator in the recorded step; None for the global one
 
 
-def record(
-    function: Callable[..., Any], inputs: Sequence[Tensor], for_compiler: bool = False
-) -> fx.GraphModule:
+@functools.cache
+@torch.enable_grad()
+def _start_autograd() -> None:
+    """Within a recording it would start a thread for a pretend GPU, which rules out forking."""
+    torch.zeros((), requires_grad=True).backward()
+
+
+def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
     """Runs the function once, with all its effects."""
     sources: list[tuple[int | None, bytes]] = []
 
@@ -67,8 +72,8 @@ def record(
         sources.append((seed, position(generator or global_generator(tensor.device))))
         return NotImplemented  # so the operation is recorded as it is
 
+    _start_autograd()
     table = _SPELLED_OUT | dict.fromkeys(_DRAWS, note_source)
-    table |= FOR_COMPILER if for_compiler else {}
     module = make_fx(function, decomposition_table=table)(*inputs)
     drawing = (node for node in module.graph.nodes if node.target in _DRAWS)
     for node, source in zip(drawing, sources, strict=True):
@@ -252,7 +257,7 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
     trained, sums = dict[int, Any](), Sums()
 
     def gradients(*given: Tensor) -> list[Tensor]:
-        sums.update(step.gradients(batch._replace(**dict(zip(batch._fields, given, strict=False)))))
+        sums.update(step.gradients(StepInput._make([*given, *batch[len(given) :]])))
         # An optimizer's hook would give a Kolen-Pollack matrix its weight's clipped gradient.
         twins = parts.rule.twins()
         found = {i: twins.get(t, t).grad for i, t in enumerate(state) if t.requires_grad}

@@ -15,6 +15,8 @@ from fa_runner.training.measures import Measures
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.batching import make_batchable
 from fa_runner.training.recorded.graph import Unrecordable
+from fa_runner.training.recorded.kernels import with_quicker_kernels
+from fa_runner.training.recorded.simplify import simplified
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.tasks import Tally
 
@@ -26,8 +28,15 @@ class _Batched:
     """A function of one run's inputs and targets, recorded so that it serves all runs."""
 
     def __init__(
-        self, parts: Assembly, measure: Callable[[Tensor, Tensor], Any], batch: Sequence[Tensor]
+        self,
+        parts: Assembly,
+        measure: Callable[[Tensor, Tensor], Any],
+        batch: Sequence[Tensor],
+        is_frequent: bool = False,
     ) -> None:
+        """One that `is_frequent` is recorded again in its batched form. It may change no state."""
+        self._is_frequent = is_frequent
+
         def places(inputs: Tensor, targets: Tensor) -> list[Tensor]:
             found: list[Tensor] = []
 
@@ -42,12 +51,17 @@ class _Batched:
         if self.graph.requests:
             raise Unrecordable("the rule draws noise in it")
         make_batchable(self.graph, parts)
+        self._programs: dict[int, Callable[..., Sequence[Tensor]]] = {}
 
     def __call__(self, state: Sequence[Tensor], *rest: Tensor, shared: int = 0) -> Any:
         """The first `shared` of the rest have no axis for the runs."""
         axes = (*[0] * len(state), *[None] * shared, *[0] * (len(rest) - shared))
+        batched = torch.vmap(self.graph.module, axes)
         with torch.no_grad():
-            found = torch.vmap(self.graph.module, axes)(*state, *rest)
+            if self._is_frequent and shared not in self._programs:
+                module = simplified(graphs.record(batched, [*state, *rest]))
+                self._programs[shared] = with_quicker_kernels(module).forward
+            found = self._programs.get(shared, batched)(*state, *rest)
         return map_leaves(lambda it: found[it.index] if isinstance(it, _Place) else it, self._form)
 
 
@@ -75,7 +89,10 @@ class StackMeasures:
             for inputs, _ in examples.values():
                 with parts.autocast():
                     parts.arguments(inputs)  # cuts off any frozen layers, outside the recording
-            self._sums = {n: _Batched(parts, first.sums, pair) for n, pair in examples.items()}
+            self._sums = {
+                n: _Batched(parts, first.sums, pair, is_frequent=True)
+                for n, pair in examples.items()
+            }
         # A batch that was cut down to fit leaves no room for several.
         if measurements * len(each) >= LEAST_ANGLES and not (first.warnings or parts.kfac):
             with contextlib.suppress(Unrecordable):

@@ -22,7 +22,7 @@ _BINDINGS = _ARITHMETIC | {getattr(aten, name).default: name for name in ("t", "
 
 def simplified(module: fx.GraphModule) -> fx.GraphModule:
     graph = module.graph
-    _skip_idle_calls(graph)
+    _skip_idle_calls(graph, _Memory(graph))
     _merge_repeats(graph, _Memory(graph))
     remove_dead_calls(graph)
     _make_constants_once(module, _Memory(graph))
@@ -48,15 +48,23 @@ class _Memory:
         return self.owners[node] not in self._exposed
 
 
-def _skip_idle_calls(graph: fx.Graph) -> None:
+def _skip_idle_calls(graph: fx.Graph, memory: _Memory) -> None:
     for node in graph.nodes:
         value = node.meta.get("val")
-        if node.target in _VIEWS and value.shape == node.args[0].meta["val"].shape:
+        is_same_view = node.target in _VIEWS and value.shape == node.args[0].meta["val"].shape
+        if is_same_view or (node.target is aten.mul.Tensor and _is_times_one(node, memory)):
             node.replace_all_uses_with(node.args[0])
         elif node.target is aten.ones_like.default and not value.ndim:
             # A backward pass starts from this, and may need nothing else of the loss's value.
             node.target, node.args = aten.ones.default, ([],)
             node.kwargs = {"dtype": value.dtype, "device": value.device}
+
+
+def _is_times_one(node: Any, memory: _Memory) -> bool:
+    """`vmap` spells out both factors of an `addmm`."""
+    first, factor = node.args
+    is_one = type(factor) is int and factor == 1 and _form(first) == _form(node)
+    return is_one and memory.is_private(node) and memory.is_private(first)
 
 
 def _merge_repeats(graph: fx.Graph, memory: _Memory) -> None:

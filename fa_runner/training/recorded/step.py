@@ -19,6 +19,7 @@ from fa_runner.torch_compat import compile_graph, without_autograd
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.batching import has_fused_attention, make_batchable
 from fa_runner.training.recorded.graph import GradientGraph, Unrecordable
+from fa_runner.training.recorded.kernels import with_quicker_kernels
 from fa_runner.training.recorded.optimizer import JointOptimizer, require_stackable
 from fa_runner.training.recorded.simplify import simplified
 from fa_runner.training.step import Step, StepInput
@@ -128,17 +129,18 @@ class RecordedStep:
     def _program(self, graph: GradientGraph, settings: Settings, usual: bool) -> Program:
         """An epoch's short last batch is not worth a second recording, or a compilation."""
         module, compiles = graph.module, settings.compile and usual
-        function: Any = torch.vmap(module) if self.joint else module
         if self.joint and not usual:
-            return function
-        if self.joint or compiles:
-            rest = [
-                torch.stack([it] * self._runs) if self.joint else it.clone() for it in graph.example
-            ]
-            with graphs.preserved(self.state):
-                module = graphs.record(function, [*self.state, *rest], for_compiler=compiles)
-        if not compiles:
-            return simplified(module).forward
+            return torch.vmap(module)
+        rest = [
+            torch.stack([it] * self._runs) if self.joint else it.clone() for it in graph.example
+        ]
+        with graphs.preserved(self.state):
+            if self.joint:
+                module = graphs.record(torch.vmap(module), [*self.state, *rest])
+            if not compiles:
+                return with_quicker_kernels(simplified(module)).forward
+            module = with_quicker_kernels(module, for_compiler=True)
+            module = graphs.record(module, [*self.state, *rest])
         program = compiled(module, [*self.state, *rest])
         return Captured(program, self.state, rest) if settings.cuda_graphs else program
 
@@ -147,7 +149,7 @@ LEAST_STEPS = 2000  # recording takes as long as it saves in about a thousand
 
 
 def replay_pays(settings: Settings, step: Step, steps: int) -> bool:
-    """Whether to replay a step unasked: only our own code, and only where that keeps every bit."""
+    """Whether to replay a step unasked: only our own chains of layers, on the CPU."""
     parts = step.parts
     named = (targets_in(settings.plain[group]) for group in ("model", "mode", "loss"))
     ours = all(name.startswith("fa_runner.") for names in named for name in names)

@@ -87,7 +87,6 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     task, recipe = choose_task(settings, data, device), _recipe(settings, data, start, published)
     if not budget.is_a_gpus:  # what does not fit there stays on the host
         budget.count("the data", data.held_bytes)
-    spare_after_data = budget.spare
     weightless = weightless_model(settings, recipe)
     weights = memory.bytes_of(weightless.parameters()) if weightless else 0
     budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
@@ -151,7 +150,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         device,
         bf16=settings.precision == "bf16",
         activations=activations,
-        own_bytes=spare_after_data - budget.spare,
+        own_bytes=budget.total_but("the data"),
         spare_bytes=budget.spare,
         room_for_angles=spare_for_angles / (_ANGLES_OVER_BACKPROP * activations.total),
         recipe=recipe,

@@ -30,6 +30,9 @@ class Budget:
     def spare(self) -> float:
         return self._limit - sum(self._needs.values())
 
+    def total_but(self, what: str) -> float:
+        return sum(size for name, size in self._needs.items() if name != what)
+
     def count(self, what: str, size: float) -> None:
         """In place of any earlier figure for the same thing."""
         self._needs[what] = size

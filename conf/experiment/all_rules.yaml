@@ -1,0 +1,15 @@
+# @package _global_
+# Every rule on one network, with the same search for its rate. conf/tuned/ holds the winners.
+defaults:
+  - override /dataset: mnist
+  - override /model: small_mlp
+
+hydra:
+  sweeper:
+    params:
+      dataset: mnist,fashion_mnist
+      mode: >-
+        BP,shallow,FA,uSF,frSF,brSF,KP,WM,DFA,sDFA,DRTP,noisyDFA,DKP,F3,NDFA,FDFA,local,predsim,CwComp,PC,EP,DTP,PEPITA,FF,SoftHebb,NP,MeZO
+      lr: tag(log,interval(3e-4,3e-1))
+      seed: 0,1,2
+      search.trials: 8

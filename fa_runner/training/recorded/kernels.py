@@ -1,0 +1,68 @@
+"""Quicker ways to do three of a recorded graph's operations on the CPU, equal up to rounding."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+aten = torch.ops.aten
+LEAST_NUMBERS = 2**14  # for fewer, the further calls would cost more than they save
+
+
+def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> fx.GraphModule:
+    nodes: Any = module.graph.nodes
+    for node in nodes:
+        first = getattr(node.args[0], "meta", {}).get("val") if node.args else None
+        if not (isinstance(first, Tensor) and first.is_cpu and first.numel() >= LEAST_NUMBERS):
+            continue
+        if node.target is aten.convolution_backward.default and node.args[10][2]:
+            node.target = _convolution_backward
+        elif node.target is aten.max_pool2d_with_indices_backward.default:
+            if for_compiler and _tiles(node.args[1].meta["val"], *node.args[2:6]):
+                node.target, node.args = _pooling_backward, node.args[:2]
+        elif node.target is aten.tanh.default and not for_compiler:
+            is_plain = first.dtype == torch.float32 and first.is_contiguous()
+            if is_plain and torch.backends.mkldnn.is_available():
+                node.target = _tanh
+    module.recompile()
+    return module
+
+
+def _tanh(values: Tensor) -> Tensor:
+    """oneDNN's is as exact as PyTorch's, and four times as quick."""
+    return values.view(-1).to_mkldnn().tanh_().to_dense().view(values.shape)
+
+
+def _convolution_backward(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """oneDNN takes about as long over the bias's gradient as over the weight's."""
+    *given, wanted = args
+    of_input, of_weight, _ = aten.convolution_backward(gradient, *given, [*wanted[:2], False])
+    channels = gradient.shape[1]
+    if gradient.movedim(1, -1).is_contiguous():  # long rows are summed faster than short ones
+        return (
+            of_input,
+            of_weight,
+            gradient.movedim(1, -1).flatten(1).sum(0).view(-1, channels).sum(0),
+        )
+    return of_input, of_weight, gradient.flatten(2).sum((0, 2))
+
+
+def _tiles(maps: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> bool:
+    is_plain = {*kernel, *stride} == {2} and not any(padding) and set(dilation) == {1}
+    return is_plain and maps.ndim == 4 and not any(side % 2 for side in maps.shape[2:])
+
+
+def _pooling_backward(gradient: Tensor, maps: Tensor) -> Tensor:
+    """Of 2×2 max-pooling. Inductor's own scatters by indices, in another memory layout.
+
+    Comparing a window's corners fuses with the operations around. The first of equal ones wins.
+    """
+    windows = maps.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
+    corners = [windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1)]
+    largest, winner = functools.reduce(torch.maximum, corners), torch.full_like(corners[0], 3)
+    for number in (2, 1, 0):
+        winner = torch.where(corners[number] == largest, number, winner)
+    numbers = torch.arange(4, dtype=maps.dtype).view(2, 1, 2, 1)
+    winner, rows = (it[:, :, None, :, None] for it in (winner, gradient.permute(0, 2, 3, 1)))
+    return torch.where(winner == numbers, rows, 0).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)

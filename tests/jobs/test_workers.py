@@ -1,0 +1,102 @@
+"""A sweep of small runs shares the cores unasked, with the results that one core gives."""
+
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from commands import QUICK, Process, read_checkpoint, read_results
+from nets import assert_same
+
+from fa_runner.config.sources import start_hydra
+from fa_runner.config.sweep import plan_sweep
+from fa_runner.jobs.stacks import workers_for
+from fa_runner.store.folder import RunFolder
+
+SWEEP = ("-m", "mode=BP,DFA", "seed=0,1", "model.hidden=[8]", "model.dropout=0.2", "epochs=3")
+forks = pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available() or os.getenv("OMP_NUM_THREADS") != "1",
+    reason="needs a forked command that has started no threads",
+)
+
+
+@pytest.fixture
+def on_one_core(fa_run, monkeypatch):
+    """The weights that one process gives. Later commands have two workers."""
+    monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 0)
+    found = weights(fa_run(*SWEEP).results)
+    monkeypatch.setattr("fa_runner.jobs.launch.available_workers", lambda: 2)
+    return found
+
+
+def weights(results):
+    return [read_checkpoint(result)["model"] for result in results]
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers"),
+    [
+        ("mode=BP,DFA seed=0,1,2", 4),
+        ("seed=0", 1),
+        ("mode=BP,DFA epochs=1", 1),
+        ("mode=BP,DFA seed=0,1,2 threads=2", 1),
+        ("mode=BP,DFA seed=0,1,2 stack=1", 1),
+        ("mode=BP,DFA seed=0,1,2 device=cuda", 1),
+        ("seed=0,1,2 model.hidden=[8],[2000,2000]", 1),
+        ("mode=BP,DFA seed=0,1,2 limits.memory_mb=50", 1),
+    ],
+)
+def test_the_number_of_workers_follows_from_the_config(settings, workers):
+    jobs = plan_sweep(start_hydra(None), ["device=cpu", *settings.split()], True, "unused").jobs
+    assert workers_for(jobs, cores=4) == workers
+
+
+@forks
+def test_workers_give_the_bits_of_one_process_and_log_each_run(on_one_core):
+    done = Process(*SWEEP, "wandb.mode=offline", "output_dir=shared").wait()
+    assert (done.status, done.err) == (0, "")
+    assert done.out.count("finished: test") == 4
+    for result in (results := read_results("shared")):
+        assert list(result["folder"].parents[1].glob(f"wandb/offline-run-*-{result['wandb_id']}"))
+    assert_same(weights(results), on_one_core, 0)
+
+
+@forks
+@pytest.mark.parametrize(
+    ("victim", "number", "status"),
+    [
+        (os.getppid, signal.SIGINT, 130),
+        (os.getppid, signal.SIGKILL, -signal.SIGKILL),
+        (os.getpid, signal.SIGKILL, 1),
+    ],
+)
+def test_a_stopped_command_or_worker_leaves_no_process_and_goes_on_to_the_same_bits(
+    fa_run, on_one_core, monkeypatch, tmp_path, victim, number, status
+):
+    command, save = (*SWEEP, *QUICK[1:], "checkpoint_seconds=0"), RunFolder.save_checkpoint
+
+    def save_and_stop(folder, *args):
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        saved = save(folder, *args)
+        if folder.path.name.startswith("DFA"):
+            os.kill(victim(), number)
+            time.sleep(60)
+        return saved
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save_checkpoint", save_and_stop)
+        stopped = Process(*command, "output_dir=out").wait()
+    assert stopped.status == status
+    assert ("2 jobs left no result" in stopped.out + stopped.err) == (status == 1)
+    pids = {int(path.stem) for path in tmp_path.glob("*.pid")}
+    workers = [process for process in psutil.process_iter() if process.pid in pids]
+    alive = psutil.wait_procs(workers, timeout=1)[1]
+    assert pids
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    monkeypatch.setattr("fa_runner.jobs.launch.available_workers", lambda: 1)
+    resumed = fa_run(*command, into=tmp_path / "out")
+    assert (resumed.status, "resuming after epoch" in resumed.out) == (0, True)
+    assert_same(weights(resumed.results), on_one_core, 0)

@@ -1,0 +1,51 @@
+"""The quicker kernels give what PyTorch's own do."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from fa_runner.training.recorded.graph import record
+from fa_runner.training.recorded.kernels import with_quicker_kernels
+
+LAYOUTS = [torch.contiguous_format, torch.channels_last]
+
+
+def quicker(function, *inputs, **options):
+    module = record(function, inputs)
+    before = module.code
+    assert with_quicker_kernels(module, **options).code != before
+    return module(*inputs)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_tanh_is_exact_at_every_size_and_keeps_what_is_not_a_number():
+    sizes = torch.logspace(-30, 30, 2**14)
+    values = torch.cat([sizes, -sizes, torch.tensor([0, torch.inf, -torch.inf, torch.nan])])
+    kept, exact = values.clone(), values.double().tanh().float()
+    found = quicker(torch.tanh, values)
+    torch.testing.assert_close(found, exact, rtol=1e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(values, kept, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_convolutions_gradients(layout):
+    def gradients(*given):
+        x, weight, bias, signal = (tensor.detach().requires_grad_() for tensor in given)
+        return torch.autograd.grad(F.conv2d(x, weight, bias, padding=1), (x, weight, bias), signal)
+
+    x, signal = (torch.randn(20, n, 12, 14).to(memory_format=layout) for n in (3, 6))
+    inputs = x, torch.randn(6, 3, 3, 3), torch.randn(6), signal
+    exact = gradients(*(tensor.double() for tensor in inputs))
+    for found, wanted in zip(quicker(gradients, *inputs), exact, strict=True):
+        torch.testing.assert_close(found.double(), wanted, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gradient_of_max_pooling_goes_to_the_first_of_equal_corners(layout):
+    def gradient(maps, signal):
+        maps = maps.detach().requires_grad_()
+        return torch.autograd.grad(F.max_pool2d(maps, 2), maps, signal)[0]
+
+    maps = torch.randint(3, (20, 16, 14, 16)).float().to(memory_format=layout)
+    signal = torch.randn(20, 16, 7, 8)
+    assert torch.equal(quicker(gradient, maps, signal, for_compiler=True), gradient(maps, signal))
