@@ -6,7 +6,7 @@ export WANDB_ERROR_REPORTING := false
 .PHONY: run install test test-zoo lint smoke bench gpu-check
 
 run: $(INSTALLED)
-	$(BIN)/fa-run -m mode=BP,FA,DFA,sDFA,DRTP,shallow seed=0,1,2
+	$(BIN)/fa-run -m experiment=tour
 
 install: $(INSTALLED)
 

@@ -112,11 +112,11 @@ def epochs(bench: Bench) -> None:
 def conv(bench: Bench) -> None:
     """The step of `fa-run mode=DRTP dataset=cifar10`, against the machine's rate for products."""
     colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}", "model=cnn")
-    shared = (*colour, "mode=DRTP", "batch_size=128", "epochs=1000", "alignment.every=0")
+    shared = (*colour, "mode=DRTP", "batch_size=100", "epochs=1000", "alignment.every=0")
     loops = {name: bench.loop(*shared, f"compile={name}") for name in ("false", "true")}
     rivals = {name: recorded_step(loop) for name, loop in loops.items()}
     settings, parts = loops["false"].settings, loops["false"].parts
-    flops = 128 * cost_of(settings, load_data(settings), parts)["flops"]
+    flops = settings.batch_size * cost_of(settings, load_data(settings), parts)["flops"]
     square = torch.randn(2048, 2048, device=parts.device)
     rivals |= {"product": lambda: square @ square, "Adam": parts.optimizer.step}
     eager, compiled, product, adam = interleaved(rivals, rounds=21, calls=3).values()

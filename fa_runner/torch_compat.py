@@ -181,7 +181,9 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callabl
     """Inductor alone: `torch.compile` would check its guards in every step."""
     from torch import _inductor
 
-    return _inductor.compile(module, [*inputs], {"size_asserts": False})
+    # By default, a pooled map would be computed again from the large one wherever it is read.
+    options = {"size_asserts": False, "realize_reads_threshold": 2}
+    return _inductor.compile(module, [*inputs], options)
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -7,26 +7,35 @@ import torch
 from torch import Tensor, fx
 
 aten = torch.ops.aten
+_POOLING_BACKWARD = aten.max_pool2d_with_indices_backward.default
 LEAST_NUMBERS = 2**14  # for fewer, the further calls would cost more than they save
 
 
 def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> fx.GraphModule:
-    nodes: Any = module.graph.nodes
-    for node in nodes:
-        first = getattr(node.args[0], "meta", {}).get("val") if node.args else None
-        if not (isinstance(first, Tensor) and first.is_cpu and first.numel() >= LEAST_NUMBERS):
-            continue
-        if node.target is aten.convolution_backward.default and node.args[10][2]:
-            node.target = _convolution_backward
-        elif node.target is aten.max_pool2d_with_indices_backward.default:
-            if for_compiler and _tiles(node.args[1].meta["val"], *node.args[2:6]):
-                node.target, node.args = _pooling_backward, node.args[:2]
-        elif node.target is aten.tanh.default and not for_compiler:
-            is_plain = first.dtype == torch.float32 and first.is_contiguous()
-            if is_plain and torch.backends.mkldnn.is_available():
-                node.target = _tanh
+    for node in _large(module, aten.convolution_backward.default):
+        if node.args[10][2]:
+            # Pooling only moves a gradient about, so its sum can be taken where it is smaller.
+            gradient = node.args[0]
+            summed = gradient.args[0] if gradient.target is _POOLING_BACKWARD else gradient
+            node.target, node.args = _convolution_backward, (summed, *node.args)
+    for node in _large(module, _POOLING_BACKWARD) if for_compiler else ():
+        if _tiles(node.args[1].meta["val"], *node.args[2:6]):
+            node.target, node.args = _pooling_backward, node.args[:2]
+    for node in () if for_compiler else _large(module, aten.tanh.default):
+        values = node.args[0].meta["val"]
+        is_plain = values.dtype == torch.float32 and values.is_contiguous()
+        if is_plain and torch.backends.mkldnn.is_available():
+            node.target = _tanh
     module.recompile()
     return module
+
+
+def _large(module: fx.GraphModule, operation: Any) -> list[Any]:
+    """The calls whose first argument is large, and on the CPU."""
+    nodes: Any = module.graph.nodes
+    firsts = {node: node.args[0].meta.get("val") for node in nodes if node.target is operation}
+    known = ((node, first) for node, first in firsts.items() if first is not None)
+    return [node for node, first in known if first.is_cpu and first.numel() >= LEAST_NUMBERS]
 
 
 def _tanh(values: Tensor) -> Tensor:
@@ -34,18 +43,13 @@ def _tanh(values: Tensor) -> Tensor:
     return values.view(-1).to_mkldnn().tanh_().to_dense().view(values.shape)
 
 
-def _convolution_backward(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _convolution_backward(summed: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """oneDNN takes about as long over the bias's gradient as over the weight's."""
     *given, wanted = args
-    of_input, of_weight, _ = aten.convolution_backward(gradient, *given, [*wanted[:2], False])
-    channels = gradient.shape[1]
-    if gradient.movedim(1, -1).is_contiguous():  # long rows are summed faster than short ones
-        return (
-            of_input,
-            of_weight,
-            gradient.movedim(1, -1).flatten(1).sum(0).view(-1, channels).sum(0),
-        )
-    return of_input, of_weight, gradient.flatten(2).sum((0, 2))
+    of_input, of_weight, _ = aten.convolution_backward(*given, [*wanted[:2], False])
+    if (rows := summed.movedim(1, -1)).is_contiguous():  # long rows are summed faster
+        return of_input, of_weight, rows.flatten(1).sum(0).view(-1, rows.shape[-1]).sum(0)
+    return of_input, of_weight, summed.flatten(2).sum((0, 2))
 
 
 def _tiles(maps: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> bool:

@@ -27,11 +27,14 @@ def test_tanh_is_exact_at_every_size_and_keeps_what_is_not_a_number():
     torch.testing.assert_close(values, kept, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("pool", [1, 2])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_convolutions_gradients(layout):
+def test_a_convolutions_gradients(layout, pool):
     def gradients(*given):
         x, weight, bias, signal = (tensor.detach().requires_grad_() for tensor in given)
-        return torch.autograd.grad(F.conv2d(x, weight, bias, padding=1), (x, weight, bias), signal)
+        maps = F.conv2d(x, weight, bias, padding=1)
+        maps = F.max_pool2d(maps, pool) if pool > 1 else maps
+        return torch.autograd.grad(maps, (x, weight, bias), signal[..., ::pool, ::pool])
 
     x, signal = (torch.randn(20, n, 12, 14).to(memory_format=layout) for n in (3, 6))
     inputs = x, torch.randn(6, 3, 3, 3), torch.randn(6), signal
