@@ -150,7 +150,7 @@ def _difference(row: Row) -> str:
     gap, digits = row.versus_baseline, row.group.metric.digits
     if gap is None:
         return NONE
-    return f"{gap.mean:+{digits}}" + (
+    return f"{gap.mean:+z{digits}}" + (
         "" if gap.half_width is None else f" ± {gap.half_width:{digits}}"
     )
 

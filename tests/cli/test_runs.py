@@ -180,14 +180,15 @@ def pictures(tmp_path):
 
 
 # These are built as one of the others is, so `make test` gives them one rule of each family.
-SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "resnet20", "gru", "torchvision")
-SIMILAR += ("hebb_cnn",)
+SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "gru", "torchvision")
+SIMILAR += ("hebb_cnn", "resnet56")
+NAMED = ("custom", "hf", "timm")  # which need a name, and have tests of their own
 
 
 @pytest.mark.parametrize(
     ("model", "modes"),
     [
-        *((name, MODES) for name in options("model") if name not in ("custom", *SIMILAR)),
+        *((name, MODES) for name in options("model") if name not in (*NAMED, *SIMILAR)),
         *((name, ["FA", "DFA", "local", "PEPITA"]) for name in SIMILAR),
         *(pytest.param(name, MODES, marks=pytest.mark.zoo) for name in SIMILAR),
     ],
