@@ -1,5 +1,6 @@
 """Small float64 networks, and ways to get their gradients."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -13,6 +14,11 @@ WITH_HEADS = ["NDFA", "local", "predsim", "CwComp"]
 WITHOUT_KFAC = ["PEPITA", "PC", "EP", "DTP", "FF", "SoftHebb", "NP", "MeZO"]
 WHOLE_PASS = ["FDFA", *WITHOUT_KFAC]
 MATRIX_MODES = [mode for mode in MODES if mode not in WITH_HEADS + WHOLE_PASS]
+
+
+def in_zoo(*cases):
+    """Further cases of a slow test, which `make test-zoo` runs."""
+    return [pytest.param(*c if isinstance(c, tuple) else [c], marks=pytest.mark.zoo) for c in cases]
 
 
 def usable(mode, **limits):

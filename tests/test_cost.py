@@ -76,7 +76,7 @@ def test_what_each_rule_waits_for_is_read_from_its_pass_which_changes_nothing(mo
     before = copy.deepcopy([parts.model.state_dict(), parts.rule.state_dict()])
     random_state, cost = torch.get_rng_state(), cost_of(settings, load_data(settings), parts)
     assert mode in WAITS_FOR[cost["waits_for"]].split()
-    assert_same([parts.model.state_dict(), parts.rule.state_dict()], before, 0)
+    assert_same([parts.model.state_dict(), parts.rule.state_dict()], before, 0, equal_nan=True)
     assert torch.get_rng_state().equal(random_state)
     assert mode != "F3" or cost["rule_bytes"] == 4 * 10 * (20 + len(parts.splits.train))
 

@@ -11,7 +11,7 @@ import torch
 import yaml
 from commands import QUICK, USER_CONF, Process, read_checkpoint, read_metrics, read_results
 from loops import settings_for
-from nets import ALL_MODES, MODES, assert_same
+from nets import ALL_MODES, MODES, assert_same, in_zoo
 from sklearn.datasets import load_digits
 
 import fa_runner
@@ -179,9 +179,9 @@ def pictures(tmp_path):
     return ("dataset=npz", f"dataset.path={tmp_path / 'pictures.npz'}", "batch_size=8")
 
 
-# These are built as one of the others is, so `make test` gives them one rule of each family.
-SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "gru", "torchvision")
-SIMILAR += ("hebb_cnn", "resnet56")
+# `make test` gives these one rule of each family.
+SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "hebb_cnn", "resnet20", "resnet56")
+SIMILAR += ("lstm", "gru", "vit", "torchvision")
 NAMED = ("custom", "hf", "timm")  # which need a name, and have tests of their own
 
 
@@ -190,7 +190,7 @@ NAMED = ("custom", "hf", "timm")  # which need a name, and have tests of their o
     [
         *((name, MODES) for name in options("model") if name not in (*NAMED, *SIMILAR)),
         *((name, ["FA", "DFA", "local", "PEPITA"]) for name in SIMILAR),
-        *(pytest.param(name, MODES, marks=pytest.mark.zoo) for name in SIMILAR),
+        *in_zoo(*((name, MODES) for name in SIMILAR)),
     ],
 )
 def test_every_rule_trains_every_model(fa_run, pictures, model, modes):
@@ -222,7 +222,7 @@ def test_narrow_strided_shortcuts_stay_out_of_channels_last(width, channels_last
     assert seen[0].is_contiguous(memory_format=torch.channels_last) == channels_last
 
 
-@pytest.mark.parametrize("model", ["cnn", "resnet20", "lstm"])
+@pytest.mark.parametrize("model", ["cnn", "lstm", *in_zoo("resnet20")])
 def test_kfac_trains_at_its_defaults(fa_run, model):
     smaller = {"cnn": "model.hidden=[64]", "resnet20": "model.width=8", "lstm": "model.width=32"}
     outcome = fa_run("preconditioner=kfac", f"model={model}", smaller[model], "epochs=6")

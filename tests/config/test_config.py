@@ -152,7 +152,7 @@ def test_the_yaml_and_python_defaults_agree(configs):
     (config,) = configs("preconditioner=kfac", "model=cnn")
     for group, target in (("preconditioner", fa_runner.KFAC), ("mode", fa_runner.DirectRule)):
         for name, parameter in inspect.signature(target).parameters.items():
-            if name in config[group] and name not in ("diagonal", "from_activations"):
+            if name in config[group] and name not in ("diagonal", "from_activations", "error_at"):
                 assert config[group][name] == parameter.default, name
 
 

@@ -12,7 +12,7 @@ from commands import (
     read_checkpoint,
     read_results,
 )
-from nets import assert_same
+from nets import assert_same, in_zoo
 
 SEARCH = ["lr=interval(0.01,0.1)", "search.trials=2", "seed=0,1"]
 
@@ -49,10 +49,11 @@ def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher, search):
     assert table(folder) == table(fa_run(*sweep, f"threads={share}").folder)
 
 
-def test_two_ranks_match_one_process(fa_run, tmp_path):
+@pytest.mark.parametrize("modes", ["DFA,KP,F3", *in_zoo("BP,FA,DRTP,DKP,WM,shallow,local,NDFA")])
+def test_two_ranks_match_one_process(fa_run, tmp_path, modes):
     sweep = [
         "-m",
-        "mode=BP,FA,DFA,DRTP,KP,DKP,F3,WM,shallow,local,NDFA",
+        f"mode={modes}",
         "preconditioner=kfac,none",
         "optimizer=sgd",
     ]
@@ -64,7 +65,7 @@ def test_two_ranks_match_one_process(fa_run, tmp_path):
         *QUICK[1:],
     ]
     sweep += ["++preconditioner.fisher=empirical"]
-    assert on_two_ranks(*sweep).count("vs BP") == 1
+    assert on_two_ranks(*sweep).count("test %") == 1
     (folder,) = (tmp_path / "outputs").iterdir()
     for shared, alone in zip(read_results(folder), fa_run(*sweep).results, strict=True):
         assert (shared["ranks"], shared["folder"].name) == (2, alone["folder"].name)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics
-from nets import assert_same
+from nets import assert_same, in_zoo
 
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
@@ -101,6 +101,7 @@ def test_a_search_is_stacked(fa_run):
     assert_same_runs(stacked, fa_run(*search).results)
 
 
+@pytest.mark.zoo
 def test_a_stack_prints_none_of_pytorchs_warnings(fa_run):
     sweep = ("-m", "seed=0,1", "stack=2", "mode=FF", "model=cnn", "model.channels=[2]", "subset=50")
     done = subprocess.run([FA_RUN, *sweep, *QUICK], capture_output=True, text=True)
@@ -127,7 +128,7 @@ def test_the_size_of_a_stack_follows_from_the_config(settings, workers, sizes):
     assert [len(stack) for stack in stacks_of(jobs, workers)] == sizes
 
 
-@pytest.mark.parametrize("saves", [4, 7])  # amid the second round of checkpoints, and the last
+@pytest.mark.parametrize("saves", [4, *in_zoo(7)])  # amid the second and the last round
 def test_a_stack_that_is_killed_as_it_saves_goes_on_to_the_same_bits(fa_run, monkeypatch, saves):
     monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 0)
     sweep = (*SWEEP, "seed=0,1,2", "model.hidden=[37]", "batch_size=2000", "checkpoint_seconds=0")

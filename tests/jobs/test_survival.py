@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 from commands import QUICK, USER_CONF, Process, read_checkpoint, read_metrics, read_results
-from nets import ALL_MODES, assert_same
+from nets import ALL_MODES, assert_same, in_zoo
 
 import fa_runner
 from fa_runner.jobs.process import program
@@ -20,6 +20,7 @@ from fa_runner.store.folder import RunFolder
 from fa_runner.training.step import Step
 
 TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
+WITH_STATE = ("WM", "F3", "FDFA", "NDFA", "DTP", "FF", "SoftHebb")
 
 
 def outcome_of(result):
@@ -74,7 +75,8 @@ def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={mode}" for mode in ALL_MODES),
+        *(f"mode={mode}" for mode in WITH_STATE),
+        *in_zoo(*(f"mode={mode}" for mode in ALL_MODES if mode not in WITH_STATE)),
         "mode=KP optimizer=muon",
         "mode=KP preconditioner=kfac",
         "optimizer=rmsprop dataset.crop=1 val_fraction=0",

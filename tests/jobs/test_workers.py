@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from commands import QUICK, Process, read_checkpoint, read_results
-from nets import assert_same
+from nets import assert_same, in_zoo
 
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
@@ -17,6 +17,7 @@ from fa_runner.jobs.stacks import workers_for
 from fa_runner.store.folder import RunFolder
 
 SWEEP = ("-m", "mode=BP,DFA", "seed=0,1", "model.hidden=[8]", "model.dropout=0.2", "epochs=3")
+SWEEP += ("batch_size=647", "alignment.every=0")
 forks = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available() or os.getenv("OMP_NUM_THREADS") != "1",
     reason="needs a forked command that has started no threads",
@@ -68,9 +69,8 @@ def test_workers_give_the_bits_of_one_process_and_log_each_run(on_one_core):
 @pytest.mark.parametrize(
     ("victim", "number", "status"),
     [
-        (os.getppid, signal.SIGINT, 130),
         (os.getppid, signal.SIGKILL, -signal.SIGKILL),
-        (os.getpid, signal.SIGKILL, 1),
+        *in_zoo((os.getppid, signal.SIGINT, 130), (os.getpid, signal.SIGKILL, 1)),
     ],
 )
 def test_a_stopped_command_or_worker_leaves_no_process_and_goes_on_to_the_same_bits(

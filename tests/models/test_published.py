@@ -17,6 +17,7 @@ import torchvision
 import transformers
 from commands import USER_CONF, read_checkpoint
 from huggingface_hub import constants
+from nets import in_zoo
 from PIL import Image
 from torch.nn import functional as F
 
@@ -152,7 +153,7 @@ def test_a_large_vocabulary_moves_the_error_and_the_caption_says_so(fa_run, play
     assert "the feedback" in fa_run.error(*plays, "mode=local", "limits.memory_mb=1.5")
 
 
-@pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "DRTP", "local", "PC", "MeZO"])
+@pytest.mark.parametrize("mode", ["BP", "DFA", "local", *in_zoo("FA", "DRTP", "PC", "MeZO")])
 def test_padding_changes_no_gradient(fa_run, files, mode):
     random, weights, rate = np.random.default_rng(0), [], 0.1 if mode == "local" else 0.003
     tokens, lengths = random.integers(4, 1200, (40, 6)), random.integers(2, 7, 40)
@@ -169,7 +170,7 @@ def test_padding_changes_no_gradient(fa_run, files, mode):
     assert (weights[0]["bert.encoder.layer.0.output.dense.weight"] - start.weight).norm() > 1e-5
 
 
-@pytest.mark.parametrize("model", ["bert", "gpt", "gru", "transformer"])
+@pytest.mark.parametrize("model", ["bert", *in_zoo("gpt", "gru", "transformer")])
 def test_a_text_column_predicts_from_strings_without_the_models_files(
     fa_run, files, reviews, model
 ):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from loops import loop_of, settings_for
-from nets import assert_same
+from nets import assert_same, in_zoo
 from torch import nn
 
 from fa_runner.config.settings import checked
@@ -81,14 +81,15 @@ def stacked(loops):
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={m} {net}" for m in ("BP", "FA", "local") for net in (MLP, CNN)),
-        *(f"mode={m} {MLP}" for m in ("DFA", "sDFA", "shallow", "uSF", "DKP", "PEPITA")),
-        *(f"mode={m} {CNN}" for m in ("DRTP", "NDFA")),
-        *(f"mode={m} {MLP} model.dropout=0.3" for m in ("PC", "EP", "DTP", "PEPITA", "FF")),
-        *(f"mode={m} {MLP}" for m in ("noisyDFA", "brSF", "WM", "F3", "SoftHebb")),
+        *(f"mode={m} {MLP}" for m in ("BP", "FA", "DFA", "local", "noisyDFA", "F3")),
+        *(f"mode={m} {MLP} model.dropout=0.3" for m in ("DTP", "PEPITA")),
+        f"mode=DRTP {CNN}",
+        *in_zoo(*(f"mode={m} {CNN}" for m in ("BP", "FA", "local", "NDFA", "DTP"))),
+        *in_zoo(*(f"mode={m} {MLP}" for m in ("sDFA", "shallow", "uSF", "DKP", "PEPITA"))),
+        *in_zoo(*(f"mode={m} {MLP}" for m in ("brSF", "WM", "SoftHebb"))),
+        *in_zoo(*(f"mode={m} {MLP} model.dropout=0.3" for m in ("PC", "EP", "FF"))),
         f"{CNN} optimizer=muon model.norm=none mode=BP",
         f"{MLP} optimizer=adam +optimizer.amsgrad=true",
-        f"mode=DTP {CNN}",
         f"{MLP} optimizer=adam model.dropout=0.3 loss=bce",
         f"{MLP} optimizer=adamw mode=KP clip_norm=0.1 lr_scale={{fc1:0.5}}",
         f"{MLP} optimizer=rmsprop dataset.path=amounts.npz",
@@ -102,10 +103,8 @@ def test_each_member_ends_as_it_does_alone(choice):
     "choice",
     [
         f"{MLP} mode=DRTP model.dropout=0.3",
-        f"{CNN} mode=uSF",
         f"{MLP} mode=shallow",
-        f"{MLP} mode=local model.norm=batch",
-        f"{MLP} mode=PC",
+        *in_zoo(f"{CNN} mode=uSF", f"{MLP} mode=local model.norm=batch", f"{MLP} mode=PC"),
     ],
 )
 def test_scores_and_angles_are_batched_and_equal_those_of_single_runs(choice, monkeypatch):
@@ -303,7 +302,7 @@ def test_a_compiled_stack(uncompiled):
         f"{CNN} mode=uSF precision=bf16",
     ],
 )
-def test_replaying_a_long_runs_step_keeps_every_bit(choice, monkeypatch):
+def test_replaying_a_small_step_keeps_every_bit(choice, monkeypatch):
     plain, replayed = finished(*loops_for(choice, MEMBERS[:1])), *loops_for(choice, MEMBERS[:1])
     monkeypatch.setattr("fa_runner.training.recorded.step.LEAST_STEPS", 0)
     replayed.warm_up()

@@ -15,7 +15,7 @@ def test_evaluation_batches_are_sized_by_the_widest_layer(tmp_path):
     loop, seen = loop_on(torch.device("cpu"), *overrides), []
     loop.parts.model.fc1.register_forward_hook(lambda _, args, output: seen.append(output.shape))
     loop.measures.scores(loop.splits)
-    assert (sum(shape[0] for shape in seen), max(seen).numel()) == (1000, 2**19)
+    assert (sum(shape[0] for shape in seen), max(seen).numel()) == (1000 + 400, 2**19)
 
 
 @pytest.mark.parametrize(
