@@ -36,6 +36,7 @@ examples:
   fa-run -m experiment=drtp_mnist                              a published table
   fa-run mode=FA dataset=mnist preconditioner=kfac
   fa-run dataset=folder dataset.path=photos model=resnet20
+  fa-run model=hf model.arch=distilbert/distilgpt2 dataset=text dataset.path=plays.txt
 
 choices:
 {choices}

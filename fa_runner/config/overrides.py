@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -17,6 +18,8 @@ from fa_runner.config.resolve import OWN_VALUES
 from fa_runner.config.settings import SETTINGS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.store.format import GROUPS, flatten
+
+_CONV_NETS = re.compile(r"(tf_|wide_|se)?(resne[tx]|(reg|dense|efficient|mobile)net)", re.I)
 
 _PATH_KEYS = ("data_dir", "output_dir", "dataset.path", "init_from")
 _NAME_KEYS = (
@@ -80,8 +83,8 @@ def parsed(parser: OverridesParser, overrides: list[str]) -> list[Override]:
 def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     try:
         config = hydra.compose_config("config", overrides, mode)
-        if _is_pretrained(config) and not config.hydra.runtime.choices["fine_tuning"]:
-            return hydra.compose_config("config", ["fine_tuning=usual", *overrides], mode)
+        if (choice := _fine_tuning(config)) and not config.hydra.runtime.choices["fine_tuning"]:
+            return hydra.compose_config("config", [f"fine_tuning={choice}", *overrides], mode)
         return config
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
@@ -113,13 +116,15 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     )
 
 
-def _is_pretrained(config: DictConfig) -> bool:
+def _fine_tuning(config: DictConfig) -> str | None:
     """A defaults list cannot depend on a value, so the defaults for fine-tuning are added here."""
-    target, *wanted = (
+    target, arch, *wanted = (
         OmegaConf.select(config, f"model.{key}", throw_on_resolution_failure=False)
-        for key in ("_target_", "pretrained", "weights")
+        for key in ("_target_", "arch", "pretrained", "weights")
     )
-    return str(target).startswith("fa_runner.") and any(wanted)
+    if not (str(target).startswith("fa_runner.") and any(wanted)):
+        return None
+    return "conv_net" if _CONV_NETS.match(PurePath(str(arch)).name) else "usual"
 
 
 def only_where_it_applies(hydra: Hydra, overrides: list[str], key: str) -> list[str]:

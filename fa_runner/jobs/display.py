@@ -190,7 +190,8 @@ class Display:
 
 
 def _shown(value: float | None, metric: Metric) -> str:
-    return "undefined" if value is None else f"{value:{metric.digits}}{metric.unit}"
+    unit = f" {metric.unit}" if metric.unit[:1].isalpha() else metric.unit
+    return "undefined" if value is None else f"{value:{metric.digits}}{unit}"
 
 
 def _other_metrics(scoring: Scoring, values: Mapping[str, Any], prefix: str) -> list[str]:

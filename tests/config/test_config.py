@@ -148,6 +148,19 @@ def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
     assert (config["lr"], config["model"]["name"]) == (0.3, "cnn")
 
 
+@pytest.mark.parametrize(
+    ("model", "rate"),
+    [
+        ("model=timm model.arch=resnet18.a1_in1k", 1e-3),
+        ("model=hf model.arch=microsoft/resnet-50 mode=shallow", 1e-2),
+        ("model=timm model.arch=resnets/vit_tiny_patch16_224", 5e-5),
+    ],
+)
+def test_the_rate_for_fine_tuning_suits_the_kind_of_model(configs, model, rate):
+    (config,) = configs(*model.split())
+    assert (config["lr"], config["batch_size"], config["lr_source"]) == (rate, 16, "borrowed")
+
+
 def test_the_yaml_and_python_defaults_agree(configs):
     (config,) = configs("preconditioner=kfac", "model=cnn")
     for group, target in (("preconditioner", fa_runner.KFAC), ("mode", fa_runner.DirectRule)):

@@ -142,6 +142,7 @@ def test_a_large_vocabulary_moves_the_error_and_the_caption_says_so(fa_run, play
     places = {r["mode"]: r["config"]["mode"]["error_at"] for r in sweep.results}
     assert [mode for mode, place in places.items() if place != "output"] == ["DFA"]
     assert (sweep.status, sweep.err) == (0, "")
+    assert sweep.out.count(" per token (val ") == 5
     for name in ("paper.md", "comparison.md"):
         text = (sweep.folder / name).read_text().replace("\\", "")
         assert "error_at=features" in text and "per token" in text and "weights of gpt" in text
