@@ -109,6 +109,8 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
 
     rule = attach_rule(settings, model, example, task)
     rule.set_epoch(0)
+    if published and published.weights:
+        _keep_frozen_statistics(model)
     recipe["own_prediction"] = rule.has_own_prediction
     task.require_output(rule.output_shape)
     _require_suitable(rule, task, settings)
@@ -157,6 +159,15 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         frozen=_frozen_weights(model) if published else [],
         notes=notes,
     )
+
+
+def _keep_frozen_statistics(model: nn.Module) -> None:
+    """Pretrained features are far worse under a small batch's statistics than under their own."""
+    for module in model.modules():
+        if any(parameter.requires_grad for parameter in module.parameters(recurse=False)):
+            break
+        if getattr(module, "track_running_stats", False):
+            module.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
 
 
 def _frozen_weights(model: nn.Module) -> list[str]:
