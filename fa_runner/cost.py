@@ -87,13 +87,13 @@ class PassCounter(TorchDispatchMode):
         origin = _joined([self.origin(tensor) for tensor in given] * reads_values)
         for tensor in _dense(result):
             if _place(tensor) not in known:
-                self._follow(tensor, is_counted)
+                self._follow(tensor)
             self._origins[_place(tensor)] |= origin
         return result
 
-    def _follow(self, tensor: Tensor, is_counted: bool) -> None:
+    def _follow(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        size = storage.nbytes() * (is_counted and tensor.numel() not in self._weight_sizes)
+        size = storage.nbytes() * (tensor.numel() not in self._weight_sizes)
         self._held_bytes += size
         self.peak_bytes = max(self.peak_bytes, self._held_bytes)
         weakref.finalize(storage, self._release, _place(tensor), size)

@@ -128,10 +128,7 @@ def test_the_activations_agree_with_the_profiler(mode):
     y, options = torch.arange(13) % 4, {"steps": 10} if mode == "PC" else {}
     rule = fa_runner.attach(model, mode, example=x[:3], **options)
     cost = count_cost(rule, step := lambda: rule.backward(F.cross_entropy, x, y), 13)
-    if mode == "PC":  # whose blocks keep their inputs from the pass that cut them, and more
-        assert 13 * cost["activation_bytes"] == pytest.approx(profiled_peak(step), rel=0.25)
-    else:
-        assert 13 * cost["activation_bytes"] == pytest.approx(profiled_peak(step), rel=0.1)
+    assert 13 * cost["activation_bytes"] == pytest.approx(profiled_peak(step), rel=0.1)
 
 
 def cost_under(*overrides):
