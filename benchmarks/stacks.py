@@ -11,31 +11,30 @@ from fa_runner.training.stack import RunStack
 _TINY = ("mode=DRTP", "model.hidden=[32,32]", "batch_size=32")
 
 
-def _sweep(bench: Bench, name: str, runs: int, *overrides: str) -> tuple[float, float]:
+def _sweep(
+    bench: Bench, name: str, runs: int, stack: int | str, *overrides: str
+) -> tuple[float, float]:
     """The seconds of the whole command, and those that its runs report as training."""
-    folder = bench.folder / name
-    sweep = ("-m", f"seed=range({runs})", "wandb.mode=disabled", *overrides)
+    folder = bench.folder / f"{name}-{stack}"
+    sweep = ("-m", f"seed=range({runs})", f"stack={stack}", "wandb.mode=disabled", *overrides)
     started = time.perf_counter()
     command("fa-run", *sweep, *bench.common, f"output_dir={folder}")()
     whole, results = time.perf_counter() - started, results_in(folder)
     assert [result["status"] for result in results] == ["finished"] * runs
+    assert all(r["stacked"] > 1 if stack == "auto" else r["stacked"] == stack for r in results)
     return whole, sum(result["seconds_per_epoch"] * result["epochs"] for result in results)
 
 
 def stacked_command(bench: Bench) -> None:
     small = ("dataset=mnist", "mode=DRTP", "model.hidden=[100,100]", "batch_size=64", "epochs=5")
-    (single, _), (default, _) = (
-        _sweep(bench, f"mnist-{stack}", 16, f"stack={stack}", *small) for stack in (1, "auto")
-    )
+    (single, _), (default, _) = (_sweep(bench, "mnist", 16, stack, *small) for stack in (1, "auto"))
     what = "16 runs of 784-100-100-10, the whole command, against `stack=1`"
     at_least(what, single / default, 3, f"{default:.1f} s against {single:.1f}, 5 epochs")
 
 
 def stacked_training(bench: Bench) -> None:
     """One stack, since the times of several workers cannot be added."""
-    (_, single), (_, stacked) = (
-        _sweep(bench, f"tiny-{stack}", 32, f"stack={stack}", *_TINY) for stack in (1, 32)
-    )
+    (_, single), (_, stacked) = (_sweep(bench, "tiny", 32, stack, *_TINY) for stack in (1, 32))
     what = "32 runs of 64-32-32-10 with angles, training time of one stack, against `stack=1`"
     at_least(what, single / stacked, 12, f"{stacked:.1f} s against {single:.1f}, 30 epochs")
 

@@ -78,10 +78,6 @@ def _of_weight(layer: Layer, gradients: Mapping[Tensor, Tensor]) -> Tensor | Non
     return torch.cat(parts) if parts else None
 
 
-def angle(first: Tensor | None, second: Tensor | None) -> float | None:
-    return _number(_angle(first, second))
-
-
 def _number(degrees: Tensor | float | None) -> float | None:
     return None if degrees is None or not math.isfinite(degrees) else float(degrees)
 

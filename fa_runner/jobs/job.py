@@ -46,7 +46,7 @@ class Job:
         display: Display,
     ) -> None:
         self._planned, self._settings, self._device = planned, settled(settings, data), device
-        self._identity, self._display = Identity.of(settings, data), display
+        self._identity, self._display = Identity.of(self._settings, data), display
         self._result = blank_result(self._identity, device)
         self._tracker = Tracker(settings.plain["wandb"], Path(settings.output_dir), display.warn)
         self._earlier: Record | None = None
