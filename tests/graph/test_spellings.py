@@ -185,6 +185,22 @@ def test_a_tap_after_a_function_survives_a_copy_a_whole_graph_and_removal():
     assert "forward" not in vars(model)
 
 
+def test_a_tap_after_an_in_place_function_is_kept_under_compile():
+    class InPlace(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.head = nn.Linear(6, 7), nn.Linear(7, 4)
+
+        def forward(self, x):
+            return self.head(torch.relu_(self.fc(x)))
+
+    model, (x, y) = InPlace().double(), batch(6)
+    fa_runner.attach(model, "DFA", example=x)
+    compiled = copy.deepcopy(model)
+    compiled.compile(backend="aot_eager")
+    assert_same(seeded_gradients(compiled, x, y), seeded_gradients(model, x, y))
+
+
 def test_a_tap_inside_a_loop_of_another_length_raises():
     class Looping(nn.Module):
         def __init__(self):
