@@ -16,7 +16,7 @@ ALL = {
     for benchmark in (
         *(steps.epochs, steps.conv, steps.biotorch, steps.pcx, steps.rules, steps.heads),
         *(steps.angles, steps.kfac, profiles.profiles),
-        *(stacks.stacked_command, stacks.stacked_training, stacks.operators),
+        *(stacks.stacked_command, stacks.stacked_training, stacks.stacked_steps, stacks.operators),
         *(scaling.costs, scaling.counting, scaling.startup, scaling.sweep, scaling.samples),
     )
 }

@@ -36,7 +36,8 @@ def run(seconds: float, *words: str) -> Section:
 
 
 def tests(bench: Bench, seconds: float, epochs: int) -> Section:
-    return run(seconds, sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda")
+    options = ("-q", "--tb=short", "--disable-warnings", "--numprocesses=4", "-m", "cuda")
+    return run(seconds, sys.executable, "-m", "pytest", *options)
 
 
 def comparison(bench: Bench, seconds: float, epochs: int) -> Section:
@@ -56,7 +57,7 @@ def comparison(bench: Bench, seconds: float, epochs: int) -> Section:
 
 
 def benchmark(bench: Bench, seconds: float, epochs: int) -> Section:
-    parts = ("rules", "heads", "operators", "kfac", f"device={bench.device}")
+    parts = ("rules", "heads", "stacked_steps", "kfac", f"device={bench.device}")
     return run(seconds, sys.executable, "-u", "-m", "benchmarks", *parts)
 
 

@@ -4,7 +4,7 @@ import time
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.timing import at_least, report
+from benchmarks.timing import at_least, interleaved, report
 from benchmarks.workloads import Bench, command, results_in
 from fa_runner.training.stack import RunStack
 
@@ -37,6 +37,18 @@ def stacked_training(bench: Bench) -> None:
     (_, single), (_, stacked) = (_sweep(bench, "tiny", 32, stack, *_TINY) for stack in (1, 32))
     what = "32 runs of 64-32-32-10 with angles, training time of one stack, against `stack=1`"
     at_least(what, single / stacked, 12, f"{stacked:.1f} s against {single:.1f}, 30 epochs")
+
+
+def stacked_steps(bench: Bench) -> None:
+    """Eight runs of these sizes are one stack under `stack=auto` on a GPU."""
+    for hidden in ("[500,500]", "[1000,1000,1000,1000]"):
+        shared = ("dataset=mnist", "mode=DFA", f"model.hidden={hidden}", "alignment.every=0")
+        alone, *others = (bench.loop(*shared, f"seed={seed}") for seed in range(9))
+        rivals = {"singly": alone.advance, "stacked": RunStack(others).advance}
+        single, stacked = interleaved(rivals, rounds=9, calls=10).values()
+        what = f"DFA steps of 8 runs with the hidden layers {hidden}, stacked against singly"
+        detail = f"{1e3 * stacked:.1f} ms against {8e3 * single:.1f}"
+        report(what, f"{8 * single / stacked:.1f}×", "", None, detail)
 
 
 class _Counter(TorchDispatchMode):

@@ -21,8 +21,12 @@ FA_RUN = str(Path(sys.executable).with_name("fa-run"))
 USER_CONF = str(Path(__file__).with_name("user_conf"))
 QUICK = ("epochs=1", "wandb.mode=disabled", "device=cpu")
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
-
-
+# A forked child cannot use the threads that OpenMP, or autograd for a GPU, has started.
+CAN_FORK = (
+    sys.platform == "linux"
+    and os.environ.get("OMP_NUM_THREADS") == "1"
+    and not torch.cuda.is_available()
+)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -31,9 +35,7 @@ class Process:
 
     def __init__(self, *arguments, figures=False, **environment):
         self._logs = Path(tempfile.mkdtemp(dir="."))
-        # OpenMP hangs in a child that is forked after it has started threads.
-        forks = sys.platform == "linux" and os.environ.get("OMP_NUM_THREADS") == "1"
-        context = multiprocessing.get_context("fork" if forks else "spawn")
+        context = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
         self._process = context.Process(
             target=_main, args=(arguments, figures, environment, self._logs)
         )

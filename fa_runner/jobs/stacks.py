@@ -19,8 +19,9 @@ from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.memory import bytes_of
 
-# A stack saves Python's time in each step. Once its tensors leave the cache, it loses more.
-_CACHED_BYTES, _MOST_RUNS = 2**25, 32
+# A stack saves Python's time in each step. With more bytes than these, its tensors leave a CPU's
+# cache, and a GPU no longer waits for Python.
+_CPU_BYTES, _GPU_BYTES, _MOST_RUNS = 2**25, 2**29, 32
 LEAST_SAVED_STEPS = 1000  # which pay for the recording
 
 
@@ -55,7 +56,7 @@ def workers_for(jobs: Sequence[Planned], cores: int) -> int:
     sizes = [_size_of(_kind(job)) for job in jobs]
     if not all(sizes) or sum(size.steps for size in sizes if size) < 2 * LEAST_SAVED_STEPS:
         return 1
-    return max(1, min(cores, *(size.fitting // size.cached for size in sizes if size)))
+    return max(1, min(cores, *(size.fitting // size.paying for size in sizes if size)))
 
 
 def obstacle_to_stacking(settings: Settings) -> str | None:
@@ -78,31 +79,24 @@ def _most(alike: Sequence[Planned]) -> int:
     size = len(alike) > 1 and not alike[0].config["patience"] and _size_of(_kind(alike[0]))
     if not size or not size.can_stack:
         return 1
-    most = min(len(alike), size.cached, size.fitting)
+    most = min(len(alike), size.paying, size.fitting)
     return most if (most - 1) * size.steps >= LEAST_SAVED_STEPS else 1
 
 
 class _Size(NamedTuple):
     steps: int
-    cached: int  # how many such runs fit in the cache
-    fitting: int  # and in the memory limit
+    paying: int  # up to how many such runs a stack pays
+    fitting: int  # how many fit in the memory limit
     can_stack: bool
 
 
 @functools.lru_cache(maxsize=1024)
 def _size_of(kind: str) -> _Size | None:
-    """None unless it is a small run of our own code on the CPU, under `stack=auto`."""
+    """None unless it is a small run of our own code, under `stack=auto`."""
     settings = checked(json.loads(kind) | {"seed": 0, "lr": 1.0})
     is_ours = all(name.startswith(("fa_runner.", "torch.")) for name in targets_in(settings.plain))
     is_ours &= "arch" not in settings.plain["model"]  # which a library builds
-    on_cpu = settings.device == "cpu" or (
-        settings.device == "auto" and not torch.cuda.is_available()
-    )
-    if (
-        not (settings.stack == "auto" and is_ours and on_cpu)
-        or settings.compile
-        or world_size() > 1
-    ):
+    if not (settings.stack == "auto" and is_ours) or settings.compile or world_size() > 1:
         return None
     with machine.collected_afterwards():
         parts = assemble(settings, load_data(settings), torch.device("cpu"))
@@ -113,13 +107,15 @@ def _size_of(kind: str) -> _Size | None:
 def _measured(settings: Settings, parts: Assembly) -> _Size | None:
     trained = (p for p in (*parts.model.parameters(), *parts.rule.parameters()) if p.requires_grad)
     each = 4 * bytes_of(trained) + settings.batch_size * parts.activations.total
-    if each > _CACHED_BYTES or not isinstance(parts.splits.train.samples, InMemory):
+    on_gpu = torch.cuda.is_available() if settings.device == "auto" else settings.device != "cpu"
+    room = _GPU_BYTES if on_gpu else _CPU_BYTES
+    if each > room or not isinstance(parts.splits.train.samples, InMemory):
         return None
     # Batched, a convolution is a grouped one, which is slower.
     has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.layers)
     return _Size(
         settings.epochs * -(-len(parts.splits.train) // settings.batch_size),
-        min(_MOST_RUNS, _CACHED_BYTES // each),
+        min(_MOST_RUNS, room // each),
         int(min(2**20, parts.spare_bytes / (2 * parts.own_bytes) + 1)),
         not (has_convolutions or obstacle_to_stacking(settings)),
     )

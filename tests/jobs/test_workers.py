@@ -8,20 +8,18 @@ import time
 import psutil
 import pytest
 import torch
-from commands import QUICK, Process, read_checkpoint, read_results
+from commands import CAN_FORK, QUICK, Process, read_checkpoint, read_results
 from nets import assert_same, in_zoo
 
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.jobs.stacks import workers_for
+from fa_runner.jobs.workers import available_workers
 from fa_runner.store.folder import RunFolder
 
 SWEEP = ("-m", "mode=BP,DFA", "seed=0,1", "model.hidden=[8]", "model.dropout=0.2", "epochs=3")
 SWEEP += ("batch_size=647", "alignment.every=0")
-forks = pytest.mark.skipif(
-    sys.platform != "linux" or torch.cuda.is_available() or os.getenv("OMP_NUM_THREADS") != "1",
-    reason="needs a forked command that has started no threads",
-)
+forks = pytest.mark.skipif(not CAN_FORK, reason="needs a forked command")
 
 
 @pytest.fixture
@@ -37,6 +35,14 @@ def weights(results):
     return [read_checkpoint(result)["model"] for result in results]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has workers")
+@pytest.mark.parametrize(("has_gpu", "workers"), [(False, 4), (True, 1)])
+def test_nothing_is_forked_on_a_machine_with_a_gpu(monkeypatch, has_gpu, workers):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_gpu)
+    assert available_workers() == workers
+
+
 @pytest.mark.parametrize(
     ("settings", "workers"),
     [
@@ -45,7 +51,6 @@ def weights(results):
         ("mode=BP,DFA epochs=1", 1),
         ("mode=BP,DFA seed=0,1,2 threads=2", 1),
         ("mode=BP,DFA seed=0,1,2 stack=1", 1),
-        ("mode=BP,DFA seed=0,1,2 device=cuda", 1),
         ("seed=0,1,2 model.hidden=[8],[2000,2000]", 1),
         ("mode=BP,DFA seed=0,1,2 limits.memory_mb=50", 1),
     ],

@@ -155,7 +155,8 @@ def test_backprops_signal_is_never_computed(mode):
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, mode, example=x)
     rule.set_targets(y, indices=range(5))
-    pending, products = [model(x).grad_fn], []
+    output = model(x)  # which keeps its graph alive
+    pending, products = [output.grad_fn], []
     while pending:
         node = pending.pop()
         pending += [source for source, _ in node.next_functions if source]

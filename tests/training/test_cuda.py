@@ -13,6 +13,7 @@ from fa_runner.jobs.machine import choose_device, configure
 
 pytestmark = pytest.mark.cuda
 SMALL = ("model=cnn", "model.channels=[10]", "model.hidden=[10]")
+SWEEP = ("-m", "seed=0,1", "optimizer=sgd", "lr=1e-3", "model.activation=tanh", "device=cuda")
 DRAWING = ("noisyDFA", "brSF", "WM", "FDFA", "NP", "MeZO")
 
 
@@ -46,7 +47,7 @@ def test_a_cuda_step_never_synchronises(mode):
         "precision=tf32",
         "precision=bf16",
         "preconditioner=kfac",
-        "stack=2",
+        "stack=1",
     ],
 )
 def test_runs_on_cuda(fa_run, options):
@@ -57,13 +58,44 @@ def test_runs_on_cuda(fa_run, options):
     assert min(result["test_accuracy"] for result in results) > 85
 
 
-@pytest.mark.parametrize("stack", [1, 2])
-def test_a_captured_step_trains_as_the_eager_one_does(fa_run, stack):
-    sweep = ("-m", "mode=DRTP", "seed=0,1", "optimizer=sgd", "device=cuda")
-    captured = fa_run(*sweep, "compile=true", "cuda_graphs=true", f"stack={stack}")
+def assert_same_weights(actual, expected, tolerance):
+    assert (actual.status, expected.status) == (0, 0)
+    for pair in zip(actual.results, expected.results, strict=True):
+        assert_same(*(read_checkpoint(result)["model"] for result in pair), tolerance)
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_a_sweep_is_stacked_by_default_and_ends_as_single_runs_do(fa_run, monkeypatch, mode):
+    monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 0)
+    monkeypatch.setattr("fa_runner.training.recorded.measures.LEAST_ANGLES", 0)
+    sweep = (*SWEEP, f"mode={mode}", "model.hidden=[20,20]", "epochs=2")
+    stacked = fa_run(*sweep)
+    assert [result["stacked"] for result in stacked.results] == [2, 2]
+    assert_same_weights(stacked, fa_run(*sweep, "stack=1"), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "mode=DRTP",
+        "mode=DRTP stack=2",
+        "mode=noisyDFA model.dropout=0.2",
+        "mode=PC",
+        "mode=local model=cnn model.channels=[10]",
+    ],
+)
+def test_a_captured_step_trains_as_the_eager_one_does(fa_run, choice):
+    sweep = (*SWEEP, "model.hidden=[20]", *choice.split())
+    captured = fa_run(*sweep, "compile=true", "cuda_graphs=true")
     assert "is compiled" not in captured.out
-    for first, second in zip(captured.results, fa_run(*sweep).results, strict=True):
-        assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-4)
+    assert_same_weights(captured, fa_run(*sweep, "stack=1"), 1e-4)
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_bf16_on_cuda_comes_close_to_float32(fa_run, mode):
+    run = (f"mode={mode}", *SMALL, "optimizer=sgd", "lr=1e-3", "epochs=2", "device=cuda")
+    low, full = (fa_run(*run, f"precision={name}").result for name in ("bf16", "fp32"))
+    assert low["test_loss"] == pytest.approx(full["test_loss"], rel=0.05)
 
 
 @pytest.mark.parametrize("mode", ["BP", "FA", "DFA", "DRTP", "uSF", "local", "NDFA"])

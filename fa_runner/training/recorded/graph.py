@@ -67,13 +67,18 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
     """Runs the function once, with all its effects."""
     sources: list[tuple[int | None, bytes]] = []
 
-    def note_source(tensor: Tensor, *_: Any, generator: Any = None) -> Any:
-        seed = None if generator is None else generator.initial_seed()
-        sources.append((seed, position(generator or global_generator(tensor.device))))
-        return NotImplemented  # so the operation is recorded as it is
+    def note_source(operation: Any, tensor: Tensor, *options: Any, generator: Any = None) -> Any:
+        if generator is None:
+            sources.append((None, position(global_generator(tensor.device))))
+            return NotImplemented  # so the operation is recorded as it is
+        # Not every PyTorch can hold a generator in a graph, so the draw is recorded without it.
+        with _as_global(generator, tensor.device):
+            drawn = operation(tensor, *options)
+        sources[-1] = generator.initial_seed(), sources[-1][1]
+        return drawn
 
     _start_autograd()
-    table = _SPELLED_OUT | dict.fromkeys(_DRAWS, note_source)
+    table = _SPELLED_OUT | {operation: partial(note_source, operation) for operation in _DRAWS}
     module = make_fx(function, decomposition_table=table)(*inputs)
     drawing = (node for node in module.graph.nodes if node.target in _DRAWS)
     for node, source in zip(drawing, sources, strict=True):
@@ -160,15 +165,21 @@ def _fill(operation: Any, arguments: Sequence[Any], tensor: Tensor, generator: A
 
 def _fused_mask(options: Sequence[Any], tensor: Tensor, generator: Any) -> Tensor:
     """The mask that a GPU's dropout kernel would draw. It takes none but the global generator."""
-    if generator is None:
+    with _as_global(generator, tensor.device) if generator else contextlib.nullcontext():
         return aten.native_dropout(tensor, *options)[1]
-    shared = global_generator(tensor.device)
+
+
+@contextlib.contextmanager
+def _as_global(generator: torch.Generator, device: torch.device) -> Iterator[None]:
+    """What is drawn inside from the device's global generator comes from this one."""
+    shared = global_generator(device)
     before = shared.get_state()
     shared.set_state(generator.get_state())
-    mask = aten.native_dropout(tensor, *options)[1]
-    generator.set_state(shared.get_state())
-    shared.set_state(before)
-    return mask
+    try:
+        yield
+        generator.set_state(shared.get_state())
+    finally:
+        shared.set_state(before)
 
 
 def _dropped(inputs: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
