@@ -311,7 +311,8 @@ def checked(config: Mapping[str, Any]) -> Settings:
 
 
 def require_tunable(keys: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> None:
-    known = {key for config in configs for key in settings_of(config)} | set(GROUPS)
+    known = {key for config in configs for key in settings_of(config)}
+    known |= {*GROUPS, *(key.partition(".")[0] for key in known)}
     for key in keys:
         if key not in known:
             raise SetupError(f"Cannot tune '{key}'. {suggestion(key, sorted(known))}")

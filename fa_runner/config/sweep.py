@@ -190,10 +190,10 @@ def _expand(sweep: Sweep, master: DictConfig) -> None:
     composer = sweep.composer
     preset = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
     given = parsed(composer.parser, preset + sweep.overrides)
-    # What is typed beats a preset's interval, as it does a preset's list.
+    # What is typed beats a preset's interval, and may leave its trials nothing to search.
     last = {override.key_or_group: override for override in given}
     sweep.intervals = [Interval.of(o) for o in last.values() if o.is_interval_sweep()]
-    if not sweep.intervals:  # and then the preset has nothing left to search
+    if not sweep.intervals and any(o.is_interval_sweep() for o in given[: len(preset)]):
         preset = [override for override in preset if not override.startswith("search.trials=")]
         given = parsed(composer.parser, preset + sweep.overrides)
     listed = [o for o in given if not o.is_hydra_override() and not o.is_interval_sweep()]

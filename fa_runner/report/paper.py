@@ -251,9 +251,10 @@ def _mark_best(rows: list[Row], value: Value, cells: dict[int, Cell]) -> None:
             cell, gap = cells[id(row)], spread.minus(best)
             cell.best = cell.text.split()[0] == cells[id(winner)].text.split()[0]
             if gap and len(gap.by_seed) >= _LEAST_SEEDS and row is not winner:
-                # Or a noisy row would stand in bold below a steady one that is better.
-                above_are_alike &= cell.best or abs(gap.mean) <= (gap.half_width or 0)
-                cell.best, cell.was_tested = above_are_alike, True
+                cell.best |= abs(gap.mean) <= (gap.half_width or 0)
+                cell.was_tested = True
+            # Or a noisy row would stand in bold below a plain one that is better.
+            cell.best = above_are_alike = above_are_alike and cell.best
 
 
 def _contest(group: Group, metric: Metric) -> Hashable:

@@ -225,7 +225,7 @@ def test_a_users_model_may_call_view(fa_run, tmp_path, channels):
 
 @pytest.mark.parametrize(("width", "channels_last"), [(8, False), (16, True)])
 def test_narrow_strided_shortcuts_stay_out_of_channels_last(width, channels_last):
-    settings = settings_for("model=resnet20", "model.depth=8", f"model.width={width}", "device=cpu")
+    settings = settings_for("model=resnet20", "model.depth=8", f"model.width={width}")
     model = build_model(settings, {"input_shape": (3, 16, 16), "outputs": 3})
     seen = []
     model.block2.skip[0].register_forward_hook(lambda module, args, output: seen.append(output))

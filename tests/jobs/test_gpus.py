@@ -14,7 +14,7 @@ from fa_runner.jobs.launch import GpuSharing, _worker_number
 from fa_runner.jobs.machine import choose_device, configure, why_unusable
 from fa_runner.jobs.process import process_group
 from fa_runner.streams import global_states, seed_global_streams, set_global_states
-from fa_runner.training.setup.model import channels_last_pays
+from fa_runner.training.setup.model import build_model
 from fa_runner.training.step import Step
 
 
@@ -78,9 +78,13 @@ def test_no_job_is_tried_after_a_device_side_assert(fa_run, monkeypatch):
     assert "device-side assert triggered), so 2 of the jobs were not tried" in outcome.err
 
 
-def test_channels_last_is_for_the_cpu_and_for_tensor_cores(two_gpus):
-    choices = ("device=cpu", "precision=fp32", "precision=tf32", "precision=bf16")
-    assert [channels_last_pays(settings_for(c)) for c in choices] == [True, False, True, True]
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_channels_last_is_for_the_cpu_and_for_tensor_cores(two_gpus, on_gpu, precision):
+    """The cost of a run on a GPU is counted on the CPU, so the settings alone cannot tell."""
+    settings = settings_for("model=cnn", "device=cuda", f"precision={precision}")
+    model = build_model(settings, {"input_shape": (3, 8, 8), "outputs": 3}, on_gpu=on_gpu)
+    assert model.conv2.weight.is_contiguous() == (on_gpu and precision == "fp32")
 
 
 def test_the_gpus_generator_is_seeded_for_each_epoch_and_saved_within_one(monkeypatch):

@@ -198,6 +198,13 @@ def test_a_cost_can_fill_the_cells(add, paper, report):
     assert [row["flops"] for row in report()] == ["2500000", "", "1234567000"]
 
 
+def test_no_bold_row_stands_below_a_plain_one_that_has_too_few_seeds_for_the_test(add, paper):
+    for mode, scores in {"BP": (90, 95, 99), "FA": (94,), "DFA": (91, 90, 97)}.items():
+        for seed, score in enumerate(scores):
+            add(mode, seed, score)
+    assert ["**" in line for line in paper()[2:5]] == [True, False, False]
+
+
 def test_a_caption_does_not_list_all_the_rules_that_share_an_option(add, paper):
     add("BP")
     for mode in ("FA", "DFA", "DRTP", "F3", "noisyDFA"):

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from commands import read_checkpoint
@@ -56,6 +57,13 @@ def test_runs_on_cuda(fa_run, options):
     torch.use_deterministic_algorithms(False)
     assert [result["device"] for result in results] == ["cuda:0"] * 8
     assert min(result["test_accuracy"] for result in results) > 85
+
+
+@pytest.mark.parametrize("mode", ["BP", "DFA", "local"])
+def test_a_run_costs_the_same_on_either_device(fa_run, mode):
+    run = (f"mode={mode}", *SMALL, "dataset=npz", "dataset.path=colour.npz")
+    np.savez("colour.npz", x=np.random.default_rng(0).random((60, 8, 8, 3)), y=np.arange(60) % 3)
+    assert fa_run(*run, "device=cuda").result["cost"] == fa_run(*run).result["cost"]
 
 
 def assert_same_weights(actual, expected, tolerance):

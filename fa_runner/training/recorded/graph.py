@@ -286,6 +286,19 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
     return GradientGraph(**vars(graph), trained=list(trained), sums=names, counts=counts)
 
 
+@contextlib.contextmanager
+def _repeatable_convolutions() -> Iterator[None]:
+    """cuDNN may sum in another order each time, and a gradient can be all rounding."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
+@_repeatable_convolutions()
 def record_pass(
     parts: Assembly, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
 ) -> PassGraph:

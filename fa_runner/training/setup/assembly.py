@@ -92,7 +92,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     budget.count("the weights, with gradients and the optimizer's state", 4 * weights)
 
     splits = data.split(settings.seed, device)
-    model = build_model(settings, recipe, published)
+    model = build_model(settings, recipe, published, on_gpu=device.type == "cuda")
     give_logits(model, settings, data.outputs)
     task.doubts = recipe["leaks"]
     notes += splits.notes + (start.load_into(model, settings, data) if start else []) + task.doubts

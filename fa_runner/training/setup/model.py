@@ -20,13 +20,18 @@ from fa_runner.streams import seed_global_streams
 
 
 def build_model(
-    settings: Settings, recipe: Mapping[str, Any], published: Published | None = None
+    settings: Settings,
+    recipe: Mapping[str, Any],
+    published: Published | None = None,
+    on_gpu: bool = False,
 ) -> nn.Module:
     """`recipe` is what a checkpoint holds of the data. Only `published` brings any weights."""
     seed_global_streams(settings.seed, "weights")
     model = _built(settings, recipe, published)
     may_call_view = not _is_ours(settings) or _is_from_transformers(settings)
-    choose_layout(model, may_call_view=may_call_view, pays=channels_last_pays(settings))
+    # cuDNN gains from channels-last on tensor cores, which float32 does not use.
+    pays = not on_gpu or settings.precision != "fp32"
+    choose_layout(model, may_call_view=may_call_view, pays=pays)
     return model
 
 
@@ -84,12 +89,6 @@ def _is_from_transformers(settings: Settings) -> bool:
 
 def _is_ours(settings: Settings) -> bool:
     return str(settings.plain["model"].get("_target_")).startswith("fa_runner.")
-
-
-def channels_last_pays(settings: Settings) -> bool:
-    """cuDNN gains from it on tensor cores, which float32 does not use."""
-    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    return not on_gpu or settings.precision != "fp32"
 
 
 def choose_layout(model: nn.Module, *, may_call_view: bool, pays: bool = True) -> None:

@@ -19,7 +19,7 @@ from fa_runner.training.stack import RunStack
 
 CPU = torch.device("cpu")
 # Adam would turn the rounding error of a bias before a batch norm into whole steps.
-SHARED = ("epochs=2", "batch_size=18", "alignment.every=0", "optimizer=sgd", "device=cpu")
+SHARED = ("epochs=2", "batch_size=18", "alignment.every=0", "optimizer=sgd")
 MLP = "model.hidden=[8,8]"
 CNN = "model=cnn model.channels=[3,4] model.hidden=[8] model.activation=tanh dataset.crop=1"
 MEMBERS = ((0, 0.02), (1, 0.02), (1, 0.005))  # seed and rate
