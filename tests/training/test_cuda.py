@@ -11,6 +11,7 @@ from nets import ALL_MODES, MODES, assert_same, awake, batch, gradients, mlp
 
 import fa_runner
 from fa_runner.jobs.machine import choose_device, configure
+from fa_runner.training.recorded.graph import record_gradients
 
 pytestmark = pytest.mark.cuda
 SMALL = ("model=cnn", "model.channels=[10]", "model.hidden=[10]")
@@ -64,6 +65,18 @@ def test_a_run_costs_the_same_on_either_device(fa_run, mode):
     run = (f"mode={mode}", *SMALL, "dataset=npz", "dataset.path=colour.npz")
     np.savez("colour.npz", x=np.random.default_rng(0).random((60, 8, 8, 3)), y=np.arange(60) % 3)
     assert fa_run(*run, "device=cuda").result["cost"] == fa_run(*run).result["cost"]
+
+
+def test_a_step_is_recorded_though_one_of_its_gradients_is_all_rounding(tmp_path):
+    """That of a norm's bias before the next norm."""
+    images = np.random.default_rng(0).random((200, 32, 32, 3))
+    np.savez(path := tmp_path / "colour.npz", x=images, y=np.arange(200) % 10)
+    chosen = ("experiment=best_cifar10", "mode=PC", "precision=bf16")
+    chosen += ("dataset=npz", f"dataset.path={path}")
+    configure(settings_for(*chosen), device := choose_device("cuda"))
+    loop = loop_on(device, *chosen)
+    graph = record_gradients(loop.step, loop.examples()[0])
+    assert len(graph.trained) == len(list(loop.parts.model.parameters()))
 
 
 def assert_same_weights(actual, expected, tolerance):
