@@ -135,3 +135,20 @@ def test_further_seeds_take_the_winner_without_a_second_search(fa_run):
     assert "seed=0, with trials" in fa_run.error(
         *command[:-1], "search.trials=3", "seed=5", into=folder
     )
+
+
+@pytest.mark.parametrize(("swept", "status"), [(RATES.replace("=", ": "), 0), ("seed: 0,1", 2)])
+def test_a_typed_rate_ends_a_presets_search_only_if_that_has_one(fa_run, tmp_path, swept, status):
+    (preset := tmp_path / "conf" / "experiment" / "mine.yaml").parent.mkdir(parents=True)
+    lines = ("# @package _global_", "hydra:", "  sweeper:", "    params:")
+    preset.write_text("\n".join((*lines, f"      {swept}", "      search.trials: 3")))
+    outcome = fa_run(*TINY, "experiment=mine", "lr=0.01", f"--config-dir={tmp_path}/conf")
+    assert (outcome.status, len(outcome.results)) == (status, int(not status))
+    assert ("needs -m and an interval" in outcome.err) == bool(status)
+
+
+def test_all_factors_on_the_rate_are_tuned_by_one_name(fa_run):
+    outcome = fa_run(*TINY, "lr_scale={fc1:0.5},{fc1:2}", "tune=[lr_scale]")
+    best = max(outcome.results, key=lambda result: (result["val_accuracy"], -result["val_loss"]))
+    assert len(outcome.results) == 2
+    assert [float(row["test_accuracy"]) for row in outcome.table] == [best["test_accuracy"]]
