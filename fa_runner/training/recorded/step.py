@@ -1,66 +1,30 @@
 """Running a recorded step: for several runs at once, compiled, or replayed as it is.
 
 `graph.py` records the first run's gradients. For a stack of 8, `torch.vmap` turns its products of
-(batch, n) by (n, m) into ones of (8, batch, n) by (8, n, m). With `compile`, Inductor compiles that
-graph. The host prepares the batch and the random draws, and calls the optimizer's fused kernel.
+(batch, n) by (n, m) into ones of (8, batch, n) by (8, n, m). `compiler.py` can compile that graph.
+The host prepares the batch and the random draws, and calls the optimizer's fused kernel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fa_runner.config.instantiate import impure_code, targets_in
 from fa_runner.config.settings import Settings
 from fa_runner.models.sequential import Chain
-from fa_runner.torch_compat import compile_graph, without_autograd
+from fa_runner.torch_compat import without_autograd
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.batching import has_fused_attention, make_batchable
+from fa_runner.training.recorded.compiler import Captured, Program, compiled
 from fa_runner.training.recorded.graph import GradientGraph, Unrecordable
 from fa_runner.training.recorded.kernels import with_quicker_kernels
 from fa_runner.training.recorded.optimizer import JointOptimizer, require_stackable, take_step
 from fa_runner.training.recorded.simplify import simplified
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
-
-Program = Callable[..., Sequence[Tensor]]
-_COMPILED: dict[Any, Program] = {}
-
-
-def compiled(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Program:
-    """The compiled graph, from a cache. Runs that differ only in seed or rate share it."""
-    literals = [getattr(module, n.target).tolist() for n in module.graph.find_nodes(op="get_attr")]
-    forms = [(t.shape, t.stride(), t.dtype, t.device) for t in inputs]
-    modes = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    key = repr((module.code, literals, forms, modes, torch.are_deterministic_algorithms_enabled()))
-    if key not in _COMPILED:
-        _COMPILED[key] = compile_graph(module, list(inputs))
-    return _COMPILED[key]
-
-
-class Captured:
-    """One launch for all gradients. The state stays where it is, and the rest is copied in."""
-
-    def __init__(self, program: Program, state: Sequence[Tensor], rest: Sequence[Tensor]) -> None:
-        self._rest, self._graph = [tensor.clone() for tensor in rest], torch.cuda.CUDAGraph()
-        with graphs.preserved(state):
-            # Kernels are chosen and memory is pooled in the first calls, which cannot be captured.
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(3):
-                    program(*state, *self._rest)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(self._graph):
-                self._results = program(*state, *self._rest)
-
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        for static, tensor in zip(self._rest, tensors[-len(self._rest) :], strict=True):
-            static.copy_(tensor)
-        self._graph.replay()
-        return [result.clone() for result in self._results]
 
 
 class RecordedStep:
@@ -142,7 +106,7 @@ class RecordedStep:
                 return with_quicker_kernels(simplified(module)).forward
             module = with_quicker_kernels(module, for_compiler=True)
             module = graphs.record(module, [*self.state, *rest])
-        program = compiled(module, [*self.state, *rest])
+        program = compiled(module, self.state, rest, settings.precision)
         return Captured(program, self.state, rest) if settings.cuda_graphs else program
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from loops import loop_of, settings_for
-from nets import assert_same, in_zoo
+from nets import ALL_MODES, assert_same, in_zoo
 from torch import nn
 
 from fa_runner.config.settings import checked
@@ -260,9 +260,9 @@ def test_a_users_own_model_is_stacked_if_it_says_that_it_is_pure():
 def uncompiled(monkeypatch):
     """Runs the very graph that Inductor would get, which takes a tenth of the time."""
     modules = []
-    monkeypatch.setattr("fa_runner.training.recorded.step._COMPILED", {})
+    monkeypatch.setattr("fa_runner.training.recorded.compiler._COMPILED", {})
     monkeypatch.setattr(
-        "fa_runner.training.recorded.step.compile_graph",
+        "fa_runner.training.recorded.compiler.compile_graph",
         lambda module, inputs: modules.append(module) or module,
     )
     return modules
@@ -282,6 +282,38 @@ def test_one_graph_is_compiled_for_all_seeds_and_rates(choice, uncompiled):
         list(map(finished, loops_for(f"{choice} compile=true", MEMBERS[::2]))), choice, MEMBERS[::2]
     )
     assert len(uncompiled) == 1
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        f"mode=PC {MLP}",  # which adds a multiple of a matrix product
+        *in_zoo(*(f"mode={mode} {MLP}" for mode in ALL_MODES if mode != "PC")),
+        *in_zoo(*(f"mode={mode} {CNN}" for mode in ("BP", "FA", "DFA", "local", "NDFA", "PC"))),
+    ],
+)
+def test_inductor_gives_each_rule_the_steps_that_it_takes_without(choice):
+    choice += " model.hidden=[10,10] model.activation=tanh"
+    (loop,), (plain,) = (
+        loops_for(f"{choice} compile=true", MEMBERS[:1]),
+        loops_for(choice, MEMBERS[:1]),
+    )
+    start = [weight.detach().clone() for weight in plain.parts.model.parameters()]
+    assert loop.warm_up() is None
+    ours, theirs = (finished(it).parts.model.parameters() for it in (loop, plain))
+    for first, second, before in zip(ours, theirs, start, strict=True):
+        assert (first - second).norm() <= 0.01 * (second - before).norm() + 1e-6
+
+
+def test_a_step_that_is_compiled_wrongly_is_not_used(uncompiled, monkeypatch):
+    def negating(module, inputs):
+        return lambda *tensors: [-(results := module(*tensors))[0], *results[1:]]
+
+    monkeypatch.setattr("fa_runner.training.recorded.compiler.compile_graph", negating)
+    choice = f"{MLP} mode=PC"
+    (loop,) = loops_for(f"{choice} compile=true", MEMBERS[:1])
+    assert "the compiled step does not give the gradients" in loop.warm_up()
+    assert_as_alone([finished(loop)], choice, MEMBERS[:1])
 
 
 def test_a_compiled_stack(uncompiled):
