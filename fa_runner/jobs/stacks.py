@@ -13,6 +13,7 @@ from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.source import InMemory
 from fa_runner.jobs import machine
+from fa_runner.models.sequential import Chain
 from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
 from fa_runner.training.setup.assembly import Assembly, assemble
@@ -113,9 +114,11 @@ def _measured(settings: Settings, parts: Assembly) -> _Size | None:
         return None
     # Batched, a convolution is a grouped one, which is slower.
     has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.layers)
+    # A GPU has its own kernels for attention and recurrence, which no stack has been tried on.
+    is_untried = on_gpu and not isinstance(parts.model, Chain)
     return _Size(
         settings.epochs * -(-len(parts.splits.train) // settings.batch_size),
         min(_MOST_RUNS, room // each),
         int(min(2**20, parts.spare_bytes / (2 * parts.own_bytes) + 1)),
-        not (has_convolutions or obstacle_to_stacking(settings)),
+        not (has_convolutions or is_untried or obstacle_to_stacking(settings)),
     )

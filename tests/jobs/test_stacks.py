@@ -121,6 +121,7 @@ def test_a_stack_prints_none_of_pytorchs_warnings(fa_run):
         ("seed=0,1,2 preconditioner=kfac", 1, [1, 1, 1]),
         ("seed=0,1,2 model.hidden=[2000,2000] device=cuda", 1, [3]),
         ("seed=0,1,2 model=cnn device=cuda", 1, [1, 1, 1]),
+        ("seed=0,1,2 model=lstm device=cuda", 1, [1, 1, 1]),
         ("seed=0,1,2 stack=2", 8, [1, 2]),
     ],
 )
