@@ -1,6 +1,7 @@
 """Digests of the code that a config's `_target_`s name, so that an edit to it is noticed."""
 
 import ast
+import contextlib
 import hashlib
 import os
 import site
@@ -136,7 +137,9 @@ def _parsed_source(source: bytes, package: str) -> tuple[str, list[str]]:
             imports += _loaded_by(node)
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = node.body[ast.get_docstring(node) is not None :]
-    return _digest(ast.unparse(tree).encode()), imports
+    with contextlib.suppress(RecursionError):  # as in a generated sum of hundreds of terms
+        source = ast.unparse(tree).encode()
+    return _digest(source), imports
 
 
 def _loaded_by(call: ast.Call) -> list[str]:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,6 +73,13 @@ def test_so_is_an_edit_to_a_module_that_is_loaded_by_its_name(fa_run, edit, load
     assert "skipped" in fa_run(*MINE, into=folder).out
     write(3)
     assert [row["n"] for row in fa_run(*MINE, "seed=1", into=folder).table] == ["1", "1"]
+
+
+def test_so_is_an_edit_to_an_expression_of_hundreds_of_terms(fa_run, edit):
+    for last in (2, 3):
+        edit("0 + " * 600 + str(last))
+        outcome = fa_run(*MINE, into=Path("out"))
+    assert [result["status"] for result in outcome.results] == ["finished"] * 2
 
 
 def test_a_run_of_another_version_is_not_taken_for_this_one(fa_run, monkeypatch):
