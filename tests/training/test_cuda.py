@@ -49,7 +49,7 @@ def test_a_cuda_step_never_synchronises(mode):
         "precision=tf32",
         "precision=bf16",
         "preconditioner=kfac",
-        "stack=1",
+        "stack=2",
     ],
 )
 def test_runs_on_cuda(fa_run, options):
@@ -95,17 +95,23 @@ def test_a_sweep_is_stacked_by_default_and_ends_as_single_runs_do(fa_run, monkey
     assert_same_weights(stacked, fa_run(*sweep, "stack=1"), 1e-4)
 
 
+@pytest.mark.parametrize("stack", [1, 2])
+def test_a_captured_step_trains_as_the_eager_one_does(fa_run, stack):
+    sweep = ("-m", "mode=DRTP", "seed=0,1", "optimizer=sgd", "device=cuda")
+    captured = fa_run(*sweep, "compile=true", "cuda_graphs=true", f"stack={stack}")
+    assert "is compiled" not in captured.out
+    assert_same_weights(captured, fa_run(*sweep), 1e-4)
+
+
 @pytest.mark.parametrize(
     "choice",
     [
-        "mode=DRTP",
-        "mode=DRTP stack=2",
         "mode=noisyDFA model.dropout=0.2",
         "mode=PC",
         "mode=local model=cnn model.channels=[10]",
     ],
 )
-def test_a_captured_step_trains_as_the_eager_one_does(fa_run, choice):
+def test_noise_several_passes_and_convolutions_are_captured_too(fa_run, choice):
     sweep = (*SWEEP, "model.hidden=[20]", *choice.split())
     captured = fa_run(*sweep, "compile=true", "cuda_graphs=true")
     assert "is compiled" not in captured.out
