@@ -64,11 +64,23 @@ def free_port():
         return free.getsockname()[1]
 
 
+# `python -m fa_runner`, and then a look for threads that could abort the process at its end.
+RANK = """
+import pathlib, runpy
+try:
+    runpy.run_module("fa_runner", run_name="__main__")
+finally:
+    threads = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    assert not any("gloo" in name for name in threads), threads
+"""
+
+
 def on_two_ranks(*arguments):
     """What fa-run prints under torchrun, whose ranks meet on the loopback address."""
     port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "fa_runner"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun += ["--no-python", sys.executable, "-c", RANK]
     environment = {**ONE_THREAD, **LOOPBACK}
     done = subprocess.run(
         [*torchrun, *arguments], env=environment, capture_output=True, text=True, timeout=200

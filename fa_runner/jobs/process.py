@@ -51,7 +51,9 @@ def process_group() -> Iterator[None]:
     if not _under_torchrun():
         yield
         return
-    import torch
+    # Imported later, this module would keep the group alive in its default arguments. The
+    # group's threads would then outlast Python, and now and then abort the process as it ends.
+    import torch.distributed.nn
 
     # Every rank has to come to the same answer.
     gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
