@@ -67,7 +67,7 @@ mode:
   seed: null
   taps: null
   tap_position: activation
-  inner: FA
+  inner: auto
   layers: null
   backprop: []
   output: null

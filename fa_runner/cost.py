@@ -60,6 +60,8 @@ class _Origin(Flag):
 
 
 _NOTHING = _Origin(0)
+# The longest wait comes first.
+_WAITS = {_Origin.BACKWARD: "backward", _Origin.OUTPUT: "output", _Origin.LATER: "later layers"}
 
 
 class PassCounter(TorchDispatchMode):
@@ -146,15 +148,14 @@ def count_cost(rule: AttachedRule, train: Callable[[], object], samples: int) ->
         rule_bytes = rule.state_bytes()
     signals = (gradients[p] for layer in first for p in layer.parameters() if p in gradients)
     origins = [counter.origin(gradient) for gradient in signals]
-    waits_for = "output" if any(_Origin.OUTPUT in origin for origin in origins) else "nothing"
-    is_backprop = rule.is_backprop and first[0].name not in rule.output_layers
-    if is_backprop or any(_Origin.BACKWARD in origin for origin in origins):
-        waits_for = "backward"
+    if rule.is_backprop and first[0].name not in rule.output_layers:
+        origins.append(_Origin.BACKWARD)
+    waits = (name for kind, name in _WAITS.items() if any(kind in origin for origin in origins))
     return {
         "flops": round(counter.flops / samples),
         "activation_bytes": round(counter.peak_bytes / samples),
         "rule_bytes": rule_bytes,
-        "waits_for": waits_for,
+        "waits_for": next(waits, "nothing"),
     }
 
 

@@ -23,7 +23,7 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
     if nearest:
         return f"Did you mean '{by_lower[nearest[0]]}'?"
-    return f"Choose from: {listing(by_lower.values(), most=16)}."
+    return f"Choose from: {listing(by_lower.values(), most=24)}."
 
 
 def require_choice(option: str, value: object, choices: Iterable[str]) -> None:

@@ -91,6 +91,22 @@ def test_a_users_rule_is_counted_like_ours():
     assert (cost["flops"], cost["waits_for"]) == (plain["flops"] + 2 * 16, "output")
 
 
+def test_a_rule_that_asks_the_next_block_waits_for_later_layers():
+    class Ahead(fa_runner.PassRule):
+        needs_blocks = True
+
+        def train(self, network, x, y):
+            first, second, last = network.blocks
+            above = second((activity := first(x)).detach())
+            loss = network.loss(logits := last(above.detach()))
+            signal = second.pull_back(activity.detach(), above.detach())
+            network.backward(loss, {first.name: signal, second.name: above.detach()})
+            return logits, loss
+
+    model, x, _, _ = dense()
+    assert counted(model, Ahead, x)["waits_for"] == "later layers"
+
+
 def test_attention_and_recurrence_are_counted_though_their_kernels_are_fused():
     class Attending(nn.Module):
         def __init__(self):

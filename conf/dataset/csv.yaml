@@ -12,6 +12,7 @@ dataset:
   missing: null
   drop: []
   keep: []
+  categories: []
   encoding: auto
   text_column: null
   tokenizer: null

@@ -1,5 +1,4 @@
 _target_: fa_runner.rules.PC
-inner: BP
 steps: null
 rate: 0.1
 momentum: 0.0

@@ -108,11 +108,12 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     if group not in GROUPS:
         raise SetupError(f"Unknown key '{key}'. {suggestion(key, keys)}")
     options = [option for option in known[group] if option not in ("_target_", "name", OWN_VALUES)]
+    lists_all = str(known[group].get("_target_")).startswith("fa_runner.data.")
     raise NoSuchOption(
         key,
         f"{group}={rest.hydra.runtime.choices[group]} has no option '{key.partition('.')[2]}'. "
         + (suggestion(key.partition(".")[2], options) if options else "")
-        + f"\nTo pass its target an argument that is not listed, write +{key}=…",
+        + f"\nTo pass its target an argument that is not listed, write +{key}=…" * (not lists_all),
     )
 
 

@@ -63,7 +63,10 @@ def run_folder_in(path: Path, key: str = "") -> Path:
         raise SetupError(f"{key}{path} is no run's folder: it has no {CHECKPOINT}.")
     if len(runs) > 1:
         names = listing(f"runs/{run.name}" for run in runs)
-        raise SetupError(f"{key}{path} holds {len(runs)} runs. Name one of {names}.")
+        raise SetupError(
+            f"{key}{path} holds {len(runs)} runs. Name one of {names}. The last column of "
+            "comparison.csv has those of each row."
+        )
     return runs[0]
 
 

@@ -1,5 +1,6 @@
 """From data as a user has it to a trained model's inputs."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from torch import Tensor
 from fa_runner.data.images.decode import ImageForm, normalised_pixels, read_image
 from fa_runner.data.tables.columns import encode_cells
 from fa_runner.data.tables.numbers import Notation, gaps, read_numbers
-from fa_runner.data.tables.read import column_named, lacks_header, read_table, tidied
+from fa_runner.data.tables.read import Table, column_named, lacks_header, read_table, tidied
 from fa_runner.data.texts import tokens_of
 from fa_runner.data.tokens import Tokenizer, padded
 from fa_runner.data.transforms import Scaling
@@ -70,7 +71,7 @@ class Encoder:
         if isinstance(raw, str | PathLike):
             header = None if lacks_header(self.dataset["header"]) else "auto"
             how = header, self.dataset["encoding"], self.dataset.get("sheet")
-            raw = read_table(str(raw), *how, [columns[0]["name"]]).rows
+            raw = _every_row(read_table(str(raw), *how, [columns[0]["name"]]), raw)
         if isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values()):
             raw = [raw]
         given = pd.DataFrame(raw).rename(columns=str).reset_index(drop=True)
@@ -101,6 +102,10 @@ class Encoder:
         channels, rows, columns = self.input_shape
         form = ImageForm((rows, columns), channels, bool(self.encoding.get("deep")))
         if not isinstance(picture, Image.Image):
+            if not Path(picture).is_file():
+                raise SetupError(
+                    f"{picture} is not a file. Give an image's path, or a list of them."
+                )
             return read_image(Path(picture), form)
         return torch.from_numpy(normalised_pixels(picture, form.size, channels, form.deep))
 
@@ -125,6 +130,17 @@ class Encoder:
         return values.contiguous()
 
 
+def _every_row(table: Table, path: str | PathLike[str]) -> pd.DataFrame:
+    """Predictions are matched to a file's rows by their order."""
+    if len(between := table.skipped[table.skipped < table.rows.index.max()]):
+        raise SetupError(
+            f"{path} has lines among its rows that are blank, have a single cell or repeat the "
+            f"header ({listing(map(str, between))}), so predictions would not line up with it. "
+            "Take them out, or pass a DataFrame."
+        )
+    return table.rows
+
+
 def _cells(given: pd.Series, column: Mapping[str, Any]) -> pd.Series:
     """As they would be in a file, whatever pandas has made of them."""
     if "categories" not in column and given.dtype.kind in "iuf":
@@ -140,14 +156,20 @@ def _cells(given: pd.Series, column: Mapping[str, Any]) -> pd.Series:
 
 
 def _as_in_training(cells: pd.Series, categories: list[str]) -> pd.Series:
-    """A category in other letter case is that category. One that is new gets a warning."""
-    folded = Counter(name.casefold() for name in categories)
-    spelled = {name.casefold(): name for name in categories if folded[name.casefold()] == 1}
-    cells = cells.map(lambda cell: spelled.get(cell.casefold(), cell))
+    """A category in other letter case or notation is that category. A new one gets a warning."""
+    folded = Counter(map(_folded, categories))
+    spelled = {_folded(name): name for name in categories if folded[_folded(name)] == 1}
+    cells = cells.map(lambda cell: spelled.get(_folded(cell), cell))
     if new := [f"'{cell}'" for cell in cells.unique() if cell and cell not in categories]:
+        known = (f"'{name}'" for name in categories if name)
         warnings.warn(
             f"In {cells.name}, the model has no input for {listing(new)}, and predicts without "
-            f"that column there. It knows {listing(filter(None, categories))}.",
+            f"that column there. It knows {listing(known)}.",
             stacklevel=2,
         )
     return cells
+
+
+def _folded(category: str) -> str:
+    """pandas reads the code 08001 as 8001, or beside a gap as 8001.0."""
+    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", category.casefold())

@@ -111,6 +111,9 @@ class Data:
         self.title, self.classes, self.holdout = source.title, source.classes, holdout
         self._notes, self.fingerprint = list(source.notes), _fingerprint(source)
         self._rows, self.split_digest = self._chosen_rows()
+        if not (source.is_built_in or source.split):
+            sizes = (f"{s} {len(self._rows[s]):,}" for s in WORDS if s in self._rows)
+            self._notes.append(f"Samples: {', '.join(sizes)}")
 
         streamed, train = isinstance(source.train, Streamed), self._rows["train"]
         sample = _STREAMED_SAMPLE if streamed or source.vocabulary else len(source.train)

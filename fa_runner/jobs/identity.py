@@ -1,4 +1,4 @@
-"""What makes a job the same as an earlier one, and which of its options have no effect."""
+"""What makes a job the same as an earlier one, and which of its options would not count."""
 
 import inspect
 import os
@@ -23,6 +23,7 @@ from fa_runner.models.published import look_up
 from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
+from fa_runner.rules.base import Rule
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.data import settled
@@ -136,8 +137,7 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
     nowhere = set.intersection(*(set(keys) for _, keys in jobs))
     found: dict[str, dict[str, None]] = {}
     for job, keys in jobs:
-        typed = {override.partition("=")[0].lstrip("+") for override in job.overrides}
-        values = flatten(job.config)
+        typed, values = _typed(job), flatten(job.config)
         for key in keys:
             if key in typed or (key in nowhere and values.get(key) != _defaults().get(key)):
                 group = "mode" if key.startswith("mode.") else "dataset"
@@ -147,6 +147,32 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
         f"{listing(found[keys[0]])}."
         for keys in grouped(found, lambda key: tuple(found[key]))
     ]
+
+
+def require_own_defaults(job: Planned) -> None:
+    """The config has a value for every shared option, which would replace a user's default."""
+    spec, seen = job.config["mode"], set[str]()
+    rule = instantiate.locate("mode", spec)
+    if rule in BUILT_IN.values() or not (isinstance(rule, type) and issubclass(rule, Rule)):
+        return
+    shared = inspect.signature(Rule).parameters
+    for ancestor in rule.__mro__[: rule.__mro__.index(Rule)]:
+        for name, own in inspect.signature(ancestor).parameters.items():
+            if name in seen or name not in shared or own.default is own.empty:
+                continue
+            seen.add(name)
+            key, given = f"mode.{name}", spec.get(name)
+            is_unset = given == _defaults()[key] and key not in _typed(job)
+            if is_unset and own.default != shared[name].default:
+                raise SetupError(
+                    f"{rule.__name__} has the default {name}={own.default!r}, and fa-run would "
+                    f"replace it by {given!r}. Put the class's value into the rule's YAML file, or "
+                    f"give {key} on the command line."
+                )
+
+
+def _typed(job: Planned) -> set[str]:
+    return {override.partition("=")[0].lstrip("+") for override in job.overrides}
 
 
 @cache

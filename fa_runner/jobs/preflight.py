@@ -11,7 +11,7 @@ import torch
 from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.errors import RefusedLimit, SetupError, first_line
-from fa_runner.jobs.identity import Identity, notes_on
+from fa_runner.jobs.identity import Identity, notes_on, require_own_defaults
 from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
 from fa_runner.jobs.tracking import require_usable
 from fa_runner.ranks import world_size
@@ -99,6 +99,7 @@ class Preflight:
         shape = json.dumps({k: v for k, v in config.items() if k not in ("seed", "lr", "epochs")})
         subject = " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
         with _explained(subject):
+            require_own_defaults(job)
             identity = Identity.of(settings, data)
             if shape not in self._tried:
                 with collected_afterwards():

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
+from fa_runner import __version__
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.rows import Group, Row, extremes, grouped, varies
+from fa_runner.report.rows import Group, Row, extremes, follows, grouped, varies
 from fa_runner.report.text import display_name, one_line, title
 from fa_runner.store.format import GROUPS
 
@@ -50,11 +51,29 @@ def differences(comparison: Comparison, shown: Sequence[str]) -> str:
         said_elsewhere = (*shown, "lr", "init_digest", "mode.error_at")
         if key in said_elsewhere or key.endswith(("_target_", "_split_", "_weights_")) or is_own:
             continue
+        if key == "mode._code_" and follows(["mode.name"], key, having):
+            continue
         if any(varies(key, task) for task in tasks):
             name = "Optimizer" if key == "optimizer.name" else title(key)
+            name = name.replace("lr_scale.", "Factor on the rate of ")
             values = _by_rows(comparison, having, lambda g: display_name(key, g.shown(key)))  # noqa: B023
             sentences.append(f"{name}: {values}.")
     return " ".join(sentences)
+
+
+def regression_loss(comparison: Comparison) -> str:
+    """What the loss of the regressions is, if that is the same for all of them."""
+    runs = [run for row in comparison.rows for run in row.group.finished]
+    units = [dict(run.loss_units) for run in runs if run.scoring.task == "regression"]
+    if not units or any(own.get("loss") != "mse" for own in units):
+        return ""
+    scaled = all(
+        own.get("version") == __version__
+        and own["dataset.standardize"] is True
+        and own["model.output_activation"] in (None, "identity")
+        for own in units
+    )
+    return f"The regression loss is the mean squared error{' of standardised targets' * scaled}."
 
 
 def rates(comparison: Comparison, shown: Sequence[str]) -> str:

@@ -16,6 +16,7 @@ from fa_runner.report.captions import (
     origins,
     projections,
     rates,
+    regression_loss,
     tuning,
 )
 from fa_runner.report.comparison import Comparison
@@ -32,17 +33,18 @@ from fa_runner.report.text import (
     title,
     typeset,
 )
-from fa_runner.store.format import COST_UNITS, COSTS, LOSS, R2, Metric
+from fa_runner.store.format import COST_UNITS, COSTS, F1, LOSS, R2, Metric
 from fa_runner.store.runs import need_r2
 
 _LEAST_SEEDS = 3  # with two, a t-test cannot tell even gaps of ten points
 _SPLITS = {"test": "test", "val": "validation"}
+_METRICS = {R2.name: "R²", F1.name: "F1"}
 Value = Callable[[Row], tuple[Spread | None, Metric]]  # the metric's name is for the reader
 
 
 def choose_value(comparison: Comparison, name: str | None) -> Value:
     def figure(split: str, metric: Metric) -> Value:
-        named = replace(metric, name=f"{_SPLITS[split]} {metric.name}")
+        named = replace(metric, name=f"{_SPLITS[split]} {_METRICS.get(metric.name, metric.name)}")
         return lambda row: (row.group.figure(f"{split}_{metric.name}"), named)
 
     def angle(kind: str) -> Value:
@@ -136,12 +138,16 @@ class PaperTable:
 
 def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     down, across = _axes(comparison, layout)
-    asked: list[str | None] = [*dict.fromkeys(layout.values or ())]
-    values = [choose_value(comparison, name) for name in asked or [None]]
+    asked: list[str | None] = [*dict.fromkeys(layout.values or [None])]
+    values = [choose_value(comparison, name) for name in asked]
     lines, columns = (_arranged(comparison.rows, keys) for keys in (down, across))
     most = max(_seeds(row.group) for row in comparison.rows)
     cells = {v: {id(row): _cell(row, v, most) for row in comparison.rows} for v in values}
-    for value, rivals in itertools.product(values, lines if "mode.name" in across else columns):
+    # The baseline has no difference, so the best of the other rules would pass for the best.
+    ranked = [
+        v for v, name in zip(values, asked, strict=True) if name != comparison.difference_name
+    ]
+    for value, rivals in itertools.product(ranked, lines if "mode.name" in across else columns):
         _mark_best(rivals, value, cells[value])
     labels = [_labels(comparison.rows, value) for value in values]
 
@@ -234,7 +240,7 @@ def _cell(row: Row, value: Value, most: int) -> Cell:
     if spread is None:
         return Cell() if group.finished else Cell(group.runs[0].status)
     incomplete = len(group.finished) < len(group.runs) or _seeds(group) < most
-    return Cell(printed(spread, metric), incomplete=incomplete)
+    return Cell(printed(spread, metric), incomplete=incomplete and metric not in COSTS.values())
 
 
 def _seeds(group: Group) -> int:
@@ -276,10 +282,12 @@ def _caption(
     costs = [any(metric.label in own for metric in COSTS.values()) for own in labels]
     if any(costs):
         text = f"{text.partition(': ')[0]}. {COUNTED}" if all(costs) else f"{text} {COUNTED}"
+    if any(label.endswith(f" {LOSS.name}") for own in labels for label in own):
+        text = f"{text} {regression_loss(comparison)}".strip()
     if any(cell.was_tested for cell in cells):
         text += (
-            " Bold marks the best mean and the next best, until a two-sided t-test at the 5% "
-            "level, paired by seed, tells one from it."
+            " Bold marks the best mean, and each next one for as long as a two-sided t-test at "
+            "the 5% level, paired by seed, cannot tell it from the best."
         )
     elif any(cell.best for cell in cells):
         text += " The best is in bold" + ("." if all(costs) else "; a test needs three seeds.")
@@ -328,7 +336,16 @@ def _headings(table: PaperTable) -> Iterator[str]:
             start += count
         yield _line(cells)
         yield "".join(rules)
-    yield _line([*map(for_latex, (*table.stubs, *(heading[-1] for heading in table.headings)))])
+    last = [heading[-1] for heading in table.headings]
+    # Long units stand on a line of their own, or a few columns of costs would not fit on a page.
+    split = [re.fullmatch(r"(.*) (\(.*\))", text) for text in last]
+    if len(last) > 1 and any(found and " per " in found[2] for found in split):
+        parts = [found.groups() if found else (t, "") for found, t in zip(split, last, strict=True)]
+        last, units = map(list, zip(*parts, strict=True))
+        yield _line([*map(for_latex, (*table.stubs, *last))])
+        yield _line([*[""] * len(table.stubs), *map(for_latex, units)])
+    else:
+        yield _line([*map(for_latex, (*table.stubs, *last))])
 
 
 def _line(cells: Sequence[str]) -> str:

@@ -90,7 +90,8 @@ def data_table(comparison: Comparison) -> Table:
         record["trials"] = row.trials or None
         for key in added:
             record |= _fields(key, group.figure(key))
-        records.append(record | {key: group.cost.get(key) for key in (*COSTS, "waits_for")})
+        record |= {key: group.cost.get(key) for key in (*COSTS, "waits_for")}
+        records.append(record | {"runs": " ".join(run.folder.name for run in group.finished)})
     return list(records[0]), [list(record.values()) for record in records]
 
 

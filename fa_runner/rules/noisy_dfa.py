@@ -11,13 +11,17 @@ class NoisyDFA(DFA):
 
     name = "noisyDFA"
 
-    def __init__(self, **options: Any) -> None:
-        defaults: dict[str, Any] = {
-            "distribution": "uniform",
-            "noise_mean": 0.03,
-            "noise_std": 0.618,
-        }
-        super().__init__(**(defaults | options))
+    def __init__(
+        self,
+        *,
+        distribution: Any = "uniform",
+        noise_mean: float = 0.03,
+        noise_std: float = 0.618,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            distribution=distribution, noise_mean=noise_mean, noise_std=noise_std, **options
+        )
 
     def scale(self, width: int) -> float:
         return width**-0.5

@@ -41,7 +41,7 @@ _ADDED_TO_TARGET: dict[str, Record] = {
     },
     "training.muon.Muon": {"conv_only": False, "betas": [0.9, 0.999], "eps": 1e-8},
     "data.npz": {"splits": None, "ignore_label": None, "vocabulary": None},
-    "data.csv": {"text_column": None, "tokenizer": None, "context": 128},
+    "data.csv": {"categories": [], "text_column": None, "tokenizer": None, "context": 128},
     "data.text": {"tokenizer": None},
     "models.torchvision_model": {"pretrained": False},
     "data.folder": {"splits": None},

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import USER_CONF
+from nets import assert_same
 
 NET = """from torch import nn
 def Net():
@@ -125,3 +127,24 @@ def test_fractions_have_no_effect_on_data_with_splits_of_its_own(fa_run, tmp_pat
     outcome = fa_run("-m", *SMALL, *data, "val_fraction=0.1,0.5,0")
     assert [row["val_fraction"] for row in outcome.table] == ["0", ""]
     assert "no effect with dataset=npz" in outcome.out
+
+
+def own_rule(name):
+    return "--config-dir", USER_CONF, "mode=DFA", f"mode._target_=user_code.{name}", *SMALL
+
+
+def test_a_rules_own_inner_rule_counts_unless_another_is_given(fa_run):
+    relay, backprop = fa_run(*own_rule("Relay"), "lr=0.01"), fa_run("mode=BP", *SMALL, "lr=0.01")
+    assert relay.result["config"]["mode"]["inner"] == "BP"
+    assert_same(relay.weights, backprop.weights, 1e-5)
+    assert fa_run(*own_rule("Relay"), "mode.inner=FA").result["angles"]["fc1"]["gradient"] > 30
+    assert backprop.result["config"]["mode"]["inner"] == "FA"  # as stored runs have it
+
+
+def test_a_rules_own_default_for_a_shared_option_is_never_replaced_unasked(fa_run):
+    given = []
+    for cause, value in (("noise_std=2.0", 0), ("distribution='uniform'", "xavier")):
+        refused = fa_run(*own_rule("Noisier"), *given)
+        assert (refused.status, f"Noisier has the default {cause}" in refused.err) == (2, True)
+        given.append(f"mode.{cause.partition('=')[0]}={value}")
+    assert fa_run(*own_rule("Noisier"), *given, "mode.noise_mean=0.03").status == 0

@@ -72,8 +72,8 @@ def test_the_rows_the_columns_and_the_value_can_be_chosen(grid, paper):
     expected = [
         "| Data set | Backprop | DFA | Shallow |",
         "|:--|--:|--:|--:|",
-        "| CIFAR-10 | – | **2.00 ± 0.00** | −30.00 ± 0.00 |",
-        "| MNIST | – | **−1.00 ± 0.00** | −6.00 ± 0.00 |",
+        "| CIFAR-10 | – | 2.00 ± 0.00 | −30.00 ± 0.00 |",
+        "| MNIST | – | −1.00 ± 0.00 | −6.00 ± 0.00 |",
     ]
     for axes in ("--rows dataset --columns mode", "--rows dataset", "--columns mode"):
         assert paper(*axes.split(), "--value", "vs_bp")[:4] == expected
@@ -154,8 +154,8 @@ def test_bold_agrees_with_a_paired_t_test(add, paper, tmp_path):
     alike = [not ttest_rel(own, scores["BP"]).pvalue < 0.05 for own in scores.values()]
     assert ["**" in line for line in paper()[2:6]] == alike == [True, True, True, False]
     assert (
-        "Bold marks the best mean and the next best, until a two-sided t-test at the 5% level, "
-        "paired by seed, tells one from it."
+        "Bold marks the best mean, and each next one for as long as a two-sided t-test at the 5% "
+        "level, paired by seed, cannot tell it from the best."
     ) in paper()[7]
     assert re.search(r"\\label\{tab:[\w-]+\}", (tmp_path / "paper.tex").read_text(encoding="utf-8"))
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
@@ -178,13 +178,51 @@ def test_two_seeds_do_not_put_a_far_worse_row_in_bold(add, paper):
 
 def test_any_mode_can_be_the_baseline(grid, paper, report, tmp_path, capsys):
     assert paper("--baseline", "Shallow", "--value", "vs_shallow")[2:5] == [
-        "| Backprop | 30.00 ± 0.00 | **6.00 ± 0.00** |",
-        "| DFA | **32.00 ± 0.00** | 5.00 ± 0.00 |",
+        "| Backprop | 30.00 ± 0.00 | 6.00 ± 0.00 |",
+        "| DFA | 32.00 ± 0.00 | 5.00 ± 0.00 |",
         "| Shallow | – | – |",
     ]
     assert report("--baseline", "dfa")[0]["vs_dfa"] == "-2.0"
     assert main([str(tmp_path), "--baseline", "DAF"]) == 2
     assert "Did you mean 'DFA'" in capsys.readouterr().err
+
+
+def test_no_difference_is_bold_since_the_baseline_may_be_the_best(grid, paper):
+    lines = paper("--value", "test_accuracy,vs_bp")
+    assert lines[3] == "| DFA | **72.50 ± 0.71** | 2.00 ± 0.00 | 97.50 ± 0.71 | −1.00 ± 0.00 |"
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_score_and_all_costs_fit_a_page(add, paper, tmp_path):
+    cost = {"flops": 5e8, "activation_bytes": 2e6, "rule_bytes": 3e6, "waits_for": "output"}
+    for mode, seed in itertools.product(("BP", "PC"), (0, 1)):
+        add(mode, seed, cost=cost)
+    paper("--value", "test_accuracy,flops,activation_bytes,rule_bytes")
+    (tmp_path / "main.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\setlength\textwidth{5.5in}"
+        r"\begin{document}\input{paper}\end{document}"
+    )
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "main.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "Overfull" in done.stdout) == (0, False), done.stdout
+
+
+def test_a_cost_lacks_no_seed(add, paper):
+    cost = {"flops": 1e6, "activation_bytes": 1, "rule_bytes": 0, "waits_for": "output"}
+    for mode, seed in (("BP", 0), ("BP", 1), ("DFA", 0)):
+        add(mode, seed, test=80 + seed, cost=cost)
+    assert paper("--value", "test_accuracy,flops")[3] == "| DFA | 80.00† | **1** |"
+
+
+def test_rules_with_code_of_their_own_need_no_word_on_it(add, paper):
+    for mode in ("mine", "yours"):
+        add(mode, code={"mode": mode * 2})
+    assert "code" not in paper()[5]
+
+
+def test_the_csv_names_the_runs_of_each_rows_winner(add, report):
+    runs = {(lr, seed): add("BP", seed, lr=lr, val=80 + lr) for lr in (1, 2) for seed in (0, 1)}
+    assert report()[0]["runs"].split() == [runs[2, 0].name, runs[2, 1].name]
 
 
 def test_a_cost_can_fill_the_cells(add, paper, report):

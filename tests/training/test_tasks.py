@@ -15,7 +15,7 @@ from sklearn import metrics
 from torch import nn
 from torch.nn import functional as F
 
-from fa_runner import load_model
+from fa_runner import SetupError, load_model
 from fa_runner.cli import report
 from fa_runner.training.loop import Loop
 from fa_runner.training.setup.assembly import assemble
@@ -178,6 +178,45 @@ def test_a_table_predicts_in_its_own_units(fa_run, tmp_path):
     assert result["test_mae"] > 20 * result["test_loss"] ** 0.5
 
 
+@pytest.fixture
+def on_codes(fa_run, tmp_path):
+    """The target follows a postcode, in an order that no line through the numbers can fit."""
+    codes = np.resize(["08001", "01204", "03011"], len(X))
+    table = pd.DataFrame({"x": X[:, 0], "zip": codes, "y": 7.5 * (codes == "03011")})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    data = ("dataset=csv", "dataset.path=t.csv", "dataset.target=y", "dataset.task=regression")
+    return lambda *more, **options: fa_run(*data, "model.hidden=[]", "lr=0.1", *more, **options)
+
+
+def test_numbers_can_be_categories_however_pandas_reads_them(on_codes):
+    outcome = on_codes("dataset.categories=[ZIP]", "epochs=15")
+    assert outcome.result["test_r2"] > 0.99 > 0.5 > on_codes("epochs=15").result["test_r2"]
+    trained = load_model(outcome.folder, raw=True)
+    with warnings.catch_warnings(action="error"):
+        for code in ("03011", 3011, 3011.0):
+            assert trained.encode({"x": 5, "zip": code})[0, 1:].tolist() == [0, 1, 0]
+    assert "'y' is a target" in on_codes("dataset.categories=[y]").err
+
+
+@pytest.mark.parametrize("line", [",,", "3.5,,", "x,zip,y"])
+def test_predictions_line_up_with_a_file_or_are_refused(on_codes, tmp_path, line):
+    trained, path = load_model(on_codes().folder, raw=True), tmp_path / "new.csv"
+    rows = ["x,zip,y", *(f"{number},8001,0" for number in range(12))]
+    path.write_text("\n\n".join([*rows, line]))
+    assert len(trained.predict(path)) == 12
+    path.write_text("\n".join([*rows[:3], line, *rows[3:]]))
+    with pytest.raises(SetupError, match=r"\(4\), so predictions would not line up"):
+        trained.predict(path)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "end"), [("true", " of standardised targets."), ("inputs", ".")]
+)
+def test_the_caption_says_what_a_regressions_loss_is(on_codes, scaling, end):
+    caption = (on_codes(f"dataset.standardize={scaling}").folder / "paper.md").read_text("utf-8")
+    assert f"loss is the mean squared error{end}" in caption
+
+
 def test_a_category_is_known_in_any_letter_case_and_a_new_one_is_named(fa_run, tmp_path):
     table = pd.DataFrame({"x": X[:, 0], "town": np.where(X[:, 1] > 5, "Old Town", "Harbour")})
     table.assign(y=X[:, 1]).to_csv(tmp_path / "t.csv", index=False)
@@ -187,7 +226,7 @@ def test_a_category_is_known_in_any_letter_case_and_a_new_one_is_named(fa_run, t
         typed, clean = encode({"x": [1, 1], "town": ["OLD TOWN", "Old Town"]})
     assert typed.tolist() == clean.tolist()
     assert clean[1:].tolist() == [0, 1]
-    with pytest.warns(UserWarning, match="In town, .* 'Old Twon'.* knows Harbour, Old Town"):
+    with pytest.warns(UserWarning, match="In town, .* 'Old Twon'.* knows 'Harbour', 'Old Town'"):
         assert not encode({"x": 1, "town": "Old Twon"})[0, 1:].any()
 
 

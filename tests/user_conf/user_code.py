@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import fa_runner.rules
+
 
 class Troubled(nn.Module):
     """Fails, diverges or sends its own process a signal after a number of training steps."""
@@ -72,3 +74,22 @@ class Tagger(nn.Module):
     def forward(self, tokens, mask):
         states = self.hidden(self.embed(tokens)).tanh()
         return {"states": states, "scores": self.fc((states * mask[..., None]).sum(1))}
+
+
+class Relay(fa_runner.PassRule):
+    """Backprop, if the inner rule is."""
+
+    needs_blocks, default_inner = True, "BP"
+
+    def train(self, network, x, y):
+        hidden, output = network.blocks
+        given = (activity := hidden(x)).detach().requires_grad_()
+        loss = network.loss(logits := output(given))
+        (signal,) = torch.autograd.grad(loss, given, retain_graph=True)
+        network.backward(loss, {activity: signal})
+        return logits, loss
+
+
+class Noisier(fa_runner.rules.NoisyDFA):
+    def __init__(self, *, noise_std=2.0, **options):
+        super().__init__(noise_std=noise_std, **options)

@@ -71,8 +71,7 @@ def folder(
             parts[split] = Streamed(
                 files, identity.digest(), workers, targets, row_digests(digests)
             )
-    counts = ", ".join(f"{split} {len(listed):,}" for split, listed in paths.items())
-    described = f"Images of {size[0]}×{size[1]}×{form.channels}: {counts}"
+    described = f"{len(used):,} images of {size[0]}×{size[1]}×{form.channels}"
     notes = [described, *notes, *omissions(root, every)]
     groups = None
     if holdout.group not in (AUTOMATIC, INDEPENDENT):

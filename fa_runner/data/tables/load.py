@@ -38,6 +38,7 @@ def csv(
     missing: Any = None,
     drop: Names = (),
     keep: Names = (),
+    categories: Names = (),
     text_column: str | int | None = None,
     tokenizer: str | None = None,
     context: int = 128,
@@ -51,11 +52,14 @@ def csv(
     table = read_table(path, header, encoding, sheet, _listed(target), max_bytes)
     rows, notes, missing = table.rows, table.notes, None if missing is None else _listed(missing)
     wanted, dropped, kept = _named_columns(list(rows), target, drop, keep)
+    coded = _category_columns(list(rows), categories, wanted + dropped)
+    kept += coded
     texts = _text_columns(list(rows), text_column, tokenizer, wanted, kept)
     totals = table_columns.labelled_totals(rows, kept + texts)
     rows = rows.drop(totals)
     rows = rows.apply(lambda cells: cells.mask(gaps(cells, missing), ""))
-    group = _group_column(rows, holdout.group, wanted + kept + texts)
+    spared = wanted + [name for name in kept if name not in coded] + texts
+    group = _group_column(rows, holdout.group, spared)
     columns = (fitted or {}).get("columns")
     if texts:
         columns = [{"name": texts[0], "categories": []}]
@@ -66,6 +70,7 @@ def csv(
 
     notation = Notation(mark, day_first, missing, table.decimal)
     as_text = [name for name, column in used.items() if "categories" in column]
+    as_text += [] if columns else coded
     as_text += wanted if task == "multilabel" and len(wanted) == 1 else []
     numeric = rows[[*used, *wanted]].drop(columns=as_text)
     lenient = wanted if task == "classification" else []
@@ -164,7 +169,9 @@ def _text_columns(
     if not tokenizer:
         raise SetupError("dataset.text_column needs model=hf, or a dataset.tokenizer.")
     if name in wanted or kept:
-        raise SetupError("dataset.text_column is the only input: no target, and no dataset.keep.")
+        raise SetupError(
+            "dataset.text_column is the only input: no target, and no dataset.keep or categories."
+        )
     return [name]
 
 
@@ -196,6 +203,16 @@ def _named_columns(known: list[str], target: Names, drop: Names, keep: Names) ->
             "dataset.drop and dataset.keep."
         )
     return named
+
+
+def _category_columns(known: list[str], categories: Names, others: list[str]) -> list[str]:
+    named = [column_named(known, name, "dataset.categories") for name in _listed(categories)]
+    if taken := [name for name in named if name in others]:
+        raise SetupError(
+            f"dataset.categories names inputs, and '{taken[0]}' is a target or is dropped. For "
+            "classes as the target, set dataset.task=classification."
+        )
+    return list(dict.fromkeys(named))
 
 
 def _group_column(rows: pd.DataFrame, group: str | int, spared: list[str]) -> str | None:

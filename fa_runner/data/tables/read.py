@@ -30,6 +30,7 @@ class Table(NamedTuple):
     rows: pd.DataFrame  # by their lines' numbers from 1
     notes: list[str]  # on the lines that are no rows
     decimal: str | None  # the usual mark in such a file
+    skipped: pd.Index  # the lines below the header that have text or separators, and are no rows
 
 
 def read_table(
@@ -43,6 +44,7 @@ def read_table(
     cells, notes, decimal = read_grid(path, encoding, sheet, max_bytes)
     cells = cells.apply(tidied)
     filled = (cells.notna() & (cells != "")).sum(axis=1)
+    written = cells.index[(filled > 0) | (cells.notna().sum(axis=1) > 1)]
     cells = cells[filled > 0]
     if len(cells) < 2:
         raise SetupError(f"{path} has no rows.")
@@ -71,7 +73,8 @@ def read_table(
         notes.append(f"Lines that end early have gaps in their last columns ({_lines(short)})")
     if twice := [name for name, count in Counter(rows.columns).items() if count > 1]:
         raise SetupError(f"{path} has two columns named '{twice[0]}'. Rename one. {_SET_HEADER}")
-    return Table(rows.fillna(""), notes, decimal)
+    skipped = written[written > (line or 0)].difference(rows.index)
+    return Table(rows.fillna(""), notes, decimal, skipped)
 
 
 def column_named(names: list[str], wanted: str | int, option: str) -> str:

@@ -81,15 +81,19 @@ def _brought_by(published: Published, spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def settled(settings: Settings, data: Data) -> Settings:
-    """With `mode.error_at=auto` decided, so that a run's config says what it does."""
-    if settings.mode.error_at != "auto":
+    """With `auto` decided for `mode.error_at` and `mode.inner`, so that a config says what runs."""
+    if "auto" not in (settings.mode.error_at, settings.mode.inner):
         return settings
     spec = settings.plain["mode"]
     rule: Any = instantiate.locate("mode", spec)
     is_large = data.task == "positions" and data.outputs >= LARGE_VOCABULARY
     can = "error_at" not in getattr(rule, "ignores", ["error_at"]) and not rule.needs_targets
-    place = "features" if is_large and can else "output"
-    return checked(settings.plain | {"mode": spec | {"error_at": place}})
+    choices = {
+        "error_at": "features" if is_large and can else "output",
+        "inner": getattr(rule, "default_inner", None) or "FA",
+    }
+    decided = {key: choice for key, choice in choices.items() if spec.get(key) == "auto"}
+    return checked(settings.plain | {"mode": spec | decided})
 
 
 def build_augmentation(settings: Settings, data: Data) -> Augmentation:
