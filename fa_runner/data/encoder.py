@@ -71,10 +71,11 @@ class Encoder:
         if isinstance(raw, str | PathLike):
             header = None if lacks_header(self.dataset["header"]) else "auto"
             how = header, self.dataset["encoding"], self.dataset.get("sheet")
-            raw = _every_row(read_table(str(raw), *how, [columns[0]["name"]]), raw)
-        if isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values()):
-            raw = [raw]
-        given = pd.DataFrame(raw).rename(columns=str).reset_index(drop=True)
+            given = _every_row(read_table(str(raw), *how, [columns[0]["name"]]), raw)
+        else:
+            is_one = isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values())
+            given = pd.DataFrame([raw] if is_one else raw).rename(columns=str)
+            given = given.reset_index(drop=True)
         needed = "The model needs all its columns, with None for a gap"
         return {
             column["name"]: _cells(given[column_named(list(given), column["name"], needed)], column)

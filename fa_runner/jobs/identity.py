@@ -139,7 +139,8 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
     for job, keys in jobs:
         typed, values = _typed(job), flatten(job.config)
         for key in keys:
-            if key in typed or (key in nowhere and values.get(key) != _defaults().get(key)):
+            in_file = _has_own_mode(job) and values.get(key) != _defaults().get(key)
+            if key in typed or (key in nowhere and in_file):
                 group = "mode" if key.startswith("mode.") else "dataset"
                 found.setdefault(key, {})[f"{group}={job.config[group]['name']}"] = None
     return [
@@ -162,13 +163,18 @@ def require_own_defaults(job: Planned) -> None:
                 continue
             seen.add(name)
             key, given = f"mode.{name}", spec.get(name)
-            is_unset = given == _defaults()[key] and key not in _typed(job)
+            is_unset = given == _defaults()[key] and key not in _typed(job) and _has_own_mode(job)
             if is_unset and own.default != shared[name].default:
                 raise SetupError(
                     f"{rule.__name__} has the default {name}={own.default!r}, and fa-run would "
                     f"replace it by {given!r}. Put the class's value into the rule's YAML file, or "
                     f"give {key} on the command line."
                 )
+
+
+def _has_own_mode(job: Planned) -> bool:
+    """A job that only evaluates takes its options from the earlier run."""
+    return bool(job.config["epochs"] or not job.config["init_from"])
 
 
 def _typed(job: Planned) -> set[str]:

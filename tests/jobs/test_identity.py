@@ -147,4 +147,11 @@ def test_a_rules_own_default_for_a_shared_option_is_never_replaced_unasked(fa_ru
         refused = fa_run(*own_rule("Noisier"), *given)
         assert (refused.status, f"Noisier has the default {cause}" in refused.err) == (2, True)
         given.append(f"mode.{cause.partition('=')[0]}={value}")
-    assert fa_run(*own_rule("Noisier"), *given, "mode.noise_mean=0.03").status == 0
+    trained = fa_run(*own_rule("Noisier"), *given, "mode.noise_mean=0.03").result["folder"]
+    again = fa_run("--config-dir", USER_CONF, *SMALL, f"init_from={trained}", "epochs=0")
+    assert (again.status, again.result["config"]["mode"]["noise_std"]) == (0, 0)
+
+
+def test_an_evaluation_says_nothing_of_the_options_that_it_inherits(fa_run):
+    again = fa_run(*SMALL, f"init_from={fa_run('mode=BP', *SMALL).folder}", "epochs=0")
+    assert (again.status, "no effect" in again.out) == (0, False)

@@ -71,6 +71,11 @@ def test_ignored_positions_teach_nothing_under_any_rule(tmp_path, mode):
     assert not gradients(0, targets=-100).any()
 
 
+def test_the_sizes_of_the_splits_are_printed(on_arrays):
+    inputs = np.random.default_rng(0).random((120, 3))
+    assert "Samples: train 90, val 10, test 20" in on_arrays(inputs, np.arange(120) % 2).out
+
+
 def test_scores_at_positions_leave_out_the_ignored(on_arrays):
     targets = np.where(TOKENS < 2, -100, TOKENS - 2)
     result = on_arrays(TOKENS, targets, "model=gru", "model.width=4", "top_k=2").result
@@ -206,6 +211,9 @@ def test_predictions_line_up_with_a_file_or_are_refused(on_codes, tmp_path, line
     assert len(trained.predict(path)) == 12
     path.write_text("\n".join([*rows[:3], line, *rows[3:]]))
     with pytest.raises(SetupError, match=r"\(4\), so predictions would not line up"):
+        trained.predict(path)
+    path.write_text("\n".join([*rows, "about 3,8001,0"]))
+    with pytest.raises(SetupError, match="line 14 has 'about 3'"):
         trained.predict(path)
 
 
