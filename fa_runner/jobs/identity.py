@@ -42,6 +42,7 @@ class Identity:
     def of(cls, settings: Settings, data: Data) -> "Identity":
         settings, published = settled(settings, data), look_up(settings.plain["model"])
         code, start = code_digests(settings.plain), StartingPoint.of(settings)
+        scales = {target["scale"] for target in data.encoding.get("targets", ())}
         return cls(
             {
                 "seed": settings.seed,
@@ -49,6 +50,7 @@ class Identity:
                     "fingerprint": data.fingerprint,
                     "split": data.split_digest,
                     "source": data.title,
+                    **({"scaled_targets": True} if scales - {1.0} else {}),
                 },
                 "versions": {"fa-runner": fa_runner.__version__},
                 "code": code,

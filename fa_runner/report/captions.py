@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
-from fa_runner import __version__
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Group, Row, extremes, follows, grouped, varies
 from fa_runner.report.text import display_name, one_line, title
@@ -63,16 +62,11 @@ def differences(comparison: Comparison, shown: Sequence[str]) -> str:
 
 def regression_loss(comparison: Comparison) -> str:
     """What the loss of the regressions is, if that is the same for all of them."""
-    runs = [run for row in comparison.rows for run in row.group.finished]
-    units = [dict(run.loss_units) for run in runs if run.scoring.task == "regression"]
-    if not units or any(own.get("loss") != "mse" for own in units):
+    finished = (run for row in comparison.rows for run in row.group.finished)
+    runs = [run for run in finished if run.scoring.task == "regression"]
+    if not runs or any(("loss", "mse") not in run.loss_units for run in runs):
         return ""
-    scaled = all(
-        own.get("version") == __version__
-        and own["dataset.standardize"] is True
-        and own["model.output_activation"] in (None, "identity")
-        for own in units
-    )
+    scaled = all(run.result["data"].get("scaled_targets") for run in runs)
     return f"The regression loss is the mean squared error{' of standardised targets' * scaled}."
 
 

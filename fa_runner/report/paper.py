@@ -138,15 +138,14 @@ class PaperTable:
 
 def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     down, across = _axes(comparison, layout)
-    asked: list[str | None] = [*dict.fromkeys(layout.values or [None])]
-    values = [choose_value(comparison, name) for name in asked]
+    asked: Sequence[str | None] = layout.values or (None,)
+    by_name = {name: choose_value(comparison, name) for name in asked}
+    values = list(by_name.values())
     lines, columns = (_arranged(comparison.rows, keys) for keys in (down, across))
     most = max(_seeds(row.group) for row in comparison.rows)
     cells = {v: {id(row): _cell(row, v, most) for row in comparison.rows} for v in values}
     # The baseline has no difference, so the best of the other rules would pass for the best.
-    ranked = [
-        v for v, name in zip(values, asked, strict=True) if name != comparison.difference_name
-    ]
+    ranked = [value for name, value in by_name.items() if name != comparison.difference_name]
     for value, rivals in itertools.product(ranked, lines if "mode.name" in across else columns):
         _mark_best(rivals, value, cells[value])
     labels = [_labels(comparison.rows, value) for value in values]
@@ -336,16 +335,13 @@ def _headings(table: PaperTable) -> Iterator[str]:
             start += count
         yield _line(cells)
         yield "".join(rules)
-    last = [heading[-1] for heading in table.headings]
-    # Long units stand on a line of their own, or a few columns of costs would not fit on a page.
-    split = [re.fullmatch(r"(.*) (\(.*\))", text) for text in last]
-    if len(last) > 1 and any(found and " per " in found[2] for found in split):
-        parts = [found.groups() if found else (t, "") for found, t in zip(split, last, strict=True)]
-        last, units = map(list, zip(*parts, strict=True))
-        yield _line([*map(for_latex, (*table.stubs, *last))])
-        yield _line([*[""] * len(table.stubs), *map(for_latex, units)])
-    else:
-        yield _line([*map(for_latex, (*table.stubs, *last))])
+    last = [*table.stubs, *(heading[-1] for heading in table.headings)]
+    # The units of costs stand on a line of their own, or a few columns would not fit on a page.
+    if len(table.headings) > 1 and any(cost.label in last for cost in COSTS.values()):
+        parts = [text.partition(" (") for text in last]
+        yield _line([for_latex(name) for name, _, _ in parts])
+        last = [f"{opening}{unit}".strip() for _, opening, unit in parts]
+    yield _line([*map(for_latex, last)])
 
 
 def _line(cells: Sequence[str]) -> str:
