@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -78,6 +79,10 @@ def parsed(parser: OverridesParser, overrides: list[str]) -> list[Override]:
             f"Cannot read '{getattr(error, 'override', overrides)}': {first_line(error)}.\n"
             "Write lists as key=[1,2], and put a value with special characters in \"'quotes'\"."
         ) from None
+
+
+def typed_keys(overrides: Sequence[str]) -> set[str]:
+    return {override.partition("=")[0].lstrip("+") for override in overrides}
 
 
 def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:

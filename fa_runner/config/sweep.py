@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fa_runner.config import overrides as typed_overrides
 from fa_runner.config.hydra_compat import Hydra, each_combination
-from fa_runner.config.overrides import Interval, NoSuchOption, compose, parsed, quoted
+from fa_runner.config.overrides import Interval, NoSuchOption, compose, parsed, quoted, typed_keys
 from fa_runner.config.resolve import plain_config, register_resolvers
 from fa_runner.config.settings import require_tunable
 from fa_runner.errors import SetupError, first_line
@@ -29,7 +29,7 @@ _UNSET = {"run": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "sweep": "${output_d
 def asked_folder(master: DictConfig, overrides: Sequence[str], multirun: bool) -> str | None:
     """`hydra.run.dir` or `hydra.sweep.dir`, if it is to stand for `output_dir`."""
     kind, other = ("sweep", "run") if multirun else ("run", "sweep")
-    key, typed = f"hydra.{kind}.dir", {o.partition("=")[0].lstrip("+") for o in overrides}
+    key, typed = f"hydra.{kind}.dir", typed_keys(overrides)
     if f"hydra.{other}.dir" in typed and key not in typed:
         raise SetupError(
             f"hydra.{other}.dir has no effect {'with' if multirun else 'without'} -m. "
@@ -226,7 +226,7 @@ def _require_budget(sweep: Sweep) -> None:
 
 def _require_sweeps_named(hydra: Hydra, presets: list[str], overrides: list[str]) -> None:
     """Hydra takes no preset's own sweep when it is given several presets."""
-    typed = {override.partition("=")[0].lstrip("+") for override in overrides}
+    typed = typed_keys(overrides)
     for preset in presets:
         sweeper = compose(hydra, [f"experiment={preset}"], RunMode.MULTIRUN).hydra.sweeper
         for key, values in (sweeper.params or {}).items():

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 
 import fa_runner
 from fa_runner.config import instantiate
+from fa_runner.config.overrides import typed_keys
 from fa_runner.config.resolve import result_of
 from fa_runner.config.settings import Settings
 from fa_runner.config.sources import CONF
@@ -139,7 +140,7 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
     nowhere = set.intersection(*(set(keys) for _, keys in jobs))
     found: dict[str, dict[str, None]] = {}
     for job, keys in jobs:
-        typed, values = _typed(job), flatten(job.config)
+        typed, values = typed_keys(job.overrides), flatten(job.config)
         for key in keys:
             in_file = _has_own_mode(job) and values.get(key) != _defaults().get(key)
             if key in typed or (key in nowhere and in_file):
@@ -154,7 +155,9 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
 
 def require_own_defaults(job: Planned) -> None:
     """The config has a value for every shared option, which would replace a user's default."""
-    spec, seen = job.config["mode"], set[str]()
+    if not _has_own_mode(job):
+        return
+    spec, typed, seen = job.config["mode"], typed_keys(job.overrides), set[str]()
     rule = instantiate.locate("mode", spec)
     if rule in BUILT_IN.values() or not (isinstance(rule, type) and issubclass(rule, Rule)):
         return
@@ -165,7 +168,7 @@ def require_own_defaults(job: Planned) -> None:
                 continue
             seen.add(name)
             key, given = f"mode.{name}", spec.get(name)
-            is_unset = given == _defaults()[key] and key not in _typed(job) and _has_own_mode(job)
+            is_unset = given == _defaults()[key] and key not in typed
             if is_unset and own.default != shared[name].default:
                 raise SetupError(
                     f"{rule.__name__} has the default {name}={own.default!r}, and fa-run would "
@@ -177,10 +180,6 @@ def require_own_defaults(job: Planned) -> None:
 def _has_own_mode(job: Planned) -> bool:
     """A job that only evaluates takes its options from the earlier run."""
     return bool(job.config["epochs"] or not job.config["init_from"])
-
-
-def _typed(job: Planned) -> set[str]:
-    return {override.partition("=")[0].lstrip("+") for override in job.overrides}
 
 
 @cache
