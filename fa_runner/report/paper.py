@@ -3,7 +3,8 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
@@ -336,12 +337,12 @@ def _headings(table: PaperTable) -> Iterator[str]:
         yield _line(cells)
         yield "".join(rules)
     last = [*table.stubs, *(heading[-1] for heading in table.headings)]
-    # The units of costs stand on a line of their own, or a few columns would not fit on a page.
+    lines: Iterable[Sequence[str]] = [last]
+    # The headings of costs are wrapped, or a few columns would not fit on a page.
     if len(table.headings) > 1 and any(cost.label in last for cost in COSTS.values()):
-        parts = [text.partition(" (") for text in last]
-        yield _line([for_latex(name) for name, _, _ in parts])
-        last = [f"{opening}{unit}".strip() for _, opening, unit in parts]
-    yield _line([*map(for_latex, last)])
+        wrapped = (textwrap.wrap(text, 12, break_long_words=False) for text in last)
+        lines = itertools.zip_longest(*wrapped, fillvalue="")
+    yield from (_line([*map(for_latex, line)]) for line in lines)
 
 
 def _line(cells: Sequence[str]) -> str:
