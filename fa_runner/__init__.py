@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fa_runner.rules.pass_rule import PassRule
     from fa_runner.rules.tap_rule import TapRule
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Resolved on first use, so that `fa-run --help` and `fa-report` never import torch.
 _HOMES = {

@@ -29,7 +29,7 @@ from fa_runner.planning.plan import Plan, name_the_output
 from fa_runner.planning.wiring import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
 from fa_runner.rules.feedback import Channel
-from fa_runner.store.migrate import migrated_rule_state
+from fa_runner.store.migrations.format1 import migrated_rule_state
 from fa_runner.torch_compat import next_serial_number, unrecorded
 
 Indices = Tensor | Sequence[int] | None

@@ -10,7 +10,6 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-import fa_runner
 from fa_runner.config import instantiate
 from fa_runner.config.overrides import typed_keys
 from fa_runner.config.resolve import result_of
@@ -26,6 +25,7 @@ from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
 from fa_runner.rules.base import Rule
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
+from fa_runner.store.revisions import revisions_of
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.data import settled
 from fa_runner.training.setup.init_from import StartingPoint
@@ -53,7 +53,7 @@ class Identity:
                     "source": data.title,
                     **({"scaled_targets": True} if scales - {1.0} else {}),
                 },
-                "versions": {"fa-runner": fa_runner.__version__},
+                "revisions": revisions_of(settings.plain, _base_rules(settings)),
                 "code": code,
                 **({"weights": published.digest} if published else {}),
                 "no_effect": keys_without_effect(settings.plain, data),
@@ -95,6 +95,12 @@ class Identity:
                 f"{folder} was started on {ranks} rank{'s' * (ranks > 1)}, and would go on with "
                 f"{world_size()}.\nGo on with {how}, or delete the folder to start it again."
             )
+
+
+def _base_rules(settings: Settings) -> list[str]:
+    rule = instantiate.locate("mode", settings.plain["mode"])
+    ancestors = getattr(rule, "__mro__", ())
+    return [it.__name__ for it in ancestors if it.__module__.startswith("fa_runner.")]
 
 
 def _name_in(folder: Path) -> str | None:

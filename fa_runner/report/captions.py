@@ -50,7 +50,7 @@ def differences(comparison: Comparison, shown: Sequence[str]) -> str:
         said_elsewhere = (*shown, "lr", "init_digest", "mode.error_at")
         if key in said_elsewhere or key.endswith(("_target_", "_split_", "_weights_")) or is_own:
             continue
-        if key == "mode._code_" and follows(["mode.name"], key, having):
+        if key in ("mode._code_", "mode._revision_") and follows(["mode.name"], key, having):
             continue
         if any(varies(key, task) for task in tasks):
             name = "Optimizer" if key == "optimizer.name" else title(key)

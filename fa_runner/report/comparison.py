@@ -80,6 +80,11 @@ def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> C
         label = comparison.label(row.group)
         notes += [f"{label}: {warning}" for warning in warnings_about(row, tuned)]
         notes += [f"{label}: {warning}" for warning in _own_warnings(row.group)]
+        if outdated := row.group.runs[0].outdated:
+            notes.append(
+                f"{label}: fa-runner has corrected its {' and '.join(outdated)} since it ran. "
+                "Repeat its command."
+            )
         if len({run.result.get("ranks", 1) for run in row.group.finished}) > 1:
             notes.append(f"{label}: its seeds ran on different numbers of ranks.")
         if len({run.result.get("versions", {}).get("torch") for run in row.group.finished}) > 1:
@@ -136,7 +141,7 @@ def _follows_names(key: str, groups: Sequence[Group]) -> bool:
         return follows(
             ["model.name", "model.arch", "model.pretrained", "model.weights"], key, groups
         )
-    if option == "_code_":
+    if option in ("_code_", "_revision_"):
         return follows([f"{owner}.name", f"{owner}._target_"], key, groups)
     everywhere = all(key in group.settings or key in group.runs[0].no_effect for group in groups)
     is_shared = option != "_target_" and ("." in option or everywhere)
@@ -174,7 +179,8 @@ def without_mended(runs: Sequence[Run]) -> list[Run]:
     """A crash is no result once edited code has done the same job."""
 
     def job(run: Run) -> object:
-        return run.seeds, frozenset(i for i in run.settings.items() if not i[0].endswith("._code_"))
+        of_code = ("._code_", "._revision_")
+        return run.seeds, frozenset(i for i in run.settings.items() if not i[0].endswith(of_code))
 
     done = {job(run): run for run in sorted(runs, key=_ended) if run.status == "finished"}
     return [

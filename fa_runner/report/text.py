@@ -59,7 +59,7 @@ def display_name(key: str, name: str) -> str:
 
 
 def title(key: str) -> str:
-    return key.removesuffix(".name").replace("._code_", " code").replace("._split_", " split")
+    return re.sub(r"\._(code|split|revision)_$", r" \1", key.removesuffix(".name"))
 
 
 def order(key: str, value: Any) -> tuple[Any, ...]:

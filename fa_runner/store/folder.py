@@ -17,7 +17,7 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.files import replacing, write_text
 from fa_runner.store import format as run_format
 from fa_runner.store.format import CHECKPOINT, CONFIG, FROZEN, METRICS, RESULT, strict_json
-from fa_runner.store.migrate import migrated_checkpoint
+from fa_runner.store.migrations import migrated_checkpoint
 from fa_runner.store.runs import earlier_result, read_metrics
 
 _MODELS = ("model", "best_model")

@@ -11,7 +11,7 @@ from typing import Any
 
 from fa_runner.errors import SetupError
 
-FORMAT = 2
+FORMAT = 3
 CONFIG, METRICS, RESULT, CHECKPOINT = "config.yaml", "metrics.jsonl", "result.json", "checkpoint.pt"
 FROZEN, PROBES = "frozen.pt", "probes.json"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
@@ -52,17 +52,12 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def version_of(result: Mapping[str, Any]) -> str | None:
-    """The version of fa-runner whose computation this is."""
-    return result.get("same_as_version") or result.get("versions", {}).get("fa-runner")
-
-
 def run_name(result: Mapping[str, Any]) -> str:
-    """Equal for runs that compute and measure the same: its settings, data, code and version."""
+    """Equal for runs that compute and measure the same: its settings, data, code and revisions."""
     config, data = result["config"], result["data"]
     identity = [settings_of(config), data["fingerprint"], data["split"], result["code"]]
     identity += [result["weights"]] if result.get("weights") else []
-    text = json.dumps([*identity, version_of(result)], sort_keys=True)
+    text = json.dumps([*identity, result["revisions"]], sort_keys=True)
     names = (
         re.sub(r"[^\w.]+", "_", config[group]["name"])[:40]
         for group in ("mode", "dataset", "model")
@@ -83,12 +78,12 @@ def _finite(value: Any) -> Any:
 
 
 def require_format(content: Any, path: Path) -> None:
-    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+    number = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(number, int) or number < 1:
         raise ValueError("it has no format number")
-    if content["format"] > FORMAT:
+    if number > FORMAT:
         raise SetupError(
-            f"{path} has format {content['format']}, and this release reads up to {FORMAT}. "
-            "Upgrade fa-runner."
+            f"{path} has format {number}, and this release reads up to {FORMAT}. Upgrade fa-runner."
         )
 
 

@@ -14,7 +14,8 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.files import write_text
 from fa_runner.store import format as run_format
 from fa_runner.store.format import LOSS, METRICS, MODES, R2, RESULT, STATUSES, Scoring
-from fa_runner.store.migrate import migrated_result
+from fa_runner.store.migrations import migrated_result
+from fa_runner.store.revisions import revisions_of
 
 SEARCHES = "searches"
 
@@ -83,6 +84,7 @@ _NEEDED = (
     "angles",
     "output_layers",
     "test_loss",
+    "revisions",
 )
 _BUILT_IN_MODES = {mode: mode.lower() for mode in MODES}
 _DEFAULT_LOSSES = {"regression": "mse", "multilabel": "bce"}
@@ -142,6 +144,12 @@ class Run:
     def no_effect(self) -> list[str]:
         return self.result.get("no_effect", [])
 
+    @property
+    def outdated(self) -> list[str]:
+        """Which of its "mode", "model", "dataset" and "loop" have been corrected since it ran."""
+        today = revisions_of(self.result["config"])
+        return [part for part, number in self.result["revisions"].items() if number < today[part]]
+
     @cached_property
     def scoring(self) -> Scoring:
         return Scoring.of_result(self.result)
@@ -151,7 +159,7 @@ class Run:
         """Equal for runs that differ in nothing but their seeds. Lists are turned into text."""
         data = self.result["data"]
         settings = run_format.settings_of(self.result["config"])
-        settings["version"] = run_format.version_of(self.result)
+        settings |= {f"{g}._revision_": number for g, number in self.result["revisions"].items()}
         settings |= {"data": data["fingerprint"], "dataset._split_": data["split"]}
         settings |= {f"{g}._code_": digest for g, digest in self.result["code"].items()}
         if weights := self.result.get("weights"):
@@ -177,8 +185,8 @@ class Run:
         if units.get("loss") == "auto":
             units["loss"] = _DEFAULT_LOSSES.get(self.scoring.task, "ce")
         if self.scoring.task == "regression" and self.result["data"]["source"] != "generated":
-            scaling = ("dataset.standardize", "model.output_activation", "init_digest", "version")
-            units |= {key: settings.get(key) for key in scaling}
+            scaling = ("dataset.standardize", "model.output_activation", "init_digest")
+            units |= {key: settings.get(key) for key in (*scaling, "loop._revision_")}
         return frozenset(units.items())
 
     @cached_property

@@ -9,6 +9,8 @@ import pytest
 from commands import USER_CONF
 from nets import assert_same
 
+from fa_runner.store.revisions import REVISIONS
+
 NET = """from torch import nn
 def Net():
     {note}
@@ -84,11 +86,47 @@ def test_so_is_an_edit_to_an_expression_of_hundreds_of_terms(fa_run, edit):
     assert [result["status"] for result in outcome.results] == ["finished"] * 2
 
 
-def test_a_run_of_another_version_is_not_taken_for_this_one(fa_run, monkeypatch):
+def test_a_new_version_alone_trains_nothing_again(fa_run, monkeypatch):
     folder = fa_run(*SMALL).folder
     monkeypatch.setattr("fa_runner.__version__", "99.0")
     monkeypatch.setattr("fa_runner.jobs.job._versions", lambda: {"fa-runner": "99.0"})
-    assert len(fa_run(*SMALL, into=folder).table) == 2
+    assert "skipped" in fa_run(*SMALL, into=folder).out
+    assert [row["n"] for row in fa_run(*SMALL, "seed=1", into=folder).table] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("part", "owner", "again"),
+    [
+        ("rules.DFA", "mode", ["DFA"]),
+        ("rules.PC", None, []),
+        ("models.mlp", "model", ["BP", "DFA"]),
+        ("models.cnn", None, []),
+        ("data.digits", "dataset", ["BP", "DFA"]),
+        ("training.schedules.linear", "loop", ["BP", "DFA"]),
+        ("loop", "loop", ["BP", "DFA"]),
+    ],
+)
+def test_a_revision_trains_again_the_runs_that_have_that_part(
+    fa_run, monkeypatch, part, owner, again
+):
+    command = ("-m", *SMALL, "mode=BP,DFA")
+    folder = fa_run(*command).folder
+    monkeypatch.setitem(REVISIONS, part, REVISIONS.get(part, 1) + 1)
+    outcome = fa_run(*command, into=folder)
+    assert sorted(row["mode"] for row in outcome.table) == sorted(["BP", "DFA", *again])
+    said = (folder / "comparison.md").read_text(encoding="utf-8")
+    assert said.count(f"has corrected its {owner} since it ran") == len(again)
+
+
+@pytest.mark.parametrize(
+    "words", ["mode=FA mode.layers={fc1:dfa}", "mode=DFA mode._target_=user_code.Noisier"]
+)
+def test_so_does_that_of_a_second_rule_or_of_a_base_class(fa_run, monkeypatch, words):
+    own = ("mode.noise_std=1", "mode.distribution=xavier", "mode.noise_mean=0.03")
+    command = ("--config-dir", USER_CONF, *SMALL, *words.split(), *own)
+    folder = fa_run(*command).folder
+    monkeypatch.setitem(REVISIONS, "rules.DFA", REVISIONS.get("rules.DFA", 1) + 1)
+    assert len(fa_run(*command, into=folder).results) == 2
 
 
 def test_two_of_our_own_targets_get_two_folders_and_two_rows(fa_run, tmp_path):

@@ -43,7 +43,7 @@ def test_finished_runs_are_skipped_and_left_as_they_are(rerun, name):
 def test_corrected_runs_are_new_ones_beside_the_old(rerun, name, state):
     outcome, old = rerun(name, state), STORED / state / name
     assert (outcome.status, len(outcome.results)) == (0, 2 * len(read_results(old))), outcome.err
-    assert sorted(row["version"] for row in outcome.table) == ["0.1.0", fa_runner.__version__]
+    assert sorted(row["loop revision"] for row in outcome.table) == ["0", "1"]
     for path in old.glob("runs/*/*"):
         assert (outcome.folder / path.relative_to(old)).read_bytes() == path.read_bytes()
 

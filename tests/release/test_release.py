@@ -70,7 +70,7 @@ def test_a_finished_run_is_skipped_and_left_as_it_is(rerun, name):
 def test_a_corrected_run_is_a_new_one_beside_the_old(rerun, name):
     outcome, old = rerun(name, "finished"), STORED / "finished" / name
     assert (outcome.status, len(outcome.results)) == (0, 2), outcome.err
-    assert sorted(row["version"] for row in outcome.table) == ["0.1.0", fa_runner.__version__]
+    assert sorted(row["loop revision"] for row in outcome.table) == ["0", "1"]
     for path in old.glob("runs/*/*"):
         assert (outcome.folder / path.relative_to(old)).read_bytes() == path.read_bytes()
 

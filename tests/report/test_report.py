@@ -147,7 +147,7 @@ def test_a_damaged_result_is_left_out_and_a_newer_one_refused(add, report, tmp_p
     (add("FA") / "result.json").write_text('{"form')
     assert len(report()) == 1
     assert "is left out" in capsys.readouterr().out
-    add("FA", format=3)
+    add("FA", format=4)
     assert main([str(tmp_path)]) == 2
     assert "Upgrade" in capsys.readouterr().err
     assert main([str(tmp_path / "figures")]) == 2
@@ -264,12 +264,12 @@ def test_a_rule_that_took_a_built_in_ones_place_goes_by_its_own_name(add, report
 @pytest.mark.parametrize(
     "other",
     [
-        {"versions": {"fa-runner": "99.0"}},
+        {"format": 3, "revisions": {"mode": 1, "model": 2, "dataset": 1, "loop": 1}},
         {"code": {"model": "aaa"}},
         {"data": {"fingerprint": "f", "split": "123abc", "source": "s"}},
     ],
 )
-def test_another_version_code_or_split_is_never_averaged(add, report, other):
+def test_another_revision_code_or_split_is_never_averaged(add, report, other):
     add()
     add(seed=1)
     add(seed=2, **other)

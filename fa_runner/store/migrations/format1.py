@@ -1,20 +1,13 @@
-"""Bringing what format 1 stored into today's form, as it is read. No file is changed.
-
-Version 0.1.0 wrote format 1, at commit 8573b82 and with more keys at c5607d0. The rest of the
-package sees only format 2, and no other file knows of the differences.
-"""
+"""From format 1 to format 2. Version 0.1.0 wrote it at 8573b82, and with more keys at c5607d0."""
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fa_runner.store.format import ACCURACY, CHECKPOINT, FORMAT, LOSS, Scoring
+from fa_runner.store.format import ACCURACY, CHECKPOINT, LOSS, Scoring
 
 Record = dict[str, Any]
-
-# A run that `_was_corrected` clears computes what this version does.
-_SAME_AS = "0.2.0"
 
 # Keys that a config may lack, with the values that it behaved as if it had.
 _ADDED: Record = {
@@ -61,12 +54,10 @@ _WITH_OWN_TEST_SET = {
 _SPLIT_AS_BEFORE = _WITH_OWN_TEST_SET | {"digits", "csv", "text"}
 
 
-def migrated_result(result: Record, folder: Path) -> Record:
-    if result["format"] == FORMAT:
-        return result
+def next_result(result: Record, folder: Path) -> Record:
     config = _config(result["config"])
     new = {"checkpoint_saved": result["status"] == "finished", "ranks": 1} | result
-    new |= {"format": FORMAT, "config": config}
+    new["config"] = config
     if isinstance(result.get("data"), dict):
         data = {key: value for key, value in result["data"].items() if key != "former_fingerprint"}
         new["data"] = data | {"split": "random"}
@@ -76,14 +67,11 @@ def migrated_result(result: Record, folder: Path) -> Record:
         task = ("classification", (ACCURACY, LOSS)) if has_classes else ("regression", (LOSS,))
         new["task"] = Scoring(*task).stored()
     if not _was_corrected(new, folder, is_first_commit="code" not in result):
-        new["same_as_version"] = _SAME_AS
+        new["same_as_version"] = "0.2.0"
     return new
 
 
-def migrated_checkpoint(checkpoint: Record, result: Record) -> Record:
-    """`result` is the folder's, or empty."""
-    if checkpoint["format"] == FORMAT:
-        return checkpoint
+def next_checkpoint(checkpoint: Record, result: Record) -> Record:
     config, outputs = _config(checkpoint["config"]), checkpoint["outputs"]
     lacking: Record = {
         **dict.fromkeys(["vocabulary", "input_whitening", "stored_as", "trained_on", "origin"]),
@@ -95,7 +83,7 @@ def migrated_checkpoint(checkpoint: Record, result: Record) -> Record:
         "fingerprint": result.get("data", {}).get("fingerprint"),
         "leaks": [],
     }
-    new: Record = lacking | checkpoint | {"format": FORMAT, "config": config}
+    new: Record = lacking | checkpoint | {"config": config}
     new["encoding"] = encoding = dict(checkpoint.get("encoding") or {})
     if new["task"] == "regression" and "targets" not in encoding:  # only tables were scaled
         unscaled = {"name": None, "mean": 0.0, "scale": 1.0}
@@ -169,7 +157,7 @@ def _without_effect(config: Record) -> list[str]:
 
 
 def _was_corrected(result: Record, folder: Path, is_first_commit: bool) -> bool:
-    """Whether today's code computes something else for this config, or may do so."""
+    """Whether version 0.2.0 computes something else for this config, or may do so."""
     config, code = result["config"], result["code"]
     mode, data = _kind(config, "mode"), _kind(config, "dataset")
     others = map(str, (config.get("mode", {}).get("layers") or {}).values())

@@ -1,0 +1,123 @@
+"""What commit b74b44a stored opens whole, and only its corrected runs are trained again."""
+
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+from commands import read_checkpoint, read_results
+from nets import assert_same
+from release.released_b74b44a import (
+    COMMANDS,
+    RAW,
+    SHARED,
+    STORED,
+    probe,
+    with_relative_paths,
+    write_data,
+)
+
+import fa_runner
+from fa_runner.cli import report
+
+CORRECTED = []
+OUTPUTS = json.loads((STORED / "outputs.json").read_bytes())
+every_command = pytest.mark.parametrize("name", COMMANDS)
+unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name not in CORRECTED])
+
+
+@pytest.fixture
+def run_on_its_data(fa_run, tmp_path):
+    write_data(tmp_path)
+    with with_relative_paths():
+        yield fa_run
+
+
+@pytest.fixture
+def rerun(run_on_its_data, tmp_path):
+    def run(name, state):
+        shutil.copytree(STORED / state / name, tmp_path / "old")
+        return run_on_its_data(*SHARED, *COMMANDS[name].split(), into=tmp_path / "old")
+
+    return run
+
+
+def assert_left_as_it_is(old, copy):
+    for path in (*old.glob("runs/*/*"), *old.glob("searches/*")):
+        assert (copy / path.relative_to(old)).read_bytes() == path.read_bytes()
+
+
+@unchanged
+def test_finished_runs_are_skipped_and_left_as_they_are(rerun, name):
+    outcome, old = rerun(name, "finished"), STORED / "finished" / name
+    assert outcome.status == 0, outcome.err
+    assert outcome.out.count("already finished") == len(outcome.results) == len(read_results(old))
+    assert "has corrected" not in outcome.out
+    assert_left_as_it_is(old, outcome.folder)
+
+
+@unchanged
+def test_interrupted_runs_end_as_they_did(rerun, name):
+    outcome = rerun(name, "interrupted")
+    assert "resuming after epoch 1" in outcome.out, outcome.err
+    both = outcome.results, read_results(STORED / "finished" / name)
+    ordered = (sorted(results, key=lambda r: (r["seed"], r["lr"])) for results in both)
+    for new, old in zip(*ordered, strict=True):
+        assert (new["seed"], new["lr"], new["wiring"]) == (old["seed"], old["lr"], old["wiring"])
+        assert new["format"] == read_checkpoint(new)["format"] == 3
+        assert new["test_loss"] == pytest.approx(old["test_loss"], rel=1e-3)
+        for part in ("model", "rule"):
+            before, after = read_checkpoint(old)[part], read_checkpoint(new)[part]
+            assert_same({key: after[key] for key in before}, before, 2e-3)
+
+
+@pytest.mark.parametrize("name", CORRECTED)
+@pytest.mark.parametrize("state", ["finished", "interrupted"])
+def test_corrected_runs_are_new_ones_beside_the_old(rerun, name, state):
+    outcome = rerun(name, state)
+    assert (outcome.status, len(outcome.results), len(outcome.table)) == (0, 2, 2), outcome.err
+    assert "resuming" not in outcome.out
+    assert_left_as_it_is(STORED / state / name, outcome.folder)
+
+
+@every_command
+def test_init_from_gives_the_stored_scores(run_on_its_data, name):
+    old = read_results(STORED / "finished" / name)[-1]
+    words = [*SHARED, *COMMANDS[name].split()]
+    words = [w for w in words if not w.startswith(("epochs", "-m", "seed", "lr", "search"))]
+    new = run_on_its_data(*words, "epochs=0", "seed=3", f"init_from={old['folder']}").result
+    for key in ("test_loss", "val_loss"):
+        assert new[key] == pytest.approx(old[key], rel=1e-4)
+
+
+@every_command
+def test_stored_models_load_and_compute_as_they_did(name):
+    for result in read_results(STORED / "finished" / name):
+        output = fa_runner.load_model(result["folder"])(probe(read_checkpoint(result)))
+        expected = torch.tensor(OUTPUTS[result["folder"].name])
+        assert_same(getattr(output, "logits", output)[0], expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", RAW)
+def test_fine_tuned_models_prepare_raw_data_as_they_did(run_on_its_data, name):
+    model = fa_runner.load_model(STORED / "finished" / name, raw=True)
+    assert_same(model(RAW[name]).flatten(), torch.tensor(OUTPUTS[name]), 1e-5)
+
+
+@pytest.mark.parametrize("state", ["finished", "interrupted"])
+def test_stored_runs_are_reported(state, tmp_path, monkeypatch):
+    monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
+    names = [name for name in COMMANDS if name != "text"]  # which is scored per character
+    assert report.main([*(str(STORED / state / n) for n in names), "--out", str(tmp_path)]) == 0
+    with (tmp_path / "comparison.csv").open(encoding="utf-8") as file:
+        modes = [row["mode"] for row in csv.DictReader(file)]
+    assert sorted(modes) == sorted(COMMANDS[n].split("mode=")[1].split()[0] for n in names)
+
+
+def test_a_folder_of_a_later_format_is_refused(tmp_path):
+    shutil.copytree(STORED / "finished" / "bp", tmp_path / "later")
+    (path,) = tmp_path.glob("later/runs/*/result.json")
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 4}))
+    with pytest.raises(fa_runner.SetupError, match="has format 4, and this release reads up to 3"):
+        fa_runner.load_model(path.parent)
