@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from fa_runner.errors import RefusedLimit, SetupError, require_choice
 from fa_runner.graph.dataflow import Dataflow
 from fa_runner.graph.dry_run import dry_run
-from fa_runner.hooks.attached import AttachedRule, drop_own_prediction
+from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.families.registry import family_of
 from fa_runner.hooks.guards import SHARDED
+from fa_runner.hooks.own_prediction import drop_own_prediction
 from fa_runner.hooks.padding import attention_mask
 from fa_runner.hooks.pass_hooks import has_rule
 from fa_runner.hooks.state import LateChecks

@@ -23,7 +23,6 @@ from fa_runner.hooks.state import NOTHING, Given, LossFunction, Phase, Probe
 from fa_runner.hooks.weight_limits import WeightLimits
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
-from fa_runner.layers.calls import ForwardWrap, wrappers_of
 from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.planning.plan import Plan, name_the_output
 from fa_runner.planning.wiring import Wire, describe_wiring
@@ -377,35 +376,3 @@ def require_attached(rule: object, taker: str) -> None:
             f"{taker} takes what attach returns, not a {type(rule).__name__}. "
             'For backprop, give it fa_runner.attach(model, "BP", example=x).'
         )
-
-
-class OwnPrediction:
-    """From now on `model(x)` is `rule.predict(x)`. The rule stays paused, and trains nothing."""
-
-    def __init__(self, rule: AttachedRule) -> None:
-        self._rule, self._is_predicting = rule, False
-        self.obstacle: str | None = None  # why it cannot predict, if it cannot
-        rule._state.phase = Phase.PAUSED
-        self._visit = ForwardWrap(rule.model, self._predict)
-
-    def remove(self) -> None:
-        self._visit.remove()
-        self._rule.remove()
-
-    def _predict(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_predicting:  # the rule's own calls of the model
-            return forward(*args, **kwargs)
-        if self.obstacle:
-            raise SetupError(self.obstacle)
-        self._is_predicting = True
-        try:
-            return self._rule.predict(kwargs or (args[0] if len(args) == 1 else args))
-        finally:
-            self._is_predicting = False
-
-
-def drop_own_prediction(model: nn.Module) -> None:
-    """A loaded model can take a rule like any other."""
-    for wrapper in list(wrappers_of(model)):
-        if isinstance(owner := getattr(wrapper, "__self__", None), OwnPrediction):
-            owner.remove()

@@ -17,7 +17,7 @@ from fa_runner.data.encoder import Encoder
 from fa_runner.data.source import IGNORED
 from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError
-from fa_runner.hooks.attached import OwnPrediction
+from fa_runner.hooks.own_prediction import OwnPrediction
 from fa_runner.models.calling import logits_in
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.streams import global_streams_restored
