@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
 from fa_runner.report.comparison import Comparison
+from fa_runner.report.marks import KINDS
 from fa_runner.report.rows import Group, Row, extremes, follows, grouped, varies
 from fa_runner.report.text import display_name, one_line, title
 from fa_runner.store.format import GROUPS
@@ -34,6 +35,18 @@ def caption(comparison: Comparison) -> str:
             filter(None, [text, origins(comparison), projections(comparison), tuning(comparison)])
         )
     )
+
+
+def legend_of_marks(comparison: Comparison) -> str:
+    """What the symbols in the paper's table stand for."""
+    sentences = []
+    for kind in KINDS:
+        marks = [mark for row in comparison.rows for mark in row.marks if mark.kind is kind]
+        if marks:
+            seeds = ", on one seed or more" if any(mark.is_partial for mark in marks) else ""
+            effect = "; left out of all comparisons" if kind.disqualifies else ""
+            sentences.append(f"{kind.symbol} {kind.legend}{seeds}{effect}.")
+    return " ".join(sentences)
 
 
 def differences(comparison: Comparison, shown: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fa_runner.errors import SetupError, listing, suggestion
+from fa_runner.report.marks import known_chances, marks_of
 from fa_runner.report.rows import (
     CHOICES,
     Group,
@@ -57,6 +58,9 @@ def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> C
     keys = list(dict.fromkeys(key for group in groups for key in group.settings))
     tunable = {key for key in keys if _is_tuned(key, tune)}
     rows, untunable = choose_rows(groups, tunable, found.searches)
+    chances = known_chances(runs)
+    for row in rows:
+        row.marks = marks_of(row.group.finished, chances)
 
     names = [key for key in CHOICES if varies(key, groups)]
     varied = [key for key in keys if key not in CHOICES and not _follows_names(key, groups)]
@@ -78,6 +82,7 @@ def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> C
     notes += _add_differences(comparison)
     for row in rows:
         label = comparison.label(row.group)
+        notes += [f"{label}: {mark.note}" for mark in row.marks]
         notes += [f"{label}: {warning}" for warning in warnings_about(row, tuned)]
         notes += [f"{label}: {warning}" for warning in _own_warnings(row.group)]
         if outdated := row.group.runs[0].outdated:
@@ -157,18 +162,23 @@ def _add_differences(comparison: Comparison) -> list[str]:
         units = group.metric == LOSS and (group.finished or group.runs)[0].loss_units
         return group.metric, units, *map(group.settings.get, ("data", "model.name", *keys))
 
-    baselines: dict[tuple[Any, ...], Group] = {}
+    baselines: dict[tuple[Any, ...], Row] = {}
     for row in comparison.rows:
         if row.group.mode == comparison.baseline:
-            baselines.setdefault(setting(row.group), row.group)
+            baselines.setdefault(setting(row.group), row)
     chosen = ("lr", *comparison.tuned)
     fixed = [k for k in comparison.columns if k not in chosen and not k.startswith("mode.")]
     warnings = []
     for row in comparison.rows:
         if row.group.mode != comparison.baseline and setting(row.group) in baselines:
-            baseline = baselines[setting(row.group)]
-            mine, theirs = row.group.score("test"), baseline.score("test")
-            row.versus_baseline = mine and theirs and mine.minus(theirs)
+            against = baselines[setting(row.group)]
+            baseline = against.group
+            if not against.competes:
+                label = comparison.label(baseline)
+                warnings.append(f"{label} did not train well, so no row is compared with it.")
+            elif row.competes:
+                mine, theirs = row.group.score("test"), baseline.score("test")
+                row.versus_baseline = mine and theirs and mine.minus(theirs)
             if others := [title(key) for key in fixed if varies(key, [row.group, baseline])]:
                 differing = f"{row.group.mode} also differs from {baseline.mode}"
                 warnings.append(f"{differing} in {', '.join(others)}.")

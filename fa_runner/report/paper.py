@@ -14,6 +14,7 @@ from fa_runner.report.captions import (
     counted,
     differences,
     edges,
+    legend_of_marks,
     origins,
     projections,
     rates,
@@ -81,7 +82,10 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
     values |= {key: cost(key) for key in COSTS}
     if name not in values:
         raise SetupError(f"Unknown --value '{name}'. {suggestion(name, values)}")
-    if not any(values[name](row)[0] for row in comparison.rows):
+    is_withheld = name == comparison.difference_name and not all(
+        row.competes for row in comparison.rows
+    )
+    if not (is_withheld or any(values[name](row)[0] for row in comparison.rows)):
         raise SetupError(f"No run has a {name}.")
     return values[name]
 
@@ -122,6 +126,11 @@ class Cell:
     best: bool = False  # or not to be told from it
     was_tested: bool = False
     incomplete: bool = False
+    marks: str = ""  # the symbols of its row's marks
+
+    @property
+    def symbols(self) -> str:
+        return f"†{self.marks}" if self.incomplete else self.marks
 
 
 @dataclass
@@ -237,10 +246,12 @@ def _named(group: Group, key: str, alone: bool = True) -> str:
 def _cell(row: Row, value: Value, most: int) -> Cell:
     spread, metric = value(row)
     group = row.group
+    marks = "".join(mark.kind.symbol for mark in row.marks)
     if spread is None:
-        return Cell() if group.finished else Cell(group.runs[0].status)
+        return Cell(marks=marks) if group.finished else Cell(group.runs[0].status)
     incomplete = len(group.finished) < len(group.runs) or _seeds(group) < most
-    return Cell(printed(spread, metric), incomplete=incomplete and metric not in COSTS.values())
+    incomplete &= metric not in COSTS.values()
+    return Cell(printed(spread, metric), incomplete=incomplete, marks=marks)
 
 
 def _seeds(group: Group) -> int:
@@ -249,6 +260,7 @@ def _seeds(group: Group) -> int:
 
 def _mark_best(rows: list[Row], value: Value, cells: dict[int, Cell]) -> None:
     """Only scores of one metric on the same data compete. Ties are judged as printed."""
+    rows = [row for row in rows if row.competes]
     scored = [(row, spread, metric) for row in rows for spread, metric in [value(row)] if spread]
     for rivals in grouped(scored, lambda entry: _contest(entry[0].group, entry[2])):
         rivals.sort(key=lambda entry: entry[2].merit(entry[1].mean), reverse=True)
@@ -274,6 +286,8 @@ def _caption(
     """`labels` has those of each value that is shown."""
     groups = [row.group for row in comparison.rows]
     text = ", ".join(map(" or ".join, labels)) or "no run finished"
+    if not any(labels) and any(group.finished for group in groups):
+        text = "no rows can be compared"
     shared = [_named(groups[0], k) for k in _TASK if k not in shown and follows([], k, groups)]
     text = text[0].upper() + text[1:] + (f", {', '.join(shared)}" if shared else "")
     spread = "mean ± sample deviation over " * any("±" in cell.text for cell in cells)
@@ -293,7 +307,8 @@ def _caption(
         text += " The best is in bold" + ("." if all(costs) else "; a test needs three seeds.")
     if any(cell.incomplete for cell in cells):
         text += " † Not every seed was run or finished."
-    sentences = [text, origins(comparison), projections(comparison), differences(comparison, shown)]
+    sentences = [text, legend_of_marks(comparison)]
+    sentences += [origins(comparison), projections(comparison), differences(comparison, shown)]
     if not all(costs):  # which no rate changes
         chosen = tuning(comparison)
         chosen = f"Learning rate{chosen[2:]}" if chosen.startswith(("lr ", "lr,")) else chosen
@@ -314,7 +329,9 @@ def latex(table: PaperTable, notes: list[str], name: str) -> str:
     def cell(cell: Cell) -> str:
         text = for_latex(cell.text)
         text = rf"\textbf{{\boldmath {text}}}" if cell.best else text
-        return text + r"\rlap{$^\dagger$}" * cell.incomplete
+        symbols = for_latex(cell.symbols)
+        # One symbol fits between two columns, and leaves the figures in line.
+        return text + (rf"\rlap{{{symbols}}}" if len(cell.symbols) == 1 else symbols)
 
     body = [_line([*map(for_latex, names), *map(cell, cells)]) for names, cells in table.rows]
     label = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "comparison"
@@ -352,7 +369,7 @@ def _line(cells: Sequence[str]) -> str:
 def markdown(table: PaperTable, notes: list[str]) -> str:
     def cell(cell: Cell) -> str:
         text = for_markdown(cell.text)
-        return (f"**{text}**" if cell.best else text) + "†" * cell.incomplete
+        return (f"**{text}**" if cell.best else text) + cell.symbols
 
     rows = [[*map(for_markdown, names), *map(cell, cells)] for names, cells in table.rows]
     rule = f"|{':--|' * len(table.stubs)}{'--:|' * len(table.headings)}"

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fa_runner.report.marks import Mark
 from fa_runner.store.format import R2, Metric, Scoring, mean_angle
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
 
@@ -167,6 +168,12 @@ class Row:
     winner: Trial | None = None
     outsiders: int = 0  # settings that were run beside its searches
     versus_baseline: Spread | None = None
+    marks: list[Mark] = field(default_factory=list)
+
+    @property
+    def competes(self) -> bool:
+        """Whether it may be ranked among other rows, or subtracted from one."""
+        return not any(mark.kind.disqualifies for mark in self.marks)
 
     @property
     def trials(self) -> int:

@@ -38,7 +38,10 @@ def metrics_of(comparison: Comparison) -> dict[str, Metric]:
 
 
 def text_table(comparison: Comparison) -> Table:
-    measured: dict[str, Callable[[Row], str]] = {"n": _count}
+    measured: dict[str, Callable[[Row], str]] = {
+        "n": _count,
+        "remarks": lambda row: _remarks(row) or NONE,
+    }
     for split in ("test", "val"):
         for metric in metrics_of(comparison).values():
             name = "%" if metric == ACCURACY else metric.label
@@ -91,6 +94,7 @@ def data_table(comparison: Comparison) -> Table:
         for key in added:
             record |= _fields(key, group.figure(key))
         record |= {key: group.cost.get(key) for key in (*COSTS, "waits_for")}
+        record["remarks"] = _remarks(row)
         records.append(record | {"runs": " ".join(run.folder.name for run in group.finished)})
     return list(records[0]), [list(record.values()) for record in records]
 
@@ -154,6 +158,10 @@ def _difference(row: Row) -> str:
     return f"{gap.mean:+z{digits}}" + (
         "" if gap.half_width is None else f" ± {gap.half_width:{digits}}"
     )
+
+
+def _remarks(row: Row) -> str:
+    return ", ".join(mark.text for mark in row.marks)
 
 
 def _count(row: Row) -> str:

@@ -93,6 +93,9 @@ _LATEX = {
     "µ": r"$\mu$",
     "×": r"$\times$",
     "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
+    "§": r"$^\mathsection$",
+    "¶": r"$^\mathparagraph$",
     "−": "$-$",
     "–": "--",
 }

@@ -23,8 +23,10 @@ from fa_runner.streams import (
     set_global_states,
 )
 from fa_runner.torch_compat import map_tensors
+from fa_runner.training.chance import chance_of
 from fa_runner.training.frozen_features import FrozenFeatures
 from fa_runner.training.measures import Measures
+from fa_runner.training.movement import Movement
 from fa_runner.training.recorded.graph import Unrecordable
 from fa_runner.training.recorded.step import RecordedStep, replay_pays
 from fa_runner.training.setup.assembly import Assembly
@@ -55,6 +57,7 @@ class Loop:
         self.measures = Measures(settings, parts)
         self.parts, self._runs, self.progress = parts, runs, Progress()
         self._since: float | None = None
+        self._movement = Movement(parts)
         self._skip_frozen_layers()
         self.step = Step(settings, parts)
         self._do_step: Callable[[StepInput], Sums] | None = None
@@ -171,6 +174,9 @@ class Loop:
             "best_epoch": best["epoch"],
             "angles": progress.angles,
             "initial_angles": progress.initial_angles,
+            "chance": chance_of(self.parts.task, self.parts.splits),
+            "moved": self._movement.by_layer() if progress.step else {},
+            "freezes_after": self.parts.rule.freezes_after,
             "seconds_per_epoch": progress.seconds / max(1, progress.epoch),
             "warnings": self.parts.task.warnings(best) + self.measures.warnings,
         }
@@ -258,6 +264,8 @@ class Loop:
         self._log(record)
         if not all(math.isfinite(record[key]) for key in record.keys() & _LOSSES):
             raise FloatingPointError(f"The loss is not finite in epoch {progress.epoch}. Lower lr.")
+        if 0 < progress.epoch <= (self.parts.rule.freezes_after or 0):
+            return  # the output layer has yet to learn, so this epoch does not count
         if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record
             if splits.val:

@@ -63,3 +63,14 @@ def test_stopping_within_an_epoch_changes_nothing(choice):
     (records, state), (expected_records, expected) = trained(overrides, (2, 5)), trained(overrides)
     assert records == expected_records
     assert_same(state, expected, 0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("patience", "epochs"), [("1", 5), ("null", 6)])
+def test_no_epoch_counts_before_the_output_layer_learns(patience, epochs):
+    """At these rates all epochs tie, and the first that counts is the best."""
+    rule = ("mode=SoftHebb", "mode.unsupervised_epochs=3", "mode.rate=0", "lr=1e-30")
+    run = ("model.hidden=[8]", "batch_size=2000", "epochs=6", f"patience={patience}")
+    loop = loop_on(CPU, *rule, *run)
+    while not loop.finished:
+        loop.advance()
+    assert (loop.summary()["best_epoch"], loop.progress.epoch) == (4, epochs)

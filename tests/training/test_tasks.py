@@ -105,8 +105,8 @@ def test_the_model_says_whether_whole_numbers_are_classes(on_arrays, x, model, t
 def test_losses_in_different_units_are_judged_by_r2(on_arrays):
     given = (X, X[:, 0] - 5, "-m", "model.hidden=[]", "lr=0.1", "optimizer=sgd", "mode=BP")
     given += ("loss={_target_:torch.nn.HuberLoss}",)
-    outcome = on_arrays(*given, "+loss.delta=0.001,1")
-    poor, good = sorted(outcome.results, key=lambda result: result["test_r2"])
+    outcome = on_arrays(*given, "+loss.delta=0.001,0.3,1")
+    poor, _, good = sorted(outcome.results, key=lambda result: result["test_r2"])
     assert poor["test_loss"] < good["test_loss"]
     paper = outcome.folder / "paper.md"
     assert f"**{good['test_r2']:.3f}**" in paper.read_text()
