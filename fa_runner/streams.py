@@ -27,10 +27,10 @@ def stream(seed: int, *name: object, device: torch.device | None = None) -> torc
     return torch.Generator(where).manual_seed(derive_seed(seed, *name))
 
 
-def seed_global_streams(seed: int, *name: object) -> None:
+def seed_global_streams(seed: int, *name: object, host_only: bool = False) -> None:
     """For code that takes no generator: weight initialisers, dropout, a user's data set."""
     derived = derive_seed(seed, *name)
-    if torch.accelerator.is_available():
+    if torch.accelerator.is_available() and not host_only:
         torch.manual_seed(derived)
     else:  # that call would format a traceback for each kind of absent device, in every epoch
         torch.default_generator.manual_seed(derived)

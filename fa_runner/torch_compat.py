@@ -135,6 +135,11 @@ def hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live dicts of the hooks before and after `forward`."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Both generations of FSDP mark the modules that they manage."""
     return "_is_fsdp_managed_module" in vars(module)
@@ -155,14 +160,6 @@ def convolve(convolution: Any, inputs: Tensor, weight: Tensor) -> Tensor:
 def padding_of(convolution: Any) -> list[int]:
     """In the form that `F.pad` takes."""
     return convolution._reversed_padding_repeated_twice
-
-
-def make_compiler_notice_hooks() -> None:
-    """By default it reuses a graph for any model of the same class, whatever its hooks."""
-    config = torch._dynamo.config
-    if config.skip_nnmodule_hook_guards:
-        config.skip_nnmodule_hook_guards = False
-        torch.compiler.reset()
 
 
 def keep_compiled_graphs_reusable() -> None:

@@ -85,6 +85,8 @@ class AttachedRule:
             *self._freezer.install(),
             *(self._weight_limits.install() if self._weight_limits else []),
         ]
+        hooked = [m for m in model.modules() if m is not model and calls.has_our_hook(m)]
+        self._handles += calls.show_hooks_to_compiler(hooked or [model])
         self._freeze(True)
         # No one step shows the wiring of a rule that changes with the epoch.
         self._wiring: list[Wire] | None = None

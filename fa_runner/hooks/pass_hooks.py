@@ -30,7 +30,6 @@ class PassHooks:
 
     def install(self) -> list[Any]:
         model = self._context.model
-        torch_compat.make_compiler_notice_hooks()
         return [
             model.register_forward_pre_hook(self._begin_pass, prepend=True, with_kwargs=True),
             model.register_forward_hook(self._end_pass, always_call=True),

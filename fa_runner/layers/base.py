@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fa_runner.layers.calls import alias, first_input
+from fa_runner.layers.calls import alias, first_input, show_hooks_to_compiler
 from fa_runner.layers.weight_origin import FunctionalWeight
 
 
@@ -141,10 +141,11 @@ class Watcher:
         self.anchor = torch.zeros((), requires_grad=True)
         self._on_call = on_call
         self._layers = {layer.module: layer for layer in layers}
-        self._handles = [
+        self._handles: list[Any] = [
             module.register_forward_hook(self._hook, prepend=True, with_kwargs=True)
             for module in self._layers
         ]
+        self._handles += show_hooks_to_compiler(self._layers)
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fa_runner.streams import global_streams_restored
-from fa_runner.torch_compat import buffers, hooks
+from fa_runner.torch_compat import buffers, hook_tables, hooks
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -152,13 +153,22 @@ class WrappedForward:
         self.module = module
         self.own = vars(module).get("forward")
         self.wrappers: list[Wrapper] = []
+        self._pre_hooks, self._hooks = hook_tables(module)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """That of the real `forward`. Hugging Face's Trainer picks a data set's columns by it."""
         return inspect.signature(self._forward())
 
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads it."""
+        return type(self.module).forward.__code__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Reading the lengths makes a compiled graph check them before it is used again.
+        len(self._pre_hooks)
+        len(self._hooks)
         forward = self._forward()
         for wrapper in self.wrappers:
             forward = partial(wrapper, forward)
@@ -188,6 +198,19 @@ class ForwardWrap:
                 wrapped.module.forward = wrapped.own
 
 
+def show_hooks_to_compiler(modules: Iterable[nn.Module]) -> list[ForwardWrap]:
+    """Keeps a compiled graph that lacks these modules' hooks from running in their place.
+
+    By default torch.compile reuses a graph for any module of the same class, whatever hooks it has
+    gained. It does notice a `forward` that is the module's own.
+    """
+    return [ForwardWrap(module, _unchanged) for module in modules if not wrappers_of(module)]
+
+
+def _unchanged(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
 def wrappers_of(module: nn.Module) -> list[Wrapper]:
     return module.forward.wrappers if isinstance(module.forward, WrappedForward) else []
 
@@ -197,5 +220,13 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def has_users_hook(module: nn.Module) -> bool:
-    functions = (getattr(hook, "func", hook) for hook in hooks(module))
-    return any(not str(getattr(f, "__module__", "")).startswith("fa_runner.") for f in functions)
+    return not all(map(_is_our_hook, hooks(module)))
+
+
+def has_our_hook(module: nn.Module) -> bool:
+    return any(map(_is_our_hook, hooks(module)))
+
+
+def _is_our_hook(hook: Callable[..., Any]) -> bool:
+    function = getattr(hook, "func", hook)
+    return str(getattr(function, "__module__", "")).startswith("fa_runner.")

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 def through(call, model, x, y):
     model.zero_grad()
     F.cross_entropy(call(x), y).backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters()}
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
 class Chain(nn.Module):
@@ -35,12 +35,11 @@ class Chain(nn.Module):
 
 @pytest.fixture
 def compiler_at_its_defaults():
-    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
-        torch.compiler.reset()
-        yield
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
+    torch.compiler.reset()
 
 
-@both_families
+@pytest.mark.parametrize("mode", ["FA", "DFA", "shallow"])
 @pytest.mark.parametrize("compiled", ["module", "function"])
 @pytest.mark.usefixtures("compiler_at_its_defaults")
 def test_a_compiled_graph_is_never_stale(mode, compiled):
@@ -56,6 +55,34 @@ def test_a_compiled_graph_is_never_stale(mode, compiled):
     assert_same(through(call, early, x, y), backprop)
     rule = fa_runner.attach(late, mode, example=x)
     assert_same(through(fast(late), late, x, y), gradients(late, rule, x, y))
+
+
+@pytest.mark.usefixtures("compiler_at_its_defaults")
+def test_a_compiled_graph_notices_a_hook_on_a_module_that_had_others():
+    model, (x, y) = Chain(), batch()
+    call = torch.compile(lambda x: model(x), backend="eager")
+    for taps in (["layers.2:input"], ["layers.1"], ["layers.1", "layers.3"], ["layers.2"]):
+        rule = fa_runner.attach(model, "DFA", example=x, taps=taps)
+        assert_same(through(call, model, x, y), gradients(model, rule, x, y))
+        rule.remove()
+
+
+@pytest.mark.parametrize("mode", ["BP", "FA"])
+@pytest.mark.usefixtures("compiler_at_its_defaults")
+def test_a_model_that_has_run_compiled_can_be_measured_and_preconditioned(mode):
+    model, (x, y), found = Chain(), batch(), []
+    twin = copy.deepcopy(model)
+    twin.compile(backend="eager")
+    for net in (model, twin):
+        rule = fa_runner.attach(net, mode, example=x)
+        gradients(net, rule, x, y)
+        angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
+        kfac = fa_runner.KFAC(rule)
+        gradients(net, rule, x, y)
+        kfac.step()
+        deltas = [layer["delta"] for layer in angles.values()]
+        found.append((deltas, [p.grad for p in net.parameters()]))
+    assert_same(*found, 1e-6)
 
 
 def by_hand(model, x):

@@ -202,7 +202,8 @@ class RuleNetwork:
             has_advanced = self._family.cutter.advance_streams()
         # `observe` and blocks restore the random streams, so the next step would draw the same.
         if self._calls_at_taps or not has_advanced:
-            streams.seed_global_streams(streams.position_of_global_stream(), "next step")
+            seed = streams.position_of_global_stream()
+            streams.seed_global_streams(seed, "next step", host_only=self._context.reference.is_cpu)
         if not self._state.probing:
             reached = {p for p, stamp in self._unreached.items() if _stamp(p) != stamp}
             self._context.seen.by_autograd = reached | (self._context.seen.by_autograd or set())
