@@ -12,7 +12,7 @@ from fa_runner.errors import SetupError, require_choice
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import as_type
 from fa_runner.ranks import rank
-from fa_runner.streams import global_streams_restored, stream
+from fa_runner.streams import global_generator, global_streams_restored, stream
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Distribution:
         fan = fan_in if self.fan == "in" else fan_out
         if callable(self.kind):
             with global_streams_restored(matrix.device):
-                torch.manual_seed(generator.initial_seed())
+                global_generator(matrix.device).manual_seed(generator.initial_seed())
                 returned = self.kind(matrix)
             if returned is not None:
                 matrix.copy_(returned)

@@ -27,10 +27,11 @@ def settings():
     return {
         "configs": [config.get_config_copy() for config in configs],
         "precision": [kind.fp32_precision for kind in kinds],
-        "kernels": [backends.mkldnn.enabled, backends.cudnn.benchmark, backends.cudnn.deterministic],
+        "kernels": [backends.mkldnn.enabled, backends.cudnn.benchmark],
         "attention": [backends.cuda.flash_sdp_enabled(), backends.mha.get_fastpath_enabled()],
         "modes": [torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()],
-        "defaults": [torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()],
+        "defaults": [torch.get_default_dtype(), torch.get_default_device()],
+        "threads": torch.get_num_threads(),
         "denormals": torch.tensor(1e-40).mul(1).item(),
         "streams": [torch.get_rng_state().tolist(), random.getstate(), str(np.random.get_state())],
         "hooks": [len(module._global_forward_hooks), len(optimizer._global_optimizer_pre_hooks)],

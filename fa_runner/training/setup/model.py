@@ -26,7 +26,7 @@ def build_model(
     on_gpu: bool = False,
 ) -> nn.Module:
     """`recipe` is what a checkpoint holds of the data. Only `published` brings any weights."""
-    seed_global_streams(settings.seed, "weights")
+    seed_global_streams(settings.seed, "weights", host_only=not on_gpu)
     model = _built(settings, recipe, published)
     may_call_view = not _is_ours(settings) or _is_from_transformers(settings)
     # cuDNN gains from channels-last on tensor cores, which float32 does not use.
