@@ -38,6 +38,7 @@ class Tracker:
         """`history` is what the run logged before it was stopped."""
         if self._options["mode"] == "disabled":
             return
+        self._finish({}, exit_code=255)  # a run that goes back to its checkpoint starts again
         with self._guarded("cannot start, so this run is not logged there"):
             own = own_settings()
             mode = choose_mode(self._options["mode"], own)
