@@ -1,15 +1,17 @@
-"""Trying every job's data, model and rule before the first job starts."""
+"""Trying every job's data, model, rule and first step before the first job starts."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fa_runner.config.instantiate import targets_in
 from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
+from fa_runner.data.splits import Data
 from fa_runner.errors import RefusedLimit, SetupError, first_line
 from fa_runner.jobs.identity import Identity, notes_on, require_own_defaults
 from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
@@ -18,7 +20,10 @@ from fa_runner.ranks import world_size
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data
-from fa_runner.training.step import smallest_batch
+from fa_runner.training.setup.memory import bytes_of
+from fa_runner.training.step import Step, StepInput, smallest_batch
+
+_TRIAL_BYTES = 2**27  # the most that a trial step's activations take, and the weights it updates
 
 
 class Preflight:
@@ -27,6 +32,7 @@ class Preflight:
     def __init__(self, *, run_here: bool) -> None:
         self._run_here = run_here
         self._tried: set[str] = set()
+        self._tries_steps = False
         self._wirings: dict[str, tuple[dict[str, None], list[dict[str, str]]]] = {}
         self.about_data: dict[str, None] = {}
         self.about_options: list[str] = []
@@ -40,6 +46,8 @@ class Preflight:
         """Checks all jobs, and drops those that differ from an earlier one only in idle options."""
         several = len(jobs) > 1 or bool(jobs[0].config["search"]["trials"])
         require_usable(jobs[0].config["wandb"], several=several)
+        # A single job is about to take that step anyway, and under torchrun it needs all ranks.
+        self._tries_steps = (several or jobs[0].config["dry_run"]) and world_size() == 1
         refusals: list[tuple[str, SetupError]] = []
         identified = [self._without_refused_limits(job, refusals) for job in jobs]
         if {"token", "character"} <= {Run(Path(), i.facts).text_unit for _, i in identified}:
@@ -87,27 +95,59 @@ class Preflight:
     def check(self, job: Planned, shown: bool = True) -> Identity:
         """Loads the job's data, builds its model with the rule attached, and gives its identity."""
         config, settings = job.config, checked(job.config)
+        on_cpu = settings.device == "cpu"
         if self._run_here:
             device = choose_device(settings.device)
-            if device.type == "cpu":
+            if on_cpu := device.type == "cpu":
                 speed_up_cpu()
             if settings.cuda_graphs and device.type != "cuda":
                 raise SetupError("cuda_graphs=true needs a CUDA GPU.")
         with _explained(f"dataset={settings.dataset.name}"):
             data = load_data(settings)
         self.about_data |= dict.fromkeys(data.notes)
-        shape = json.dumps({k: v for k, v in config.items() if k not in ("seed", "lr", "epochs")})
+        variants = _variants(config)
         subject = " ".join(f"{g}={config[g]['name']}" for g in ("mode", "dataset", "model"))
         with _explained(subject):
             require_own_defaults(job)
             identity = Identity.of(settings, data)
-            if shape not in self._tried:
+            if not variants <= self._tried:
                 with collected_afterwards():
-                    wires = _wiring(settings, assemble(settings, data, torch.device("cpu")))
-                self._tried.add(shape)
+                    wires = self._build(settings, data, on_cpu)
+                self._tried |= variants
                 if shown:
                     self._wirings.setdefault(repr(wires), ({}, wires))[0][subject] = None
         return identity
+
+    def _build(self, settings: Settings, data: Data, on_cpu: bool) -> list[dict[str, str]]:
+        """Gives the wiring. `on_cpu` says whether the job will run where it is tried."""
+        parts = assemble(settings, data, torch.device("cpu"))
+        try:
+            _require_enough_samples(settings, parts)
+            wires = parts.wiring()
+            if self._tries_steps and settings.epochs:
+                _try_step(settings, parts, on_cpu)
+            return wires
+        finally:
+            parts.rule.remove()
+
+
+def _variants(config: Mapping[str, Any]) -> set[str]:
+    """A job is built unless earlier ones had all of these.
+
+    Our own code and PyTorch's take any seed and any rate. Other code is tried with each.
+    """
+
+    def is_foreign(*groups: str) -> bool:
+        targets = (target for group in groups for target in targets_in(config[group]))
+        return not all(target.startswith(("fa_runner.", "torch.")) for target in targets)
+
+    rest = {key: value for key, value in config.items() if key not in ("seed", "lr")}
+    variants = [rest]
+    if is_foreign("optimizer"):
+        variants.append(rest | {"lr": config["lr"]})
+    if config["init_from"] or is_foreign("model", "mode", "preconditioner"):
+        variants.append(rest | {"seed": config["seed"]})
+    return set(map(json.dumps, variants))
 
 
 @contextmanager
@@ -124,15 +164,28 @@ def _explained(subject: str) -> Iterator[None]:
         ) from error
 
 
-def _wiring(settings: Settings, parts: Assembly) -> list[dict[str, str]]:
+def _require_enough_samples(settings: Settings, parts: Assembly) -> None:
+    least = smallest_batch(parts.model)
+    if min(settings.batch_size, len(parts.splits.train)) < least:
+        normalises = least > world_size()
+        reason = "batch normalisation needs two samples" if normalises else "a sample is needed"
+        raise SetupError(f"batch_size must be at least {least}: {reason} in each process.")
+    if settings.search.trials and not parts.splits.val:
+        raise SetupError("A search chooses on the validation set. Set val_fraction above 0.")
+
+
+def _try_step(settings: Settings, parts: Assembly, on_cpu: bool) -> None:
+    """Some faults of a rule, a loss or an optimizer show only in a step."""
+    samples = min(settings.batch_size, max(2, _TRIAL_BYTES // parts.activations.total))
+    inputs, targets = parts.splits.train.head(samples)
+    parts.bf16 &= on_cpu
     try:
-        least = smallest_batch(parts.model)
-        if min(settings.batch_size, len(parts.splits.train)) < least:
-            normalises = least > world_size()
-            reason = "batch normalisation needs two samples" if normalises else "a sample is needed"
-            raise SetupError(f"batch_size must be at least {least}: {reason} in each process.")
-        if settings.search.trials and not parts.splits.val:
-            raise SetupError("A search chooses on the validation set. Set val_fraction above 0.")
-        return parts.wiring()
-    finally:
-        parts.rule.remove()
+        step = Step(settings, parts)
+        step.gradients(StepInput(inputs, targets, torch.arange(len(targets)), settings.lr, 1.0))
+        if bytes_of(parts.model.parameters()) <= _TRIAL_BYTES:
+            parts.optimizer.step()
+    except FloatingPointError:
+        pass  # to diverge is a result
+    except Exception as error:
+        if on_cpu or isinstance(error, SetupError):  # a user's code may need its GPU
+            raise

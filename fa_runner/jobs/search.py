@@ -1,6 +1,7 @@
 """A fair search: the same budget for each row on the first seed, then its winner on the others."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -40,10 +41,8 @@ class Study:
             seed=0, n_startup_trials=FIRST_ROUND, constant_liar=True
         )
         self._study = optuna.create_study(direction="maximize", sampler=sampler)
-        # Every row starts from the same points, one in each eighth of each interval.
-        for positions in qmc.Sobol(len(intervals), seed=0).random(FIRST_ROUND):
-            pairs = zip(intervals, positions.tolist(), strict=True)
-            self._study.enqueue_trial({interval.key: interval.at(at) for interval, at in pairs})
+        for point in _first_points(intervals):
+            self._study.enqueue_trial({interval.key: value for interval, value in point.items()})
         self._waiting: list[optuna.Trial] = []
 
     def ask(self, count: int) -> list[Point]:
@@ -58,6 +57,14 @@ class Study:
         """None is a trial without a score. It counts as the worst, and the sampler learns so."""
         for trial, merit in zip(self._waiting, merits, strict=True):
             self._study.tell(trial, -math.inf if merit is None else merit)
+
+
+def _first_points(intervals: Sequence[Interval]) -> list[Point]:
+    """Every row starts from the same points, one in each eighth of each interval."""
+    return [
+        {interval: interval.at(at) for interval, at in zip(intervals, positions, strict=True)}
+        for positions in qmc.Sobol(len(intervals), seed=0).random(FIRST_ROUND).tolist()
+    ]
 
 
 def _distribution(interval: Interval) -> BaseDistribution:
@@ -85,7 +92,7 @@ class SearchedRow:
 def plan_rows(
     sweep: Sweep, jobs: Sequence[tuple[Planned, Identity]], preflight: Preflight
 ) -> list[SearchedRow]:
-    """One search for each row of the table. Both ends of each interval are checked as jobs."""
+    """One search for each row of the table. What is known of its trials is checked as jobs."""
     rows, effective = [], set()
     for alike in grouped(jobs, lambda pair: frozenset(pair[1].settings.items())):
         first, identity = alike[0]
@@ -109,7 +116,23 @@ def plan_rows(
         raise SetupError(
             f"The search has more than {limit:,} jobs. Split it, or raise limits.jobs."
         )
+    for row in rows:
+        _check_trials(row, sweep, preflight)
     return rows
+
+
+def _check_trials(row: SearchedRow, sweep: Sweep, preflight: Preflight) -> None:
+    """The first round, and the corners of each two intervals. Later trials depend on scores."""
+    points = _first_points(row.intervals)[: row.record.budget] if row.intervals else []
+    for pair in itertools.combinations(row.intervals, 2):
+        corners = itertools.product(*((interval.low, interval.high) for interval in pair))
+        points += [dict(zip(pair, corner, strict=True)) for corner in corners]
+    for point in points:
+        try:
+            preflight.folder_name(preflight.check(sweep.at(row.seeds[0], point), shown=False))
+        except SetupError as error:
+            values = " ".join(f"{interval.name}={value:g}" for interval, value in point.items())
+            raise SetupError(f"The search can try {values}. {error}") from error
 
 
 def _unsearched(settings: dict[str, Any], keys: list[str]) -> list[tuple[str, Any]]:
