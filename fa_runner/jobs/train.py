@@ -1,5 +1,6 @@
 """Training jobs in this process, singly or as a stack of runs. Every launcher ends up here."""
 
+import gc
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -90,7 +91,7 @@ def train(members: Sequence[OpenJob], display: Display) -> None:
                     _start(member, len(members), stack_id)
         while active := _still_training(members):
             if len(members) == 1 or not _train_stacked(members, active, display):
-                for member in active:
+                for member in _still_training(active):
                     _train_alone(member, display)
                     _still_training([member])
     finally:
@@ -120,7 +121,8 @@ def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
 def _still_training(members: Sequence[OpenJob]) -> list[OpenJob]:
     for member in members:
         if member.is_training and member.loop.finished:
-            member.job.complete(member.loop)
+            with _failing([member]):
+                member.job.complete(member.loop)
             member.is_training = False
         if not member.is_training:
             member.close()
@@ -145,7 +147,7 @@ def _train_alone(member: OpenJob, display: Display) -> None:
 
 
 def _train_stacked(members: Sequence[OpenJob], active: list[OpenJob], display: Display) -> bool:
-    """Trains the runs that are furthest behind, up to the next. False if they cannot be stacked.
+    """Trains the runs that are furthest behind, up to the next. False if they have to train singly.
 
     A stack that was killed as it saved has checkpoints of two steps.
     """
@@ -156,35 +158,82 @@ def _train_stacked(members: Sequence[OpenJob], active: list[OpenJob], display: D
         loops = [m.loop if m in live else _filler(m, first.loop, len(members)) for m in members]
         stack = RunStack(loops)
     except Exception as error:  # if the step itself is at fault, each run will record that
-        cause = error if isinstance(error, Unrecordable) else f"it raises {type(error).__name__}"
-        if first.settings.stack != "auto":
-            display.say_once(f"{len(active)} runs train singly, because {cause}.")
+        _give_up_stack(active, error, "building their stack", display)
         return False
     _forget_warm_up(first.device)
     for member in live:
         member.job.joins_stack(len(members))
+    try:
+        _advance_stack(stack, members, live, min(later, default=None), display)
+    except Exception as error:
+        _give_up_stack(active, error, "their shared step", display)
+    else:
+        return True
+    # The step was cut short, so each run goes back to its checkpoint. One at fault will fail alone.
+    del stack, loops
+    for member in live:
+        _let_go(member)
+    gc.collect()  # the stack may have run out of memory
+    for member in live:
+        if member.is_training:
+            with _failing([member]):
+                _start(member, len(members), stack_id=None)
+    return False
+
+
+def _advance_stack(
+    stack: RunStack,
+    members: Sequence[OpenJob],
+    live: list[OpenJob],
+    until: int | None,
+    display: Display,
+) -> None:
+    """Goes on until that step, or until the `live` ones have ended or need another recording."""
+    first = live[0]
     on_step = display.training(first.settings.epochs, first.loop.batches.total)
     schedule = Schedule(first.settings.checkpoint_seconds)
-    with _failing(live):
-        while live:
-            outcomes, step = stack.advance(), step + 1
-            for member, outcome in zip(members, outcomes, strict=True) if outcomes[0] else ():
-                if member in live and isinstance(outcome, FloatingPointError):
+    while live:
+        outcomes = stack.advance()
+        step = first.loop.progress.step
+        for member, outcome in zip(members, outcomes, strict=True) if any(outcomes) else ():
+            if isinstance(outcome, Exception):
+                _pass_on_slurms_signal(live, outcome)
+                if member in live:
                     _fail(member, outcome)
-                elif member in live and isinstance(outcome, dict):
+            elif outcome and member in live:
+                with _failing([member]):
                     member.job.ended_epoch(member.loop, outcome)
-            is_due = schedule.is_due(step, ends_epoch=bool(outcomes[0]))
-            if is_due or outcomes[0]:
-                with schedule.saving() if is_due else nullcontext():
-                    for member in live:
-                        if member.is_training and (is_due or member.loop.finished):
+        is_due = schedule.is_due(step, ends_epoch=not step % len(first.loop.batches.sizes))
+        if is_due or any(outcomes):
+            with schedule.saving() if is_due else nullcontext():
+                for member in live:
+                    if member.is_training and (is_due or member.loop.finished):
+                        with _failing([member]):
                             member.job.save(member.loop, stack.state_dict(member.loop))
-                live = _still_training(live)
-            on_step(step)
-            if step in later or first.loop.changes_step:
-                break
-        stack.dissolve()
-    return True
+            live = _still_training(live)
+        on_step(step)
+        if step == until or first.loop.changes_step:
+            break
+    stack.dissolve()
+
+
+def _give_up_stack(active: list[OpenJob], error: Exception, where: str, display: Display) -> None:
+    _pass_on_slurms_signal(active, error)
+    cause = str(error)
+    if not isinstance(error, Unrecordable):
+        cause = f"{where} raises {type(error).__name__}: {first_line(error).rstrip('.')}"
+    runs = sum(member.is_training for member in active)
+    mode = active[0].settings.mode.name
+    display.say_once(f"Under mode={mode}, {runs} runs train singly, because {cause}.")
+
+
+def _pass_on_slurms_signal(members: Sequence[OpenJob], error: Exception) -> None:
+    """It comes as an error at any line, and stops the whole stack."""
+    if type(error).__module__.startswith("submitit."):
+        for member in members:
+            if member.is_training:
+                _fail(member, error)  # which records it, and raises it again
+        raise error
 
 
 def _filler(member: OpenJob, like: Loop, runs: int) -> Loop:

@@ -154,6 +154,14 @@ class Loop:
             self._measure_angles()
         return None if progress.step % len(self.batches.sizes) else self._end_epoch(batch.lr)
 
+    def keep_pace(self, step: int) -> None:
+        """In place of `complete`, for a run that has failed and only holds its place in a stack."""
+        self.progress.step = step
+        if not step % len(self.batches.sizes):
+            self.progress.epoch = step // len(self.batches.sizes)
+            self.tally = Tally(self.parts.task)
+            self._pending = None
+
     def wants_angles(self, step: int) -> bool:
         """Once the hidden layers have frozen, the result keeps the last angles that there were."""
         every, last = self.settings.alignment.every, self._last_hidden_step

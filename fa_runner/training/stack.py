@@ -16,7 +16,7 @@ from fa_runner.training.recorded.step import RecordedStep
 from fa_runner.training.step import StepInput
 from fa_runner.training.tasks import Tally
 
-Outcome = Record | FloatingPointError | None
+Outcome = Record | Exception | None
 
 
 class RunStack:
@@ -40,23 +40,27 @@ class RunStack:
         self._tally, self._device = Tally(first.parts.task), first.parts.device
         self._since: float | None = None
         self._starting, self._has_shared = True, False
+        self._failed: set[Loop] = set()
         if self._device.type == "cuda":
             first.rehearse()
 
     def advance(self) -> list[Outcome]:
-        """For each run, what `Loop.advance` would return or raise."""
+        """For each run, what `Loop.advance` would return or raise.
+
+        If the shared step raises, that is no one run's error, and the loops cannot go on.
+        """
         self._since, first = self._since or time.perf_counter(), self.loops[0]
         batches = self._start() if self._starting else [loop.prepare() for loop in self.loops]
         self._tally.add(self._step(batches))
         step, self._has_shared = first.progress.step + 1, False
         if first.wants_angles(step):
             self._give("angles", self._measures.angles(self._step.state))
-        if step % len(first.batches.sizes):
-            return [loop.complete(batch) for loop, batch in zip(self.loops, batches, strict=True)]
-        self._give("scores", self._measures.scores(self._step.state))
-        self._hand_out()
-        self._starting = True
-        return [_end_epoch(loop, batch) for loop, batch in zip(self.loops, batches, strict=True)]
+        if not step % len(first.batches.sizes):
+            self._give("scores", self._measures.scores(self._step.state))
+            self._hand_out()
+            self._starting = True
+        pairs = zip(self.loops, batches, strict=True)
+        return [self._complete(loop, batch, step) for loop, batch in pairs]
 
     def state_dict(self, loop: Loop) -> Record:
         """One run's state. It is copied, because saving a view would save all the runs."""
@@ -74,6 +78,19 @@ class RunStack:
         for loop in self.loops:
             self._restore_stream(loop)
             loop.suspend()
+
+    def _complete(self, loop: Loop, batch: StepInput, step: int) -> Outcome:
+        if loop in self._failed:
+            loop.keep_pace(step)
+            return None
+        if self._starting:  # an epoch has ended, and the rest of its time is the run's own
+            loop.start_clock()
+        try:
+            return loop.complete(batch)
+        except Exception as error:
+            self._failed.add(loop)
+            loop.keep_pace(step)
+            return error
 
     def _give(self, what: str, each: Sequence[Record] | None) -> None:
         for loop, found in zip(self.loops, each or (), strict=False):
@@ -109,11 +126,3 @@ class RunStack:
         for loop, tally in zip(self.loops, self._tally.of_each_run(len(self.loops)), strict=True):
             loop.progress.seconds += share
             loop.tally = tally
-
-
-def _end_epoch(loop: Loop, batch: StepInput) -> Outcome:
-    loop.start_clock()
-    try:
-        return loop.complete(batch)
-    except FloatingPointError as error:
-        return error

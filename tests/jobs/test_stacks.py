@@ -5,12 +5,13 @@ import subprocess
 
 import pytest
 from commands import FA_RUN, QUICK, USER_CONF, read_checkpoint, read_metrics
-from nets import assert_same, in_zoo
+from nets import ALL_MODES, assert_same, in_zoo
 
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.jobs.stacks import stacks_of
 from fa_runner.store.folder import RunFolder
+from fa_runner.training.measures import Measures
 from fa_runner.training.recorded.step import RecordedStep
 
 SWEEP = ("-m", "seed=0,1", "model.hidden=[8]", "model.dropout=0.2", "batch_size=647", "epochs=3")
@@ -20,6 +21,17 @@ def numbers(record):
     return {key: value for key, value in record.items() if value and key != "seconds"}
 
 
+def assert_same_record(actual, expected):
+    """An angle of a thousandth of a degree is all rounding."""
+    assert actual.keys() == expected.keys()
+    for key in actual.keys() - {"seconds"}:
+        rounding = 1e-3 if "angle" in key else 1e-12
+        if expected[key] is None:
+            assert actual[key] is None, key
+        else:
+            assert actual[key] == pytest.approx(expected[key], rel=1e-3, abs=rounding), key
+
+
 def assert_same_runs(actual, expected):
     assert [r["folder"].name for r in actual] == [r["folder"].name for r in expected]
     for first, second in zip(actual, expected, strict=True):
@@ -27,7 +39,7 @@ def assert_same_runs(actual, expected):
         if first["status"] == "finished":
             assert_same(read_checkpoint(first)["model"], read_checkpoint(second)["model"], 1e-4)
             for mine, theirs in zip(read_metrics(first), read_metrics(second), strict=True):
-                assert numbers(mine) == pytest.approx(numbers(theirs), rel=1e-3)
+                assert_same_record(mine, theirs)
 
 
 def test_a_stacked_sweep_has_the_folders_and_results_of_a_plain_one(fa_run):
@@ -92,6 +104,72 @@ def test_runs_that_could_not_be_stacked_after_all_say_that_they_were_not(fa_run)
     outcome = fa_run(*SWEEP, "optimizer._target_=torch.optim.Adamax", "stack=2")
     assert "2 runs train singly" in outcome.out
     assert [result["stacked"] for result in outcome.results] == [1, 1]
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_each_rule_at_its_defaults_is_stacked_and_ends_as_it_does_alone(fa_run, monkeypatch, mode):
+    monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 0)
+    monkeypatch.setattr("fa_runner.training.recorded.measures.LEAST_ANGLES", 0)
+    sweep = ("-m", f"mode={mode}", "seed=0,1", "model.hidden=[16,16]", "subset=400", "epochs=2")
+    stacked = fa_run(*sweep, "threads=1")
+    assert [result["stacked"] for result in stacked.results] == [2, 2], stacked.out
+    assert_same_runs(stacked.results, fa_run(*sweep, "threads=1", "stack=1").results)
+
+
+def fussy(output, targets):
+    if output.abs().max() > 100:
+        raise OverflowError("too large")
+    return 0.0
+
+
+def test_an_error_in_one_runs_metric_leaves_the_others_in_their_stack(fa_run):
+    sweep = (*SWEEP, "optimizer=sgd", "lr=1e4,0.01", f"metric={{_target_:{__name__}.fussy}}")
+    stacked = fa_run(*sweep, "stack=4")
+    ends = {(r["lr"], r["status"], r["error"], r["stacked"]) for r in stacked.results}
+    assert ends == {(1e4, "failed", "OverflowError: too large", 4), (0.01, "finished", None, 4)}
+    assert "singly" not in stacked.out
+    assert_same_runs(stacked.results, fa_run(*sweep, "stack=1").results)
+
+
+def test_an_error_in_the_first_runs_angles_leaves_the_others_to_go_on(fa_run, monkeypatch):
+    sweep = (*SWEEP, "alignment.every=1")
+    angles, calls = Measures.angles, itertools.count()
+    alone = fa_run(*sweep, "stack=1").results
+    monkeypatch.setattr(Measures, "angles", lambda m: 1 / 0 if next(calls) == 2 else angles(m))
+    failed, other = fa_run(*sweep, "stack=2").results
+    assert (failed["error"], other["stacked"]) == ("ZeroDivisionError: division by zero", 2)
+    assert_same_runs([other], alone[1:])
+
+
+@pytest.mark.parametrize("seconds", [0, 999])
+def test_after_an_error_in_the_shared_step_each_run_goes_on_alone(fa_run, monkeypatch, seconds):
+    step, steps = RecordedStep.__call__, itertools.count()
+
+    def failing(*args):
+        sums = step(*args)
+        if next(steps) == 3:
+            raise RuntimeError("out of memory")
+        return sums
+
+    monkeypatch.setattr(RecordedStep, "__call__", failing)
+    outcome = fa_run(*SWEEP, "stack=2", f"checkpoint_seconds={seconds}", "wandb.mode=offline")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "because their shared step raises RuntimeError: out of memory." in outcome.out
+    assert ("resuming after epoch 1" in outcome.out) == (not seconds)
+    assert len(list(outcome.folder.glob("wandb/offline-run-*"))) == 3  # with the table's
+    assert_same_runs(outcome.results, fa_run(*SWEEP, "stack=1").results)
+
+
+def test_an_automatic_stack_that_cannot_be_built_says_why(fa_run, monkeypatch):
+    def failing(*args):
+        raise RuntimeError("no batching rule for aten::odd")
+
+    monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 0)
+    monkeypatch.setattr("fa_runner.training.recorded.step.make_batchable", failing)
+    outcome = fa_run(*SWEEP, "threads=1")
+    assert "building their stack raises RuntimeError: no batching rule for aten::odd" in outcome.out
+    assert [(r["status"], r["stacked"]) for r in outcome.results] == [("finished", 1)] * 2
 
 
 def test_a_search_is_stacked(fa_run):

@@ -23,6 +23,8 @@ SHARED = ("epochs=2", "batch_size=18", "alignment.every=0", "optimizer=sgd")
 MLP = "model.hidden=[8,8]"
 CNN = "model=cnn model.channels=[3,4] model.hidden=[8] model.activation=tanh dataset.crop=1"
 MEMBERS = ((0, 0.02), (1, 0.02), (1, 0.005))  # seed and rate
+# MeZO and NP divide rounding errors by the size of their perturbation.
+OWN = {"MeZO": "mode.epsilon=0.05", "NP": "mode.epsilon=0.05", "CwComp": "dataset.path=three.npz"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,6 +35,7 @@ def pictures(tmp_path_factory):
         np.random.default_rng(1).random((50, 8, 8)),
     )
     np.savez(path, x=x, y=np.arange(50) % 10)
+    np.savez(path.with_name("three.npz"), x=x, y=np.arange(50) % 3)  # CwComp needs a unit a class
     np.savez(path.with_name("amounts.npz"), x=x, y=x[:, 0, :2])
     with contextlib.chdir(path.parent):
         yield
@@ -81,12 +84,10 @@ def stacked(loops):
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={m} {MLP}" for m in ("BP", "FA", "DFA", "local", "noisyDFA", "F3")),
+        *(f"mode={m} {MLP} {OWN.get(m, '')}" for m in ALL_MODES),
         *(f"mode={m} {MLP} model.dropout=0.3" for m in ("DTP", "PEPITA")),
         f"mode=DRTP {CNN}",
-        *in_zoo(*(f"mode={m} {CNN}" for m in ("BP", "FA", "local", "NDFA", "DTP"))),
-        *in_zoo(*(f"mode={m} {MLP}" for m in ("sDFA", "shallow", "uSF", "DKP", "PEPITA"))),
-        *in_zoo(*(f"mode={m} {MLP}" for m in ("brSF", "WM", "SoftHebb"))),
+        *in_zoo(*(f"mode={m} {CNN} {OWN.get(m, '')}" for m in ALL_MODES if m != "DRTP")),
         *in_zoo(*(f"mode={m} {MLP} model.dropout=0.3" for m in ("PC", "EP", "FF"))),
         f"{CNN} optimizer=muon model.norm=none mode=BP",
         f"{MLP} optimizer=adam +optimizer.amsgrad=true",
