@@ -1,10 +1,14 @@
 """The levels of chance against real guessers, and the marks of real runs."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import f1_score
 
+from fa_runner.cli import report
+from fa_runner.store.runs import read_result
 from fa_runner.training.chance import accuracy_level
 
 UNTRAINED = "1e-30"
@@ -72,3 +76,16 @@ def test_the_level_of_a_users_auc_is_that_of_mann_and_whitney(fa_run):
     deviation = np.sqrt((len(test) + 1) / (12 * test.sum() * (1 - test).sum()))
     level = result["chance"]["levels"]["roc_auc_score"]
     assert 0.5 + deviation < level < 0.5 + 3 * deviation
+
+
+def test_a_run_of_format_2_on_our_data_is_marked_as_a_new_one_is(fa_run, monkeypatch):
+    monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
+    outcome = fa_run("model.hidden=[8]", f"lr={UNTRAINED}")
+    new = outcome.result
+    old = {k: v for k, v in new.items() if k not in ("chance", "moved", "freezes_after", "folder")}
+    (new["folder"] / "result.json").write_text(json.dumps(old | {"format": 2}))
+    migrated = read_result(new["folder"])["chance"]
+    for key, value in new["chance"].items():
+        assert migrated[key] == pytest.approx(value, rel=1e-3)
+    assert report.main([str(outcome.folder)]) == 0
+    assert outcome.table[0]["remarks"] == "at chance"

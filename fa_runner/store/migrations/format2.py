@@ -1,17 +1,43 @@
 """From format 2, which version 0.2.0 wrote at commit b74b44a, to format 3."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
 
+# Our data sets' classes, training samples, and the test accuracy that a lucky guess reaches.
+_KNOWN_DATA = {
+    "fa_runner.data.digits": (10, 1294, 15.02),
+    "fa_runner.data.mnist": (10, 54_000, 11.53),
+    "fa_runner.data.fashion_mnist": (10, 54_000, 10.7),
+    "fa_runner.data.cifar10": (10, 45_000, 10.7),
+    "fa_runner.data.cifar100": (100, 45_000, 1.23),
+}
+
 
 def next_result(result: Record, folder: Path) -> Record:
-    new = dict(result)
+    new = result | _for_marks(result)
     version = new.pop("same_as_version", None) or result.get("versions", {}).get("fa-runner")
     # A run that 0.2.0 has corrected comes before the first revision.
     revisions = {"mode": 1, "model": 1, "dataset": 1, "loop": 0 if version == "0.1.0" else 1}
     return new | {"revisions": revisions}
+
+
+def _for_marks(result: Record) -> Record:
+    """What the config tells of chance, and of the epochs before the output layer learns."""
+    config = result["config"]
+    known = {"freezes_after": config.get("mode", {}).get("unsupervised_epochs")}
+    data = _KNOWN_DATA.get(config.get("dataset", {}).get("_target_"))
+    if data is None or (config.get("metric") or {}).get("select"):
+        return known
+    classes, samples, accuracy = data
+    chance = {
+        "levels": {"accuracy": accuracy},
+        "train_loss": math.log(classes) if config.get("loss") in ("auto", "ce") else None,
+        "train_rows": min(samples, config.get("subset") or samples),
+    }
+    return known | {"chance": chance}
 
 
 def next_checkpoint(checkpoint: Record, result: Record) -> Record:
