@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export WANDB_ERROR_REPORTING := false
 
-.PHONY: run install test test-zoo lint smoke bench gpu-check
+.PHONY: run install test test-zoo test-download lint smoke bench gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/fa-run -m experiment=tour
@@ -16,11 +16,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 # The tests' tensors are small, so two processes are faster than two threads.
+PYTEST_ON_TWO := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=2 --dist=worksteal
+
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=2 --dist=worksteal -m 'not zoo'
+	$(PYTEST_ON_TWO) -m 'not zoo and not download'
 
 test-zoo: $(INSTALLED)
-	$(BIN)/pytest -q -m zoo
+	$(PYTEST_ON_TWO) -m 'zoo and not download' --durations=10
+
+test-download: $(INSTALLED)
+	$(BIN)/pytest -q -m download
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ env:
 jobs:
   check:
     runs-on: ubuntu-latest
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -43,6 +44,6 @@ jobs:
         run: python .ci/lowest_versions.py > constraints.txt
       - run: python -m pip install --constraint constraints.txt --editable '.[dev]'
       - run: fa-run -m mode=BP,DFA,DRTP epochs=1 wandb.mode=offline > table.txt
-      - run: pytest -q --numprocesses=2 -m 'not zoo' ${{ matrix.skip }}
+      - run: pytest -q --numprocesses=2 -m 'not zoo and not download' ${{ matrix.skip }}
         env:
           OMP_NUM_THREADS: "1"
