@@ -66,6 +66,7 @@ class Node:
     index: int | None = None  # the entry that it selects along an axis
     layer: Layer | None = None
     width: int = 0  # a layer's output channels
+    dtype: torch.dtype | None = None  # and their type
     port: Port | None = None
     parameter: str | None = None
     is_model_input: bool = False

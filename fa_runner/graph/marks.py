@@ -145,7 +145,8 @@ class Marker(TorchFunctionMode):
         layer.input_shape = tuple(inputs.shape)
         source = inputs if inputs.requires_grad else self._anchor
         width = output.shape[layer.channel_axis] if output.ndim else 1
-        return self._mark(Node("layer", layer=layer, width=width), source, output)
+        node = Node("layer", layer=layer, width=width, dtype=output.dtype)
+        return self._mark(node, source, output)
 
     def _mark_functional(self, parameter: str, module: nn.Module, _: Any, output: Tensor) -> Tensor:
         if self._in_unfused:

@@ -13,12 +13,13 @@ from fa_runner.graph.dataflow import Dataflow
 from fa_runner.graph.dry_run import dry_run
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.families.registry import family_of
+from fa_runner.hooks.float32 import require_float32_layers, require_float32_weights
 from fa_runner.hooks.guards import SHARDED
 from fa_runner.hooks.own_prediction import drop_own_prediction
 from fa_runner.hooks.padding import attention_mask
 from fa_runner.hooks.pass_hooks import has_rule
 from fa_runner.hooks.state import LateChecks
-from fa_runner.layers.calls import tensors_in
+from fa_runner.layers.calls import tensors_in, without_autocast
 from fa_runner.layers.discovery import find_layers
 from fa_runner.planning.assignment import Assignment, Mode, make_rule
 from fa_runner.planning.plan import Plan, make_plan
@@ -66,6 +67,8 @@ def attach(
         rule.check()
     for rule, limit in assignment.refused_limits():
         raise RefusedLimit(rule.name, limit)
+    if exact := assignment.float32_rule:
+        require_float32_weights(exact, model.named_parameters())
 
     # What may use backprop needs no hooks, and keeps PyTorch's own kernels.
     left = {name for name in names if assignment.is_named(name) and assignment[name].transports}
@@ -74,8 +77,17 @@ def attach(
     for unfused in unfused_modules:
         unfused.install()
 
+    def flow_for(inputs: Any) -> Dataflow:
+        if not exact:
+            return dry_run(model, found, inputs, left)
+        with without_autocast(next(model.parameters())):
+            flow = dry_run(model, found, inputs, left)
+        require_float32_layers(exact, flow)
+        return flow
+
     def plan_for(inputs: Any) -> Plan:
-        flow, names = dry_run(model, found, inputs, left), None if taps is None else _names(taps)
+        flow = flow_for(inputs)
+        names = None if taps is None else _names(taps)
         plan = make_plan(
             model, found, flow, assignment, output=output, taps=names, tap_position=tap_position
         )
@@ -84,7 +96,7 @@ def attach(
 
     try:
         plan, example = _plan_with_clear_batch(plan_for, example)
-        _tell_batch_from_time(plan, example, lambda x: dry_run(model, found, x, left))
+        _tell_batch_from_time(plan, example, flow_for)
         is_meant = inner or taps is not None or assignment.default.default_inner
         if not is_meant and (note := inner_note(plan)):
             advice = f"Say inner='{assignment.inner.name}' if that is meant, or name the taps."

@@ -16,6 +16,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.context import Context, Family, PassObserver, Stateful
 from fa_runner.hooks.families.registry import Families
 from fa_runner.hooks.fixed_point import FixedPointBiases
+from fa_runner.hooks.float32 import Float32Guard
 from fa_runner.hooks.freezing import Freezer
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.pass_hooks import PassHooks
@@ -77,12 +78,15 @@ class AttachedRule:
         self.bias_sums = biases.sums if biases else {}  # in int64, from the last backward pass
         self._pass_hooks = PassHooks(self._context, self._families)
         self._freezer = Freezer(self._context)
+        exact = plan.assignment.float32_rule
+        self._float32 = Float32Guard(self._context, exact) if exact else None
         self._handles: list[Any] = [
             *unfused_modules,
             *self._families.install(),
             *(biases.install() if biases else []),
             *self._pass_hooks.install(),
             *self._freezer.install(),
+            *(self._float32.install() if self._float32 else []),
             *(self._weight_limits.install() if self._weight_limits else []),
         ]
         hooked = [m for m in model.modules() if m is not model and calls.has_our_hook(m)]
@@ -272,8 +276,9 @@ class AttachedRule:
         network = self.model if through is None else through
         train = Family.train if plain else type(self._families.main).train
         begin = self._pass_hooks.begin_without_call
+        precision = self._float32.applied() if self._float32 and not plain else nullcontext()
         try:
-            with self._limited_weights(trains=True):
+            with precision, self._limited_weights(trains=True):
                 output, loss = train(self._families.main, calls.caller(network), x, begin)
         finally:
             state.offered = state.standing

@@ -92,6 +92,11 @@ class Assignment:
     def is_backprop(self) -> bool:
         return all(rule.transports for rule in self.rules())
 
+    @property
+    def float32_rule(self) -> Rule | None:
+        """The first that `needs_float32`."""
+        return next((rule for rule in self.rules() if rule.needs_float32), None)
+
     def rules(self) -> list[Rule]:
         return list(dict.fromkeys([self.default, *self._patterns.values()]))
 

@@ -36,6 +36,7 @@ class Rule:
     needs_targets: ClassVar[bool] = False
     needs_labels: ClassVar[bool] = False  # one class for each row, and no other kind of target
     needs_indices: ClassVar[bool] = False
+    needs_float32: ClassVar[bool] = False  # it takes differences that bf16 or TF32 would lose
     reads_loss: ClassVar[bool] = True  # false saves keeping the logits for the backward pass
     default_inner: ClassVar[str | None] = None  # without one it is FA, with a warning
     refuses: ClassVar[frozenset[str]] = frozenset()  # hardware limits that have no meaning for it

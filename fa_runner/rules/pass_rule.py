@@ -145,7 +145,6 @@ class PassRule(TapRule):
     """Define `train`. With `per_layer`, activities and signals belong to layers and not to taps."""
 
     owns_pass = True
-    needs_float32: ClassVar[bool] = False  # its passes differ by less than bf16 or TF32 resolves
     needs_products: ClassVar[bool] = False  # so that `attach` refuses layers that have none
     draws_at_taps: ClassVar[bool] = True  # false saves giving `at_tap` random streams of its own
 

@@ -259,3 +259,66 @@ def test_a_missing_library_is_named(monkeypatch, name, module, library):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ImportError, match=f"the extra `{library.partition('.')[0]}`"):
         getattr(fa_runner, name)
+
+
+def fit_by_hand(model, rule, pair, precision):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+            self.automatic_optimization = False
+
+        def training_step(self, batch):
+            rule.backward(F.cross_entropy, *batch)
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return SGD(self.parameters())
+
+    callbacks = [fa_runner.LightningCallback(rule)]
+    trainer = lightning.Trainer(
+        accelerator="cpu", barebones=True, max_epochs=1, precision=precision, callbacks=callbacks
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader([pair], batch_size=None))
+
+
+def test_lightning_gives_small_differences_float32_or_refuses():
+    model = mlp().float()
+    twin = copy.deepcopy(model)
+    x, y = batch()
+    pair = x.float(), y
+    plain_loop(twin, fa_runner.attach(twin, "MeZO", example=pair[0]), F.cross_entropy, [pair])
+    rule = fa_runner.attach(model, "MeZO", example=pair[0])
+    fit_by_hand(model, rule, pair, "bf16-mixed")
+    assert_same(model.state_dict(), twin.state_dict(), 0)
+    with pytest.raises(fa_runner.SetupError, match="MeZO needs float32"):
+        fit_by_hand(model, rule, pair, "bf16-true")
+
+
+class Exact(fa_runner.rules.DFA):
+    needs_float32 = True
+
+
+def test_hugging_face_gives_small_differences_float32_or_refuses(tmp_path):
+    import transformers
+
+    base, x, labels, _ = hugging_face_case(causal=False)
+    rows = [{k: v[i] for k, v in (x | {"labels": labels}).items()} for i in range(4)]
+
+    def fit(bf16, dtype=torch.float32):
+        model = copy.deepcopy(base).float()
+        rule = fa_runner.attach(model, Exact, example=x, output="classifier")
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=1, bf16=bf16, use_cpu=True, report_to="none", save_strategy="no"
+        )
+        callbacks = [fa_runner.HuggingFaceCallback(rule)]
+        transformers.Trainer(
+            model.to(dtype), arguments, train_dataset=rows, callbacks=callbacks
+        ).train()
+        return model.state_dict()
+
+    assert_same(fit(bf16=True), fit(bf16=False), 0)
+    with pytest.raises(fa_runner.SetupError, match="Exact needs float32"):
+        fit(bf16=False, dtype=torch.bfloat16)

@@ -1,6 +1,5 @@
 """The hooks of a `PassRule`."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import ModuleType
@@ -75,9 +74,7 @@ class WholePassFamily(HeadFamily):
             self.context.logged.clear()
         outer, self._is_training = self._is_training, True
         try:
-            exact = calls.full_precision(self.context.reference)
-            with exact if self.rule.needs_float32 else contextlib.nullcontext():
-                result = self.rule.train(network, inputs, targets)
+            result = self.rule.train(network, inputs, targets)
         finally:
             self._is_training = outer
         if result is None:
