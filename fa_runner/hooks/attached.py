@@ -20,6 +20,8 @@ from fa_runner.hooks.float32 import Float32Guard
 from fa_runner.hooks.freezing import Freezer
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.pass_hooks import PassHooks
+from fa_runner.hooks.preserving import preserving
+from fa_runner.hooks.snapshot import is_users, mentions
 from fa_runner.hooks.state import NOTHING, Given, LossFunction, Phase, Probe
 from fa_runner.hooks.weight_limits import WeightLimits
 from fa_runner.layers import calls
@@ -30,9 +32,10 @@ from fa_runner.planning.wiring import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
 from fa_runner.rules.feedback import Channel
 from fa_runner.store.migrations.format1 import migrated_rule_state
-from fa_runner.torch_compat import next_serial_number, unrecorded
+from fa_runner.torch_compat import next_serial_number
 
 Indices = Tensor | Sequence[int] | None
+_STEPS = "step counter"
 
 
 class AttachedRule:
@@ -63,6 +66,9 @@ class AttachedRule:
         self.name, self.owns_pass, rules = main.name, main.owns_pass, self._families.by_rule
         self.needs_labels, self.freezes_after = main.needs_labels, main.freezes_after
         self.needs_indices = any(rule.needs_indices for rule in rules)
+        self.has_users_rule = any(map(is_users, rules))
+        self.steps = self._context.steps
+        self._may_read_step = any(mentions(rule, "step") for rule in rules)
         self.is_backprop = plan.assignment.is_backprop
         self.limits_weights, self._weight_limits = (
             weight_bits is not None or weight_noise != 0,
@@ -89,6 +95,8 @@ class AttachedRule:
             *(self._float32.install() if self._float32 else []),
             *(self._weight_limits.install() if self._weight_limits else []),
         ]
+        if self.has_users_rule and not main.owns_pass:
+            self._handles += self.steps.install(model.parameters())
         hooked = [m for m in model.modules() if m is not model and calls.has_our_hook(m)]
         self._handles += calls.show_hooks_to_compiler(hooked or [model])
         self._freeze(True)
@@ -218,6 +226,7 @@ class AttachedRule:
         """Tells the hooks that fa-run's loop is in use, and which built-in loss it has, if any."""
         self._context.in_runner, self.loss_scale = True, 1.0
         self._context.losses.reader.declared = loss
+        self.steps.remove()
         if not self._plan.assignment.default.owns_pass:
             self._pass_hooks.unseen_passes.remove()
 
@@ -276,12 +285,14 @@ class AttachedRule:
         network = self.model if through is None else through
         train = Family.train if plain else type(self._families.main).train
         begin = self._pass_hooks.begin_without_call
+        self.steps.open()
         precision = self._float32.applied() if self._float32 and not plain else nullcontext()
         try:
             with precision, self._limited_weights(trains=True):
                 output, loss = train(self._families.main, calls.caller(network), x, begin)
         finally:
             state.offered = state.standing
+        self.steps.close()
         if through is None and not state.probing:
             average_gradients(self.model.parameters())
         return output, loss.detach()
@@ -313,21 +324,21 @@ class AttachedRule:
     @contextmanager
     def probing(self, inputs: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
         """Inside, `backward` puts the gradients of `inputs` into this dict, and changes nothing."""
-        with unrecorded():
-            saved = {key: value.clone() for key, value in self.state_dict().items()}
         state, probe = self._state, Probe(inputs)
-        try:
-            changed = {"probe": probe, "latest": replace(state.latest, called=Counter())}
-            # Restoring the random streams gives every probe the same dropout masks.
-            with (
-                state.having(**vars(state) | changed),
-                torch.enable_grad(),
-                calls.untouched(self.model),
-            ):
-                yield probe.gradients
-        finally:
-            with unrecorded():
-                self.load_state_dict(saved)
+        changed = {"probe": probe, "latest": replace(state.latest, called=Counter())}
+        # Restoring the random streams gives every probe the same dropout masks.
+        with (
+            self.preserved(),
+            state.having(**vars(state) | changed),
+            torch.enable_grad(),
+            calls.untouched(self.model),
+        ):
+            yield probe.gradients
+
+    def preserved(self) -> AbstractContextManager[None]:
+        """Whatever happens inside, the rules are afterwards as they were."""
+        parts = self._stateful(with_stream=True, with_steps=True)
+        return preserving(parts.values(), self._context, self._families)
 
     def remove(self) -> None:
         """Leave the model as it was before `attach`."""
@@ -342,11 +353,12 @@ class AttachedRule:
             rule.synchronize()
 
     def state_dict(self) -> dict[str, Tensor]:
-        parts = self._stateful(self._context.stream.draws > 0).items()
+        with_steps = self._may_read_step or self.steps.reads > 0
+        parts = self._stateful(self._context.stream.draws > 0, with_steps).items()
         return {f"{name}/{k}": v for name, part in parts for k, v in part.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        parts = self._stateful("generator/draws" in state)
+        parts = self._stateful("generator/draws" in state, f"{_STEPS}/taken" in state)
         own = {
             f"{name}/{k}": v for name, part in parts.items() for k, v in part.state_dict().items()
         }
@@ -363,10 +375,11 @@ class AttachedRule:
         rows = (f"  {wire.layer} ({wire.kind}): {wire.signal}" for wire in self.wiring)
         return "\n".join(itertools.chain([f"{self.name} on {type(self.model).__name__}"], rows))
 
-    def _stateful(self, with_stream: bool) -> dict[str, Stateful]:
+    def _stateful(self, with_stream: bool, with_steps: bool = False) -> dict[str, Stateful]:
         stream = {"generator": self._context.stream} if with_stream else {}
         noise = {"weights": self._weight_limits.channel} if self._weight_limits else {}
-        return {**self._families.stateful(), **stream, **noise}
+        steps = {_STEPS: self.steps} if with_steps else {}
+        return {**self._families.stateful(), **stream, **noise, **steps}
 
     def _limited_weights(self, trains: bool) -> AbstractContextManager[None]:
         limits = self._weight_limits

@@ -11,6 +11,7 @@ from fa_runner.hooks import padding
 from fa_runner.hooks.edges import EdgeBlocker
 from fa_runner.hooks.loss.loop_loss import LoopLoss, Losses, at_error
 from fa_runner.hooks.state import NOTHING, Given, LateChecks, Makers, PassState, Phase, Probe
+from fa_runner.hooks.steps import StepCounter
 from fa_runner.layers.base import Layer
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.readout import Readout
@@ -38,6 +39,7 @@ class Context:
         self.logged: dict[str, Tensor] = {}  # by that rule, in the latest step
         self.lr_scales: dict[Tensor, float] = {}  # of its own parameters
         self.seen = SeenSignals()
+        self.steps = StepCounter(self.state)
         self.epoch: int | None = None  # how many are complete, if the loop has said
         self.in_runner = False  # the loop is fa-run's, whose loss sees the logits and nothing else
         self.compiled = False  # some pass has gone through torch.compile

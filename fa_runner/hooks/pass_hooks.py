@@ -56,6 +56,7 @@ class PassHooks:
         if not torch.compiler.is_compiling():
             self._guards.begin_pass()
             self.unseen_passes.follow_copy()
+            self._context.steps.follow_copy()
             state.latest.called.clear()
             self._context.checks.raise_failures()
             self._context.losses.share(None)
@@ -68,6 +69,7 @@ class PassHooks:
         ):
             given = given._replace(mask=mask)
         latest.given, latest.is_training, latest.dropped = given, module.training, ()
+        self._context.steps.open()
         self._families.begin_pass()
         if self._sync and not state.probing:
             self._sync.begin_pass()

@@ -150,7 +150,13 @@ class Batch:
     has_labels: bool
     indices: Tensor | None
     probing: bool  # a measurement, from which the rule must not learn
+    count_steps: Callable[[], int]
     lay_out: Callable[[Tensor], Tensor] | None = None  # from the error's rows to those at hand
+
+    @property
+    def step(self) -> int:
+        """How many real steps were taken before this pass."""
+        return self.count_steps()
 
     @property
     def weights(self) -> float | Tensor:

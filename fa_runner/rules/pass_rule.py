@@ -71,6 +71,10 @@ class Network(Protocol):
     input_shape: tuple[int, ...] | None  # None unless it takes real numbers and has one output row
 
     @property
+    def step(self) -> int:
+        """How many real steps have been taken."""
+
+    @property
     def is_feedforward(self) -> bool:
         """Whether each layer runs once, on vectors or conv maps, and no connection skips it."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from fa_runner.angles import Angles, angle_tensors, in_degrees
 from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data, Split, Splits
+from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 from fa_runner.training.setup.assembly import Assembly, assemble, count_on
@@ -55,9 +56,11 @@ class Measures:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        rule = self.parts.rule
+        runs_users_code = rule.has_own_prediction and rule.has_users_rule
         self.parts.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), rule.preserved() if runs_users_code else nullcontext():
                 yield
         finally:
             self.parts.model.train()
@@ -99,6 +102,47 @@ class Measures:
         if output.isfinite().all():
             value = task.own_metric(output, targets, task.predictions(output))
         return {f"{prefix}/{task.own_metric.metric.name}": value}
+
+
+def require_measurable(parts: Assembly) -> None:
+    """Raises if a measurement moves a user's rule in a way that the hooks cannot undo."""
+    if not parts.rule.has_users_rule:
+        return
+    try:
+        if _repeats(parts):
+            return
+        with parts.rule.paused():
+            if not _repeats(parts):  # so it is the model or the loss that varies
+                return
+    except SetupError:
+        raise
+    except Exception:  # this is the CPU. If the pass itself is at fault, the first step will say so
+        return
+    raise SetupError(
+        f"{parts.rule.name} gives other gradients when a measurement is repeated, so the angles "
+        "and the cost would change its training. Keep its state in its own attributes, and not in "
+        "a global or a file; and draw from generators that are seeded."
+    )
+
+
+def _repeats(parts: Assembly) -> bool:
+    """Whether two measurements on one batch give the same gradients."""
+    train, task = parts.splits.train, parts.task
+    weights: list[Tensor] = [p for p in parts.model.parameters() if p.requires_grad]
+    indices = torch.arange(min(4, len(train)))
+    with global_streams_restored(parts.device):
+        x, y = next(train.batches([indices]))
+
+    def measured() -> dict[Tensor, Tensor]:
+        with parts.rule.probing(weights) as gradients:
+            parts.rule.backward(task.loss, x, y, indices, mask=task.mask(x, y))
+        return {weight: gradient.to_dense() for weight, gradient in gradients.items()}
+
+    first = measured()
+    second = measured()
+    if first.keys() != second.keys():
+        return False
+    return not any((first[w] - second[w]).norm() > 1e-5 * first[w].norm() + 1e-7 for w in first)
 
 
 def cost_of(settings: Settings, data: Data, parts: Assembly) -> dict[str, Any]:

@@ -53,6 +53,10 @@ class RuleNetwork:
         self.input_shape = family.input_shape
 
     @property
+    def step(self) -> int:
+        return self._context.steps.so_far()
+
+    @property
     def is_feedforward(self) -> bool:
         flow = self._context.plan.flow
         nodes = [node for node in flow.nodes if node.layer]

@@ -112,7 +112,8 @@ class TappedFamily(Family):
             if (real := readout.real_rows(targets.shape[:-1], given.mask)) is not None:
                 targets = targets * real[..., None]
         has_labels = given.targets is not None and readout.is_labels(given.targets)
-        return Batch(loss, targets, has_labels, given.indices, self.state.probing)
+        count_steps = self.context.steps.before_this_pass
+        return Batch(loss, targets, has_labels, given.indices, self.state.probing, count_steps)
 
     def _require(self, given: Given) -> None:
         if self.rule.needs_targets and given.targets is None:

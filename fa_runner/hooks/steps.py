@@ -1,0 +1,68 @@
+"""Counting the real training steps, for `batch.step` and `network.step`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_runner.hooks.state import PassState
+
+
+class StepCounter:
+    """A call of the model opens a step, and the first gradient that a weight keeps counts it."""
+
+    def __init__(self, state: PassState) -> None:
+        self.taken = 0
+        self.reads = 0  # how often a rule has asked
+        self._state = state
+        self._is_open = False
+        self._weights: list[Tensor] = []
+        self._handles: list[Any] = []
+        self._hooked_as = -1
+
+    def install(self, weights: Iterable[Tensor]) -> list[Any]:
+        """Needed only to count the steps of a plain loop."""
+        self._weights = list(weights)
+        self._hooked_as = id(self)
+        trained = (weight for weight in self._weights if weight.requires_grad)
+        self._handles = [it.register_post_accumulate_grad_hook(self._at_weight) for it in trained]
+        return [self]
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def follow_copy(self) -> None:
+        """Installs the hooks again in a deep copy of the model, whose tensors have lost them."""
+        if self._handles and self._hooked_as != id(self):
+            self.install(self._weights)
+
+    def open(self) -> None:
+        # A compiled graph repeats this, so it must not read the count.
+        if not (self._state.probing or self._state.paused):
+            self._is_open = True
+
+    def close(self) -> None:
+        if self._is_open and not (self._state.probing or self._state.paused):
+            self._is_open = False
+            self.taken += 1
+
+    def so_far(self) -> int:
+        self.reads += 1
+        return self.taken
+
+    @torch.compiler.disable
+    def before_this_pass(self) -> int:
+        """The same throughout a backward pass, in the middle of which its step is counted."""
+        is_counted = not (self._is_open or self._state.probing)
+        return max(0, self.so_far() - int(is_counted))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"taken": torch.tensor(self.taken)}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.taken = int(state["taken"])
+
+    def _at_weight(self, weight: Tensor) -> None:
+        self.close()
