@@ -150,6 +150,7 @@ class Loop:
     def complete(self, batch: StepInput) -> Record | None:
         progress = self.progress
         progress.step += 1
+        self.parts.rule.steps.taken = progress.step  # a recorded step does not count itself
         if self.wants_angles(progress.step):
             self._measure_angles()
         return None if progress.step % len(self.batches.sizes) else self._end_epoch(batch.lr)
@@ -206,6 +207,7 @@ class Loop:
         for name, part in self.parts.stateful().items():
             part.load_state_dict(state[name])
         self.progress, self._pending, self._do_step = Progress(**state["progress"]), None, None
+        self.parts.rule.steps.taken = self.progress.step
         chosen = self.splits.val and self.progress.best
         self._best = {key: state[key] for key in self._scored() if chosen}
         if ranks := state.get("within_epoch"):

@@ -312,6 +312,7 @@ def record_pass(
         return results
 
     before, channels = _host_state(), parts.rule.channels()
+    reads_of_step = parts.rule.steps.reads
     try:
         # Blocks are checked against the model in their first step, which reads values.
         for is_recorded in (False, True) if parts.rule.owns_pass else (True,):
@@ -333,6 +334,8 @@ def record_pass(
     finally:
         for channel in channels:
             channel.requests = None
+    if parts.rule.steps.reads != reads_of_step:
+        raise Unrecordable("its rule reads the step's number, which a recording would freeze")
     if changed:
         raise Unrecordable("it draws noise in Python")
     graph = PassGraph(module, with_state_as_inputs(module, state), requests, list(inputs))
@@ -347,12 +350,8 @@ def record_pass(
 @contextlib.contextmanager
 def undone(parts: Assembly) -> Iterator[None]:
     """Steps inside leave the weights, the rule and the random streams as they were."""
-    rule_state = parts.rule.state_dict()
-    try:
-        with preserved(state_of(parts)), global_streams_restored(parts.device):
-            yield
-    finally:
-        parts.rule.load_state_dict(rule_state)
+    with parts.rule.preserved(), preserved(state_of(parts)), global_streams_restored(parts.device):
+        yield
 
 
 @contextlib.contextmanager
