@@ -96,6 +96,7 @@ class Dataflow:
     vectors: set[str]  # parameters with at most one axis longer than 1
     interception: Interception  # has to be installed, for the layers that functions apply
     kept: set[Node]  # whose results the model returns, stores, or uses for more than its output
+    thresholded: set[Node]  # whose results meet a threshold, as a spiking neuron's potential does
     may_skip: bool = False  # a pass may leave out layers at random, as under LayerDrop
     has_checkpoints: bool = False  # some layers run again in the backward pass
 

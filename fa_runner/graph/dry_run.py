@@ -189,7 +189,21 @@ def _read_graph(model: nn.Module, marker: Marker, output: Any, lengths: set[int]
         interception=marker.weights.interception,
         has_checkpoints=marker.has_checkpoints,
         kept={nodes[function] for function in kept if function in nodes},
+        thresholded=_nearest_nodes(marker.compared, nodes),
     )
+
+
+def _nearest_nodes(functions: list[Any], nodes: Mapping[Any, Node]) -> set[Node]:
+    """In `potential - threshold > 0` the difference leads to no output, so it has no node."""
+    met: set[Any] = set()
+    pending = list(functions)
+    while pending:
+        function = pending.pop()
+        if function is not None and function not in met:
+            met.add(function)
+            if function not in nodes:
+                pending += [source for source, _ in function.next_functions]
+    return {nodes[function] for function in met if function in nodes}
 
 
 def sequence_lengths(example: Any) -> set[int]:

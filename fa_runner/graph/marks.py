@@ -26,6 +26,8 @@ from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.layers.weight_origin import Frame, common_start
 from fa_runner.torch_compat import checkpoint_in_force, is_view, unseen_by_modes
 
+_COMPARISONS = frozenset({"gt", "ge", "lt", "le", "greater", "greater_equal", "heaviside"})
+
 
 class _Mark(torch.autograd.Function):
     """Gives `value`, but appears in autograd's graph as computed from `source` alone."""
@@ -43,6 +45,7 @@ class Marker(TorchFunctionMode):
         self.marks: dict[Any, Node] = {}
         self.made: list[Any] = []  # autograd's nodes, also those that lead to no output
         self.stored: list[Any] = []  # and those of the tensors that modules hold afterwards
+        self.compared: list[Any] = []  # and those of the tensors that meet a threshold
         self.has_checkpoints = False
         self.called = Counter[Layer]()
         self.weights = WeightSearch(model, left, applied, self._hook_functional)
@@ -82,6 +85,8 @@ class Marker(TorchFunctionMode):
         kwargs, frames = kwargs or {}, self._frames
         if self._in_layer or not frames:
             return func(*args, **kwargs)
+        if function_name(func) in _COMPARISONS:
+            self.compared += [tensor.grad_fn for tensor in calls.tensors_in(args)]
         result = self.weights.intercept(func, args, kwargs, frames)
         if result is not None:
             return result

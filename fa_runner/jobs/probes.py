@@ -195,9 +195,7 @@ class _Network:
                 self._model(inputs)
                 real = inputs != IGNORED if self._padded else None
                 for tap in taps:
-                    visits = seen[tap.name]
-                    activity = torch.stack(visits, 1) if tap.over_time else visits[-1]
-                    self._add(found[tap.name], tap, activity, targets, real)
+                    self._add(found[tap.name], tap, tap.joined(seen[tap.name]), targets, real)
         return found
 
     def _batches(self, split: Split, rows: int) -> Iterator[tuple[Tensor, Tensor]]:

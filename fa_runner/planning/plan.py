@@ -35,6 +35,13 @@ class Plan:
         later = downstream(node for node in self.flow.nodes if node.weighted)
         return set(self.flow.called) - {node.layer for node in later}
 
+    @cached_property
+    def data_layers(self) -> set[Layer]:
+        """The first layers, but for those that read the spikes of an earlier call."""
+        fed = downstream(node for node in self.flow.nodes if node.is_model_input)
+        charging = upstream(self.flow.thresholded, lambda node: node.weighted)
+        return self.first_layers - {node.layer for node in charging - fed if fed}
+
     def tapped_nodes(self) -> dict[Node, Tap]:
         return {node: tap for tap in self.taps for node in self.flow.visits(tap.name)}
 

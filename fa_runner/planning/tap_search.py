@@ -7,6 +7,7 @@ conv → norm → relu → pool → conv, the output of relu. The choice is the 
 written with modules or with functions.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 
@@ -49,7 +50,42 @@ class TapSearch:
 
     def automatic(self, position: str) -> list[Tap]:
         """One tap between each two layers that no skip connection joins."""
-        return list(self._on_trunk(position)) or list(self._at_every_step(position))
+        taps = list(self._on_trunk(position))
+        if not taps or self._flow.thresholded:
+            stepwise = list(self._at_every_step(position))
+            if not taps:
+                taps = stepwise
+            elif any(self._has_fired(self._visits[tap.name]) for tap in stepwise):
+                taps += stepwise
+                taps.sort(key=lambda tap: self._position[self._visits[tap.name][-1]])
+        kept = [tap for tap in taps if not self._is_served_later(tap, taps)]
+        # A whole sequence that has a tap needs none at each of its steps.
+        served = {self._feeders(tap) for tap in kept if not tap.over_time}
+        return [tap for tap in kept if not (tap.over_time and self._feeders(tap) in served)]
+
+    def _feeders(self, tap: Tap) -> frozenset[str]:
+        return frozenset(node.name for node in nearest_weights(self._visits[tap.name][-1]))
+
+    def _has_fired(self, nodes: list[Node]) -> bool:
+        """Whether a threshold lies between these and the layers before them."""
+        thresholded = self._flow.thresholded
+        return bool(thresholded) and not thresholded.isdisjoint(upstream(nodes, _is_weighted))
+
+    def _is_served_later(self, tap: Tap, taps: list[Tap]) -> bool:
+        """Whether its tensor only goes on into a later tap or the output, with no layer between.
+
+        A spiking layer's input current is such a tensor. A recurrent weight lies beside that way,
+        and does not count. A signal that entered here would miss the slope of the spikes.
+        """
+        others = [self._visits[other.name] for other in taps if other is not tap]
+        ends = [*others, [self._end]]
+        later = {n for nodes in ends if tap.over_time or self._has_fired(nodes) for n in nodes}
+        if not later:
+            return False
+        reached = downstream(self._visits[tap.name], lambda node: node.weighted or node in later)
+        calls = sorted(filter(_is_weighted, reached), key=self._position.__getitem__)
+        last_calls = {node.name: node for node in calls}
+        return not reached.isdisjoint(later) and all(map(_is_recurrent, last_calls.values()))
 
     def _on_trunk(self, position: str) -> Iterator[Tap]:
         seen: set[Node] = set()
@@ -136,7 +172,9 @@ class TapSearch:
                 f"Tap '{name}' names no tensor that leads to the output. "
                 + suggestion(name, self._visits)
             )
-        feeders = {frozenset(n.name for n in nearest_weights(visit)) for visit in visits}
+        each = [frozenset(n.name for n in nearest_weights(visit)) for visit in visits]
+        # A recurrent weight may be left out in the first step, where there is no state yet.
+        feeders = set(each[1:] if len(each) > 2 and each[0] < each[1] else each)
         if len(feeders) > 1:
             raise SetupError(
                 f"Tap '{name}' is reached {len(visits)} times in a pass, after different layers. "
@@ -172,7 +210,9 @@ class TapSearch:
         port = visits[0].port
         assert port is not None
         over_time = len(visits) > 1
-        shape = (port.shape[0], len(visits), *port.shape[1:]) if over_time else port.shape
+        flattened = over_time and _is_feature_map(visits[0], port)
+        units = (math.prod(port.shape[1:]),) if flattened else port.shape[1:]
+        shape = (port.shape[0], len(visits), *units) if over_time else port.shape
         if not over_time and (len(shape) < 3 or _is_feature_map(visits[0], port)):
             self._batch_axis(port, [shape[0] == self._leading[0]])
             return Tap(port, shape[1:])
@@ -181,7 +221,8 @@ class TapSearch:
         aligned = any(matches)
         if not aligned:
             matches = [size == self._leading[0] for size in positions[:2]]
-        return Tap(port, shape[-1:], over_time, True, aligned, self._batch_axis(port, matches))
+        batch_axis = self._batch_axis(port, matches)
+        return Tap(port, shape[-1:], over_time, True, aligned, batch_axis, flattened)
 
     def _batch_axis(self, port: Port, matches: list[bool]) -> int:
         if not any(matches):
@@ -195,6 +236,15 @@ class TapSearch:
                 "Give an example whose batch size differs from its length."
             )
         return matches.index(True)
+
+
+def _is_weighted(node: Node) -> bool:
+    return node.weighted
+
+
+def _is_recurrent(call: Node) -> bool:
+    """Whether this call of a layer depends on an earlier one."""
+    return any(node.weighted and node.name == call.name for node in upstream([call]))
 
 
 def _is_feature_map(node: Node, port: Port) -> bool:

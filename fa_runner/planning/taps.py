@@ -19,6 +19,7 @@ class Tap:
     sequence: bool = False  # one B serves every position
     aligned: bool = False  # each position has an error of its own
     batch_axis: int = 0  # the tap's axis that matches the error's first
+    flattened: bool = False  # each step has a conv map, which becomes one row of units
 
     @property
     def name(self) -> str:
@@ -27,6 +28,13 @@ class Tap:
     @property
     def width(self) -> int:
         return math.prod(self.units)
+
+    def joined(self, visits: list[Tensor]) -> Tensor:
+        """The tapped tensor, from all that a pass has brought here."""
+        if not self.over_time:
+            return visits[-1]
+        steps = torch.stack(visits, 1)
+        return steps.flatten(2) if self.flattened else steps
 
     def fold(self, vector: Tensor) -> Tensor:
         """Sums the vector over the output's positions, if the tap does not have them."""
@@ -55,7 +63,10 @@ class Tap:
         return (rows.T @ activity.reshape(len(rows), -1).to(rows.dtype)).view(-1, *self.units)
 
     def check(self, activity: Tensor) -> None:
-        if tuple(activity.shape[-1 if self.sequence else 1 :]) != self.units:
+        units = tuple(activity.shape[-1 if self.sequence else 1 :])
+        if self.flattened:
+            units = (math.prod(activity.shape[1:]),)
+        if units != self.units:
             raise RuntimeError(
                 f"Tap '{self.name}' has the shape {tuple(activity.shape)}, but its feedback was "
                 f"made for {self.units} units. Keep to the input size of the example."

@@ -44,7 +44,7 @@ class Detacher:
 class Cut(Detacher):
     def __init__(self, layer: Layer, context: Context) -> None:
         super().__init__(layer, context)
-        self._reads_data = layer in context.plan.first_layers
+        self._reads_data = layer in context.plan.data_layers
         self._has_no_signal = all(rule.freezes for rule in context.plan.assignment.rules())
 
     def _call(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:

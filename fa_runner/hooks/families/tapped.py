@@ -200,7 +200,7 @@ class TappedFamily(Family):
                 self._stops.require_skipped(tap)
             elif visits := reached[tap.name]:
                 taps.append(tap)
-                tensors.append(torch.stack(visits, 1) if tap.over_time else visits[0])
+                tensors.append(tap.joined(visits))
                 require_mask_fits(
                     tap, tensors[-1], self.state.latest.given.mask, self.context.checks
                 )
