@@ -18,6 +18,7 @@ from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up
 from fa_runner.jobs.tracking import require_usable
 from fa_runner.ranks import world_size
 from fa_runner.store.runs import Run, earlier_result
+from fa_runner.training.measures import require_measurable
 from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.memory import bytes_of
@@ -124,8 +125,10 @@ class Preflight:
         try:
             _require_enough_samples(settings, parts)
             wires = parts.wiring()
+            require_measurable(parts)
             if self._tries_steps and settings.epochs:
-                _try_step(settings, parts, on_cpu)
+                with parts.rule.preserved():  # its class may keep a state, which the runs share
+                    _try_step(settings, parts, on_cpu)
             return wires
         finally:
             parts.rule.remove()
