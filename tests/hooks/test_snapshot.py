@@ -9,6 +9,7 @@ import queue
 import random
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -287,3 +288,36 @@ def own(kind):
 def test_fa_run_trains_a_counting_rule_as_if_nothing_were_measured(fa_run):
     measured = fa_run(*own(CountingPredictions), "alignment.every=3")
     assert_same(measured.weights, fa_run(*own(ByStep), "alignment.every=0").weights, 0)
+
+
+CALLS = []
+
+
+class InGlobal(fa_runner.DirectRule):
+    def source(self, error, batch):
+        return error * appended(CALLS)
+
+
+class InClass(fa_runner.DirectRule):
+    calls: ClassVar = collections.deque()
+
+    def source(self, error, batch):
+        return error * appended(self.calls)
+
+
+class InGenerator(Scheduled):
+    def __init__(self, **options):
+        super().__init__(is_careful=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [(InGlobal, "when a measurement is repeated"), (InGenerator, "advances the iterator")],
+)
+def test_fa_run_refuses_a_state_that_cannot_be_put_back(fa_run, kind, cause):
+    assert cause in fa_run.error(*own(kind))
+
+
+def test_a_dry_run_leaves_a_rules_class_as_it_was(fa_run):
+    assert fa_run(*own(InClass), "dry_run=true").status == 0
+    assert not InClass.calls
