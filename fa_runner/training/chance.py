@@ -29,7 +29,8 @@ def chance_of(task: Task, splits: Splits) -> dict[str, Any]:
     train = _targets(splits.train)
     test = _targets(splits.test)
     levels = _levels(task, train, test)
-    if levels and task.own_metric and task.own_metric.selects:
+    # A perplexity shows any learning, and guesses for all positions would take much memory.
+    if levels and task.own_metric and task.own_metric.selects and not isinstance(task, Positions):
         levels |= _own_level(task, test)
     return {
         "levels": levels,
@@ -131,7 +132,7 @@ def _own_level(task: Task, test: Tensor) -> dict[str, float]:
     generator = stream(0, "chance")
     orders = (torch.randperm(len(test), generator=generator) for _ in range(_SHUFFLES))
     # A metric need not be defined for guesses, and that is no fault of the run.
-    with contextlib.suppress(ArithmeticError, ValueError, RuntimeError), warnings.catch_warnings():
+    with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         shuffled = torch.tensor([merit(answers[order]) for order in orders])
         lucky = float(shuffled.mean() + _LUCK * shuffled.std())

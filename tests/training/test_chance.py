@@ -78,6 +78,18 @@ def test_the_level_of_a_users_auc_is_that_of_mann_and_whitney(fa_run):
     assert 0.5 + deviation < level < 0.5 + 3 * deviation
 
 
+def particular(output, targets):
+    assert output.max() > 0, "these are no logits of my model"
+    return 1.0
+
+
+def test_a_metric_that_refuses_guesses_does_not_fail_the_run(fa_run):
+    result = fa_run(
+        "model.hidden=[8]", f"metric={{_target_:{__name__}.particular,select:max}}"
+    ).result
+    assert list(result["chance"]["levels"]) == ["accuracy"]
+
+
 def test_a_run_of_format_2_on_our_data_is_marked_as_a_new_one_is(fa_run, monkeypatch):
     monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
     outcome = fa_run("model.hidden=[8]", f"lr={UNTRAINED}")
