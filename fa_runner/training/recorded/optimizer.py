@@ -61,11 +61,11 @@ class JointOptimizer:
         self._parameters = [self.tensors[place].split(self._sizes) for place in trained]
         # By joined parameter: each of its runs' optimizer, and that run's own weight.
         self._members: dict[Tensor, list[tuple[torch.optim.Optimizer, Tensor]]] = {}
-        group_of = {p: group for group in self._own[0].param_groups for p in group["params"]}
+        group_of = {p: g for own in self._own for g in own.param_groups for p in g["params"]}
         groups: dict[tuple[int, int], dict[str, Any]] = {}
         for place, parameters in zip(trained, self._parameters, strict=True):
-            group = group_of[states[0][place]]
             for runs, parameter in zip(stretches, parameters, strict=True):
+                group = group_of[states[runs[0]][place]]  # its factor may depend on the rate
                 blank = group | {"params": [], "first_run": runs[0], "stacked": True}
                 groups.setdefault((runs[0], id(group)), blank)["params"].append(parameter)
                 self._members[parameter] = [(self._own[run], states[run][place]) for run in runs]
