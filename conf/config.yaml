@@ -27,6 +27,8 @@ label_smoothing: 0.0
 patience: null
 top_k: null
 lr_scale: null
+# A run has this key only if it is set, as fine_tuning does.
+output_lr: ${by_mode:{}}
 metric: null
 init_from: null
 

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -19,8 +18,6 @@ from fa_runner.config.resolve import OWN_VALUES
 from fa_runner.config.settings import SETTINGS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.store.format import GROUPS, flatten
-
-_CONV_NETS = re.compile(r"(tf_|wide_|se)?(resne[tx]|(reg|dense|efficient|mobile)net)", re.I)
 
 _PATH_KEYS = ("data_dir", "output_dir", "dataset.path", "init_from")
 _NAME_KEYS = (
@@ -88,8 +85,8 @@ def typed_keys(overrides: Sequence[str]) -> set[str]:
 def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     try:
         config = hydra.compose_config("config", overrides, mode)
-        if (choice := _fine_tuning(config)) and not config.hydra.runtime.choices["fine_tuning"]:
-            return hydra.compose_config("config", [f"fine_tuning={choice}", *overrides], mode)
+        if _is_pretrained(config) and not config.hydra.runtime.choices["fine_tuning"]:
+            return hydra.compose_config("config", ["fine_tuning=usual", *overrides], mode)
         return config
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
@@ -122,15 +119,13 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     )
 
 
-def _fine_tuning(config: DictConfig) -> str | None:
+def _is_pretrained(config: DictConfig) -> bool:
     """A defaults list cannot depend on a value, so the defaults for fine-tuning are added here."""
-    target, arch, *wanted = (
+    target, *wanted = (
         OmegaConf.select(config, f"model.{key}", throw_on_resolution_failure=False)
-        for key in ("_target_", "arch", "pretrained", "weights")
+        for key in ("_target_", "pretrained", "weights")
     )
-    if not (str(target).startswith("fa_runner.") and any(wanted)):
-        return None
-    return "conv_net" if _CONV_NETS.match(PurePath(str(arch)).name) else "usual"
+    return str(target).startswith("fa_runner.") and any(wanted)
 
 
 def only_where_it_applies(hydra: Hydra, overrides: list[str], key: str) -> list[str]:

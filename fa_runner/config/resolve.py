@@ -23,6 +23,7 @@ _TRAINING = (
     "preconditioner",
     "clip_norm",
     "lr_scale",
+    "output_lr",
 )
 
 

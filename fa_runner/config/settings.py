@@ -114,6 +114,7 @@ class Settings(Section):
     label_smoothing: Fraction = 0.0
     patience: Count | None = None
     top_k: Count | None = None
+    output_lr: Positive | None = None
     lr_scale: dict[Any, Any] | None = Field(None, examples=["{fc1:0.1}"])
     metric: dict[str, Any] | None = Field(None, examples=["{_target_:my.metric}"])
     init_from: Text | None = None

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from os.path import isfile
 from pathlib import Path
@@ -16,13 +16,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fa_runner.data.images.decode import ImageForm, normalised_pixels, read_image
+from fa_runner.data.images.decode import ImageForm, pixels_of, read_image
+from fa_runner.data.images.processor import Processor
 from fa_runner.data.tables.columns import encode_cells
 from fa_runner.data.tables.numbers import Notation, gaps, read_numbers
 from fa_runner.data.tables.read import Table, column_named, lacks_header, read_table, tidied
 from fa_runner.data.texts import tokens_of
 from fa_runner.data.tokens import Tokenizer, padded
-from fa_runner.data.transforms import Scaling
+from fa_runner.data.transforms import Scaling, has_channels_first
 from fa_runner.errors import SetupError, listing
 
 _PICTURE = (str, PathLike, Image.Image)
@@ -40,14 +41,16 @@ class Encoder:
         if "characters" in self.encoding:
             return self._text([raw] if isinstance(raw, str) else list(raw))
         if "tokenizer" in self.encoding:
-            return self._tokens(raw)
+            return self.scaling(self._tokens(raw))
         if "columns" in self.encoding:
             return self._table(raw)
         raw = [raw] if isinstance(raw, _PICTURE) else raw
         if len(self.input_shape) == 3 and len(raw) and isinstance(raw[0], _PICTURE):
-            return self.scaling(torch.stack([self._picture(one) for one in raw]))
+            return self._pictures(raw)
         values = raw if isinstance(raw, Tensor) else torch.tensor(np.array(raw, order="C"))
-        return values.long() if self.vocabulary else self.scaling(self._as_stored(values))
+        if self.vocabulary:
+            return self.scaling(values.long())
+        return self._array_scaling()(self._as_stored(values))
 
     def _text(self, texts: list[str]) -> Tensor:
         if len({len(text) for text in texts}) != 1 or not texts[0]:
@@ -56,31 +59,40 @@ class Encoder:
         return torch.stack([tokens_of(text, characters, "The text") for text in texts])
 
     def _tokens(self, raw: Any) -> Tensor:
-        tokenizer, name = Tokenizer(self.encoding["tokenizer"]), self.encoding.get("text_column")
+        tokenizer = Tokenizer.from_encoding(self.encoding)
+        name = self.encoding.get("text_column")
         texts = [raw] if isinstance(raw, str) else raw
         if name is None:
-            return padded([tokenizer.running_text(text) for text in texts])
-        is_table = isinstance(raw, PathLike | Mapping | pd.DataFrame)
-        is_table |= isinstance(raw, str) and isfile(raw)  # noqa: PTH113, since Path fails on a long text
+            start = torch.tensor(tokenizer.start, dtype=torch.int64)
+            return padded([torch.cat([start, tokenizer.running_text(text)]) for text in texts])
+        is_file = isinstance(raw, PathLike)
+        is_file |= isinstance(raw, str) and isfile(raw)  # noqa: PTH113, since Path fails on a long text
+        is_table = is_file or isinstance(raw, Mapping | pd.DataFrame)
         if is_table or any(isinstance(row, Mapping) for row in texts):
-            texts = self._columns(raw, [{"name": name, "categories": []}])[name]
-        cells = tidied(pd.Series(list(texts), dtype=object)).tolist()
-        return tokenizer.samples(cells, self.dataset["context"])[0]
+            cells = self._columns(raw, [{"name": name, "categories": []}])[name]
+        else:
+            cells = self._tidied(pd.Series(list(texts), dtype=object))
+        places = {f"line {at}" if is_file else f"text {at + 1}": it for at, it in cells.items()}
+        return tokenizer.samples(places, self.dataset["context"])[0]
+
+    def _tidied(self, cells: pd.Series) -> pd.Series:
+        is_kept = cells.dtype.kind == "f" or self.encoding.get("as_written")
+        return cells if is_kept else tidied(cells)
 
     def _columns(self, raw: Any, columns: list[dict[str, Any]]) -> dict[str, pd.Series]:
         if isinstance(raw, str | PathLike):
             header = None if lacks_header(self.dataset["header"]) else "auto"
             how = header, self.dataset["encoding"], self.dataset.get("sheet")
-            given = _every_row(read_table(str(raw), *how, [columns[0]["name"]]), raw)
+            has_text = bool(self.encoding.get("as_written"))
+            table = read_table(str(raw), *how, [columns[0]["name"]], has_text=has_text)
+            given = _every_row(table, raw)
         else:
             is_one = isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values())
             given = pd.DataFrame([raw] if is_one else raw).rename(columns=str)
             given = given.reset_index(drop=True)
         needed = "The model needs all its columns, with None for a gap"
-        return {
-            column["name"]: _cells(given[column_named(list(given), column["name"], needed)], column)
-            for column in columns
-        }
+        found = {c["name"]: given[column_named(list(given), c["name"], needed)] for c in columns}
+        return {c["name"]: self._tidied(_cells(found[c["name"]], c)) for c in columns}
 
     def _table(self, raw: Any) -> Tensor:
         columns = self.encoding["columns"]
@@ -99,6 +111,24 @@ class Encoder:
             frame[column["name"]] = _as_in_training(frame[column["name"]], column["categories"])
         return torch.from_numpy(encode_cells(frame, columns))
 
+    @property
+    def _processor(self) -> Processor | None:
+        definition = self.encoding.get("processor")
+        return Processor(definition) if definition else None
+
+    def _pictures(self, pictures: Any) -> Tensor:
+        pixels = torch.stack([self._picture(one) for one in pictures])
+        if self._processor:  # which has done all but the whitening
+            return Scaling(torch.ones(1), torch.zeros(1), self.scaling.whitening)(pixels)
+        return self.scaling(pixels)
+
+    def _array_scaling(self) -> Scaling:
+        """A folder's images were prepared as they were read, and arrays still have to be."""
+        if not self._processor or self.scaling.processor:
+            return self.scaling
+        white = 1 if self.encoding.get("deep") else 255
+        return replace(Scaling.through(self._processor, white), whitening=self.scaling.whitening)
+
     def _picture(self, picture: Any) -> Tensor:
         channels, rows, columns = self.input_shape
         form = ImageForm((rows, columns), channels, bool(self.encoding.get("deep")))
@@ -107,8 +137,8 @@ class Encoder:
                 raise SetupError(
                     f"{picture} is not a file. Give an image's path, or a list of them."
                 )
-            return read_image(Path(picture), form)
-        return torch.from_numpy(normalised_pixels(picture, form.size, channels, form.deep))
+            return read_image(Path(picture), form, self._processor)
+        return pixels_of(picture, form, self._processor)
 
     def _as_stored(self, values: Tensor) -> Tensor:
         shape, values = self.input_shape, values.to(self.scaling.factor.dtype)
@@ -116,6 +146,8 @@ class Encoder:
             values = values / 65535
         elif self.dataset.get("_target_") == "fa_runner.data.digits":
             values = values / 16
+        if self._processor and values.ndim in (3, 4):
+            shape = _own_shape(tuple(values.shape[1:]), shape)
         if len(shape) == 3:
             last = (*shape[1:], shape[0])
             first = shape != last or self.dataset.get("layout") == "channels_first"
@@ -131,6 +163,16 @@ class Encoder:
         return values.contiguous()
 
 
+def _own_shape(given: tuple[int, ...], stored: tuple[int, ...]) -> tuple[int, ...]:
+    """With the channels first. A processor takes images of any size."""
+    if len(given) == 2:
+        return (1, *given)
+    is_first = has_channels_first(given)
+    if is_first is None:
+        return stored
+    return given if is_first else (given[2], *given[:2])
+
+
 def _every_row(table: Table, path: str | PathLike[str]) -> pd.DataFrame:
     """Predictions are matched to a file's rows by their order."""
     if len(between := table.skipped[table.skipped < table.rows.index.max()]):
@@ -139,7 +181,7 @@ def _every_row(table: Table, path: str | PathLike[str]) -> pd.DataFrame:
             f"header ({listing(map(str, between))}), so predictions would not line up with it. "
             "Take them out, or pass a DataFrame."
         )
-    return table.rows
+    return table.rows if table.as_written is None else table.as_written
 
 
 def _cells(given: pd.Series, column: Mapping[str, Any]) -> pd.Series:
@@ -153,7 +195,7 @@ def _cells(given: pd.Series, column: Mapping[str, Any]) -> pd.Series:
             return spelled.get(str(cell).lower(), "")
         return "" if pd.isna(cell) else str(cell)
 
-    return tidied(given.map(written).astype(object))
+    return given.map(written).astype(object)
 
 
 def _as_in_training(cells: pd.Series, categories: list[str]) -> pd.Series:

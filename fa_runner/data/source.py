@@ -149,9 +149,15 @@ class Source:
     groups: dict[str, np.ndarray] | None = None  # by split, the name of each sample's group
     steady: Samples | None = None  # `train` without its random transform, if it has one
     is_built_in: bool = False
+    prepared_from: tuple[int, ...] | None = None  # the shape of images that a processor has had
     # From a loader that splits by itself: the digests of the raw data, and of the split.
     digest: bytes | None = None
     split: str | None = None
+
+    def content(self) -> bytes:
+        """What the fingerprint is taken from."""
+        parts = (self.train, self.val, self.test)
+        return self.digest or b"".join(part.digest() if part else b"-" for part in parts)
 
     def training_labels(self) -> Tensor | None:
         """Class numbers or flags, if each sample has its own."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from fa_runner.data import holdout as holdouts
 from fa_runner.data import transforms
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
+from fa_runner.data.images.processor import Processor, white_level
 from fa_runner.data.source import InMemory, Pair, Samples, Source, Streamed, held_bytes, placed
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
@@ -102,9 +103,11 @@ class Data:
         *,
         standardize: bool | Literal["inputs"] = True,
         whiten_patches: int = 0,
-        pixels: Mapping[str, Any] | None = None,
+        image_size: Sequence[int] | None = None,
+        processor: Processor | None = None,
+        pads_first: bool = False,
     ) -> None:
-        """`pixels` has the `size` that images are to have, and perhaps their `mean` and `std`."""
+        """Images go through the `processor`, or else are stretched to any `image_size`."""
         if holdout.group not in (AUTOMATIC, INDEPENDENT) and not (source.groups or source.split):
             raise SetupError("This data has no groups, so dataset.group must be auto or none.")
         self._source = source = _subset(source, holdout)
@@ -121,15 +124,12 @@ class Data:
             seed_global_streams(0, "statistics")
             inputs, targets = next(source.train.read([train[:: max(1, len(train) // sample)]]))
         self.vocabulary, self.encoding = source.vocabulary, dict(source.encoding or {})
-        is_scaled = self.vocabulary or "columns" in self.encoding
+        is_scaled = self.vocabulary or "columns" in self.encoding or source.prepared_from
         self.scaling = transforms.Scaling.fit(inputs, bool(standardize) and not is_scaled)
-        if pixels and inputs.ndim == 4:
-            if "mean" in pixels and standardize:
-                self.scaling = transforms.Scaling.as_published(
-                    inputs, pixels["mean"], pixels["std"]
-                )
-            self.scaling = replace(self.scaling, size=tuple(pixels["size"]))
-            self.encoding["stored_shape"] = (inputs.shape[3], *inputs.shape[1:3])
+        if inputs.ndim == 4 and (processor or image_size):
+            self._fit_to_model(inputs, processor, image_size or ())
+        if pads_first and not source.per_position:
+            self.scaling = replace(self.scaling, pads_first=True)
         if whiten_patches:
             some = self.scaling(inputs[:: math.ceil(inputs.numel() / transforms.SAMPLED_NUMBERS)])
             self.scaling = replace(
@@ -212,8 +212,21 @@ class Data:
     ) -> "Data":
         other = copy.copy(self)
         other.scaling = scaling or self.scaling
+        other.input_shape = other.scaling.shape_from(self.input_shape)
         other.encoding = self.encoding | ({"targets": targets} if targets else {})
         return other
+
+    def _fit_to_model(
+        self, images: Tensor, processor: Processor | None, size: Sequence[int]
+    ) -> None:
+        prepared_from = self._source.prepared_from
+        self.encoding["stored_shape"] = prepared_from or (images.shape[3], *images.shape[1:3])
+        if not processor:
+            self.scaling = replace(self.scaling, size=(size[0], size[1]))
+            return
+        self.encoding["processor"] = processor.definition
+        if not prepared_from:
+            self.scaling = transforms.Scaling.through(processor, white_level(images))
 
     def _parts(self) -> dict[str, Samples]:
         return {s: part for s in WORDS if (part := getattr(self._source, s))}
@@ -333,9 +346,7 @@ def _inputs_of(parts: Mapping[str, Samples]) -> tuple[Tensor, Tensor | None]:
 
 
 def _fingerprint(source: Source) -> str:
-    parts = (source.train, source.val, source.test)
-    content = source.digest or b"".join(part.digest() if part else b"-" for part in parts)
-    return hashlib.sha256(content).hexdigest()[:16]
+    return hashlib.sha256(source.content()).hexdigest()[:16]
 
 
 def _task(targets: Tensor, classes: list[str] | None) -> str:

@@ -20,7 +20,7 @@ from torch.nn import functional as F
 
 from fa_runner.data.holdout import Holdout
 from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_readable, require_room
-from fa_runner.data.tokens import Tokenizer
+from fa_runner.data.tokens import Reader, Tokenizer
 from fa_runner.errors import SetupError, first_line, listing
 
 _BYTES_PER_CHARACTER, _WITH_TOKENIZER = 32, 200
@@ -35,6 +35,7 @@ def text(
     holdout: Holdout = Holdout(),  # noqa: B008
     fitted: Mapping[str, Any] | None = None,
     max_bytes: float = math.inf,
+    reader: Reader = Reader(),  # noqa: B008
 ) -> Source:
     """Training, validation and test are three stretches of the text, in that order.
 
@@ -42,10 +43,14 @@ def text(
     """
     growth = _WITH_TOKENIZER if tokenizer else _BYTES_PER_CHARACTER
     content, notes = read_text(path, encoding, growth, max_bytes)
+    start: tuple[int, ...] = ()
     if tokenizer:
-        own = Tokenizer.of(tokenizer, fitted)
+        own = Tokenizer.of(tokenizer, fitted, reader)
+        start = own.start
+        if context <= len(start):
+            raise SetupError(f"dataset.context={context} leaves no room behind the start token.")
         tokens, names = _subset(own.running_text(content), holdout, context), own.names
-        unit, kept = "tokens", {"tokenizer": own.definition}
+        unit, kept = "tokens", own.for_encoding()
         digest = own.digest_with(tokens.numpy().tobytes())
     else:
         content = _subset(content, holdout, context)
@@ -64,7 +69,7 @@ def text(
     stretches = tokens.split(list(sizes.values()))
     found = ", ".join(f"{split} {size:,}" for split, size in sizes.items())
     return gather(
-        {split: _windows(part, context) for split, part in zip(sizes, stretches, strict=True)},
+        {s: _windows(part, context, start) for s, part in zip(sizes, stretches, strict=True)},
         names,
         path,
         notes=[*notes, f"{unit.capitalize()}, of {len(names):,} kinds: {found}"],
@@ -95,11 +100,17 @@ def tokens_of(content: str, characters: str, where: str) -> Tensor:
     return torch.from_numpy(np.searchsorted(known, codes).astype(np.int64, copy=False))
 
 
-def _windows(tokens: Tensor, context: int) -> InMemory:
-    """Every token but the first is a target once; the last window is padded."""
-    padding = (0, -(len(tokens) - 1) % context)
-    inputs, targets = F.pad(tokens[:-1], padding), F.pad(tokens[1:], padding, value=IGNORED)
-    return InMemory(inputs.view(-1, context), targets.view(-1, context))
+def _windows(tokens: Tensor, context: int, start: tuple[int, ...]) -> InMemory:
+    """Every token but the first is a target once; the last window is padded.
+
+    Each window begins with the `start` tokens, which have no target.
+    """
+    width = context - len(start)
+    padding = (0, -(len(tokens) - 1) % width)
+    inputs = F.pad(tokens[:-1], padding).view(-1, width)
+    targets = F.pad(tokens[1:], padding, value=IGNORED).view(-1, width)
+    front = torch.tensor(start, dtype=torch.int64).expand(len(inputs), -1)
+    return InMemory(torch.cat([front, inputs], 1), F.pad(targets, (len(start), 0), value=IGNORED))
 
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that can decode the file is taken

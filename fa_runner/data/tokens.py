@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.data.source import IGNORED, Source
-from fa_runner.errors import SetupError, first_line
+from fa_runner.errors import SetupError, first_line, listing
 from fa_runner.hub import folder_of, library, quiet_transformers
 
 _FILES = ("tokenizer.json", "vocab*", "merges.txt", "*.model")
@@ -21,25 +22,55 @@ _TEXTS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
+class Reader:
+    """What a model needs of its tokens."""
+
+    most_tokens: int | None = None
+    answers_last: bool = False  # at the last position, so padding has to come first
+    end_token: int | None = None  # it answers at this one, which all texts must have equally often
+    is_pretrained: bool = False
+
+
+@dataclass(frozen=True)
 class Tokenizer:
-    definition: str  # the `tokenizers` library's JSON, which a checkpoint keeps
+    """The `tokenizers` library's JSON, and what transformers and the model add to it."""
+
+    definition: str
+    start: tuple[int, ...] = ()  # the tokens in front of each window of a running text
+    cut_side: str = "right"
+    splits_special: bool = False  # a special token's string in a text is plain text
+    segments: tuple[tuple[int, int], ...] = ()  # each added token whose type is not 0, and its type
+    most_tokens: int | None = None
+    end_token: int | None = None  # a text may hold it only at its end
 
     @classmethod
-    def of(cls, name: str, fitted: Mapping[str, Any] | None) -> "Tokenizer":
+    def of(cls, name: str, fitted: Mapping[str, Any] | None, reader: Reader) -> "Tokenizer":
         """That of an earlier run's encoding, if it has one."""
         if fitted and "tokenizer" in fitted:
-            return cls(fitted["tokenizer"])
-        with quiet_transformers() as transformers:
-            folder = folder_of("dataset.tokenizer", name, [*_FILES, *_SETTINGS])
-            if not any(any(folder.glob(pattern)) for pattern in _FILES):
-                raise SetupError(f"{name} has no tokenizer. Name one with dataset.tokenizer.")
-            try:
-                loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                return cls(loaded.backend_tokenizer.to_str())
-            except Exception as error:
-                cause = first_line(error)
-                cause = "its own code is never run" if "custom code" in cause else cause
-                raise SetupError(f"Cannot load the tokenizer of {name}: {cause}") from error
+            return cls.from_encoding(fitted)
+        loaded = _loaded(name)
+        definition = loaded.backend_tokenizer.to_str()
+        word = min(loaded.get_vocab(), key=lambda it: (not it.isalnum(), len(it), it))
+        marked = loaded(word, return_special_tokens_mask=True)
+        types = zip(marked["input_ids"], marked.get("token_type_ids", ()), strict=False)
+        added = zip(types, marked["special_tokens_mask"], strict=False)
+        return cls(
+            definition,
+            start=_start(marked, loaded.bos_token_id) if reader.is_pretrained else (),
+            cut_side=loaded.truncation_side,
+            splits_special=bool(loaded.split_special_tokens),
+            segments=tuple(pair for pair, is_added in added if is_added and pair[1]),
+            most_tokens=reader.most_tokens,
+            end_token=reader.end_token if reader.end_token in marked["input_ids"] else None,
+        )
+
+    @classmethod
+    def from_encoding(cls, encoding: Mapping[str, Any]) -> "Tokenizer":
+        return cls(encoding["tokenizer"], **encoding["tokenizer_options"])
+
+    def for_encoding(self) -> dict[str, Any]:
+        options = asdict(self)
+        return {"tokenizer": options.pop("definition"), "tokenizer_options": options}
 
     @cached_property
     def names(self) -> list[str]:
@@ -52,22 +83,93 @@ class Tokenizer:
         """With no token added at its ends."""
         own = _parsed(self.definition)
         own.no_truncation()
+        own.encode_special_tokens = self.splits_special
         return torch.tensor(own.encode(text, add_special_tokens=False).ids, dtype=torch.int64)
 
-    def samples(self, texts: Sequence[str], most: int) -> tuple[Tensor, int]:
-        """A padded row for each text, with the tokens that mark its ends; and how many were cut."""
-        own, rows, cut = _parsed(self.definition), list[Tensor](), 0
-        if most <= own.num_special_tokens_to_add(False):
-            raise SetupError(f"dataset.context={most} leaves no room for a text.")
-        own.enable_truncation(most)
+    def length(self, context: int) -> int:
+        """To which a sample is cut."""
+        return min(context, self.most_tokens or context)
+
+    def suited_to(self, texts: Sequence[str], context: int) -> "Tokenizer":
+        """If every text has the end token equally often, it is meant, as between two sentences."""
+        if self.end_token is None:
+            return self
+        rows = self._rows(texts, context, self.splits_special)[0]
+        counts = {row.count(self.end_token) for row in rows}
+        return replace(self, end_token=None) if len(counts) == 1 and max(counts) > 1 else self
+
+    def samples(self, texts: Mapping[str, str], context: int) -> tuple[Tensor, int]:
+        """A padded row for each text, with the tokens that mark its ends; and how many were cut.
+
+        The keys say where each text stands.
+        """
+        rows, cut = self._rows(list(texts.values()), context, self.splits_special)
+        if self.end_token is not None:
+            rows = self._with_one_end(rows, texts, context)
+        return padded([torch.tensor(row, dtype=torch.int64) for row in rows]), cut
+
+    def _rows(
+        self, texts: Sequence[str], context: int, splits_special: bool
+    ) -> tuple[list[list[int]], int]:
+        own = _parsed(self.definition)
+        if self.length(context) <= own.num_special_tokens_to_add(False):
+            raise SetupError(f"dataset.context={context} leaves no room for a text.")
+        own.enable_truncation(self.length(context), direction=self.cut_side)
+        own.encode_special_tokens = splits_special
+        rows = []
+        cut = 0
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             for found in own.encode_batch(list(texts[start : start + _TEXTS_AT_ONCE])):
-                rows.append(torch.tensor(found.ids, dtype=torch.int64))
+                rows.append(found.ids)
                 cut += bool(found.overflowing)
-        return padded(rows), cut
+        return rows, cut
+
+    def _with_one_end(
+        self, rows: list[list[int]], texts: Mapping[str, str], context: int
+    ) -> list[list[int]]:
+        """The end token's string in a text, such as the HTML tag </s>, is taken as plain text."""
+        assert self.end_token is not None
+        name = _parsed(self.definition).id_to_token(self.end_token)
+        rows = [
+            row if row.count(self.end_token) == 1 else self._rows([text], context, True)[0][0]
+            for row, text in zip(rows, texts.values(), strict=True)
+        ]
+        places = zip(texts, rows, strict=True)
+        if wrong := [place for place, row in places if row.count(self.end_token) != 1]:
+            raise SetupError(
+                f"The model takes {name} for the end of a text, and it stands within one "
+                f"({listing(wrong)}). Take it out."
+            )
+        return rows
 
     def digest_with(self, *parts: bytes) -> bytes:
         return hashlib.sha256(repr(self.names).encode() + b"".join(parts)).digest()
+
+
+def _loaded(name: str) -> Any:
+    with quiet_transformers() as transformers:
+        folder = folder_of("dataset.tokenizer", name, [*_FILES, *_SETTINGS])
+        if not any(any(folder.glob(pattern)) for pattern in _FILES):
+            raise SetupError(f"{name} has no tokenizer. Name one with dataset.tokenizer.")
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            cause = first_line(error)
+            cause = "its own code is never run" if "custom code" in cause else cause
+            raise SetupError(f"Cannot load the tokenizer of {name}: {cause}") from error
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise SetupError(
+            f"The tokenizer of {name} is not one of the `tokenizers` library, so a checkpoint "
+            "could not keep it. Name another with dataset.tokenizer."
+        )
+    return loaded
+
+
+def _start(marked: Mapping[str, list[int]], bos: int | None) -> tuple[int, ...]:
+    """What the tokenizer puts in front of a text, unless that only opens a pair of brackets."""
+    is_added = marked["special_tokens_mask"]
+    front = tuple(itertools.compress(marked["input_ids"], itertools.takewhile(bool, is_added)))
+    return front if bos in front or sum(is_added) == len(front) else ()
 
 
 @functools.lru_cache(maxsize=2)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fa_runner.data.images.processor import Processor
+from fa_runner.data.source import IGNORED
 from fa_runner.errors import SetupError
 
 _FAR = 1000  # a mean of so many deviations leaves float32 too few digits, as timestamps do
@@ -59,6 +61,8 @@ class Scaling:
     offset: Tensor
     whitening: Tensor | None = None  # a filter for the scaled images
     size: tuple[int, int] | None = None  # to which they are stretched
+    processor: str | None = None  # the definition of one that gets the scaled images instead
+    pads_first: bool = False  # the padding of tokens is moved in front of them
 
     @classmethod
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> "Scaling":
@@ -75,24 +79,19 @@ class Scaling:
         return cls.of(*moments(sample, constant=1 / unit))
 
     @classmethod
-    def as_published(cls, sample: Tensor, mean: list[float], deviation: list[float]) -> "Scaling":
-        """For weights that were trained with this mean and deviation of pixels from 0 to 1."""
-        if sample.shape[-1] not in (1, len(mean)):
-            raise SetupError(f"The weights are for {len(mean)} channels, not {sample.shape[-1]}.")
-        least, most = map(float, sample.aminmax())
-        # Resizing may have taken floats a little past their range.
-        white = 255 if sample.dtype == torch.uint8 or most > 16 else 1
-        if not (least >= -0.25 * white and most <= 1.25 * white):
-            raise SetupError(
-                f"The weights need pixels from 0 to 1 or to 255, and these go from {least:.3g} to "
-                f"{most:.3g}. If you have scaled them for the model, set dataset.standardize=false."
-            )
-        return cls.of(*(white * torch.tensor(it, dtype=torch.float64) for it in (mean, deviation)))
+    def through(cls, processor: Processor, white: int) -> "Scaling":
+        _, rows, columns = processor.shape
+        factor = torch.tensor([1 / white])
+        return cls(factor, torch.zeros(1), size=(rows, columns), processor=processor.definition)
 
     @classmethod
     def of(cls, mean: Tensor, deviation: Tensor) -> "Scaling":
         dtype = torch.float64 if (mean.abs() > _FAR * deviation).any() else torch.float32
         return cls((1 / deviation).to(dtype), (-mean / deviation).to(dtype))
+
+    def shape_from(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A grey image gets a channel for each factor."""
+        return (max(shape[0], len(self.factor)), *shape[1:]) if self.size else shape
 
     def undone(self, scaled: Tensor) -> Tensor:
         return (scaled - self.offset.to(scaled.device)) / self.factor.to(scaled.device)
@@ -104,9 +103,17 @@ class Scaling:
 
     def __call__(self, stored: Tensor) -> Tensor:
         if stored.dtype in (torch.int32, torch.int64):
-            return stored  # tokens
+            return _padded_first(stored) if self.pads_first else stored  # tokens
         if stored.ndim != 4:
             return _scaled(stored, self.factor, self.offset)
+        if self.processor:
+            scaled = _scaled(stored, self.factor, self.offset).cpu()
+            images = torch.stack(list(map(Processor(self.processor), scaled))).to(stored.device)
+        else:
+            images = self._images(stored)
+        return images if self.whitening is None else whitened(images, self.whitening)
+
+    def _images(self, stored: Tensor) -> Tensor:
         if stored.shape[3] < len(self.factor):  # grey images, for weights that take colour
             stored = stored.expand(-1, -1, -1, len(self.factor))
         # One long row of factors per image row is far faster than broadcasting three channels.
@@ -117,7 +124,11 @@ class Scaling:
         images = _scaled(stored.flatten(2), factor, offset).view(stored.shape).permute(0, 3, 1, 2)
         if self.size and images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode="bicubic", antialias=True)
-        return images if self.whitening is None else whitened(images, self.whitening)
+        return images
+
+
+def _padded_first(tokens: Tensor) -> Tensor:
+    return tokens.gather(-1, (tokens != IGNORED).byte().argsort(dim=-1, stable=True))
 
 
 def _scaled(stored: Tensor, factor: Tensor, offset: Tensor) -> Tensor:

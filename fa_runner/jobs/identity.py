@@ -27,7 +27,7 @@ from fa_runner.rules.base import Rule
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.revisions import revisions_of
 from fa_runner.store.runs import Run, earlier_result
-from fa_runner.training.setup.data import settled
+from fa_runner.training.setup.data import settled, weights_digest
 from fa_runner.training.setup.init_from import StartingPoint
 
 Result = dict[str, Any]
@@ -55,7 +55,7 @@ class Identity:
                 },
                 "revisions": revisions_of(settings.plain, _base_rules(settings)),
                 "code": code,
-                **({"weights": published.digest} if published else {}),
+                **({"weights": weights_digest(published, data)} if published else {}),
                 "no_effect": keys_without_effect(settings.plain, data),
                 "config": settings.plain,
                 **({"origin": _origin(start, settings, code)} if start else {}),

@@ -1,11 +1,11 @@
 """Hooks by which any model takes our batches and gives its logits alone.
 
-A batch of tokens is one tensor, in which padding is negative and comes last. So a mask stays with
+A batch of tokens is one tensor, in which padding is negative. So a mask stays with
 its sample through every split, shuffle and stack, and is taken out only as the model is called.
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,15 +24,37 @@ def take_padding(model: nn.Module) -> None:
             f"The samples are padded, and {type(model).__name__}.forward takes no attention_mask. "
             "Give it that argument, which is true at the real tokens."
         )
-    filler = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
-    model.register_forward_pre_hook(partial(_with_mask, name, filler), with_kwargs=True)
+    config: Any = getattr(model, "config", None)
+    kind = torch.bool
+    if hasattr(config, "get_text_config"):  # one of transformers', whose tokenizers give 0 and 1
+        config = config.get_text_config()
+        kind = torch.int64
+    filler = getattr(config, "pad_token_id", None) or 0
+    model.register_forward_pre_hook(partial(_with_mask, name, filler, kind), with_kwargs=True)
 
 
-def _with_mask(name: str, filler: int, model: nn.Module, args: Any, kwargs: Any) -> Any:
+def _with_mask(
+    name: str, filler: int, kind: torch.dtype, model: nn.Module, args: Any, kwargs: Any
+) -> Any:
     if len(args) != 1 or kwargs:  # a caller who knows the model's own arguments
         return None
     real = args[0] >= 0
-    return (torch.where(real, args[0], filler),), {name: real}
+    return (torch.where(real, args[0], filler),), {name: real.to(kind)}
+
+
+def take_segments(model: nn.Module, segments: Sequence[tuple[int, int]]) -> None:
+    """`segments` are tokens with their types, as XLNet's tokenizer gives one to its class token."""
+    if segments and "token_type_ids" in inspect.signature(model.forward).parameters:
+        model.register_forward_pre_hook(partial(_with_segments, segments), with_kwargs=True)
+
+
+def _with_segments(
+    segments: Sequence[tuple[int, int]], model: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    if len(args) != 1:
+        return None
+    types = sum((args[0] == token) * kind for token, kind in segments)
+    return args, {"token_type_ids": types} | kwargs
 
 
 def take_any_image_size(model: nn.Module) -> None:

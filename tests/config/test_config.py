@@ -149,16 +149,18 @@ def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
 
 
 @pytest.mark.parametrize(
-    ("model", "rate"),
+    ("words", "rates"),
     [
-        ("model=timm model.arch=resnet18.a1_in1k", 1e-4),
-        ("model=hf model.arch=microsoft/resnet-50 mode=shallow", 1e-2),
-        ("model=timm model.arch=resnets/vit_tiny_patch16_224", 5e-5),
+        ("model=timm model.arch=resnet18.a1_in1k", (1e-5, 5e-3)),
+        ("model=hf model.arch=facebook/dinov2-small", (1e-5, 5e-3)),
+        ("model=hf model.arch=microsoft/resnet-50 mode=shallow", (5e-3, None)),
+        ("model=hf model.arch=any dataset=csv dataset.path=t dataset.target=y", (5e-5, 1e-3)),
     ],
 )
-def test_the_rate_for_fine_tuning_suits_the_kind_of_model(configs, model, rate):
-    (config,) = configs(*model.split())
-    assert (config["lr"], config["batch_size"], config["lr_source"]) == (rate, 16, "borrowed")
+def test_the_rates_for_fine_tuning_suit_the_data_whatever_the_models_name(configs, words, rates):
+    (config,) = configs(*words.split())
+    assert (config["lr"], config.get("output_lr")) == rates
+    assert (config["batch_size"], config["lr_source"]) == (16, "borrowed")
 
 
 def test_the_yaml_and_python_defaults_agree(configs):

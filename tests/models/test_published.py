@@ -362,6 +362,7 @@ def test_your_own_data_may_carry_masks_and_your_own_model_give_a_structure(fa_ru
 
 
 @pytest.mark.zoo
+@pytest.mark.download
 def test_distilgpt2_has_its_own_perplexity(fa_run, hub):
     shutil.copy(Path(__file__).parents[2] / "LICENSE", "text.txt")
     arch, data = "distilbert/distilgpt2", ("dataset=text", "dataset.path=text.txt")
@@ -373,6 +374,7 @@ def test_distilgpt2_has_its_own_perplexity(fa_run, hub):
 
 
 @pytest.mark.zoo
+@pytest.mark.download
 def test_distilbert_and_resnet18_keep_their_features(fa_run, reviews, photos, hub):
     arch = "distilbert/distilbert-base-uncased"
     run = fa_run(*reviews, f"model.arch={arch}", *UNTRAINED).result

@@ -21,7 +21,7 @@ from release.released_b74b44a import (
 import fa_runner
 from fa_runner.cli import report
 
-CORRECTED = []
+CORRECTED = ["tuned_encoder", "tuned_vision"]
 OUTPUTS = json.loads((STORED / "outputs.json").read_bytes())
 every_command = pytest.mark.parametrize("name", COMMANDS)
 unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name not in CORRECTED])

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from fa_runner.data.images.processor import Processor
 from fa_runner.errors import SetupError, first_line
 
 # Formats that Pillow may lack a decoder for are listed too: an error is better than a lost class.
@@ -40,17 +41,32 @@ class ImageFiles:
     paths: list[Path]
     labels: list[int]
     form: ImageForm
+    processor: Processor | None = None
+
+    @property
+    def description(self) -> bytes:
+        """Of how the files are read and labelled."""
+        definition = self.processor.definition if self.processor else ""
+        return (repr((self.form, self.labels)) + definition).encode()
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return read_image(self.paths[index], self.form), self.labels[index]
+        return read_image(self.paths[index], self.form, self.processor), self.labels[index]
 
 
-def read_image(path: Path, form: ImageForm) -> torch.Tensor:
+def read_image(path: Path, form: ImageForm, processor: Processor | None = None) -> torch.Tensor:
     with _opened(path) as image:
+        return pixels_of(image, form, processor)
+
+
+def pixels_of(image: Image.Image, form: ImageForm, processor: Processor | None) -> torch.Tensor:
+    """With the channels last. A processor gets the whole image, at its own size."""
+    if not processor:
         return torch.from_numpy(normalised_pixels(image, form.size, form.channels, form.deep))
+    whole = torch.from_numpy(normalised_pixels(image, None, form.channels, form.deep))
+    return processor(whole).permute(1, 2, 0).contiguous()
 
 
 def survey(paths: Sequence[Path]) -> tuple[ImageForm, list[str]]:
@@ -96,7 +112,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)  # as Pillow's
 
 
 def normalised_pixels(
-    image: Image.Image, size: tuple[int, int], channels: int, deep: bool = False
+    image: Image.Image, size: tuple[int, int] | None, channels: int, deep: bool = False
 ) -> np.ndarray:
     """(rows, columns, channels) of bytes or, if `deep`, of floats in which 1 is white.
 
@@ -104,7 +120,7 @@ def normalised_pixels(
     """
     levels = deep_levels(image)
     if levels is not None and deep:
-        return _fitted(levels / np.float32(65535), size, channels)
+        return _fitted(levels / np.float32(65535), size or levels.shape[:2], channels)
     if levels is not None:
         if levels.max() < 2**14 and (levels % 257).any():
             raise ValueError("it has more than 8 bits, unlike the images around it")
@@ -115,6 +131,7 @@ def normalised_pixels(
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
+    size = size or (image.height, image.width)
     if image.size != size[::-1]:
         image = ImageOps.fit(image, (size[1], size[0]))
     pixels = np.array(image).reshape(*size, channels)

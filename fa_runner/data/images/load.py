@@ -16,6 +16,7 @@ from torch import Tensor
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout, row_digests
 from fa_runner.data.images.decode import ImageFiles, survey
 from fa_runner.data.images.find import find_classes, omissions, read_tree
+from fa_runner.data.images.processor import Processor
 from fa_runner.data.source import InMemory, Samples, Source, Streamed, gather, require_room
 from fa_runner.errors import SetupError
 from fa_runner.files import replacing
@@ -32,7 +33,9 @@ def folder(
     splits: Any = None,
     holdout: Holdout = Holdout(),  # noqa: B008
     max_bytes: float = math.inf,
+    processor: Processor | None = None,
 ) -> Source:
+    """With a `processor`, the samples are what it gives."""
     if not Path(path).is_dir():
         raise SetupError(f"dataset.path={path} is not a folder.")
     root, cache_dir = read_tree(Path(path)), Path(data_dir) / "cache"
@@ -53,31 +56,42 @@ def folder(
     form, notes = survey([p for listed in found["train"].values() for p in listed])
     size = (image_size, image_size) if image_size else form.size
     form = dataclasses.replace(form, size=size, channels=channels or form.channels)
-    fits = len(used) * form.bytes <= memory_limit_mb * 2**20
-    if fits:
-        what = f"Holding {path} in memory, which dataset.memory_limit_mb=0 avoids,"
-        require_room(len(used) * form.bytes, max_bytes, what)
 
-    parts: dict[str, Samples] = {}
-    for split, targets in labels.items():
-        files = ImageFiles(paths[split], targets.tolist(), form)
+    def parts(through: Processor | None) -> dict[str, Samples]:
+        needed = len(used) * (4 * math.prod(through.shape) if through else form.bytes)
+        fits = needed <= memory_limit_mb * 2**20
         if fits:
-            parts[split] = InMemory(decoded(files, cache_dir), targets)
-        else:
-            digests = file_digests(files, cache_dir)
-            identity = hashlib.sha256(
-                repr((form, files.labels)).encode() + digests.numpy().tobytes()
-            )
-            parts[split] = Streamed(
-                files, identity.digest(), workers, targets, row_digests(digests)
-            )
-    described = f"{len(used):,} images of {size[0]}×{size[1]}×{form.channels}"
+            what = f"Holding {path} in memory, which dataset.memory_limit_mb=0 avoids,"
+            require_room(needed, max_bytes, what)
+        files = {s: ImageFiles(paths[s], labels[s].tolist(), form, through) for s in labels}
+        if fits:
+            return {s: InMemory(decoded(files[s], cache_dir), labels[s]) for s in labels}
+        return {s: _streamed(files[s], labels[s], cache_dir, workers) for s in labels}
+
+    depth, *sides = processor.shape if processor else (form.channels, *size)
+    described = f"{len(used):,} images of {sides[0]}×{sides[1]}×{depth}"
     notes = [described, *notes, *omissions(root, every)]
     groups = None
     if holdout.group not in (AUTOMATIC, INDEPENDENT):
         groups = {s: _groups(listed, root.path, str(holdout.group)) for s, listed in paths.items()}
-    encoding = {"deep": form.deep}
-    return gather(parts, classes, str(root.path), notes=notes, encoding=encoding, groups=groups)
+    # The data is the same under every processor, so that their models share a table.
+    digest = gather(parts(None), classes, path).content() if processor else None
+    return gather(
+        parts(processor),
+        classes,
+        str(root.path),
+        notes=notes,
+        encoding={"deep": form.deep},
+        groups=groups,
+        digest=digest,
+        prepared_from=(form.channels, *size) if processor else None,
+    )
+
+
+def _streamed(files: ImageFiles, targets: Tensor, cache_dir: Path, workers: int) -> Streamed:
+    digests = file_digests(files, cache_dir)
+    identity = hashlib.sha256(files.description + digests.numpy().tobytes())
+    return Streamed(files, identity.digest(), workers, targets, row_digests(digests))
 
 
 def _groups(paths: list[Path], root: Path, pattern: str) -> np.ndarray:
@@ -116,7 +130,7 @@ def file_digests(files: ImageFiles, cache_dir: Path) -> Tensor:
 
 
 def _state(files: ImageFiles) -> str:
-    digest = hashlib.sha256(repr((files.form, files.labels)).encode())
+    digest = hashlib.sha256(files.description)
     for path in files.paths:
         with _reading(path):
             status = path.stat()

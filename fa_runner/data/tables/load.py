@@ -16,7 +16,7 @@ from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_roo
 from fa_runner.data.tables import columns as table_columns
 from fa_runner.data.tables.numbers import Notation, Numbers, gaps, read_numbers, refuse_codes
 from fa_runner.data.tables.read import column_named, read_table
-from fa_runner.data.tokens import Tokenizer
+from fa_runner.data.tokens import Reader, Tokenizer
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import stream
 
@@ -46,10 +46,12 @@ def csv(
     holdout: Holdout = Holdout(),  # noqa: B008
     fitted: Mapping[str, Any] | None = None,
     max_bytes: float = math.inf,
+    reader: Reader = Reader(),  # noqa: B008
 ) -> Source:
     """`fitted` is the encoding of an earlier run, which then serves in place of a new one."""
     mark = _decimal_mark(decimal, thousands)
-    table = read_table(path, header, encoding, sheet, _listed(target), max_bytes)
+    as_written = text_column is not None and (fitted or {}).get("as_written", True)
+    table = read_table(path, header, encoding, sheet, _listed(target), max_bytes, as_written)
     rows, notes, missing = table.rows, table.notes, None if missing is None else _listed(missing)
     wanted, dropped, kept = _named_columns(list(rows), target, drop, keep)
     coded = _category_columns(list(rows), categories, wanted + dropped)
@@ -111,14 +113,21 @@ def csv(
     details: dict[str, Any] = {}
     kept_encoding: dict[str, Any]
     if texts and tokenizer:
-        own = Tokenizer.of(tokenizer, fitted)
         require_room(24 * len(features) * context, max_bytes, path)
-        inputs, cut = own.samples(features[texts[0]].tolist(), context)
+        cells = features if table.as_written is None else table.as_written.loc[features.index]
+        by_line = {f"line {line}": text for line, text in cells[texts[0]].items()}
+        own = Tokenizer.of(tokenizer, fitted, reader).suited_to(list(by_line.values()), context)
+        inputs, cut = own.samples(by_line, context)
         places, split, about_split = _split(inputs, None, by_class, groups, holdout)
         described = [f"Text: {texts[0]}, in up to {inputs.shape[1]} tokens"]
-        described += [f"{cut:,} texts are cut off at dataset.context={context}."] * bool(cut)
+        if cut and own.length(context) < context:
+            described.append(
+                f"{cut:,} texts are cut to the {own.most_tokens} that the model reads."
+            )
+        elif cut:
+            described.append(f"{cut:,} texts are cut off at dataset.context={context}.")
         described += table_columns.describe_features(features, [], left_out, ())
-        kept_encoding = {"tokenizer": own.definition, "text_column": texts[0]}
+        kept_encoding = own.for_encoding() | {"text_column": texts[0], "as_written": as_written}
         details = {"vocabulary": len(own.names), "padded": bool((inputs == IGNORED).any())}
         digest = own.digest_with(digest, inputs.numpy().tobytes())
     else:

@@ -31,6 +31,7 @@ class Table(NamedTuple):
     notes: list[str]  # on the lines that are no rows
     decimal: str | None  # the usual mark in such a file
     skipped: pd.Index  # the lines below the header that have text or separators, and are no rows
+    as_written: pd.DataFrame | None  # the rows before they were tidied, if they were asked for
 
 
 def read_table(
@@ -40,8 +41,11 @@ def read_table(
     sheet: str | int | None,
     targets: list[str | int],
     max_bytes: float = math.inf,
+    has_text: bool = False,
 ) -> Table:
-    cells, notes, decimal = read_grid(path, encoding, sheet, max_bytes)
+    """`has_text` asks for `as_written`."""
+    cells, notes, decimal = read_grid(path, encoding, sheet, max_bytes, has_text)
+    untidy = cells if has_text else None
     cells = cells.apply(tidied)
     filled = (cells.notna() & (cells != "")).sum(axis=1)
     written = cells.index[(filled > 0) | (cells.notna().sum(axis=1) > 1)]
@@ -74,7 +78,9 @@ def read_table(
     if twice := [name for name, count in Counter(rows.columns).items() if count > 1]:
         raise SetupError(f"{path} has two columns named '{twice[0]}'. Rename one. {_SET_HEADER}")
     skipped = written[written > (line or 0)].difference(rows.index)
-    return Table(rows.fillna(""), notes, decimal, skipped)
+    if untidy is not None:
+        untidy = untidy.loc[rows.index, kept].set_axis(rows.columns, axis=1).fillna("")
+    return Table(rows.fillna(""), notes, decimal, skipped, untidy)
 
 
 def column_named(names: list[str], wanted: str | int, option: str) -> str:
@@ -176,7 +182,9 @@ class Grid(NamedTuple):
     decimal: str | None  # the usual mark in such a file
 
 
-def read_grid(path: str, encoding: str, sheet: str | int | None, max_bytes: float) -> Grid:
+def read_grid(
+    path: str, encoding: str, sheet: str | int | None, max_bytes: float, has_text: bool
+) -> Grid:
     suffix = Path(path).suffix.lower()
     require_readable(path, 1, max_bytes)
     if suffix in _OTHER_FORMATS:
@@ -185,7 +193,7 @@ def read_grid(path: str, encoding: str, sheet: str | int | None, max_bytes: floa
             "Save it as CSV, .xlsx or Parquet."
         )
     if suffix not in (".xlsx", ".xlsm", ".parquet", ".pq"):
-        return _from_text(*read_text(path, encoding, _GROWTH, max_bytes), path)
+        return _from_text(*read_text(path, encoding, _GROWTH, max_bytes), path, has_text)
     try:
         is_excel = suffix.startswith(".xl")
         values = _sheet(path, sheet, max_bytes) if is_excel else _parquet(path, max_bytes)
@@ -246,7 +254,7 @@ def _as_text(values: pd.DataFrame) -> pd.DataFrame:
     return values.astype(str).astype(object).mask(values.isna(), "")
 
 
-def _from_text(text: str, notes: list[str], path: str) -> Grid:
+def _from_text(text: str, notes: list[str], path: str, has_text: bool) -> Grid:
     lines = list(itertools.islice(filter(str.strip, io.StringIO(text)), _SAMPLED_LINES))
     options: dict[str, Any] = {
         "header": None,
@@ -267,7 +275,10 @@ def _from_text(text: str, notes: list[str], path: str) -> Grid:
             return Grid(_rejoined(pieces, to_the_right), notes, None)
         if separator == " ":
             text = "\n".join(line.replace("\t", " ").strip() for line in text.split("\n"))
-        options |= {"names": range(width), "skipinitialspace": True, "engine": "python"}
+        # A space in front of a text is part of it, unless every line has one behind a separator.
+        is_spaced = separator == " " or all(f"{separator} " in line for line in lines)
+        options["skipinitialspace"] = is_spaced or not has_text
+        options |= {"names": range(width), "engine": "python"}
         cells = pd.read_csv(io.StringIO(text), sep=separator, **options)
     except (pd.errors.ParserError, csv.Error) as error:
         raise too_many_cells(path, first_line(error)) from None

@@ -41,4 +41,19 @@ def _for_marks(result: Record) -> Record:
 
 
 def next_checkpoint(checkpoint: Record, result: Record) -> Record:
-    return checkpoint
+    return checkpoint | _published_inputs(checkpoint)
+
+
+def _published_inputs(checkpoint: Record) -> Record:
+    """No library prepared images, texts were tidied, and a tokenizer had no options."""
+    encoding = dict(checkpoint["encoding"])
+    if "tokenizer" in encoding:
+        encoding["tokenizer_options"] = {"segments": ()}
+    if "text_column" in encoding:
+        encoding["as_written"] = False
+    blueprint = checkpoint["blueprint"]
+    config = (blueprint or {}).get("config", {})
+    if config.get("pad_token_id") is None and isinstance(config.get("eos_token_id"), list):
+        blueprint = blueprint | {"config": config | {"pad_token_id": 0}}
+    scaling = {"input_processor": None, "input_pads_first": False}
+    return {"encoding": encoding, "blueprint": blueprint, **scaling}

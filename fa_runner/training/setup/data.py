@@ -8,13 +8,16 @@ from typing import Any
 from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings, checked
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
+from fa_runner.data.images.processor import Processor
 from fa_runner.data.source import Source
 from fa_runner.data.splits import Data
-from fa_runner.data.tokens import with_vocabulary
+from fa_runner.data.tokens import Reader, with_vocabulary
 from fa_runner.data.torch_data import from_torch
 from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
 from fa_runner.models.published import Published, look_up
+from fa_runner.models.published.from_transformers import token_needs
+from fa_runner.models.published.heads import rows_by_name
 from fa_runner.streams import seed_global_streams
 from fa_runner.training.setup.init_from import StartingPoint
 from fa_runner.training.setup.memory import host_limit
@@ -47,7 +50,7 @@ def _loaded(
 ) -> Data:
     general = ("flip", "crop", "standardize", "test_fraction", "whiten_patches", "group")
     spec = {key: value for key, value in settings.plain["dataset"].items() if key not in general}
-    from_model = _brought_by(published, spec) if published else {}
+    from_model = _brought_by(published, spec, settings, start) if published else {}
     # BCE, and a squashed output, need the targets in their own range.
     squashed = settings.plain["model"].get("output_activation", "identity") != "identity"
     standardize = settings.dataset.standardize
@@ -62,7 +65,7 @@ def _loaded(
     }
     arguments = json.dumps([spec, context, from_model])
     data = _load(arguments, settings.data_dir, settings.dataset.whiten_patches)
-    most = published.blueprint.get("positions") if published and data.vocabulary else None
+    most = from_model.get("reader", {}).get("most_tokens") if data.vocabulary else None
     if most and data.input_shape[0] > most:
         raise SetupError(
             f"The model reads at most {most} tokens, and the samples have {data.input_shape[0]}. "
@@ -71,13 +74,53 @@ def _loaded(
     return data
 
 
-def _brought_by(published: Published, spec: dict[str, Any]) -> dict[str, Any]:
-    """Puts the model's tokenizer into the data's `spec`, and gives its vocabulary and pixels."""
-    blueprint, side = published.blueprint, spec.pop("image_size", None)
-    if "tokenizer" in spec and blueprint.get("vocabulary"):
-        spec["tokenizer"] = spec["tokenizer"] or published.tokenizer
-    pixels = blueprint.get("pixels", {}) | ({"size": [side, side]} if side else {})
-    return {"pixels": pixels, "vocabulary": blueprint.get("vocabulary")}
+def _brought_by(
+    published: Published, spec: dict[str, Any], settings: Settings, start: StartingPoint | None
+) -> dict[str, Any]:
+    """Puts the model's tokenizer into the data's `spec`, and gives what else the model needs."""
+    blueprint = published.blueprint
+    brought = _for_images(blueprint, spec.pop("image_size", None), settings, start)
+    if blueprint.get("vocabulary"):
+        if "tokenizer" in spec:
+            spec["tokenizer"] = spec["tokenizer"] or published.tokenizer
+        brought["vocabulary"] = blueprint["vocabulary"]
+        needs = token_needs(published, settings.plain["model"])
+        brought["reader"] = needs | {"is_pretrained": bool(published.weights)}
+    return brought
+
+
+def _for_images(
+    blueprint: dict[str, Any], side: int | None, settings: Settings, start: StartingPoint | None
+) -> dict[str, Any]:
+    """A processor's definition, or else the size to stretch to. An earlier run's are kept."""
+    described = blueprint.get("processor")
+    size = None
+    if start:
+        described = json.loads(start.checkpoint["encoding"].get("processor", "null"))
+        size = start.checkpoint["input_size"]
+    if described and settings.dataset.standardize:
+        return {"processor": Processor.of(described, side).definition}
+    if described:
+        size = Processor.of(described, None).shape[1:]
+    return {"image_size": (side, side) if side else size}
+
+
+def weights_digest(published: Published, data: Data) -> str:
+    """Of the weights that a run starts from, and of what they are given besides the data."""
+    adaptations: dict[str, Any] = {}
+    options = data.encoding.get("tokenizer_options", {})
+    if options.get("start") and data.is_running_text:
+        adaptations["start"] = options["start"]
+    if options.get("segments"):
+        adaptations["segments"] = options["segments"]
+    known = published.blueprint.get("vocabulary")
+    if published.weights and known and (data.vocabulary or 0) > known:
+        adaptations["tokens"] = data.vocabulary
+    rows = rows_by_name(published.classes, data.classes)
+    as_stored = list(range(data.outputs)) if len(published.classes) == data.outputs else None
+    if rows != as_stored:
+        adaptations["output_rows"] = rows
+    return published.digest(**adaptations)
 
 
 def settled(settings: Settings, data: Data) -> Settings:
@@ -118,7 +161,11 @@ def _model_reads(settings: Settings) -> list[str]:
 @functools.lru_cache(maxsize=3)
 def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
     spec, context, from_model = json.loads(arguments)
-    pixels, context["model_vocabulary"] = from_model.get("pixels"), from_model.get("vocabulary")
+    image_size = from_model.get("image_size")
+    processor = Processor(from_model["processor"]) if "processor" in from_model else None
+    reader = Reader(**from_model.get("reader", {}))
+    context |= {"processor": processor, "reader": reader}
+    context["model_vocabulary"] = from_model.get("vocabulary")
     context["holdout"] = holdout = Holdout(**context["holdout"])
     seed_global_streams(0, "dataset")
     reading = {key: spec[key] for key in _READING if key in spec}
@@ -128,7 +175,8 @@ def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
         ours = instantiate.accepted(loader, **context) if target.startswith("fa_runner.") else {}
         if clashing := sorted(ours.keys() & spec.keys()):
             raise SetupError(f"This data set has no option dataset.{clashing[0]}.")
-        size = {"image_size": pixels["size"][0]} if pixels else {}
+        sides = processor.shape[1:] if processor and "processor" not in ours else image_size
+        size = {"image_size": sides[0]} if sides else {}
         taken = instantiate.accepted(loader, data_dir=data_dir, **reading, **size)
         built = instantiate.call("dataset", loader, **(taken | built | ours))
         if isinstance(built, Source) and (unused := [key for key in reading if key not in taken]):
@@ -138,5 +186,12 @@ def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
         built = from_torch(built, title, holdout, model_reads=context["model_reads"], **reading)
     if built.vocabulary and context["model_vocabulary"]:
         built = with_vocabulary(built, max(built.vocabulary, context["model_vocabulary"]))
-    scaling = {"standardize": context["standardize"], "whiten_patches": whiten_patches}
-    return Data(built, holdout, pixels=pixels, **scaling)
+    return Data(
+        built,
+        holdout,
+        standardize=context["standardize"],
+        whiten_patches=whiten_patches,
+        image_size=image_size,
+        processor=processor,
+        pads_first=reader.answers_last,
+    )

@@ -1,7 +1,7 @@
 """Starting from an earlier run's weights, with the data scaled and split as they were for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fa_runner.data.splits import WORDS, Data
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.models.published import heads
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.store.format import flatten
 
@@ -40,6 +41,8 @@ class StartingPoint:
         """With that run's scales, and with none of its training samples held out; and notes."""
         old, notes = self.checkpoint, []
         scaling = Scaling.from_checkpoint(old) if self._has_inputs_of(data) else None
+        if "processor" in data.encoding:  # it is that run's, and suits images however stored
+            scaling = replace(data.scaling, whitening=old["input_whitening"])
         then, now = (encoding.get("targets", []) for encoding in (old["encoding"], data.encoding))
         pairs = [(a["name"], b["name"]) for a, b in zip(then, now, strict=False)]
         renamed = any(a and b and a.casefold() != b.casefold() for a, b in pairs)
@@ -102,7 +105,9 @@ class StartingPoint:
         alike = (
             old["stored_as"] in (None, data.stored_as) and old["input_size"] == data.scaling.size
         )
-        return alike and len(old["input_factor"]) == len(data.scaling.factor)
+        channels = len(data.scaling.factor)
+        is_made_colour = channels == 1 and old["input_shape"][0] == 3 and bool(data.scaling.size)
+        return alike and (len(old["input_factor"]) == channels or is_made_colour)
 
     def load_into(self, model: nn.Module, settings: Settings, data: Data) -> list[str]:
         """Returns notes for the user."""
@@ -110,7 +115,7 @@ class StartingPoint:
         self._require_same_settings(settings, data)
         weights, notes = old["best_model"], []
         other_outputs = (old["classes"], old["outputs"]) != (data.classes, data.outputs)
-        rescaled = not self._has_inputs_of(data)
+        rescaled = not (self._has_inputs_of(data) or "processor" in data.encoding)
         if settings.epochs == 0 and (other_outputs or rescaled):
             raise SetupError(
                 "epochs=0 needs inputs stored as those of init_from were, and the same outputs: "
@@ -131,7 +136,9 @@ class StartingPoint:
                 f"dataset={old['config']['dataset']['name']}; here it is {data.input_shape}."
             )
         model.load_state_dict({**weights, **{key: fresh[key] for key in resized}})
-        if resized:
+        if old["blueprint"] and data.outputs != data.vocabulary:
+            notes += self._fit_output(model, data, is_resized=bool(resized))
+        elif resized:
             notes.append(f"The outputs are new, so {listing(resized)} start afresh.")
         elif other_outputs:
             notes.append("The classes are new, and start from the weights of the old ones.")
@@ -140,6 +147,18 @@ class StartingPoint:
         if settings.epochs == 0:
             notes.append("Nothing is trained, so the rule, rate and optimizer are that run's.")
         return ["Starting from epoch {epoch} of a run under {mode}.".format(**self.origin), *notes]
+
+    def _fit_output(self, model: nn.Module, data: Data, is_resized: bool) -> list[str]:
+        """A published model's output layer keeps its classes by their names here too."""
+        old = self.checkpoint
+        if old["classes"] == data.classes and not is_resized:
+            heads.mark_output(model, is_new=False)
+            return []
+        if rows := heads.rows_by_name(old["classes"] or (), data.classes):
+            heads.copy_output(model, old["best_model"], rows)
+            return ["The output layer keeps its rows for these classes."]
+        heads.reset_output(model)
+        return ["The outputs are new, so the output layer starts afresh."]
 
     @property
     def origin(self) -> dict[str, Any]:

@@ -15,8 +15,11 @@ from fa_runner.errors import SetupError, suggestion
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.models import calling
 from fa_runner.models.published import Published
+from fa_runner.models.published.heads import has_new_output
 from fa_runner.store.format import flatten
 from fa_runner.streams import seed_global_streams
+
+_LARGEST_OUTPUT_FACTOR = 1e4  # so that an lr near 0 still holds the whole model
 
 
 def build_model(
@@ -72,6 +75,7 @@ def _built(settings: Settings, recipe: Mapping[str, Any], published: Published |
         )
     if recipe.get("blueprint"):
         told["published"] = published or Published.of_checkpoint(recipe)
+        told["classes"] = recipe["classes"]
     model = instantiate.call("model", build, **(told | instantiate.options_of(spec)))
     if not isinstance(model, nn.Module):
         raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
@@ -80,6 +84,8 @@ def _built(settings: Settings, recipe: Mapping[str, Any], published: Published |
         calling.take_padding(model)
     if _is_from_transformers(settings):
         calling.take_any_image_size(model)
+        if "tokenizer" in recipe["encoding"]:
+            calling.take_segments(model, recipe["encoding"]["tokenizer_options"]["segments"])
     return model
 
 
@@ -131,7 +137,7 @@ def build_optimizer(
             {"params": [p for p in trained if (p in hidden) == it], "orthogonalize": it}
             for it in (True, False)
         ]
-    if factors := _factors(flatten(settings.lr_scale or {}), rule) | rule.lr_scales:
+    if factors := _factors(settings, rule) | rule.lr_scales:
         groups = [
             group | {"params": members, "lr_scale": factor}
             for group in groups
@@ -158,14 +164,19 @@ def lay_out_state_as_weights(optimizer: torch.optim.Optimizer) -> None:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _factors(scales: Mapping[str, float], rule: AttachedRule) -> dict[Tensor, float]:
+def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
     """Of the patterns that match, the longest wins, as in `mode.layers`."""
     named = dict(rule.model.named_parameters(remove_duplicate=False))
+    output = [name for name in named if name.rpartition(".")[0] in rule.output_layers]
     factors: dict[Tensor, float] = {}
+    if settings.output_lr and has_new_output(rule.model):
+        factor = min(settings.output_lr / settings.lr, _LARGEST_OUTPUT_FACTOR)
+        factors = {named[name]: factor for name in output}
+    scales = flatten(settings.lr_scale or {})
     for pattern in sorted(scales, key=len):
         matching = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if pattern == "output" and not matching:
-            matching = [n for n in named if n.rpartition(".")[0] in rule.output_layers]
+            matching = output
         if not matching:
             known = dict.fromkeys(name.rpartition(".")[0] or name for name in named)
             raise SetupError(
