@@ -5,5 +5,6 @@ kernel: 3
 activation: relu
 norm: batch
 dropout: 0.0
+init: default
 zero_init: false
 freeze_conv: false

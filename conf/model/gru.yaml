@@ -1,3 +1,4 @@
 _target_: fa_runner.models.gru
 width: 128
 depth: 1
+init: default

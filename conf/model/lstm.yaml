@@ -2,3 +2,4 @@ _target_: fa_runner.models.lstm
 width: 128
 depth: 1
 peepholes: false
+init: default

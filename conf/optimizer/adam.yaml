@@ -4,5 +4,5 @@ optimizer:
   betas: [0.9, 0.999]
   eps: 1e-8
   # Kolen-Pollack's W and B converge only through decay.
-  weight_decay: ${by_mode:{KP:3e-4, default:0.0}}
+  weight_decay: ${by_mode:{KP:3e-4, DKP:1e-4, default:0.0}}
 lr: 1e-3

@@ -6,5 +6,5 @@ optimizer:
   betas: [0.9, 0.999]
   eps: 1e-8
   # Kolen-Pollack's W and B converge only through decay.
-  weight_decay: ${by_mode:{KP:1.0, default:0.01}}
+  weight_decay: ${by_mode:{KP:1.0, DKP:0.3, default:0.01}}
 lr: 3e-3

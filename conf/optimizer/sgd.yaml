@@ -3,5 +3,5 @@ optimizer:
   _target_: torch.optim.SGD
   momentum: 0.9
   # Kolen-Pollack's W and B converge only through decay.
-  weight_decay: ${by_mode:{KP:3e-3, default:0.0}}
+  weight_decay: ${by_mode:{KP:3e-3, DKP:1e-3, default:0.0}}
 lr: 0.01

@@ -140,7 +140,13 @@ def plain_config(
     pin_init_from(config)
     checked(config)
     _settle_mlp_size(config["model"], overrides)
+    _settle_transformers_norm(config["model"])
     return config
+
+
+def _settle_transformers_norm(model: dict[str, Any]) -> None:
+    if model.get("_target_") == "fa_runner.models.transformer" and model.get("norm") == "auto":
+        model["norm"] = "post" if model.get("depth", 2) <= 2 else "pre"
 
 
 def _settle_mlp_size(model: dict[str, Any], overrides: Sequence[str]) -> None:

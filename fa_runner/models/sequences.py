@@ -1,6 +1,7 @@
 """A causal transformer, and recurrent networks whose gates are plain linear layers."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -155,6 +156,11 @@ class LSTMCell(nn.Module):
             read = read + self.peepholes[2] * cell
         return read.sigmoid() * cell.tanh(), cell
 
+    def candidate(self) -> tuple[Tensor, list[Tensor]]:
+        """The candidate's weights on the input, and its biases."""
+        rows = slice(2 * self.width, 3 * self.width)
+        return self.gates.weight[rows, : -self.width], [self.gates.bias[rows]]
+
 
 class GRUCell(nn.Module):
     """The equations of `nn.GRUCell`."""
@@ -174,6 +180,20 @@ class GRUCell(nn.Module):
         candidate = (candidate + reset * own_candidate).tanh()
         return (candidate + keep * (hidden - candidate),)
 
+    def candidate(self) -> tuple[Tensor, list[Tensor]]:
+        rows = slice(2 * self.width, None)
+        biases = [self.from_input.bias[rows], self.from_state.bias[rows]]
+        return self.from_input.weight[rows], biases
+
+
+@torch.no_grad()
+def _keep_the_signals_size(cell: LSTMCell | GRUCell) -> None:
+    """The gates start half open, so the candidate has to be about twice the size of its input."""
+    weight, biases = cell.candidate()
+    weight.copy_(torch.randn_like(weight) * 2 / weight.shape[1] ** 0.5)
+    for bias in biases:
+        bias.zero_()
+
 
 class Unrolled(nn.Module):
     """From (batch, steps, features) to the hidden state at every step."""
@@ -192,25 +212,31 @@ class Unrolled(nn.Module):
 
 
 class Recurrent(nn.Module):
-    """`kind` names the stack of layers, each of which `layer` builds from its input's width."""
+    """`kind` names the stack of layers. `cell` builds one's cell from its input's width."""
 
     def __init__(
         self,
         kind: str,
-        layer: Callable[[int], nn.Module],
+        cell: Callable[[int], LSTMCell | GRUCell],
         input_shape: Shape,
         outputs: int,
         vocabulary: int | None,
         per_position: bool,
         width: int,
         depth: int,
+        init: str,
     ) -> None:
         super().__init__()
+        require_choice("model.init", init, ("default", "pytorch"))
         _, features = steps_and_features(input_shape, vocabulary, f"model={kind}")
         self.kind, self.per_position = kind, per_position
         self.embed = nn.Embedding(vocabulary, width) if vocabulary else None
         widths = [width if vocabulary else features] + [width] * (depth - 1)
-        self.add_module(kind, nn.Sequential(*map(layer, widths)))
+        cells = [cell(inputs) for inputs in widths]
+        if init == "default" and depth > 2:  # under PyTorch's draw, the signal dies on its way up
+            for each in cells:
+                _keep_the_signals_size(each)
+        self.add_module(kind, nn.Sequential(*map(Unrolled, cells)))
         self.fc = nn.Linear(width, outputs)
 
     def forward(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -228,13 +254,11 @@ def lstm(
     width: int = 128,
     depth: int = 1,
     peepholes: bool = False,
+    init: str = "default",
 ) -> nn.Module:
     """Reads tokens, an image row by row, or a sequence of the shape (steps, features)."""
-
-    def layer(inputs: int) -> nn.Module:
-        return Unrolled(LSTMCell(inputs, width, peepholes))
-
-    return Recurrent("lstm", layer, input_shape, outputs, vocabulary, per_position, width, depth)
+    cell = partial(LSTMCell, width=width, peepholes=peepholes)
+    return Recurrent("lstm", cell, input_shape, outputs, vocabulary, per_position, width, depth, init)
 
 
 def gru(
@@ -245,10 +269,8 @@ def gru(
     per_position: bool = False,
     width: int = 128,
     depth: int = 1,
+    init: str = "default",
 ) -> nn.Module:
     """Reads what `lstm` reads."""
-
-    def layer(inputs: int) -> nn.Module:
-        return Unrolled(GRUCell(inputs, width))
-
-    return Recurrent("gru", layer, input_shape, outputs, vocabulary, per_position, width, depth)
+    cell = partial(GRUCell, width=width)
+    return Recurrent("gru", cell, input_shape, outputs, vocabulary, per_position, width, depth, init)

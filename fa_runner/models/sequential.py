@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, require_choice
+from fa_runner.models.initialisation import initialise
 
 Shape = tuple[int, ...]
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -35,13 +36,15 @@ class ChainBuilder:
         dropout: float,
         norm: str = "none",
         *,
+        init: str,
         bias: bool = True,
         input_dropout: bool = True,
     ) -> None:
         require_choice("model.activation", activation, ACTIVATIONS)
         require_choice("model.norm", norm, ("none", "batch", "layer"))
         self.shape, self.chain = shape, Chain()
-        self._activation, self._dropout, self._norm = ACTIVATIONS[activation], dropout, norm
+        self._activation, self._dropout, self._norm = activation, dropout, norm
+        self._init = init
         self._bias, self._input_dropout = bias, input_dropout
         self._depth = 0
 
@@ -65,7 +68,7 @@ class ChainBuilder:
     def activate(self, *, norm: bool = True) -> None:
         if norm:
             self.normalize()
-        self._add("act", self._activation())
+        self._add("act", ACTIVATIONS[self._activation]())
 
     def hidden(self, widths: Sequence[int]) -> None:
         for width in widths:
@@ -76,9 +79,12 @@ class ChainBuilder:
         self, outputs: int, zero_init: bool, freeze_conv: bool = False, last: str = "identity"
     ) -> Chain:
         require_choice("model.output_activation", last, ACTIVATIONS)
+        if zero_init and self._init not in ("default", "pytorch"):
+            raise SetupError(f"model.zero_init=true would undo model.init={self._init}. Choose one.")
         self._linear(outputs)
         if last != "identity":
             self._add("act", ACTIVATIONS[last]())
+        initialise(self.chain, self._init, self._activation, self._norm)
         for module in self.chain:
             if freeze_conv and isinstance(module, nn.Conv2d):
                 module.requires_grad_(False)
@@ -114,12 +120,6 @@ def image_shape(shape: Shape, who: str) -> Shape:
     return shape
 
 
-_ZERO_BIAS_INITS: dict[str, Callable[[Tensor], object]] = {
-    "xavier": nn.init.xavier_normal_,
-    "fan_out": lambda weight: nn.init.normal_(weight, std=len(weight) ** -0.5),
-}
-
-
 def mlp(
     input_shape: Shape,
     outputs: int,
@@ -139,24 +139,13 @@ def mlp(
 ) -> Chain:
     if (hidden is None) != bool(width and depth):
         raise SetupError("An MLP needs either hidden, or both width and depth.")
-    require_choice("model.init", init, ("default", "he_uniform", *_ZERO_BIAS_INITS))
-    if zero_init and init != "default":
-        raise SetupError(f"model.zero_init=true would undo model.init={init}. Choose one.")
     builder = ChainBuilder(
-        input_shape, activation, dropout, norm, bias=bias, input_dropout=input_dropout
+        input_shape, activation, dropout, norm, init=init, bias=bias, input_dropout=input_dropout
     )
     builder.hidden([width] * depth if width and depth else hidden or [])
     chain = builder.finish(outputs, zero_init, last=output_activation)
-    weights = [module.weight for module in chain if isinstance(module, nn.Linear)]
-    if init == "he_uniform":
-        for weight in weights:
-            nn.init.kaiming_uniform_(weight)
-    for module in chain if init in _ZERO_BIAS_INITS else ():
-        if isinstance(module, nn.Linear):
-            _ZERO_BIAS_INITS[init](module.weight)
-            if bias:
-                nn.init.zeros_(module.bias)
     if zero_output:
+        weights = [module.weight for module in chain if isinstance(module, nn.Linear)]
         nn.init.zeros_(weights[-1])
     return chain
 
@@ -171,10 +160,11 @@ def cnn(
     activation: str = "relu",
     norm: str = "batch",
     dropout: float = 0.0,
+    init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,
 ) -> Chain:
-    builder = ChainBuilder(input_shape, activation, dropout, norm)
+    builder = ChainBuilder(input_shape, activation, dropout, norm, init=init)
     for width in channels:
         builder.conv(width, kernel, 1, kernel // 2)
         # Pooling first leaves a quarter of the work to the norm, the activation and the feedback.
@@ -195,13 +185,14 @@ def wide_cnn(
     activation: str = "relu",
     norm: str = "batch",
     dropout: float = 0.0,
+    init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,
 ) -> Chain:
     """Averages of rectified filters are useful features even while the filters are random
     (Coates et al. 2011), and the norm behind them gives the next layer centred inputs.
     """
-    builder = ChainBuilder(input_shape, activation, dropout, norm)
+    builder = ChainBuilder(input_shape, activation, dropout, norm, init=init)
     for index, width in enumerate(channels):
         builder.conv(width, kernel, 1, kernel // 2)
         builder.activate(norm=False)
@@ -217,11 +208,12 @@ def lenet(
     *,
     activation: str = "relu",
     dropout: float = 0.0,
+    init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,
 ) -> Chain:
     """LeNet in the sizes that Caffe made usual: 20 and 50 channels, then 500 units."""
-    builder = ChainBuilder(input_shape, activation, dropout)
+    builder = ChainBuilder(input_shape, activation, dropout, init=init)
     for width in (20, 50):
         builder.conv(width, 5, 1, 0)
         builder.activate()
@@ -237,9 +229,10 @@ def small_cnn(
     activation: str = "relu",
     norm: str = "batch",
     dropout: float = 0.0,
+    init: str = "default",
 ) -> Chain:
     """The net of Bacho and Chu 2024, and of Lin et al.: 15 and 40 channels, then 128 units."""
-    builder = ChainBuilder(input_shape, activation, dropout, norm)
+    builder = ChainBuilder(input_shape, activation, dropout, norm, init=init)
     for width in (15, 40):
         builder.conv(width, 5, 1, 0)
         builder.activate()
@@ -297,12 +290,13 @@ def topology(
     activation: str = "tanh",
     output_activation: str = "identity",
     dropout: float = 0.0,
+    init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,
 ) -> Chain:
     """A CONV is a convolution, the activation and 2×2 max-pooling; an FC has dropout before it."""
     rest = f"{str(spec).strip().upper()}_"
-    builder = ChainBuilder(input_shape, activation, dropout)
+    builder = ChainBuilder(input_shape, activation, dropout, init=init)
     while match := _CONV.match(rest):
         builder.conv(*map(int, match.groups()))
         builder.activate()

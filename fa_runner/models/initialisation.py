@@ -1,0 +1,64 @@
+"""The initial weights of our chains of layers.
+
+PyTorch's own draw divides the signal's variance by 3 or more in each layer. A few layers learn all
+the same, but in a deep chain backprop stays at chance, while a rule with direct signals does not.
+"""
+
+import math
+
+import torch
+from torch import nn
+
+from fa_runner.errors import require_choice
+
+INITS = ("default", "pytorch", "he_uniform", "xavier", "fan_out")
+_RECTIFYING = math.sqrt(2)  # He et al. 2015
+# The factor on 1/√fan-in that keeps the signal's size. Sigmoid's slope is 1/4 at most.
+_GAINS = {
+    **dict.fromkeys(["relu", "leaky_relu", "gelu", "silu"], _RECTIFYING),
+    **dict.fromkeys(["tanh", "elu", "identity"], 1.0),
+    "sigmoid": 5.0,
+}
+
+Weighted = nn.Linear | nn.Conv2d
+
+
+def initialise(chain: nn.Sequential, init: str, activation: str, norm: str) -> None:
+    """Replaces the weights that PyTorch has drawn, if `init` asks for others."""
+    require_choice("model.init", init, INITS)
+    layers = [module for module in chain if isinstance(module, Weighted)]
+    most_hidden = 1 if activation == "sigmoid" else 3
+    if init == "default" and norm == "none" and len(layers) - 1 > most_hidden:
+        _keep_the_signals_size(chain, activation)
+    for layer in layers:
+        if init == "he_uniform":
+            nn.init.kaiming_uniform_(layer.weight)
+        elif init == "xavier":
+            nn.init.xavier_normal_(layer.weight)
+            _zero_bias(layer)
+        elif init == "fan_out":
+            nn.init.normal_(layer.weight, std=len(layer.weight) ** -0.5)
+            _zero_bias(layer)
+
+
+@torch.no_grad()
+def _keep_the_signals_size(chain: nn.Sequential, activation: str) -> None:
+    is_first = True
+    kept = 1.0  # the share of its inputs that dropout leaves to the next layer
+    for module in chain:
+        if isinstance(module, nn.Dropout):
+            kept = 1 - module.p
+        elif isinstance(module, Weighted):
+            weight = module.weight
+            gain = 1.0 if is_first else _GAINS[activation]
+            weight.normal_(std=gain * math.sqrt(kept / weight[0].numel()))
+            if activation == "sigmoid" and not is_first:  # so that its mean of 1/2 cancels
+                weight -= weight.mean(tuple(range(1, weight.ndim)), keepdim=True)
+            _zero_bias(module)
+            is_first = False
+            kept = 1.0
+
+
+def _zero_bias(layer: Weighted) -> None:
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
