@@ -16,6 +16,7 @@ model:
   init: ${by_model:{mlp:fan_out}}
   zero_output: ${by_model:{mlp:true}}
 mode:
+  label: ${by_mode:{FF:first_inputs}}
   threshold: ${by_mode:{FF:1.0}}
   head_lr_scale: ${by_mode:{FF:10.0}}
 optimizer:

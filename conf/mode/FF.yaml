@@ -1,3 +1,4 @@
 _target_: fa_runner.rules.FF
-threshold: 0.2
+label: extra_inputs
+threshold: auto
 head_lr_scale: 1.0

@@ -1,4 +1,4 @@
 _target_: fa_runner.rules.PC
 steps: null
-rate: 0.1
+rate: auto
 momentum: 0.0

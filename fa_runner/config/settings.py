@@ -166,13 +166,14 @@ class ModeOptions(BuiltInOptions):
     mirror_decay: NotNegative
     mirror_samples: Count
     steps: Annotated[int, Field(ge=1, le=10**5)] | None
-    rate: NotNegative | list[NotNegative]
+    rate: NotNegative | list[NotNegative] | Literal["auto"]
     momentum: Fraction
     nudge: Positive
     noise: Positive
     fixed_inverse: bool
     inverse_lr_scale: Positive
-    threshold: Positive
+    label: Literal["extra_inputs", "first_inputs"]
+    threshold: Positive | Literal["auto"]
     head_lr_scale: Positive
     unsupervised_epochs: Whole
     sharpness: NotNegative | list[NotNegative]

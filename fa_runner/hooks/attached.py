@@ -31,6 +31,7 @@ from fa_runner.planning.plan import Plan, name_the_output
 from fa_runner.planning.wiring import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
 from fa_runner.rules.feedback import Channel
+from fa_runner.rules.pass_rule import PassRule
 from fa_runner.store.migrations.format1 import migrated_rule_state
 from fa_runner.torch_compat import next_serial_number
 
@@ -147,6 +148,11 @@ class AttachedRule:
         """Say how many epochs are complete. SoftHebb needs that before each of them."""
         self._context.epoch = epoch
         self._freeze(not self._state.paused)
+
+    def review(self, logged: Mapping[str, float]) -> None:
+        """Shows a `PassRule` an epoch's means of what it has logged. It may raise SetupError."""
+        if logged and isinstance(rule := self._families.main.rule, PassRule):
+            rule.review(logged)
 
     def kfac_obstacle(self) -> str | None:
         """Why K-FAC cannot precondition these gradients, if it cannot."""

@@ -15,7 +15,8 @@ INITS = ("default", "pytorch", "he_uniform", "xavier", "fan_out")
 _RECTIFYING = math.sqrt(2)  # He et al. 2015
 # The factor on 1/√fan-in that keeps the signal's size. Sigmoid's slope is 1/4 at most.
 _GAINS = {
-    **dict.fromkeys(["relu", "leaky_relu", "gelu", "silu"], _RECTIFYING),
+    **dict.fromkeys(["relu", "leaky_relu", "gelu"], _RECTIFYING),
+    "silu": 1.5,
     **dict.fromkeys(["tanh", "elu", "identity"], 1.0),
     "sigmoid": 5.0,
 }

@@ -258,7 +258,9 @@ def lstm(
 ) -> nn.Module:
     """Reads tokens, an image row by row, or a sequence of the shape (steps, features)."""
     cell = partial(LSTMCell, width=width, peepholes=peepholes)
-    return Recurrent("lstm", cell, input_shape, outputs, vocabulary, per_position, width, depth, init)
+    return Recurrent(
+        "lstm", cell, input_shape, outputs, vocabulary, per_position, width, depth, init
+    )
 
 
 def gru(
@@ -273,4 +275,6 @@ def gru(
 ) -> nn.Module:
     """Reads what `lstm` reads."""
     cell = partial(GRUCell, width=width)
-    return Recurrent("gru", cell, input_shape, outputs, vocabulary, per_position, width, depth, init)
+    return Recurrent(
+        "gru", cell, input_shape, outputs, vocabulary, per_position, width, depth, init
+    )

@@ -80,7 +80,9 @@ class ChainBuilder:
     ) -> Chain:
         require_choice("model.output_activation", last, ACTIVATIONS)
         if zero_init and self._init not in ("default", "pytorch"):
-            raise SetupError(f"model.zero_init=true would undo model.init={self._init}. Choose one.")
+            raise SetupError(
+                f"model.zero_init=true would undo model.init={self._init}. Choose one."
+            )
         self._linear(outputs)
         if last != "identity":
             self._add("act", ACTIVATIONS[last]())

@@ -43,10 +43,18 @@ class States:
         self._shifts: list[Tensor | None] = [None] * (self.top + 1)
         self._calls: list[tuple[Any, Tensor] | None] = [*self._at_rest]
         self._known_errors: dict[int, Tensor] = {}
+        # By state: what its last slope sent down through the block above, and what arrived.
+        self._sent: dict[int, tuple[Tensor, Tensor]] = {}
+        self._sent_at_rest: dict[int, Tensor] = {}  # what arrived before it moved
 
-    def descend(self, index: int, slope: Tensor, rate: float = 1.0) -> None:
+    def descend(self, index: int, slope: Tensor, rate: float | Tensor = 1.0) -> None:
         shift = self._shifts[index]
-        self._shifts[index] = slope * -rate if shift is None else shift.sub(slope, alpha=rate)
+        if shift is None:
+            self._shifts[index] = slope * -rate
+        elif isinstance(rate, Tensor):
+            self._shifts[index] = shift.addcmul(slope, rate, value=-1)
+        else:
+            self._shifts[index] = shift.sub(slope, alpha=rate)
         self._calls[index + 1], self._known_errors = None, {}
 
     def slope(self, index: int) -> Tensor:
@@ -55,8 +63,7 @@ class States:
         The state above has to have moved, unless this one is the last.
         """
         (inputs, output), block, batch = self._call(index + 1), self._blocks[index], self._batch
-        # Where all samples have one weight in the loss, that weight cancels between two states.
-        weighs = index == self.top or isinstance(batch.sample_weights, Tensor)
+        weighs = self._is_weighted(index)
         if index == self.top:
             signal, sign = self._network.error(output).view(output.shape), self.nudge
         else:
@@ -65,8 +72,39 @@ class States:
             signal = self._blocks[index + 1].weighted(above, batch) if weighs else above
         (sent,) = torch.autograd.grad(output, inputs, signal, retain_graph=True)
         sent = block.per_sample(sent, batch) if weighs else block.masked(sent)
+        self._sent[index] = signal, sent
         error = self._error(index)
         return sent * sign if error is None else error.add(sent, alpha=sign)
+
+    @torch.no_grad()
+    def curvature(self, index: int) -> Tensor:
+        """An estimate of N · ∂²F/∂s², from what the state's last `slope` has computed anyway.
+
+        It is 1 + σ², with σ the gain that the block above has shown: on the error that it sent
+        down, or on the state's move. For the last state, the change of the loss's slope counts.
+        """
+        (signal, sent), shift = self._sent[index], self._shifts[index]
+        if self._is_weighted(index):
+            signal = self._blocks[index + 1].per_sample(signal, self._batch)
+        squared_gain = length_ratio(sent, signal).square()
+        if shift is None:
+            self._sent_at_rest[index] = sent
+            return 1 + squared_gain
+        h, resting_output = self._at_rest[index + 1]
+        rounding = 8 * torch.finfo(h.dtype).eps * h.norm()  # a smaller move shows no gain
+        if index == self.top:
+            on_move = length_ratio(sent - self._sent_at_rest[index], shift, rounding)
+        else:
+            change = self._blocks[index + 1].masked(self._call(index + 1)[1] - resting_output)
+            on_move = length_ratio(change, shift, rounding).square()
+        return 1 + torch.maximum(squared_gain, on_move)
+
+    def errors_and_balances(self) -> list[tuple[Tensor, Tensor]]:
+        """Each state's ε, and the one at which its last `slope` would have been zero."""
+        return [
+            (error, self._sent[index][1] * (-self.nudge if index == self.top else 1))
+            for index, error in self._errors().items()
+        ]
 
     def pulls(self, factor: float = 1.0) -> tuple[Tensor, dict[Tensor, Tensor]]:
         """A loss and signals that give `factor` times ∂F/∂θ, at the scale of the loop's loss."""
@@ -82,6 +120,10 @@ class States:
         for index, error in self._errors().items():
             total = total + self._blocks[index].weighted(error.square(), self._batch).sum() / 2
         return total / self._batch.total_weight
+
+    def _is_weighted(self, index: int) -> bool:
+        """Where all samples have one weight in the loss, that weight cancels between two states."""
+        return index == self.top or isinstance(self._batch.sample_weights, Tensor)
 
     def _call(self, index: int) -> tuple[Any, Tensor]:
         if (call := self._calls[index]) is None:
@@ -103,3 +145,8 @@ class States:
             fall = self._at_rest[index][1].detach() - self._call(index)[1].detach()
             self._known_errors[index] = self._blocks[index].masked(fall) + shift
         return self._known_errors[index]
+
+
+def length_ratio(upper: Tensor, lower: Tensor, floor: float | Tensor = 0.0) -> Tensor:
+    """Of two lengths. It is 0 where their squares underflow."""
+    return upper.norm() / (lower.norm() + floor + torch.finfo(lower.dtype).tiny ** 0.5)

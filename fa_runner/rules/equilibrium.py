@@ -1,34 +1,73 @@
+import functools
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fa_runner.rules.energy import EnergyRule, States
+from fa_runner.errors import SetupError
+from fa_runner.rules.energy import EnergyRule, States, length_ratio
 from fa_runner.rules.pass_rule import Network, require_positive
+
+_MOST_UNREST = 0.5  # which puts that tap's gradient about 30° from the one at rest
 
 
 class EP(EnergyRule):
     """Equilibrium propagation (Scellier and Bengio 2017, Kerjan et al.), with a centred difference.
 
     For β = ±nudge, the states start at the forward pass, and `steps` sweeps from the top tap down
-    set s ← s − N · ∂F/∂s. The gradient is [∂F/∂θ(+β) − ∂F/∂θ(−β)] / 2β. By default there are as
-    many sweeps as taps, which the states need to settle. They pass through no activation.
+    set s ← s − N · ∂F/∂s. The gradient is [∂F/∂θ(+β) − ∂F/∂θ(−β)] / 2β. A sweep settles one more
+    state, so by default there are as many as taps. The states pass through no activation.
+
+    That gradient holds only at rest. A state that crosses a kink of ReLU or max-pooling unsettles
+    those above it, which a small nudge makes rare. The rule stops if they do not rest even so.
     """
 
-    def __init__(self, *, steps: int | None = None, nudge: float = 0.02, **options: Any) -> None:
+    def __init__(self, *, steps: int | None = None, nudge: float = 2e-4, **options: Any) -> None:
         super().__init__(**options)
         require_positive(steps=steps, nudge=nudge)
         self.steps, self.nudge = steps, nudge
 
+    def prepare(self, network: Network) -> None:
+        taps = len(network.sites)
+        if self.steps and self.steps < taps:
+            raise SetupError(
+                f"A sweep of EP settles one more state, so with steps={self.steps} these {taps} "
+                "would not come to rest. Raise steps."
+            )
+
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         states, losses, signals = States(network, x), [], dict[Tensor, Any]()
+        ends = []
         for nudge in (-self.nudge, self.nudge):
             states.reset(nudge)
             for _ in range(self.steps or states.top + 1):
                 for index in range(states.top, -1, -1):
                     states.descend(index, states.slope(index))
+            ends.append(states.errors_and_balances())
             loss, own = states.pulls(1 / (2 * nudge))
             losses.append(loss)
             signals |= {h: signal + signals.get(h, 0) for h, signal in own.items()}
         network.log("energy", states.energy())
+        network.log("unrest", _unrest(*ends))
         network.backward(losses[0] + losses[1], signals)
         return states.output, states.loss
+
+    def review(self, logged: Mapping[str, float]) -> None:
+        if logged["unrest"] > _MOST_UNREST:
+            raise SetupError(
+                f"EP's states do not come to rest on this model at nudge={self.nudge:g}: at one "
+                f"tap, {logged['unrest']:.0%} of the error is still unbalanced. The blocks magnify "
+                "each kink that a state crosses, and the rounding. Use fewer taps, a smooth "
+                "activation or another nudge."
+            )
+
+
+@torch.no_grad()
+def _unrest(down: list[tuple[Tensor, Tensor]], up: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """How far the centred difference of ε is from its balance, as a share, at the worst tap."""
+    shares = [torch.zeros(())]
+    for (error_down, balance_down), (error_up, balance_up) in zip(down, up, strict=True):
+        balance = balance_up - balance_down
+        shares.append(length_ratio(error_up - error_down - balance, balance))
+    return functools.reduce(torch.maximum, shares).clamp(max=1)

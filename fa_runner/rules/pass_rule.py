@@ -14,6 +14,8 @@ from fa_runner.rules.feedback import Channel, Feedback
 from fa_runner.rules.tap_rule import Site, TapRule
 
 AtTap = Callable[[str, Tensor], Tensor]  # from a tap's name and h, to what goes on in h's place
+# With `per_layer`: by layer, what is added to its output before the activation.
+Offsets = Mapping[str, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -106,10 +108,10 @@ class Network(Protocol):
     def update(self, parameter: Tensor, step: Tensor) -> None:
         """Add a step at once, past the optimizer. The angles take −step for the gradient."""
 
-    def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
+    def observe(self, x: Any, at_tap: AtTap | None = None, offsets: Offsets = None) -> Trace:
         """A pass that trains nothing and leaves no trace: the next has the same dropout masks."""
 
-    def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
+    def run(self, x: Any, at_tap: AtTap | None = None, offsets: Offsets = None) -> Trace:
         """A pass to learn from. No gradient crosses a tap, so an activity trains one block."""
 
     def products(self, x: Any) -> tuple[Trace, dict[str, Product]]:
@@ -158,6 +160,12 @@ class PassRule(TapRule):
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         """One training pass, which returns the output and the loss to report."""
         raise NotImplementedError
+
+    def review(self, logged: Mapping[str, float]) -> None:
+        """Raise SetupError if what `train` has logged shows that the rule fails on this model.
+
+        It gets the first pass's numbers, and then their means over each epoch or 50 steps.
+        """
 
     def predict(self, network: Network, x: Any) -> Any:
         """Define this only if the prediction is not the model's output."""

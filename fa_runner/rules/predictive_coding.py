@@ -1,10 +1,15 @@
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError
 from fa_runner.rules.energy import EnergyRule, States
 from fa_runner.rules.pass_rule import Network, require_positive
+
+_LARGEST_RATE = 0.1
+# Descent is stable below 2 / curvature. The states are coupled, and each estimate is from below.
+_RATE_TIMES_CURVATURE = 0.5
 
 
 class PC(EnergyRule):
@@ -13,13 +18,22 @@ class PC(EnergyRule):
     For `steps` steps, all states together: v ← momentum · v + ∂E/∂s, and s ← s − rate · N · v. The
     gradient is then ∂E/∂θ. The error moves down one tap in a step, so by default there are 8 steps
     or twice as many as taps, whichever is more.
+
+    Under `rate="auto"`, each state has the rate 0.1, or 0.5 over the largest curvature that it has
+    met in this batch if that is less. The weights learn to raise that curvature, since that lowers
+    E, so any fixed rate may diverge in the end.
     """
 
     def __init__(
-        self, *, steps: int | None = None, rate: float = 0.1, momentum: float = 0.0, **options: Any
+        self,
+        *,
+        steps: int | None = None,
+        rate: float | Literal["auto"] = "auto",
+        momentum: float = 0.0,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
-        require_positive(steps=steps, rate=rate)
+        require_positive(steps=steps, rate=None if rate == "auto" else rate)
         if not 0 <= momentum < 1:
             raise SetupError(f"momentum must be at least 0 and below 1, not {momentum}.")
         self.steps, self.rate, self.momentum = steps, rate, momentum
@@ -35,14 +49,21 @@ class PC(EnergyRule):
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         states, velocities = States(network, x), dict[int, Tensor]()
+        rates: dict[int, Any] = {}
         for step in range(self.steps or 0):
             for index in range(max(0, states.top - step), states.top + 1):  # the rest have no error
                 slope = states.slope(index)
                 if self.momentum and index in velocities:
                     slope = slope.add(velocities[index], alpha=self.momentum)
                 velocities[index] = slope
+                rates[index] = self._rate_of(states, index, rates.get(index, _LARGEST_RATE))
             for index, velocity in velocities.items():
-                states.descend(index, velocity, self.rate)
+                states.descend(index, velocity, rates[index])
         network.log("energy", states.energy())
         network.backward(*states.pulls())
         return states.output, states.loss
+
+    def _rate_of(self, states: States, index: int, so_far: float | Tensor) -> float | Tensor:
+        if self.rate != "auto":
+            return self.rate
+        return torch.clamp(_RATE_TIMES_CURVATURE / states.curvature(index), max=so_far)

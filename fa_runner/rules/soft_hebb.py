@@ -33,6 +33,8 @@ class SoftHebb(PassRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
+        if isinstance(rate, str):
+            raise SetupError(f"SoftHebb's rate must be a number or a list, not {rate!r}.")
         self.freezes_after, self._given = unsupervised_epochs, (sharpness, rate)
 
     def prepare(self, network: Network) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 # that is not listed is at revision 1.
 REVISIONS: dict[str, int] = {
     "loop": 1,
+    "rules.CwComp": 2,
+    "rules.EP": 2,
 }
 
 _OF_THE_LOOP = ("optimizer", "scheduler", "preconditioner")

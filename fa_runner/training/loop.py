@@ -253,6 +253,8 @@ class Loop:
         record |= self.tally.read("train")
         self.tally, self._pending = Tally(self.parts.task), None
         self._score(record)
+        logged = (key for key in record if key.startswith("rule/"))
+        self.parts.rule.review({key.removeprefix("rule/"): record[key] for key in logged})
         if self.finished and every and progress.step % every and progress.step < self.batches.total:
             self._measure_angles()  # patience has run out
         return record

@@ -20,9 +20,11 @@ from release.released_b74b44a import (
 
 import fa_runner
 from fa_runner.cli import report
+from fa_runner.store.migrations import format2
 
-CORRECTED = ["tuned_encoder", "tuned_vision"]
+CORRECTED = ["pc", "ep", "ff", "cwcomp", "dkp", "deep", "tuned_encoder", "tuned_vision"]
 OUTPUTS = json.loads((STORED / "outputs.json").read_bytes())
+SOME_CHECKPOINT = read_checkpoint(read_results(STORED / "finished" / "bp")[0])
 every_command = pytest.mark.parametrize("name", COMMANDS)
 unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name not in CORRECTED])
 
@@ -121,3 +123,54 @@ def test_a_folder_of_a_later_format_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 4}))
     with pytest.raises(fa_runner.SetupError, match="has format 4, and this release reads up to 3"):
         fa_runner.load_model(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("pc", "mode.rate=0.1"),
+        ("ff", "mode.label=first_inputs mode.threshold=0.2"),
+        ("dkp", "optimizer.weight_decay=0"),
+        ("deep", "model.init=pytorch"),
+    ],
+)
+def test_the_upgrade_step_of_a_changed_default_continues_the_old_run(
+    run_on_its_data, tmp_path, name, step
+):
+    old = shutil.copytree(STORED / "interrupted" / name, tmp_path / "old")
+    outcome = run_on_its_data(*SHARED, *COMMANDS[name].split(), *step.split(), into=old)
+    (finished,) = read_results(STORED / "finished" / name)
+    assert "resuming after epoch 1" in outcome.out
+    assert outcome.result["test_loss"] == pytest.approx(finished["test_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("activation", ["relu", "sigmoid"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *(("mlp", {"hidden": [4] * depth}) for depth in (0, 1, 2, 3, 4)),
+        ("mlp", {"hidden": None, "width": 4, "depth": 4, "norm": "batch"}),
+        ("cnn", {"channels": [2, 2], "hidden": [4], "norm": "none"}),
+        ("wide_cnn", {"channels": [2, 2], "hidden": [4, 4], "norm": "none"}),
+        ("lenet", {}),
+        ("small_cnn", {"norm": "none"}),
+        ("topology", {"spec": "conv_2_3_1_1_FC_4_FC_4_FC_3"}),
+        ("topology", {"spec": "CONV_2_3_1_1_CONV_2_3_1_1_FC_4_FC_4_FC_3"}),
+        ("lstm", {"depth": 2}),
+        ("gru", {"depth": 3}),
+    ],
+)
+def test_a_stored_model_keeps_the_default_init_just_if_that_has_not_changed(
+    kind, options, activation
+):
+    options = options if kind in ("lstm", "gru") else options | {"activation": activation}
+    config = {"model": {"_target_": f"fa_runner.models.{kind}", **options}}
+    init = format2.next_checkpoint(SOME_CHECKPOINT | {"config": config}, {})["config"]["model"][
+        "init"
+    ]
+    weights = []
+    for each in ("default", "pytorch"):
+        torch.manual_seed(0)
+        model = getattr(fa_runner.models, kind)((1, 16, 16), 3, init=each, **options)
+        weights.append(torch.nn.utils.parameters_to_vector(model.parameters()))
+    assert init == ("default" if torch.equal(*weights) else "pytorch")

@@ -21,6 +21,7 @@ STORED = HERE / "stored"
 every_folder = pytest.mark.parametrize("name", COMMANDS)
 # Validation had a part in their scaling, their targets were not scaled, or their code is unknown.
 CORRECTED = ["f3", "regression", "own_code", "images", "streamed"]
+UPGRADE_STEPS = {"conv": ["mode.center_targets=true"], "muon": ["optimizer.weight_decay=0.01"]}
 unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name not in CORRECTED])
 
 
@@ -53,8 +54,9 @@ def rerun(fa_run, tmp_path):
         write_data(tmp_path)
         if state:
             shutil.copytree(STORED / state / name, tmp_path / "old")
-        centred = ["mode.center_targets=true"] * ("DRTP" in COMMANDS[name])  # the upgrade step
-        return fa_run(*SHARED, *COMMANDS[name].split(), *centred, into=tmp_path / "old")
+        return fa_run(
+            *SHARED, *COMMANDS[name].split(), *UPGRADE_STEPS.get(name, ()), into=tmp_path / "old"
+        )
 
     return run
 

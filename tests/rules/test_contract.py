@@ -109,7 +109,8 @@ def test_conv_gradients_follow_the_formula(mode, position, layout):
 def test_the_model_is_unchanged_and_can_be_had_back(mode):
     model, (x, y) = mlp(), batch()
     plain, random_state = copy.deepcopy(model), torch.get_rng_state()
-    rule = fa_runner.attach(model, mode, example=x)
+    visible = {"nudge": 0.02} if mode == "EP" else {}  # it differs from backprop by nudge²
+    rule = fa_runner.attach(model, mode, example=x, **visible)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert_same(model.state_dict(), plain.state_dict(), 0)
     rule.set_targets(y, indices=range(5))

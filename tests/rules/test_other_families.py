@@ -171,11 +171,11 @@ def test_pcs_signal_survives_float32_far_from_the_output():
 
 
 def test_ep_follows_its_equations(net):
-    net.attach("EP", steps=2, nudge=0.3)
+    net.attach("EP", steps=3, nudge=0.3)
     sides = []
     for beta in (0.3, -0.3):
         s = net.forward()[:4]
-        for tap in (3, 2, 1) * 2:
+        for tap in (3, 2, 1) * 3:
             s[tap] = s[tap] - net.slope(s, tap, beta)
         sides.append(flat(net.of_energy(s, beta)))
     assert_same(flat(net.found()), (sides[0] - sides[1]) / 0.6)
@@ -242,32 +242,39 @@ def test_dtps_differences_meet_the_hardware_limits(net):
     assert 0.3 < F.cosine_similarity(flat(coarse[:2]), flat(exact[:2]), 0) < 0.99
 
 
-def test_ff_follows_its_equations(net):
-    rule = net.attach("FF", threshold=0.1)
-    (head,) = rule.parameters()
+@pytest.mark.parametrize("is_published", [True, False])
+def test_ff_follows_its_equations(net, is_published):
+    rule = net.attach("FF", **({"label": "first_inputs", "threshold": 0.1} if is_published else {}))
+    head = rule.modules["classifier"].weight
     head.data.normal_()
 
     def unit(a):
         return a / (a.flatten(1).square().mean(1).sqrt() + 1e-8).view(-1, *[1] * (a.ndim - 1))
 
     def passed(labels):
-        """Each layer's input, and then its activity."""
-        x = torch.cat([labels, net.x.flatten(1)[:, CLASSES:]], 1).view(net.x.shape)
-        inputs, activities = [unit(x)], []
+        """Each layer's input, its activity, and the label as the first layer gets it."""
+        shown = unit(torch.cat([labels, net.x.flatten(1)[:, CLASSES * is_published :]], 1))
+        inputs, activities = [shown[:, -32:].view(net.x.shape)], []
         for index in range(3):
-            activities.append(net.f(index, inputs[-1]))
-            inputs.append(unit(activities[-1]))
-        return inputs, activities
+            h = net.f(index, inputs[-1])
+            if index == 0 and not is_published:
+                extra = shown[:, :CLASSES] @ rule.modules["label"].weight.detach().T
+                h = (h.atanh() + extra.view(N, -1, *[1] * (h.ndim - 2))).tanh()
+            activities.append(h)
+            inputs.append(unit(h))
+        return inputs, activities, shown[:, :CLASSES]
 
     offsets = torch.empty(N).double().uniform_(1, CLASSES, generator=first_stream()).long()
     wrong = torch.eye(CLASSES).double()[(net.y + offsets) % CLASSES]
     assert not (wrong * net.t).any()
     found, sides = net.found(), {-1: passed(net.t), 1: passed(wrong)}
     for index in range(3):
-        expected = 0
-        for sign, (inputs, activities) in sides.items():
+        expected = for_label = 0
+        goodness = {sign: side[1][index].square().flatten(1) for sign, side in sides.items()}
+        threshold = 0.1 if is_published else (goodness[1] + goodness[-1]).mean(1, True) / 2
+        for sign, (inputs, activities, label) in sides.items():
             h = activities[index]
-            logit = (h.square() - 0.1).flatten(1).sum(1).view(-1, *[1] * (h.ndim - 1))
+            logit = (goodness[sign] - threshold).sum(1).view(-1, *[1] * (h.ndim - 1))
             signal = sign * (sign * logit).sigmoid() * 2 * h / (2 * N)
             if sign < 0:
                 mean = 0.9 * 0.5 + 0.1 * h.transpose(0, 1).flatten(1).mean(1)
@@ -275,8 +282,11 @@ def test_ff_follows_its_equations(net):
                 signal = signal + peers.view(-1, *[1] * (h.ndim - 2))
                 assert_same(rule.state_dict()[f"head at means/{index}"], mean)
             expected += flat([net.learned(index, inputs[index], signal, slope=False)])
+            for_label += signal.reshape(N, h.shape[1], -1).sum(2).T @ label
         assert_same(flat([found[index]]), expected)
-    neutral, _ = passed(torch.full_like(net.t, 1 / CLASSES))
+        if index == 0 and not is_published:
+            assert_same(rule.modules["label"].weight.grad, for_label)
+    neutral, *_ = passed(torch.full_like(net.t, 1 / CLASSES))
     logits = net.f(3, neutral[3]) + neutral[2].flatten(1) @ head.detach().T
     assert_same(rule.predict(net.x), logits)
     assert_same(found[3], net.learned(3, neutral[3], net.error(logits)))
@@ -289,14 +299,26 @@ def test_cwcomp_follows_its_equations(net):
     for index in range(3):
         width = h[index + 1].shape[1]
         sizes = [width // CLASSES + (c < width % CLASSES) for c in range(CLASSES)]
-        groups = h[index + 1].split(sizes, 1)
-        error = net.error(torch.stack([g.flatten(1).square().mean(1) for g in groups], 1))
+        above = torch.stack([sample - sample.min() for sample in h[index + 1]])
+        stretch = torch.tensor([[10 / max(1, sample.max() ** 2)] for sample in above]).double()
+        groups = above.split(sizes, 1)
+        means = torch.stack([group.flatten(1).square().mean(1) for group in groups], 1)
+        error = stretch * net.error(stretch * means)
         parts = [
             2 * group * e.view(-1, *[1] * (group.ndim - 1)) / group[0].numel()
             for group, e in zip(groups, error.T, strict=True)
         ]
         assert_same(found[index], net.learned(index, h[index], torch.cat(parts, 1)))
     assert_same(found[3], net.backprop()[3])
+
+
+def test_cwcomp_is_the_published_rule_on_large_rectified_activities():
+    model = nn.Sequential(nn.Linear(6, 20), nn.ReLU(), nn.Linear(20, 4)).double()
+    x, y = 30 * torch.randn(9, 6).double(), torch.arange(9) % 4
+    published = F.cross_entropy(model[:2](x).square().view(9, 4, 5).mean(2), y)
+    (expected,) = torch.autograd.grad(published, model[0].weight)
+    rule = fa_runner.attach(model, "CwComp", example=x)
+    assert_same(gradients(model, rule, x, y)["0.weight"], expected)
 
 
 def test_softhebb_follows_its_equations(net):
@@ -429,6 +451,7 @@ def test_an_energy_rule_sends_its_errors_through_an_inner_rules_feedback(mode):
     ("mode", "name", "options", "cause"),
     [
         ("PC", "our resnet", {"steps": 2}, "would never reach the first of these 4"),
+        ("EP", "our resnet", {"steps": 3}, "with steps=3 these 4 would not come to rest"),
         ("DTP", "our vit", {"taps": ["patches", "blocks.0"]}, "no inverse from the shape"),
         ("FF", "our resnet", {}, "no meaning for tokens, sequences or skip connections"),
         ("FF", "nn.GRU", {}, "no meaning for tokens, sequences or skip connections"),
@@ -450,7 +473,11 @@ def test_a_rule_says_why_it_has_no_meaning_for_a_model(mode, name, options, caus
         ("mode=CwComp model.hidden=[8]", "a channel for each of the 10 classes"),
         ("mode=CwComp dataset=synth_regression", "tells classes apart"),
         ("mode=FF dataset=synth_regression", "tells classes apart"),
-        ("mode=FF dataset=csv dataset.path=t.csv dataset.target=c", "would lose too much of it"),
+        (
+            "mode=FF mode.label=first_inputs dataset=csv dataset.path=t.csv dataset.target=c",
+            "would lose too much of it",
+        ),
+        ("mode=SoftHebb epochs=2 mode.rate=auto", "must be a number or a list"),
         ("mode=SoftHebb", "epochs must be above that, not 1"),
         ("mode=PC preconditioner=kfac", "PC has no path for them"),
     ],

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, require_choice
 from fa_runner.graph.ports import hook_output, hook_port
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.families.heads import HeadFamily
@@ -23,7 +23,7 @@ from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
 from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.taps import LayerTap, Tap, layer_tap
-from fa_runner.rules.pass_rule import AtTap, Product
+from fa_runner.rules.pass_rule import AtTap, Offsets, Product
 from fa_runner.rules.tap_rule import Site
 
 
@@ -57,8 +57,11 @@ class Activities:
             for t in self.layer_taps
         ]
 
-    def start(self, at_tap: AtTap | None, on: bool = True) -> None:
+    def start(self, at_tap: AtTap | None, offsets: Offsets = None, on: bool = True) -> None:
         self._on, self._at_tap = on, at_tap
+        self._offsets = offsets or {}
+        for name in self._offsets:
+            require_choice("layer", name, [tap.layer.name for tap in self.layer_taps])
         self.logits: Tensor | None = None
         self.activities: dict[str, Tensor] = {}
         self.entries: dict[str, Entry] = {}
@@ -99,6 +102,8 @@ class Activities:
         self._family.state.require_whole_model("Layer", tap.layer.name)
         if not self._on:
             return tensor
+        if tap.layer.name in self._offsets:
+            tensor = tensor + self._offsets[tap.layer.name]
         real = self._family.context.real_rows(tap.layer, tensor)
         name, state = _next_key(tap.layer.name, self.entries), self._family.state
         self.entries[name] = Entry(tensor, real, tap.layer)

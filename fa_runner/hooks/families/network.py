@@ -27,7 +27,7 @@ from fa_runner.layers import calls
 from fa_runner.ranks import rank
 from fa_runner.rules.base import Batch
 from fa_runner.rules.feedback import Channel, Feedback
-from fa_runner.rules.pass_rule import AtTap, Product, Trace
+from fa_runner.rules.pass_rule import AtTap, Offsets, Product, Trace
 from fa_runner.torch_compat import in_forward_mode, map_tensors, next_serial_number, version
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class RuleNetwork:
     ) -> None:
         self._family, self._context, self._state = family, family.context, family.state
         self._call, self._x, self._given, self._begin = call, x, given, begin
+        self.logged: dict[str, Tensor] = {}
         self._entries: dict[str, Entry] = {}
         self._logits: dict[int, Tensor] = {}  # each trace's, as the model laid them out
         self._backwards: dict[Tensor, Backward] = {}  # by those logits
@@ -90,8 +91,7 @@ class RuleNetwork:
         value = torch.as_tensor(value)
         if value.numel() != 1:
             raise SetupError(f"network.log takes one number for '{name}'. Log a mean or a sum.")
-        if not self._state.probing and self._given is not NOTHING:
-            self._context.logged[name] = value.detach().float().reshape(())
+        self.logged[name] = value.detach().float().reshape(())
 
     def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         if gradient.shape != parameter.shape:
@@ -126,7 +126,7 @@ class RuleNetwork:
             self._context.lr_scales |= dict.fromkeys(module.parameters(), float(lr_scale))
         return module
 
-    def observe(self, x: Any, at_tap: AtTap | None = None) -> Trace:
+    def observe(self, x: Any, at_tap: AtTap | None = None, offsets: Offsets = None) -> Trace:
         context = self._context
         for_tangents = carrying_tangents(context.plan.layers, self._family.fused)
         with (
@@ -134,12 +134,13 @@ class RuleNetwork:
             calls.untouched(context.model),
             for_tangents if in_forward_mode() else contextlib.nullcontext(),
         ):
-            return self._record(calls.caller(context.model), x, at_tap, Maker.OBSERVATION)[0]
+            call = calls.caller(context.model)
+            return self._record(call, x, at_tap, offsets, Maker.OBSERVATION)[0]
 
-    def run(self, x: Any, at_tap: AtTap | None = None) -> Trace:
+    def run(self, x: Any, at_tap: AtTap | None = None, offsets: Offsets = None) -> Trace:
         self._state.offered, self._has_run = self._given, True
         self._has_begun, maker = True, Maker.MODEL_AND_RULE if at_tap else Maker.MODEL
-        trace, entries = self._record(self._call, x, at_tap, maker)
+        trace, entries = self._record(self._call, x, at_tap, offsets, maker)
         self._entries.clear()
         self._entries |= entries
         return trace
@@ -281,10 +282,12 @@ class RuleNetwork:
             self._backwards[key] = Backward(logits.detach(), error, logits.grad_fn, loss)
         return self._backwards[key]
 
-    def _record(self, call: Call, x: Any, at_tap: AtTap | None, maker: Maker) -> tuple[Trace, Any]:
+    def _record(
+        self, call: Call, x: Any, at_tap: AtTap | None, offsets: Offsets, maker: Maker
+    ) -> tuple[Trace, Any]:
         kept, first = self._family.activities, next_serial_number()
         draws = at_tap and self._family.rule.draws_at_taps
-        kept.start(partial(self._with_own_streams, at_tap) if draws else at_tap)
+        kept.start(partial(self._with_own_streams, at_tap) if draws else at_tap, offsets)
         torch.clear_autocast_cache()  # which holds the weights as they were before any change
         try:
             if torch.is_grad_enabled() or not kept.needs_graph:

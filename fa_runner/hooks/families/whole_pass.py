@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from statistics import fmean
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,8 @@ from fa_runner.layers import calls
 from fa_runner.rules.feedback import Feedback
 from fa_runner.rules.pass_rule import PassRule
 
+_STEPS_PER_REVIEW = 50
+
 
 class WholePassFamily(HeadFamily):
     rule: PassRule
@@ -40,6 +43,8 @@ class WholePassFamily(HeadFamily):
         self.fused = fused_recurrences(context.model, context.plan)
         self.activities, self._has_trained = Activities(self), False
         self.sites += self.activities.layer_sites()
+        self._has_passed_review = False
+        self._unreviewed: list[dict[str, Tensor]] = []  # what each step has logged
         self._is_training = False  # inside the rule's `train`
         self.weights = list(context.model.parameters())
         self.cutter = BlockCutter(context, self.taps)
@@ -70,8 +75,6 @@ class WholePassFamily(HeadFamily):
         self.context.follow_model()
         self.follow_model()
         network, known = RuleNetwork(self, call, inputs, given, begin), dict(vars(self.rule))
-        if not self.state.probing:
-            self.context.logged.clear()
         outer, self._is_training = self._is_training, True
         try:
             result = self.rule.train(network, inputs, targets)
@@ -80,10 +83,28 @@ class WholePassFamily(HeadFamily):
         if result is None:
             raise SetupError(f"{self.rule.name}.train must return the output and the loss.")
         network.end_step()
+        self._keep_log(network.logged)
         if not self._has_trained or any(known.get(k) is not v for k, v in vars(self.rule).items()):
             self._refuse_untrained()
         self._has_trained = True
         return result
+
+    def _keep_log(self, logged: dict[str, Tensor]) -> None:
+        """A review reads values, which stalls a GPU. So fa-run asks for it after each epoch."""
+        if not self.state.probing:
+            self.context.logged.clear()
+            self.context.logged.update(logged)
+        if not self.rule.defines("review", PassRule) or self.context.reference.is_meta:
+            return
+        if not (self._has_passed_review or (self.state.probing and self.context.in_runner)):
+            self.rule.review(_means([logged]))
+            self._has_passed_review = True
+        elif not (self.state.probing or self.context.in_runner):
+            self._unreviewed.append(logged)
+            if len(self._unreviewed) == _STEPS_PER_REVIEW:
+                means = _means(self._unreviewed)
+                self._unreviewed.clear()
+                self.rule.review(means)
 
     def predict(self, call: Call, inputs: Any) -> Any:
         self.context.follow_model()
@@ -116,6 +137,11 @@ class WholePassFamily(HeadFamily):
             "call rule.backward(loss_fn, x, y)."
         )
         return calls.map_first_output(output, partial(refusing, message=message))
+
+
+def _means(logs: list[dict[str, Tensor]]) -> dict[str, float]:
+    names = {name for log in logs for name in log}
+    return {name: fmean(float(log[name]) for log in logs if name in log) for name in names}
 
 
 def _held_by(value: Any, seen: set[int]) -> Iterator[Any]:

@@ -1,11 +1,13 @@
 """From format 2, which version 0.2.0 wrote at commit b74b44a, to format 3."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
 
+_CHAINS = ("mlp", "cnn", "wide_cnn", "small_cnn", "lenet", "topology")
 # Our data sets' classes, training samples, and the test accuracy that a lucky guess reaches.
 _KNOWN_DATA = {
     "fa_runner.data.digits": (10, 1294, 15.02),
@@ -17,7 +19,7 @@ _KNOWN_DATA = {
 
 
 def next_result(result: Record, folder: Path) -> Record:
-    new = result | _for_marks(result)
+    new = result | _for_marks(result) | {"config": _config(result["config"])}
     version = new.pop("same_as_version", None) or result.get("versions", {}).get("fa-runner")
     # A run that 0.2.0 has corrected comes before the first revision.
     revisions = {"mode": 1, "model": 1, "dataset": 1, "loop": 0 if version == "0.1.0" else 1}
@@ -41,7 +43,7 @@ def _for_marks(result: Record) -> Record:
 
 
 def next_checkpoint(checkpoint: Record, result: Record) -> Record:
-    return checkpoint | _published_inputs(checkpoint)
+    return checkpoint | _published_inputs(checkpoint) | {"config": _config(checkpoint["config"])}
 
 
 def _published_inputs(checkpoint: Record) -> Record:
@@ -57,3 +59,29 @@ def _published_inputs(checkpoint: Record) -> Record:
         blueprint = blueprint | {"config": config | {"pad_token_id": 0}}
     scaling = {"input_processor": None, "input_pads_first": False}
     return {"encoding": encoding, "blueprint": blueprint, **scaling}
+
+
+def _config(config: Record) -> Record:
+    """With the values that it behaved as if it had."""
+    new = dict(config)
+    if config.get("mode", {}).get("_target_") == "fa_runner.rules.FF":
+        new["mode"] = config["mode"] | {"label": "first_inputs"}
+    model = config.get("model", {})
+    kind = str(model.get("_target_")).removeprefix("fa_runner.models.")
+    if kind in (*_CHAINS, "lstm", "gru") and model.get("init", "default") == "default":
+        new["model"] = model | {"init": "pytorch" if _is_deep(kind, model) else "default"}
+    return new
+
+
+def _is_deep(kind: str, model: Record) -> bool:
+    """Whether `init=default` is no longer PyTorch's draw for this model."""
+    if kind not in _CHAINS:
+        return model.get("depth", 1) > 2
+    if kind in ("small_cnn", "lenet"):
+        hidden = 3
+    elif kind == "topology":
+        hidden = len(re.findall("CONV|FC", str(model["spec"]).upper())) - 1
+    else:
+        hidden = model.get("depth") or len([*model.get("channels", ()), *model["hidden"]])
+    most_hidden = 1 if model.get("activation") == "sigmoid" else 3
+    return model.get("norm", "none") == "none" and hidden > most_hidden

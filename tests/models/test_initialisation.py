@@ -1,0 +1,55 @@
+"""The default weights carry a signal through any depth, and shallow networks keep PyTorch's."""
+
+import pytest
+import torch
+from nets import assert_same
+
+from fa_runner import models
+from fa_runner.models.sequential import ACTIVATIONS
+
+
+def spread_over_samples(model, *shape):
+    return float(model(torch.randn(64, *shape)).detach().std(0).mean())
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_a_deep_mlps_output_still_depends_on_its_input(activation, dropout):
+    options = {"width": 128, "depth": 16, "activation": activation, "dropout": dropout}
+    assert 0.01 < spread_over_samples(models.mlp((20,), 10, **options), 20) < 3
+    if not dropout:
+        assert spread_over_samples(models.mlp((20,), 10, init="pytorch", **options), 20) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (models.cnn, {"channels": [16] * 3, "hidden": [32] * 6, "norm": "none"}),
+        (models.topology, {"spec": "CONV_8_3_1_1" + "_FC_32" * 12 + "_FC_10"}),
+        (models.lstm, {"depth": 8, "width": 32}),
+        (models.gru, {"depth": 8, "width": 32}),
+    ],
+)
+def test_so_does_that_of_other_deep_models(build, options):
+    ours, pytorchs = (
+        spread_over_samples(build((1, 8, 8), 10, init=init, **options), 1, 8, 8)
+        for init in ("default", "pytorch")
+    )
+    assert ours > 0.01 > 3 * pytorchs
+
+
+@pytest.mark.parametrize("options", [{"depth": 3}, {"depth": 9, "norm": "layer"}])
+def test_a_shallow_or_normalised_mlp_has_pytorchs_weights(options):
+    built = []
+    for init in ("default", "pytorch"):
+        torch.manual_seed(0)
+        built.append(models.mlp((5,), 3, width=4, init=init, **options).state_dict())
+    assert_same(*built, 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "norm"),
+    [("", "post"), ("model.depth=3", "pre"), ("model.depth=3 model.norm=post", "post")],
+)
+def test_a_deep_transformer_has_its_norms_first(fa_run, words, norm):
+    assert f"norm: {norm}" in fa_run("--cfg", "model=transformer", *words.split()).out
