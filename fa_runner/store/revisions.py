@@ -7,12 +7,15 @@ one of them was corrected, and is otherwise skipped or resumed. See docs/develop
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-# By `_target_`, without "fa_runner.". "loop" stands for all that every run goes through. A part
-# that is not listed is at revision 1.
+# By `_target_`, without "fa_runner.". "loop" stands for all that every run goes through, and "own"
+# for how a user's own code is served. A part that is not listed is at revision 1.
 REVISIONS: dict[str, int] = {
     "loop": 1,
+    "own.mode": 2,
+    "own.model": 2,
     "rules.CwComp": 2,
     "rules.EP": 2,
+    "rules.SoftHebb": 2,
 }
 
 _OF_THE_LOOP = ("optimizer", "scheduler", "preconditioner")
@@ -32,9 +35,9 @@ def revisions_of(config: Mapping[str, Any], base_rules: Iterable[str] = ()) -> d
 
 
 def _target(config: Mapping[str, Any], group: str) -> str:
-    """Empty unless it is one of ours."""
-    target = str(config.get(group, {}).get("_target_"))
-    return target.removeprefix("fa_runner.") if target.startswith("fa_runner.") else ""
+    target = config.get(group, {}).get("_target_") or ""
+    is_own = target and not target.startswith(("fa_runner.", "torch."))
+    return f"own.{group}" if is_own else target.removeprefix("fa_runner.")
 
 
 def _joint_revision(names: Iterable[str]) -> int:

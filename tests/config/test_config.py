@@ -231,7 +231,8 @@ def test_dotted_keys_in_a_file_mean_what_they_do_on_the_command_line(configs, tm
 def test_what_the_folder_name_depends_on(configs):
     def name(*arguments):
         data = {"fingerprint": "f", "split": "random"}
-        return run_name({"config": configs(*arguments)[0], "data": data, "code": {}})
+        facts = {"config": configs(*arguments)[0], "data": data, "code": {}, "revisions": {}}
+        return run_name(facts)
 
     plain = name()
     assert (

@@ -226,12 +226,12 @@ def test_a_redirected_log_has_two_lines_a_run(fa_run):
 def test_newer_and_damaged_files_are_refused_and_kept(fa_run):
     first = fa_run(*TROUBLED)
     folder = first.result["folder"]
-    torch.save({"format": 3}, folder / "checkpoint.pt")
-    with pytest.raises(fa_runner.SetupError, match=r"format 3.*Upgrade"):
+    torch.save({"format": 4}, folder / "checkpoint.pt")
+    with pytest.raises(fa_runner.SetupError, match=r"format 4.*Upgrade"):
         fa_runner.load_model(folder)
     (folder / "checkpoint.pt").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(fa_runner.SetupError, match="damaged"):
         fa_runner.load_model(folder)
-    (folder / "result.json").write_text(json.dumps({"format": 3}))
+    (folder / "result.json").write_text(json.dumps({"format": 4}))
     assert "Upgrade fa-runner" in fa_run.error(*TROUBLED, into=first.folder)
-    assert json.loads((folder / "result.json").read_text()) == {"format": 3}
+    assert json.loads((folder / "result.json").read_text()) == {"format": 4}

@@ -20,7 +20,8 @@ from release.released_b74b44a import (
 
 import fa_runner
 from fa_runner.cli import report
-from fa_runner.store.migrations import format2
+from fa_runner.store.migrations import format2, migrated_result
+from fa_runner.store.runs import Run
 
 CORRECTED = ["pc", "ep", "ff", "cwcomp", "dkp", "deep", "tuned_encoder", "tuned_vision"]
 OUTPUTS = json.loads((STORED / "outputs.json").read_bytes())
@@ -174,3 +175,28 @@ def test_a_stored_model_keeps_the_default_init_just_if_that_has_not_changed(
         model = getattr(fa_runner.models, kind)((1, 16, 16), 3, init=each, **options)
         weights.append(torch.nn.utils.parameters_to_vector(model.parameters()))
     assert init == ("default" if torch.equal(*weights) else "pytorch")
+
+
+def dfa_at(*taps):
+    return [{"layer": "fc", "kind": "linear", "signal": f"DFA at tap {tap}"} for tap in taps]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "settings", "outdated"),
+    [
+        ("softhebb", {}, {}, []),
+        ("softhebb", {"best_epoch": 1}, {}, ["mode"]),
+        ("softhebb", {"status": "interrupted"}, {"patience": 2}, ["mode"]),
+        ("bp", {}, {"mode": {"name": "mine", "_target_": "mine.Rule"}}, ["mode"]),
+        ("bp", {"wiring": dfa_at("relu")}, {"model": {"_target_": "mine.Net"}}, []),
+        ("bp", {"wiring": dfa_at("fc", "lif")}, {"model": {"_target_": "mine.Net"}}, ["model"]),
+        ("bp", {"wiring": dfa_at("fc:input")}, {"model": {"_target_": "mine.Net"}}, []),
+        ("bp", {"wiring": dfa_at("fc")}, {}, []),
+    ],
+)
+def test_a_stored_run_is_outdated_only_if_it_may_have_had_the_fault(
+    name, changes, settings, outdated
+):
+    (old,) = read_results(STORED / "finished" / name)
+    result = migrated_result(old | changes | {"config": old["config"] | settings}, old["folder"])
+    assert Run(old["folder"], result).outdated == outdated

@@ -36,4 +36,5 @@ def test_the_pins_show_a_small_change_to_a_rule(outcome, monkeypatch):
 
 
 def test_each_revision_names_a_part():
-    assert all(pydoc.locate(f"fa_runner.{name}") for name in REVISIONS if name != "loop")
+    ours = REVISIONS.keys() - {"loop", "own.mode", "own.model"}
+    assert all(pydoc.locate(f"fa_runner.{name}") for name in ours)

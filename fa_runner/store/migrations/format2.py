@@ -21,9 +21,35 @@ _KNOWN_DATA = {
 def next_result(result: Record, folder: Path) -> Record:
     new = result | _for_marks(result) | {"config": _config(result["config"])}
     version = new.pop("same_as_version", None) or result.get("versions", {}).get("fa-runner")
-    # A run that 0.2.0 has corrected comes before the first revision.
-    revisions = {"mode": 1, "model": 1, "dataset": 1, "loop": 0 if version == "0.1.0" else 1}
+    # A run has its part's second revision already if that computes the same for it.
+    revisions = {
+        "mode": 2 if _is_sound_softhebb(result) else 1,
+        "model": 2 if _is_own_model_with_sound_taps(result) else 1,
+        "dataset": 1,
+        "loop": 0 if version == "0.1.0" else 1,  # which 0.2.0 has corrected
+    }
     return new | {"revisions": revisions}
+
+
+def _is_sound_softhebb(result: Record) -> bool:
+    """An epoch before the output layer had learned could be the best, and use up the patience."""
+    config = result["config"]
+    if config.get("mode", {}).get("_target_") != "fa_runner.rules.SoftHebb":
+        return False
+    if result["status"] != "finished":
+        return not config["patience"]
+    return not 0 < result["best_epoch"] <= config["mode"]["unsupervised_epochs"]
+
+
+def _is_own_model_with_sound_taps(result: Record) -> bool:
+    """A tap that missed a layer's spikes stood right at the output of a layer."""
+    target = result["config"].get("model", {}).get("_target_")
+    if not target or target.startswith(("fa_runner.", "torch.")):
+        return False
+    wiring = result.get("wiring", [])
+    products = {wire["layer"] for wire in wiring if wire["kind"].startswith(("linear", "conv"))}
+    taps = {tap for wire in wiring for tap in re.findall(r"at tap ([^\s,;]+)", wire["signal"])}
+    return taps.isdisjoint(products)
 
 
 def _for_marks(result: Record) -> Record:
