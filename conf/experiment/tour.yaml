@@ -9,8 +9,7 @@ model:
   hidden: ${by_model:{mlp:[16,16,16]}}
 lr: ${by_mode:{local:0.1, shallow:10.0, default:1e-2}}
 lr_source: >-
-  ${by_mode:{BP:tuned, FA:tuned, DFA:tuned, local:tuned, PC:tuned, FF:tuned, NP:tuned,
-  shallow:tuned, default:borrowed}}
+  ${by_mode:{BP:tuned, FA:tuned, DFA:tuned, local:tuned, NP:tuned, shallow:tuned, default:borrowed}}
 
 hydra:
   sweeper:

@@ -5,5 +5,4 @@ lr: >-
   default:3e-3}}
 lr_source: >-
   ${by_rule:{BP:tuned, FA:tuned, DFA:tuned, sDFA:tuned, DRTP:tuned, F3:tuned, shallow:tuned,
-  PC:tuned, EP:tuned, DTP:tuned, FF:tuned, CwComp:tuned, SoftHebb:tuned, NP:tuned, MeZO:tuned,
-  default:borrowed}}
+  DTP:tuned, SoftHebb:tuned, NP:tuned, MeZO:tuned, default:borrowed}}

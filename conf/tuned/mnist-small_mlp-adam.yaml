@@ -7,5 +7,4 @@ lr: >-
 lr_source: >-
   ${by_rule:{BP:tuned, FA:tuned, DFA:tuned, sDFA:tuned, DRTP:tuned, noisyDFA:tuned, uSF:tuned,
   frSF:tuned, brSF:tuned, WM:tuned, F3:tuned, NDFA:tuned, FDFA:tuned, PEPITA:tuned, local:tuned,
-  predsim:tuned, PC:tuned, EP:tuned, DTP:tuned, FF:tuned, CwComp:tuned, SoftHebb:tuned, NP:tuned,
-  MeZO:tuned, shallow:tuned, default:borrowed}}
+  predsim:tuned, DTP:tuned, SoftHebb:tuned, NP:tuned, MeZO:tuned, shallow:tuned, default:borrowed}}

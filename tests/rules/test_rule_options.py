@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from nets import assert_same, batch, gradients, mlp
@@ -359,3 +360,11 @@ def test_a_bias_that_fixed_point_sums_cannot_reach_is_refused():
 
     with pytest.raises(SetupError, match="cannot sum the gradient of b"):
         fa_runner.attach(Bare(), "FA", example=torch.ones(2, 6), bias_fraction_bits=8)
+
+
+@pytest.mark.parametrize("mode", ["KP", "DKP"])
+def test_learned_feedback_has_a_decay_under_every_optimizer(fa_run, mode):
+    printed = fa_run("--cfg", "-m", f"mode={mode}", "optimizer=glob(*)").out
+    decays = [config["optimizer"]["weight_decay"] for config in yaml.safe_load_all(printed)]
+    assert len(decays) == 6
+    assert all(decay > 0 and decay != 0.01 for decay in decays)  # which any rule has under AdamW
