@@ -1,5 +1,6 @@
 """From Hydra's composed config to the plain dict that the rest of the package sees."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -88,7 +89,30 @@ def _by_rule(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
     return _by_choice("mode", table if is_ours else {"default": table["default"]}, _root_=_root_)
 
 
+def _by_inputs(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """By what a published model is given: `running_text`, other `tokens`, or `images`."""
+    target = str(_root_.dataset.get("_target_"))
+    if target == "fa_runner.data.text":
+        return table["running_text"]
+    if target == "fa_runner.data.csv":
+        return table["tokens"]
+    may_be_either = target == "fa_runner.data.npz" or not target.startswith("fa_runner.")
+    return table["tokens" if may_be_either and _reads_tokens(_root_.model) else "images"]
+
+
+def _reads_tokens(model: DictConfig) -> bool:
+    from fa_runner.models.published import from_transformers
+
+    if model.get("_target_") == "fa_runner.models.hf" and "arch" in model:
+        with contextlib.suppress(SetupError):  # loading the model will say what is wrong with it
+            arch = str(Path(str(model.arch)).expanduser())
+            published = from_transformers.look_up(arch, pretrained=False)
+            return bool(published.blueprint["vocabulary"])
+    return False
+
+
 def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("by_inputs", _by_inputs, replace=True)
     OmegaConf.register_new_resolver("by_rule", _by_rule, replace=True)
     for group in GROUPS:
         OmegaConf.register_new_resolver(

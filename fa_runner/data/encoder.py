@@ -68,10 +68,11 @@ class Encoder:
         is_file = isinstance(raw, PathLike)
         is_file |= isinstance(raw, str) and isfile(raw)  # noqa: PTH113, since Path fails on a long text
         is_table = is_file or isinstance(raw, Mapping | pd.DataFrame)
+        column = {"name": name, "categories": []}
         if is_table or any(isinstance(row, Mapping) for row in texts):
-            cells = self._columns(raw, [{"name": name, "categories": []}])[name]
+            cells = self._columns(raw, [column])[name]
         else:
-            cells = self._tidied(pd.Series(list(texts), dtype=object))
+            cells = self._tidied(_cells(pd.Series(list(texts), dtype=object), column))
         places = {f"line {at}" if is_file else f"text {at + 1}": it for at, it in cells.items()}
         return tokenizer.samples(places, self.dataset["context"])[0]
 
@@ -165,8 +166,8 @@ class Encoder:
 
 def _own_shape(given: tuple[int, ...], stored: tuple[int, ...]) -> tuple[int, ...]:
     """With the channels first. A processor takes images of any size."""
-    if len(given) == 2:
-        return (1, *given)
+    if len(given) == 2:  # grey images, unless these are the rows or channels of a single one
+        return (1, *given) if stored[0] == 1 and given[1] > 4 else stored
     is_first = has_channels_first(given)
     if is_first is None:
         return stored

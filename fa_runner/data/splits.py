@@ -151,6 +151,11 @@ class Data:
         self.held_bytes = held_bytes(source)
 
     @property
+    def predicts_tokens(self) -> bool:
+        """As a language model does."""
+        return self.per_position and self.outputs == self.vocabulary
+
+    @property
     def notes(self) -> list[str]:
         """What was found in the files, and what was left out."""
         if not self.classes or self.is_running_text:

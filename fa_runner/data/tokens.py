@@ -50,16 +50,15 @@ class Tokenizer:
             return cls.from_encoding(fitted)
         loaded = _loaded(name)
         definition = loaded.backend_tokenizer.to_str()
+        # What the tokenizer adds to a text shows on one word that it knows.
         word = min(loaded.get_vocab(), key=lambda it: (not it.isalnum(), len(it), it))
         marked = loaded(word, return_special_tokens_mask=True)
-        types = zip(marked["input_ids"], marked.get("token_type_ids", ()), strict=False)
-        added = zip(types, marked["special_tokens_mask"], strict=False)
         return cls(
             definition,
             start=_start(marked, loaded.bos_token_id) if reader.is_pretrained else (),
             cut_side=loaded.truncation_side,
             splits_special=bool(loaded.split_special_tokens),
-            segments=tuple(pair for pair, is_added in added if is_added and pair[1]),
+            segments=_segments(marked),
             most_tokens=reader.most_tokens,
             end_token=reader.end_token if reader.end_token in marked["input_ids"] else None,
         )
@@ -106,6 +105,8 @@ class Tokenizer:
         rows, cut = self._rows(list(texts.values()), context, self.splits_special)
         if self.end_token is not None:
             rows = self._with_one_end(rows, texts, context)
+        if empty := [place for place, row in zip(texts, rows, strict=True) if not row]:
+            raise SetupError(f"A text has no token ({listing(empty)}). Leave it out.")
         return padded([torch.tensor(row, dtype=torch.int64) for row in rows]), cut
 
     def _rows(
@@ -170,6 +171,14 @@ def _start(marked: Mapping[str, list[int]], bos: int | None) -> tuple[int, ...]:
     is_added = marked["special_tokens_mask"]
     front = tuple(itertools.compress(marked["input_ids"], itertools.takewhile(bool, is_added)))
     return front if bos in front or sum(is_added) == len(front) else ()
+
+
+def _segments(marked: Mapping[str, list[int]]) -> tuple[tuple[int, int], ...]:
+    if "token_type_ids" not in marked:
+        return ()
+    columns = (marked[key] for key in ("input_ids", "token_type_ids", "special_tokens_mask"))
+    rows = zip(*columns, strict=True)
+    return tuple((token, kind) for token, kind, is_added in rows if is_added and kind)
 
 
 @functools.lru_cache(maxsize=2)

@@ -27,7 +27,8 @@ from fa_runner.rules.base import Rule
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.revisions import revisions_of
 from fa_runner.store.runs import Run, earlier_result
-from fa_runner.training.setup.data import settled, weights_digest
+from fa_runner.training.setup.adaptation import Adaptation
+from fa_runner.training.setup.data import settled
 from fa_runner.training.setup.init_from import StartingPoint
 
 Result = dict[str, Any]
@@ -44,6 +45,10 @@ class Identity:
         settings, published = settled(settings, data), look_up(settings.plain["model"])
         code, start = code_digests(settings.plain), StartingPoint.of(settings)
         scales = {target["scale"] for target in data.encoding.get("targets", ())}
+        adaptation = Adaptation(published, settings, data, start) if published else None
+        idle = keys_without_effect(settings.plain, data)
+        if settings.output_lr and adaptation and adaptation.keeps_output:
+            idle.append("output_lr")
         return cls(
             {
                 "seed": settings.seed,
@@ -55,8 +60,8 @@ class Identity:
                 },
                 "revisions": revisions_of(settings.plain, _base_rules(settings)),
                 "code": code,
-                **({"weights": weights_digest(published, data)} if published else {}),
-                "no_effect": keys_without_effect(settings.plain, data),
+                **({"weights": adaptation.digest()} if adaptation else {}),
+                "no_effect": idle,
                 "config": settings.plain,
                 **({"origin": _origin(start, settings, code)} if start else {}),
             }

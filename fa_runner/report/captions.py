@@ -60,7 +60,7 @@ def differences(comparison: Comparison, shown: Sequence[str]) -> str:
         is_own = owner in GROUPS and not any(
             varies(key, [g for g in t if g in having]) for t in tasks
         )
-        said_elsewhere = (*shown, "lr", "init_digest", "mode.error_at")
+        said_elsewhere = (*shown, "lr", "output_lr", "init_digest", "mode.error_at")
         if key in said_elsewhere or key.endswith(("_target_", "_split_", "_weights_")) or is_own:
             continue
         if key in ("mode._code_", "mode._revision_") and follows(["mode.name"], key, having):
@@ -91,6 +91,15 @@ def rates(comparison: Comparison, shown: Sequence[str]) -> str:
     if set(sources.values()) == {_SOURCES["searched"]}:
         origin = ""  # `tuning` says it, with the budget
     return f"Learning rate: {values}. {origin}".strip() if values else origin
+
+
+def output_rates(comparison: Comparison) -> str:
+    """If any row has an `output_lr`. A factor in `lr_scale` may replace that, and is said apart."""
+    groups = [row.group for row in comparison.rows]
+    groups = [group for group in groups if not group.runs[0].result["config"].get("lr_scale")]
+    if not any(group.settings.get("output_lr") for group in groups):
+        return ""
+    return f"Rate of the output layer: {_by_rows(comparison, groups, lambda g: g.output_rate)}."
 
 
 def _source(row: Row) -> str | None:

@@ -179,7 +179,10 @@ def _add_differences(comparison: Comparison) -> list[str]:
             elif row.competes:
                 mine, theirs = row.group.score("test"), baseline.score("test")
                 row.versus_baseline = mine and theirs and mine.minus(theirs)
-            if others := [title(key) for key in fixed if varies(key, [row.group, baseline])]:
+            others = [title(key) for key in fixed if varies(key, [row.group, baseline])]
+            if "output_lr" in others and row.group.output_rate == baseline.output_rate:
+                others.remove("output_lr")  # as under shallow, whose lr is that rate
+            if others:
                 differing = f"{row.group.mode} also differs from {baseline.mode}"
                 warnings.append(f"{differing} in {', '.join(others)}.")
     return warnings

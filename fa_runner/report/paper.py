@@ -16,6 +16,7 @@ from fa_runner.report.captions import (
     edges,
     legend_of_marks,
     origins,
+    output_rates,
     projections,
     rates,
     regression_loss,
@@ -312,7 +313,7 @@ def _caption(
     if not all(costs):  # which no rate changes
         chosen = tuning(comparison)
         chosen = f"Learning rate{chosen[2:]}" if chosen.startswith(("lr ", "lr,")) else chosen
-        sentences += [rates(comparison, shown), chosen, edges(comparison)]
+        sentences += [rates(comparison, shown), chosen, edges(comparison), output_rates(comparison)]
     return typeset(" ".join(filter(None, sentences)))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fa_runner.report.marks import Mark
-from fa_runner.store.format import R2, Metric, Scoring, mean_angle
+from fa_runner.store.format import R2, Metric, Scoring, mean_angle, output_factor
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
 
 Item = TypeVar("Item")
@@ -98,6 +98,12 @@ class Group:
         if value is None or isinstance(value, bool):
             return {None: "null", True: "true", False: "false"}[value]
         return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+    @property
+    def output_rate(self) -> str:
+        """The rate at which the output layer learns, as it is shown."""
+        lr = self.settings["lr"]
+        return f"{lr * output_factor(lr, self.settings.get('output_lr') or lr):.8g}"
 
     def score(self, split: str) -> Spread | None:
         return self.over_runs(lambda run: run.score(split))

@@ -65,6 +65,11 @@ def run_name(result: Mapping[str, Any]) -> str:
     return f"{'-'.join(names)}-s{config['seed']}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
 
+def output_factor(lr: float, output_lr: float) -> float:
+    """On a new output layer's rate. It has a limit, so that an lr near 0 holds the whole model."""
+    return min(output_lr / lr, 1e4)
+
+
 def strict_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent, allow_nan=False) + "\n"
 

@@ -163,6 +163,17 @@ def test_the_rates_for_fine_tuning_suit_the_data_whatever_the_models_name(config
     assert (config["batch_size"], config["lr_source"]) == (16, "borrowed")
 
 
+@pytest.mark.parametrize(
+    "data", ["dataset=npz dataset.path=a.npz", "dataset=custom dataset._target_=mine.load"]
+)
+def test_where_the_data_may_be_tokens_or_images_the_rates_suit_the_model(configs, data, tmp_path):
+    command = ("-m", "model=hf", f"model.arch={tmp_path}", *data.split(), "mode=BP,shallow")
+    expected = {"gpt2": [(5e-5, 1e-3), (1e-3, None)], "vit": [(1e-5, 5e-3), (5e-3, None)]}
+    for family, rates in expected.items():
+        (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+        assert [(it["lr"], it.get("output_lr")) for it in configs(*command)] == rates
+
+
 def test_the_yaml_and_python_defaults_agree(configs):
     (config,) = configs("preconditioner=kfac", "model=cnn")
     for group, target in (("preconditioner", fa_runner.KFAC), ("mode", fa_runner.DirectRule)):

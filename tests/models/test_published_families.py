@@ -100,6 +100,8 @@ STAGES = {"hidden_sizes": [8, 8], "depths": [1, 1]}
 CLIP = {"vision_config": PATCHES, "text_config": LAYERS | {"vocab_size": 10}}
 MOBILE = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "num_attention_heads": 1}
 EFFICIENT = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128}
+PYRAMID = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4}
+PYRAMID |= {"image_size": 32, "num_labels": 2}  # its config has no names for them
 
 # The model's config, its processor, and that one's settings.
 VISION = {
@@ -112,6 +114,7 @@ VISION = {
     "resnet": (STAGES | {"embedding_size": 8}, "ConvNext", {"size": {"shortest_edge": 32}}),
     "mobilevit": (MOBILE, "MobileViT", {"size": SHORTEST, "crop_size": SQUARE}),
     "efficientnet": (EFFICIENT, "EfficientNet", {"size": SQUARE, "crop_size": LARGER}),
+    "pvt": (PYRAMID, "Pvt", {"size": SQUARE}),
 }
 TIMM = {
     "timm/test_resnet": {"crop_pct": 0.8, "interpolation": "bilinear"},

@@ -32,8 +32,9 @@ from torch.nn import functional as F
 
 from fa_runner.config.settings import checked
 from fa_runner.data.images.processor import Processor
+from fa_runner.errors import SetupError
 from fa_runner.models.published import look_up
-from fa_runner.models.published.heads import rows_by_name
+from fa_runner.models.published.heads import output_layers, rows_by_name
 from fa_runner.training.setup.assembly import assemble
 from fa_runner.training.setup.data import load_data
 
@@ -121,8 +122,10 @@ def test_a_decoder_without_padding_answers_at_a_last_token_of_number_0(fa_run):
     ends = {"pad_token_id": None, "eos_token_id": [2, 3]}
     model = save_text_model("SequenceClassification", "llama", **LAYERS, **ends)
     write_table()
-    ours = loaded(fa_run(*HF, *TABLE, *UNTRAINED))
+    run = fa_run(*HF, *TABLE, *UNTRAINED)
+    ours = loaded(run)
     torch.testing.assert_close(ours("ab<s>"), model(ours.encode("ab<s>")).logits)
+    assert run.result["weights"] != look_up(run.result["config"]["model"]).digest()
 
 
 @pytest.mark.zoo
@@ -143,6 +146,18 @@ def test_classes_are_matched_by_their_names():
     assert rows_by_name(["LABEL_0"], None) is None
     synsets = timm.data.ImageNetInfo().label_names()
     assert rows_by_name(["name"] * 1000, synsets) == list(range(1000))
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize(
+    "name", ["crossvit_tiny_240", "deit_tiny_distilled_patch16_224", "levit_128s", "vgg11"]
+)
+def test_the_output_layers_are_those_whose_size_follows_the_classes(name):
+    with torch.device("meta"):
+        model, wider = (timm.create_model(name, num_classes=count) for count in (3, 5))
+    shapes = {key: weight.shape for key, weight in wider.named_parameters()}
+    resized = (key for key, weight in model.named_parameters() if weight.shape != shapes[key])
+    assert set(output_layers(model)) == {key.rpartition(".")[0] for key in resized}
 
 
 def output_factors(outcome):
@@ -181,6 +196,7 @@ def test_an_output_layer_keeps_its_classes_or_is_new_and_has_its_own_rate(
     run = fa_run(*command, "dataset.context=100")
     ours = loaded(run).model
     assert list(ours.config.id2label.values()) == list(labels)
+    assert ("output_lr" in run.result["no_effect"]) == bool(rows)
     if rows:
         assert ours.classifier.weight.equal(trained.weight[rows])
         assert output_factors(run) == {}
@@ -215,7 +231,53 @@ def test_a_language_models_output_is_not_new(fa_run):
     save_text_model("CausalLM", "gpt2", **SMALL)
     tokens = np.random.default_rng(0).integers(4, VOCABULARY, (20, 7))
     np.savez("a.npz", x=tokens[:, :-1], y=tokens[:, 1:])
-    assert output_factors(fa_run(*HF, "dataset=npz", "dataset.path=a.npz", "mode=BP")) == {}
+    run = fa_run(*HF, "dataset=npz", "dataset.path=a.npz", "mode=BP")
+    assert output_factors(run) == {}
+    assert "output_lr" in run.result["no_effect"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said", "differs"),
+    [
+        ("mode=BP,shallow", "0.005", False),
+        *in_zoo(
+            ("mode=BP,DFA lr=1e-8", "0.0001", False),
+            ("mode=BP,shallow lr=1e-4", "0.005 for Backprop; 0.0001 for Shallow", True),
+        ),
+    ],
+)
+def test_the_caption_gives_the_rate_of_a_new_output_layer(fa_run, words, said, differs):
+    save_vit(num_labels=5)
+    write_photos()
+    run = fa_run("-m", *HF, *FOLDER, "alignment.every=0", *words.split())
+    assert f"Rate of the output layer: {said}." in (run.folder / "paper.tex").read_text()
+    assert ("differs from BP in output_lr" in run.out) == differs
+
+
+@pytest.mark.zoo
+def test_init_from_replaces_the_output_layer_for_another_amount(fa_run):
+    save_tokenizer()
+    save_text_model("SequenceClassification", "bert", **LAYERS)
+    write_table(np.linspace(0.5, 9, 24))
+    command = (*HF, *TABLE, "mode=BP", "lr=1e-30", "alignment.every=0", "dataset.group=none")
+    first = fa_run(*command)
+    same = fa_run(*command, f"init_from={first.folder}")
+    assert same.weights["classifier.weight"].equal(first.weights["classifier.weight"])
+    assert output_factors(same) == {}
+    Path("t.csv").write_text(Path("t.csv").read_text().replace("label", "price"))
+    other = fa_run(*command, f"init_from={first.folder}", "dataset.target=price")
+    assert not other.weights["classifier.weight"].equal(first.weights["classifier.weight"])
+    assert set(output_factors(other)) == {"classifier.weight", "classifier.bias"}
+
+
+@pytest.mark.zoo
+def test_a_text_without_a_token_is_refused_by_its_place(fa_run):
+    save_tokenizer("$A")
+    save_text_model("SequenceClassification", "gpt2", **SMALL)
+    write_table()
+    ours = loaded(fa_run(*HF, *TABLE, *UNTRAINED))
+    with pytest.raises(SetupError, match=r"no token \(text 2, text 3\)"):
+        ours(["a", "", None])
 
 
 def test_another_image_size_keeps_the_crops_share(fa_run):
@@ -227,6 +289,30 @@ def test_another_image_size_keeps_the_crops_share(fa_run):
     assert loaded(larger).encode(paths[0]).equal(expected)
     usual = fa_run(*HF, *FOLDER, *UNTRAINED)
     assert usual.result["data"] == larger.result["data"]
+    again = fa_run(*HF, *FOLDER, "mode=shallow", "epochs=0", f"init_from={larger.folder}")
+    assert loaded(again).encode(paths[0]).equal(expected)
+    assert again.result["test_loss"] == larger.result["test_loss"]
+
+    # A single image is no batch of its rows, or of its channels.
+    pixels = np.array(Image.open(paths[0]))
+    for one in (pixels, pixels.transpose(2, 0, 1)):
+        with pytest.raises(SetupError, match="takes a batch"):
+            loaded(larger).predict(one)
+
+
+@pytest.mark.zoo
+def test_init_from_cannot_compare_images_that_were_prepared_at_another_size(fa_run):
+    save_vit()
+    paths = write_photos()
+    first = fa_run(*HF, *FOLDER, *UNTRAINED)
+    paths[0].unlink()
+    again = fa_run(*HF, *FOLDER, *UNTRAINED, f"init_from={first.folder}", "dataset.image_size=32")
+    assert "may have trained on what is held out now" in again.out
+
+
+def test_a_crop_must_fit_the_images_before_they_are_enlarged(fa_run):
+    save_vit()
+    assert "(1, 8, 8)" in fa_run.error(*HF, "dataset=digits", "dataset.crop=8")
 
 
 @pytest.mark.zoo

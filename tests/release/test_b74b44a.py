@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from commands import read_checkpoint, read_results
-from nets import assert_same
+from nets import assert_same, in_zoo
 from release.released_b74b44a import (
     COMMANDS,
     RAW,
@@ -82,6 +82,37 @@ def test_corrected_runs_are_new_ones_beside_the_old(rerun, name, state):
     assert (outcome.status, len(outcome.results), len(outcome.table)) == (0, 2, 2), outcome.err
     assert "resuming" not in outcome.out
     assert_left_as_it_is(STORED / state / name, outcome.folder)
+
+
+@pytest.mark.parametrize(("label", "is_corrected"), [("b", False), ("c", True)])
+def test_init_from_onto_other_classes_is_trained_again(
+    run_on_its_data, tmp_path, label, is_corrected
+):
+    """That commit kept the output layer, and its `weights` depended on the model's files alone."""
+    (old,) = read_results(STORED / "finished" / "tuned_head")
+    table = tmp_path / f"{label}.csv"
+    table.write_text((tmp_path / "reviews.csv").read_text().replace(",b\n", f",{label}\n"))
+    words = [*COMMANDS["tuned_head"].split(), "dataset.group=none", f"init_from={old['folder']}"]
+    new = run_on_its_data(*SHARED, *words, f"dataset.path={table}").result
+    assert (new["weights"] != old["weights"]) == is_corrected
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "is_corrected"),
+    [
+        ("tuned_head", ["+model.pad_token_id=null", "+model.eos_token_id=[1,2]"], True),
+        *in_zoo(
+            ("tuned_head", ["+model.eos_token_id=[1,2]"], False),
+            ("tuned_decoder", ["+model.eos_token_id=[1,2]"], False),
+        ),
+    ],
+)
+def test_a_classifier_that_was_padded_with_token_0_is_trained_again(
+    run_on_its_data, name, changes, is_corrected
+):
+    (old,) = read_results(STORED / "finished" / name)
+    new = run_on_its_data(*SHARED, *COMMANDS[name].split(), *changes).result
+    assert (new["weights"] != old["weights"]) == is_corrected
 
 
 @every_command

@@ -19,8 +19,9 @@ def look_up(arch: str, chosen: str) -> Published:
 
     require_choice("model.arch", arch, models.list_models(models))
     known = models.get_model_weights(arch).__members__
-    require_choice("model.weights", chosen := chosen.rpartition(".")[2], known)
-    weights = known[chosen]
+    name = chosen.rpartition(".")[2]
+    require_choice("model.weights", name, known)
+    weights = known[name]
     file = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(weights.url).path).name)
     try:
         if not file.exists():

@@ -48,7 +48,8 @@ def look_up(arch: str, pretrained: bool) -> Published:
             blueprint["processor"] = found | {"channels": channels}
     classes: tuple[str, ...] = ()
     if any("Classification" in name for name in config.architectures or ()):
-        classes = tuple(str(name) for _, name in sorted(config.id2label.items()))
+        names = config.id2label or {}
+        classes = tuple(str(names.get(number, number)) for number in range(config.num_labels))
     return Published(blueprint, weights_of(arch), arch, classes)
 
 

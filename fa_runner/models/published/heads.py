@@ -33,7 +33,7 @@ def _plain(name: str) -> str:
 
 
 def output_layers(model: Any) -> dict[str, Any]:
-    """By name. A distilled model has two."""
+    """By name. A distilled model has two, and CrossViT one for each branch."""
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -47,10 +47,10 @@ def output_layers(model: Any) -> dict[str, Any]:
     else:
         head = set()
     names = [name for name, layer in layers.items() if layer in head] or list(layers)[-1:]
-    shape = layers[names[-1]].weight.shape
-    if shape[0] == shape[1]:  # as a hidden layer of the head may be too
+    outputs, inputs = layers[names[-1]].weight.shape[:2]
+    if outputs == inputs:  # then the hidden layer below has as many rows too
         names = names[-1:]
-    return {name: layers[name] for name in names if layers[name].weight.shape == shape}
+    return {name: layers[name] for name in names if len(layers[name].weight) == outputs}
 
 
 def reset_output(model: nn.Module) -> None:

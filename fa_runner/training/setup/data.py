@@ -17,7 +17,6 @@ from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
 from fa_runner.models.published import Published, look_up
 from fa_runner.models.published.from_transformers import token_needs
-from fa_runner.models.published.heads import rows_by_name
 from fa_runner.streams import seed_global_streams
 from fa_runner.training.setup.init_from import StartingPoint
 from fa_runner.training.setup.memory import host_limit
@@ -98,29 +97,12 @@ def _for_images(
     if start:
         described = json.loads(start.checkpoint["encoding"].get("processor", "null"))
         size = start.checkpoint["input_size"]
+        side = side or (described or {}).get("side")
     if described and settings.dataset.standardize:
         return {"processor": Processor.of(described, side).definition}
     if described:
         size = Processor.of(described, None).shape[1:]
     return {"image_size": (side, side) if side else size}
-
-
-def weights_digest(published: Published, data: Data) -> str:
-    """Of the weights that a run starts from, and of what they are given besides the data."""
-    adaptations: dict[str, Any] = {}
-    options = data.encoding.get("tokenizer_options", {})
-    if options.get("start") and data.is_running_text:
-        adaptations["start"] = options["start"]
-    if options.get("segments"):
-        adaptations["segments"] = options["segments"]
-    known = published.blueprint.get("vocabulary")
-    if published.weights and known and (data.vocabulary or 0) > known:
-        adaptations["tokens"] = data.vocabulary
-    rows = rows_by_name(published.classes, data.classes)
-    as_stored = list(range(data.outputs)) if len(published.classes) == data.outputs else None
-    if rows != as_stored:
-        adaptations["output_rows"] = rows
-    return published.digest(**adaptations)
 
 
 def settled(settings: Settings, data: Data) -> Settings:
@@ -141,10 +123,12 @@ def settled(settings: Settings, data: Data) -> Settings:
 
 def build_augmentation(settings: Settings, data: Data) -> Augmentation:
     chosen = Augmentation(settings.dataset.flip, settings.dataset.crop)
-    if chosen and (len(data.input_shape) != 3 or chosen.crop >= min(data.input_shape[1:])):
+    # They act before the scaling, which may resize.
+    shape = data.encoding["stored_shape"] if data.scaling.size else data.input_shape
+    if chosen and (len(shape) != 3 or chosen.crop >= min(shape[1:])):
         raise SetupError(
             "dataset.flip and dataset.crop need images larger than the crop, not inputs of shape "
-            f"{data.input_shape}."
+            f"{shape}."
         )
     return chosen
 

@@ -43,11 +43,8 @@ class StartingPoint:
         scaling = Scaling.from_checkpoint(old) if self._has_inputs_of(data) else None
         if "processor" in data.encoding:  # it is that run's, and suits images however stored
             scaling = replace(data.scaling, whitening=old["input_whitening"])
-        then, now = (encoding.get("targets", []) for encoding in (old["encoding"], data.encoding))
-        pairs = [(a["name"], b["name"]) for a, b in zip(then, now, strict=False)]
-        renamed = any(a and b and a.casefold() != b.casefold() for a, b in pairs)
-        keeps_targets = len(then) == len(now) and not (renamed and settings.epochs)
-        data = data.scaled_by(scaling, then if keeps_targets else None)
+        targets = old["encoding"].get("targets") if self._has_amounts_of(data, settings) else None
+        data = data.scaled_by(scaling, targets)
         asked = settings.dataset.test_fraction, settings.val_fraction
         if asked != (data.holdout.test, data.holdout.val):
             notes.append(
@@ -99,9 +96,19 @@ class StartingPoint:
         old = self.checkpoint
         return (old["fingerprint"], old["split"]) == (data.fingerprint, data.split_digest)
 
+    def _has_amounts_of(self, data: Data, settings: Settings) -> bool:
+        """Whether the targets of a regression are that run's. True where neither is one."""
+        then = self.checkpoint["encoding"].get("targets", [])
+        now = data.encoding.get("targets", [])
+        pairs = [(a["name"], b["name"]) for a, b in zip(then, now, strict=False)]
+        renamed = any(a and b and a.casefold() != b.casefold() for a, b in pairs)
+        return len(then) == len(now) and not (renamed and settings.epochs)
+
     def _has_inputs_of(self, data: Data) -> bool:
         """Whether that run's scaling suits this data. Bytes and floats differ in units."""
         old = self.checkpoint
+        if old["encoding"].get("processor") != data.encoding.get("processor"):
+            return False
         alike = (
             old["stored_as"] in (None, data.stored_as) and old["input_size"] == data.scaling.size
         )
@@ -136,8 +143,8 @@ class StartingPoint:
                 f"dataset={old['config']['dataset']['name']}; here it is {data.input_shape}."
             )
         model.load_state_dict({**weights, **{key: fresh[key] for key in resized}})
-        if old["blueprint"] and data.outputs != data.vocabulary:
-            notes += self._fit_output(model, data, is_resized=bool(resized))
+        if old["blueprint"] and not data.predicts_tokens:
+            notes += self._fit_output(model, settings, data)
         elif resized:
             notes.append(f"The outputs are new, so {listing(resized)} start afresh.")
         elif other_outputs:
@@ -148,17 +155,24 @@ class StartingPoint:
             notes.append("Nothing is trained, so the rule, rate and optimizer are that run's.")
         return ["Starting from epoch {epoch} of a run under {mode}.".format(**self.origin), *notes]
 
-    def _fit_output(self, model: nn.Module, data: Data, is_resized: bool) -> list[str]:
-        """A published model's output layer keeps its classes by their names here too."""
+    def output_rows(self, settings: Settings, data: Data) -> list[int] | None:
+        """For each output, its row in that run's output layer. None unless it has them all."""
         old = self.checkpoint
-        if old["classes"] == data.classes and not is_resized:
-            heads.mark_output(model, is_new=False)
+        if (old["classes"], old["outputs"]) != (data.classes, data.outputs):
+            return heads.rows_by_name(old["classes"] or (), data.classes)
+        return list(range(data.outputs)) if self._has_amounts_of(data, settings) else None
+
+    def _fit_output(self, model: nn.Module, settings: Settings, data: Data) -> list[str]:
+        """A published model's output layer keeps its outputs by their names here too."""
+        old = self.checkpoint
+        rows = self.output_rows(settings, data)
+        if rows is None:
+            heads.reset_output(model)
+            return ["The outputs are new, so the output layer starts afresh."]
+        heads.copy_output(model, old["best_model"], rows)
+        if old["classes"] == data.classes:
             return []
-        if rows := heads.rows_by_name(old["classes"] or (), data.classes):
-            heads.copy_output(model, old["best_model"], rows)
-            return ["The output layer keeps its rows for these classes."]
-        heads.reset_output(model)
-        return ["The outputs are new, so the output layer starts afresh."]
+        return ["The output layer keeps its rows for these classes."]
 
     @property
     def origin(self) -> dict[str, Any]:

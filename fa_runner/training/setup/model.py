@@ -16,10 +16,8 @@ from fa_runner.hooks.attached import AttachedRule
 from fa_runner.models import calling
 from fa_runner.models.published import Published
 from fa_runner.models.published.heads import has_new_output
-from fa_runner.store.format import flatten
+from fa_runner.store.format import flatten, output_factor
 from fa_runner.streams import seed_global_streams
-
-_LARGEST_OUTPUT_FACTOR = 1e4  # so that an lr near 0 still holds the whole model
 
 
 def build_model(
@@ -170,7 +168,7 @@ def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
     output = [name for name in named if name.rpartition(".")[0] in rule.output_layers]
     factors: dict[Tensor, float] = {}
     if settings.output_lr and has_new_output(rule.model):
-        factor = min(settings.output_lr / settings.lr, _LARGEST_OUTPUT_FACTOR)
+        factor = output_factor(settings.lr, settings.output_lr)
         factors = {named[name]: factor for name in output}
     scales = flatten(settings.lr_scale or {})
     for pattern in sorted(scales, key=len):
