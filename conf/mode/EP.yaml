@@ -1,3 +1,3 @@
 _target_: fa_runner.rules.EP
 steps: null
-nudge: 2e-4
+nudge: auto

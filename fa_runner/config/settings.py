@@ -168,7 +168,7 @@ class ModeOptions(BuiltInOptions):
     steps: Annotated[int, Field(ge=1, le=10**5)] | None
     rate: NotNegative | list[NotNegative] | Literal["auto"]
     momentum: Fraction
-    nudge: Positive
+    nudge: Positive | Literal["auto"]
     noise: Positive
     fixed_inverse: bool
     inverse_lr_scale: Positive

@@ -149,10 +149,10 @@ class AttachedRule:
         self._context.epoch = epoch
         self._freeze(not self._state.paused)
 
-    def review(self, logged: Mapping[str, float]) -> None:
+    def review(self, logged: Mapping[str, float], steps: int) -> None:
         """Shows a `PassRule` an epoch's means of what it has logged. It may raise SetupError."""
         if logged and isinstance(rule := self._families.main.rule, PassRule):
-            rule.review(logged)
+            rule.review(logged, steps)
 
     def kfac_obstacle(self) -> str | None:
         """Why K-FAC cannot precondition these gradients, if it cannot."""

@@ -18,7 +18,7 @@ from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up
 from fa_runner.jobs.tracking import require_usable
 from fa_runner.ranks import world_size
 from fa_runner.store.runs import Run, earlier_result
-from fa_runner.training.measures import require_measurable
+from fa_runner.training.measures import Measures, require_measurable
 from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.memory import bytes_of
@@ -178,11 +178,13 @@ def _require_enough_samples(settings: Settings, parts: Assembly) -> None:
 
 
 def _try_step(settings: Settings, parts: Assembly, on_cpu: bool) -> None:
-    """Some faults of a rule, a loss or an optimizer show only in a step."""
+    """Some faults of a rule, a loss, a metric or an optimizer show only in a step."""
     samples = min(settings.batch_size, max(2, _TRIAL_BYTES // parts.activations.total))
     inputs, targets = parts.splits.train.head(samples)
     parts.bf16 &= on_cpu
     try:
+        if on_cpu and parts.task.own_metric:
+            Measures(settings, parts).scores(parts.splits)
         step = Step(settings, parts)
         step.gradients(StepInput(inputs, targets, torch.arange(len(targets)), settings.lr, 1.0))
         if bytes_of(parts.model.parameters()) <= _TRIAL_BYTES:

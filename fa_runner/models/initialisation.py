@@ -4,6 +4,7 @@ PyTorch's own draw divides the signal's variance by 3 or more in each layer. A f
 the same, but in a deep chain backprop stays at chance, while a rule with direct signals does not.
 """
 
+import itertools
 import math
 
 import torch
@@ -29,7 +30,8 @@ def initialise(chain: nn.Sequential, init: str, activation: str, norm: str) -> N
     require_choice("model.init", init, INITS)
     layers = [module for module in chain if isinstance(module, Weighted)]
     most_hidden = 1 if activation == "sigmoid" else 3
-    if init == "default" and norm == "none" and len(layers) - 1 > most_hidden:
+    # Batch norm restores what differs between samples. Layer norm restores only the size.
+    if init == "default" and norm != "batch" and len(layers) - 1 > most_hidden:
         _keep_the_signals_size(chain, activation)
     for layer in layers:
         if init == "he_uniform":
@@ -44,20 +46,19 @@ def initialise(chain: nn.Sequential, init: str, activation: str, norm: str) -> N
 
 @torch.no_grad()
 def _keep_the_signals_size(chain: nn.Sequential, activation: str) -> None:
-    is_first = True
-    kept = 1.0  # the share of its inputs that dropout leaves to the next layer
-    for module in chain:
-        if isinstance(module, nn.Dropout):
-            kept = 1 - module.p
-        elif isinstance(module, Weighted):
-            weight = module.weight
-            gain = 1.0 if is_first else _GAINS[activation]
-            weight.normal_(std=gain * math.sqrt(kept / weight[0].numel()))
-            if activation == "sigmoid" and not is_first:  # so that its mean of 1/2 cancels
+    """Draws the layers between the first and the last again.
+
+    Those two stay small. Larger ones make SGD diverge, and feedback rules overshoot.
+    """
+    between = [module for module in chain if isinstance(module, Weighted)][1:-1]
+    for before, layer in itertools.pairwise(chain):
+        if isinstance(layer, Weighted) and layer in between:
+            kept = 1 - before.p if isinstance(before, nn.Dropout) else 1
+            weight = layer.weight
+            weight.normal_(std=_GAINS[activation] * math.sqrt(kept / weight[0].numel()))
+            if activation == "sigmoid":  # so that its mean of 1/2 cancels
                 weight -= weight.mean(tuple(range(1, weight.ndim)), keepdim=True)
-            _zero_bias(module)
-            is_first = False
-            kept = 1.0
+            _zero_bias(layer)
 
 
 def _zero_bias(layer: Weighted) -> None:

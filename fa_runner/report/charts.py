@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fa_runner.report.captions import COUNTED, named
+from fa_runner.report.captions import COUNTED, legend_of_marks, named
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Group, Spread, grouped
 from fa_runner.report.text import display_name, title
@@ -58,7 +58,10 @@ class Chart:
 
 
 def legend(comparison: Comparison, group: Group, *leaving_out: str) -> str:
-    return named(comparison, group, *TASK_KEYS, *leaving_out)
+    """A line of one row has the symbols of that row's marks."""
+    rows = [] if leaving_out else [row for row in comparison.rows if row.group is group]
+    symbols = "".join(mark.kind.symbol for row in rows for mark in row.marks)
+    return named(comparison, group, *TASK_KEYS, *leaving_out) + symbols
 
 
 _ROUNDING = 0.5  # degrees between two equal gradients in low precision
@@ -66,7 +69,10 @@ _ROUNDING = 0.5  # degrees between two equal gradients in low precision
 
 def charts(comparison: Comparison) -> list[Chart]:
     found = [_learning_curves(comparison), _angles(comparison), _angle_by_depth(comparison)]
-    found += [_probes(comparison), _by_cost(comparison), *score_charts(comparison)]
+    found += [_probes(comparison), _by_cost(comparison)]
+    for chart in found:
+        chart.caption = f"{chart.caption} {legend_of_marks(comparison)}".strip()
+    found += score_charts(comparison)
     for chart in found:
         for panel in chart.panels:
             panel.lines = [line for line in panel.lines if line.points]

@@ -16,6 +16,7 @@ _RISE_OF_LOWEST = 0.1  # times the lowest loss
 _RISE_OF_GUESSING = 0.05  # times the loss of guessing
 _RISE_OF_NOISE = 3.0  # times the loss of guessing, over the root of the number of rows
 _RISE_OF_FIRST = 0.5  # times the first epoch's loss, where that of guessing is unknown
+_ABOVE_START = 1.5  # times the initial loss, of which one batch gives only a rough estimate
 
 _LITTLE_MOVEMENT = 0.01
 _NO_MOVEMENT = 1e-6  # rounding
@@ -69,11 +70,18 @@ def _at_chance(run: Run, chance: Chance) -> str | None:
 def _loss_rose(run: Run, chance: Chance) -> str | None:
     unsupervised = run.result.get("freezes_after") or 0
     records = (record for record in run.metrics if record.get("train/loss") is not None)
-    losses = [record["train/loss"] for record in records if record["epoch"] > unsupervised]
+    epochs = [record for record in records if record["epoch"] > unsupervised]
+    losses = [record["train/loss"] for record in epochs]
     if not losses:
         return None
     lowest = min(losses)
-    if guessing := chance.get("train_loss"):
+    guessing = chance.get("train_loss")
+    if run.result.get("initial_loss") is not None and not unsupervised:
+        start = max(run.result["initial_loss"], guessing or -math.inf)
+        # A first epoch's mean may be high only because it began badly, so the test loss counts too.
+        if min(losses[-1], epochs[-1].get("test/loss") or math.inf) > _ABOVE_START * abs(start):
+            lowest = min(lowest, start)
+    if guessing:
         noise = _RISE_OF_NOISE / math.sqrt(chance["train_rows"])
         allowed = guessing * max(_RISE_OF_GUESSING, noise)
     else:

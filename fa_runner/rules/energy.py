@@ -38,7 +38,7 @@ class States:
         self.output, self.loss, self._batch = network.output(h), network.loss(h), network.batch(h)
         self.reset(1.0)
 
-    def reset(self, nudge: float) -> None:
+    def reset(self, nudge: float | Tensor) -> None:
         self.nudge = nudge  # β
         self._shifts: list[Tensor | None] = [None] * (self.top + 1)
         self._calls: list[tuple[Any, Tensor] | None] = [*self._at_rest]
@@ -48,13 +48,7 @@ class States:
         self._sent_at_rest: dict[int, Tensor] = {}  # what arrived before it moved
 
     def descend(self, index: int, slope: Tensor, rate: float | Tensor = 1.0) -> None:
-        shift = self._shifts[index]
-        if shift is None:
-            self._shifts[index] = slope * -rate
-        elif isinstance(rate, Tensor):
-            self._shifts[index] = shift.addcmul(slope, rate, value=-1)
-        else:
-            self._shifts[index] = shift.sub(slope, alpha=rate)
+        self._shifts[index] = _plus(self._shifts[index], slope, -rate)
         self._calls[index + 1], self._known_errors = None, {}
 
     def slope(self, index: int) -> Tensor:
@@ -65,16 +59,17 @@ class States:
         (inputs, output), block, batch = self._call(index + 1), self._blocks[index], self._batch
         weighs = self._is_weighted(index)
         if index == self.top:
-            signal, sign = self._network.error(output).view(output.shape), self.nudge
+            signal = self._network.error(output).view(output.shape)
         else:
-            above, sign = self._error(index + 1), -1.0
+            above = self._error(index + 1)
             assert above is not None
             signal = self._blocks[index + 1].weighted(above, batch) if weighs else above
         (sent,) = torch.autograd.grad(output, inputs, signal, retain_graph=True)
         sent = block.per_sample(sent, batch) if weighs else block.masked(sent)
         self._sent[index] = signal, sent
         error = self._error(index)
-        return sent * sign if error is None else error.add(sent, alpha=sign)
+        sign = self.nudge if index == self.top else -1.0
+        return _plus(error, sent, sign)
 
     @torch.no_grad()
     def curvature(self, index: int) -> Tensor:
@@ -99,6 +94,20 @@ class States:
             on_move = length_ratio(change, shift, rounding).square()
         return 1 + torch.maximum(squared_gain, on_move)
 
+    @torch.no_grad()
+    def largest_move_at_rest(self) -> Tensor:
+        """After one sweep: about how far a state will move from h in the end, as a share of h.
+
+        A state moves by its own ε, and by those below it, which the blocks between magnify.
+        """
+        shares, squares = [self.loss.new_zeros(())], 0.0
+        for shift, (_, h) in zip(self._shifts, self._at_rest, strict=False):
+            assert shift is not None
+            length = shift.norm()
+            squares = squares + length.square()
+            shares.append(squares / (length * h.norm()).clamp(min=1e-30))
+        return torch.stack(shares).max()
+
     def errors_and_balances(self) -> list[tuple[Tensor, Tensor]]:
         """Each state's ε, and the one at which its last `slope` would have been zero."""
         return [
@@ -106,7 +115,7 @@ class States:
             for index, error in self._errors().items()
         ]
 
-    def pulls(self, factor: float = 1.0) -> tuple[Tensor, dict[Tensor, Tensor]]:
+    def pulls(self, factor: float | Tensor = 1.0) -> tuple[Tensor, dict[Tensor, Tensor]]:
         """A loss and signals that give `factor` times ∂F/∂θ, at the scale of the loop's loss."""
         signals = {
             self._call(index)[1]: self._blocks[index].weighted(error * -factor, self._batch)
@@ -145,6 +154,14 @@ class States:
             fall = self._at_rest[index][1].detach() - self._call(index)[1].detach()
             self._known_errors[index] = self._blocks[index].masked(fall) + shift
         return self._known_errors[index]
+
+
+def _plus(start: Tensor | None, direction: Tensor, factor: float | Tensor) -> Tensor:
+    if start is None:
+        return direction * factor
+    if isinstance(factor, Tensor):
+        return start.addcmul(direction, factor)
+    return start.add(direction, alpha=factor)
 
 
 def length_ratio(upper: Tensor, lower: Tensor, floor: float | Tensor = 0.0) -> Tensor:

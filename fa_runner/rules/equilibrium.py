@@ -1,6 +1,6 @@
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,7 +9,10 @@ from fa_runner.errors import SetupError
 from fa_runner.rules.energy import EnergyRule, States, length_ratio
 from fa_runner.rules.pass_rule import Network, require_positive
 
-_MOST_UNREST = 0.5  # which puts that tap's gradient about 30° from the one at rest
+_LARGEST_NUDGE = 0.02
+_MOVE = 5e-5  # as a share of a state's length. Larger ones cross kinks, and smaller ones round.
+_MOST_UNREST = 0.25  # on average, which puts that tap's gradient about 15° from the one at rest
+_ONE_BAD_BATCH = 0.7  # is allowed for besides
 
 
 class EP(EnergyRule):
@@ -20,12 +23,15 @@ class EP(EnergyRule):
     state, so by default there are as many as taps. The states pass through no activation.
 
     That gradient holds only at rest. A state that crosses a kink of ReLU or max-pooling unsettles
-    those above it, which a small nudge makes rare. The rule stops if they do not rest even so.
+    those above it, so "auto" chooses each batch's nudge to keep the moves small. The rule stops if
+    the states do not rest even so.
     """
 
-    def __init__(self, *, steps: int | None = None, nudge: float = 2e-4, **options: Any) -> None:
+    def __init__(
+        self, *, steps: int | None = None, nudge: float | Literal["auto"] = "auto", **options: Any
+    ) -> None:
         super().__init__(**options)
-        require_positive(steps=steps, nudge=nudge)
+        require_positive(steps=steps, nudge=None if nudge == "auto" else nudge)
         self.steps, self.nudge = steps, nudge
 
     def prepare(self, network: Network) -> None:
@@ -39,11 +45,11 @@ class EP(EnergyRule):
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         states, losses, signals = States(network, x), [], dict[Tensor, Any]()
         ends = []
-        for nudge in (-self.nudge, self.nudge):
+        size = _suitable_nudge(states) if self.nudge == "auto" else self.nudge
+        for nudge in (-size, size):
             states.reset(nudge)
             for _ in range(self.steps or states.top + 1):
-                for index in range(states.top, -1, -1):
-                    states.descend(index, states.slope(index))
+                _sweep(states)
             ends.append(states.errors_and_balances())
             loss, own = states.pulls(1 / (2 * nudge))
             losses.append(loss)
@@ -53,14 +59,25 @@ class EP(EnergyRule):
         network.backward(losses[0] + losses[1], signals)
         return states.output, states.loss
 
-    def review(self, logged: Mapping[str, float]) -> None:
-        if logged["unrest"] > _MOST_UNREST:
+    def review(self, logged: Mapping[str, float], steps: int) -> None:
+        if logged["unrest"] > _MOST_UNREST + _ONE_BAD_BATCH / steps:
             raise SetupError(
-                f"EP's states do not come to rest on this model at nudge={self.nudge:g}: at one "
+                f"EP's states do not come to rest on this model at nudge={self.nudge}: at one "
                 f"tap, {logged['unrest']:.0%} of the error is still unbalanced. The blocks magnify "
-                "each kink that a state crosses, and the rounding. Use fewer taps, a smooth "
-                "activation or another nudge."
+                "each kink that a state crosses, and the rounding. Use fewer taps or a smooth "
+                "activation."
             )
+
+
+def _sweep(states: States) -> None:
+    for index in range(states.top, -1, -1):
+        states.descend(index, states.slope(index))
+
+
+def _suitable_nudge(states: States) -> Tensor:
+    """A first sweep moves the states in proportion to β, so one at β = 1 shows the scale."""
+    _sweep(states)
+    return (_MOVE / states.largest_move_at_rest()).clamp(max=_LARGEST_NUDGE)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fa_runner.errors import SetupError
 from fa_runner.layers.calls import full_precision
 from fa_runner.ranks import average_over_ranks, rank
 from fa_runner.rules.feedback import Feedback
@@ -37,6 +38,11 @@ class FDFA(PassRule):
         return self.feedback[visit.name].project(visit.error)
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
+        if any(torch.finfo(link.matrix.dtype).bits < 32 for link in self.feedback.values()):
+            raise SetupError(
+                "FDFA needs float32: 16 bits would round away the small steps of its feedback. "
+                "Keep the weights in float32, with model.float(), and use autocast."
+            )
         jacobians = self._estimate_jacobians(network, x) if self.feedback else {}
         trace = network.run(x)
         network.backward(loss := network.loss(trace))

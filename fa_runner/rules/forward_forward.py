@@ -119,7 +119,7 @@ class FF(PassRule):
         units = h[: len(true)].reshape(len(true), len(mean), -1).mean(2)
         scale = batch.total_weight
         own = (units * batch.weights).sum(0) / scale
-        shared = own.detach().clone()
+        shared = own.detach().to(mean.dtype, copy=True)
         if not batch.probing:  # one rank may measure angles on its own
             average_over_ranks(shared)
         moved = mean.lerp_(shared, 1 - PEER_MOMENTUM) + (1 - PEER_MOMENTUM) * (own - own.detach())

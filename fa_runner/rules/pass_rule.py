@@ -161,10 +161,10 @@ class PassRule(TapRule):
         """One training pass, which returns the output and the loss to report."""
         raise NotImplementedError
 
-    def review(self, logged: Mapping[str, float]) -> None:
+    def review(self, logged: Mapping[str, float], steps: int) -> None:
         """Raise SetupError if what `train` has logged shows that the rule fails on this model.
 
-        It gets the first pass's numbers, and then their means over each epoch or 50 steps.
+        They are means over so many `steps`: the first alone, then each epoch or each 50.
         """
 
     def predict(self, network: Network, x: Any) -> Any:
@@ -186,7 +186,7 @@ class PassRule(TapRule):
         return f"K-FAC sends errors back from the output, and {self.name} has no path for them."
 
 
-def require_positive(**options: float | None) -> None:
+def require_positive(**options: float | str | None) -> None:
     for name, value in options.items():
-        if value is not None and not 0 < value < math.inf:
+        if value is not None and (isinstance(value, str) or not 0 < value < math.inf):
             raise SetupError(f"{name} must be above 0, not {value}.")

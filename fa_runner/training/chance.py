@@ -45,7 +45,7 @@ def accuracy_level(counts: Tensor) -> float:
     largest = F.one_hot(shares.argmax(), len(shares)).double()
     guesses = largest.lerp(shares, torch.linspace(0, 1, 33).double()[:, None].square())
     variance = (guesses * (1 - guesses)) @ shares / counts.sum()
-    return 100 * float((guesses @ shares + _LUCK * variance.sqrt()).max())
+    return 100 * min(1.0, float((guesses @ shares + _LUCK * variance.sqrt()).max()))
 
 
 def _targets(split: Split) -> Tensor:
@@ -92,7 +92,7 @@ def _f1_level(present: Tensor) -> float:
     hits = present.sum(0).sort(descending=True).values.cumsum(0).double()
     named = len(present) * torch.arange(1, len(hits) + 1)
     best = float((2 * hits / (named + hits[-1])).max())
-    return 100 * (best + _LUCK * math.sqrt(best * (1 - best) / max(1, float(hits[-1]))))
+    return 100 * min(1.0, best + _LUCK * math.sqrt(best * (1 - best) / max(1, float(hits[-1]))))
 
 
 def _means(task: Task, targets: Tensor) -> Tensor:

@@ -58,6 +58,7 @@ class Loop:
         self.parts, self._runs, self.progress = parts, runs, Progress()
         self._since: float | None = None
         self._movement = Movement(parts)
+        self._initial_loss = self.measures.probe_loss()
         self._skip_frozen_layers()
         self.step = Step(settings, parts)
         self._do_step: Callable[[StepInput], Sums] | None = None
@@ -184,6 +185,7 @@ class Loop:
             "angles": progress.angles,
             "initial_angles": progress.initial_angles,
             "chance": chance_of(self.parts.task, self.parts.splits),
+            "initial_loss": float(self._initial_loss),
             "moved": self._movement.by_layer() if progress.step else {},
             "freezes_after": self.parts.rule.freezes_after,
             "seconds_per_epoch": progress.seconds / max(1, progress.epoch),
@@ -254,7 +256,8 @@ class Loop:
         self.tally, self._pending = Tally(self.parts.task), None
         self._score(record)
         logged = (key for key in record if key.startswith("rule/"))
-        self.parts.rule.review({key.removeprefix("rule/"): record[key] for key in logged})
+        means = {key.removeprefix("rule/"): record[key] for key in logged}
+        self.parts.rule.review(means, len(self.batches.sizes))
         if self.finished and every and progress.step % every and progress.step < self.batches.total:
             self._measure_angles()  # patience has run out
         return record

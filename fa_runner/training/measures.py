@@ -74,6 +74,17 @@ class Measures:
             kept.append(task.for_own_metric(output.float().cpu(), targets.cpu()))
         return batch_sums(task, output, task.held_out_loss(output, targets), targets)
 
+    def probe_loss(self) -> Tensor:
+        """On the training batch that the angles have."""
+        parts, (inputs, targets) = self.parts, self.probe
+        with (
+            parts.rule.preserved(),
+            global_streams_restored(parts.device),
+            self.evaluating(),
+            parts.autocast(),
+        ):
+            return parts.task.loss(parts.rule.predict(parts.arguments(inputs)), targets)
+
     def angles(self) -> Angles:
         """Always on the same training batch and dropout mask, and in full precision."""
         with global_streams_restored(self.parts.device):

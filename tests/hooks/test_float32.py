@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from nets import assert_same, batch, mlp
+from nets import ALL_MODES, assert_same, batch, mlp
 from torch import nn
 from torch.nn import functional as F
 
@@ -116,3 +116,24 @@ def test_a_cpu_may_not_round_its_products():
         assert (seen, matmul.fp32_precision) == ({"ieee"}, "bf16")
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_every_rule_learns_with_weights_in_bfloat16_or_refuses_them(mode):
+    model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 2)).bfloat16()
+    x = torch.randn(32, 6).bfloat16()
+    y = (x[:, 0] > 0).long()
+    try:
+        rule = fa_runner.attach(model, mode, example=x)
+        optimizer = torch.optim.SGD(
+            [*model.parameters(), *rule.parameters()], 0.5, weight_decay=1e-3
+        )
+        for _ in range(3):
+            optimizer.zero_grad()
+            rule.backward(F.cross_entropy, x, y, range(32))
+            optimizer.step()
+    except SetupError as error:
+        assert f"{mode} needs float32" in str(error)
+        return
+    gradient = model[0].weight.grad
+    assert gradient is None if mode == "shallow" else 0 < gradient.norm() < 100

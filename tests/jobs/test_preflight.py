@@ -41,6 +41,7 @@ def on_a_gpu(output, targets):
         (f"model=custom model._target_={__name__}.Seeded seed=range(12)", "shapes cannot be"),
         (f"{SMALL} seed=0,1 loss={{_target_:{__name__}.unreduced}}", "the batch's mean loss"),
         (f"{SMALL} seed=0,1 loss={{_target_:{__name__}.on_a_gpu}}", "on the same device"),
+        (f"{SMALL} seed=0,1 metric={{_target_:sklearn.metrics.f1_score}}", "Target is multiclass"),
         (f"{SMALL} mode=SoftHebb epochs=int(interval(1,9)) {SEARCH}", "epochs must be above"),
         (
             f"{SMALL} mode=SoftHebb epochs=int(interval(5,9)) {SEARCH} "

@@ -16,9 +16,12 @@ def spread_over_samples(model, *shape):
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_a_deep_mlps_output_still_depends_on_its_input(activation, dropout):
     options = {"width": 128, "depth": 16, "activation": activation, "dropout": dropout}
-    assert 0.01 < spread_over_samples(models.mlp((20,), 10, **options), 20) < 3
+    ours = spread_over_samples(models.mlp((20,), 10, **options), 20)
+    assert 1e-3 < ours < 1
     if not dropout:
-        assert spread_over_samples(models.mlp((20,), 10, init="pytorch", **options), 20) < 1e-3
+        assert (
+            spread_over_samples(models.mlp((20,), 10, init="pytorch", **options), 20) < ours / 100
+        )
 
 
 @pytest.mark.parametrize(
@@ -38,8 +41,8 @@ def test_so_does_that_of_other_deep_models(build, options):
     assert ours > 0.01 > 3 * pytorchs
 
 
-@pytest.mark.parametrize("options", [{"depth": 3}, {"depth": 9, "norm": "layer"}])
-def test_a_shallow_or_normalised_mlp_has_pytorchs_weights(options):
+@pytest.mark.parametrize("options", [{"depth": 3}, {"depth": 9, "norm": "batch"}])
+def test_a_shallow_or_batch_normalised_mlp_has_pytorchs_weights(options):
     built = []
     for init in ("default", "pytorch"):
         torch.manual_seed(0)
@@ -53,3 +56,19 @@ def test_a_shallow_or_normalised_mlp_has_pytorchs_weights(options):
 )
 def test_a_deep_transformer_has_its_norms_first(fa_run, words, norm):
     assert f"norm: {norm}" in fa_run("--cfg", "model=transformer", *words.split()).out
+
+
+@pytest.mark.parametrize("activation", ["relu", "sigmoid"])
+def test_backprop_learns_in_a_deep_mlp_with_layer_norm(fa_run, activation):
+    deep = ("model.width=32", "model.depth=12", "model.norm=layer", "epochs=8")
+    outcome = fa_run("mode=BP", f"model.activation={activation}", *deep, "alignment.every=0")
+    assert outcome.result["val_accuracy"] > 60
+
+
+def test_the_first_and_the_last_layer_keep_pytorchs_small_weights():
+    built = []
+    for init in ("default", "pytorch"):
+        torch.manual_seed(0)
+        built.append(models.mlp((5,), 3, width=4, depth=4, init=init).state_dict())
+    same = {key.partition(".")[0] for key, value in built[0].items() if value.equal(built[1][key])}
+    assert same == {"fc1", "fc5"}

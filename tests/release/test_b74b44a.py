@@ -182,6 +182,7 @@ def test_the_upgrade_step_of_a_changed_default_continues_the_old_run(
     [
         *(("mlp", {"hidden": [4] * depth}) for depth in (0, 1, 2, 3, 4)),
         ("mlp", {"hidden": None, "width": 4, "depth": 4, "norm": "batch"}),
+        ("mlp", {"hidden": None, "width": 4, "depth": 4, "norm": "layer"}),
         ("cnn", {"channels": [2, 2], "hidden": [4], "norm": "none"}),
         ("wide_cnn", {"channels": [2, 2], "hidden": [4, 4], "norm": "none"}),
         ("lenet", {}),

@@ -7,7 +7,10 @@ import subprocess
 
 import pytest
 
+from fa_runner.report.charts import charts
+from fa_runner.report.comparison import compare
 from fa_runner.store.format import LOSS, R2, Metric, Scoring
+from fa_runner.store.runs import find_runs
 
 CHANCE = {"levels": {"accuracy": 15.0}, "train_loss": 2.3, "train_rows": 50_000}
 TABLES = ("comparison.md", "comparison.csv", "comparison.tex", "report.html")
@@ -151,3 +154,16 @@ def test_a_users_score_can_show_learning_that_the_accuracy_hides(run, report):
     for mode, auc in (("BP", 0.9), ("FA", 0.55)):
         run(mode, task=Scoring("classification", metrics).stored(), chance=chance, test_auc=auc)
     assert [row["remarks"] for row in report()] == ["", "at chance"]
+
+
+def test_a_figure_has_the_symbols(mixed, tmp_path):
+    curves, *_ = charts(compare(find_runs([tmp_path]), ["lr"]))
+    labels = [line.label for line in curves.panels[0].lines]
+    assert [label[-1] for label in labels] == ["§"]  # the one row with a curve
+    assert "§ The training loss rose" in curves.caption
+
+
+def test_a_loss_that_explodes_in_the_first_epoch_has_risen(fa_run):
+    outcome = fa_run("-m", "lr=1e-2,1", "tune=[]", "model.hidden=[64,64]", "model.activation=relu")
+    assert ["loss rose" in row["remarks"] for row in outcome.table] == [False, True]
+    assert all(2.2 < result["initial_loss"] < 2.4 for result in outcome.results)

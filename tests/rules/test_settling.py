@@ -91,3 +91,13 @@ def test_and_in_fa_run_it_stops_that_run_alone(fa_run, stack):
     assert (slow["status"], fast["status"]) == ("finished", "failed")
     assert "do not come to rest" in fast["error"]
     assert 0 < max(record.get("rule/unrest", 0) for record in read_metrics(slow)) < 0.1
+
+
+@pytest.mark.parametrize("gain", [1, 30])
+def test_eps_nudge_suits_the_gain_of_the_blocks(gain):
+    model = models.mlp((6,), 4, hidden=[32, 32, 32]).double()
+    model.fc3.weight.data *= gain
+    model.fc4.weight.data *= gain
+    x, y = torch.randn(64, 6).double(), torch.arange(64) % 4
+    angles = fa_runner.alignment(fa_runner.attach(model, "EP", example=x), F.cross_entropy, x, y)
+    assert max(found["gradient"] for found in angles.values()) < 3

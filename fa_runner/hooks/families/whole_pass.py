@@ -97,14 +97,14 @@ class WholePassFamily(HeadFamily):
         if not self.rule.defines("review", PassRule) or self.context.reference.is_meta:
             return
         if not (self._has_passed_review or (self.state.probing and self.context.in_runner)):
-            self.rule.review(_means([logged]))
+            self.rule.review(_means([logged]), 1)
             self._has_passed_review = True
         elif not (self.state.probing or self.context.in_runner):
             self._unreviewed.append(logged)
             if len(self._unreviewed) == _STEPS_PER_REVIEW:
                 means = _means(self._unreviewed)
                 self._unreviewed.clear()
-                self.rule.review(means)
+                self.rule.review(means, _STEPS_PER_REVIEW)
 
     def predict(self, call: Call, inputs: Any) -> Any:
         self.context.follow_model()

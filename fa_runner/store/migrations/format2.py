@@ -19,7 +19,7 @@ _KNOWN_DATA = {
 
 
 def next_result(result: Record, folder: Path) -> Record:
-    new = result | _for_marks(result) | {"config": _config(result["config"])}
+    new = _for_marks(result) | result | {"config": _config(result["config"])}
     version = new.pop("same_as_version", None) or result.get("versions", {}).get("fa-runner")
     # A run has its part's second revision already if that computes the same for it.
     revisions = {
@@ -110,4 +110,4 @@ def _is_deep(kind: str, model: Record) -> bool:
     else:
         hidden = model.get("depth") or len([*model.get("channels", ()), *model["hidden"]])
     most_hidden = 1 if model.get("activation") == "sigmoid" else 3
-    return model.get("norm", "none") == "none" and hidden > most_hidden
+    return model.get("norm") != "batch" and hidden > most_hidden
