@@ -205,6 +205,10 @@ NAMED = ("custom", "hf", "timm")  # which need a name, and have tests of their o
     ],
 )
 def test_every_rule_trains_every_model(fa_run, pictures, model, modes):
+    if model in ("hebb_cnn", "resnet20") and "EP" in modes:
+        refusal = fa_run.error("mode=EP", f"model={model}", *TINY[model], *pictures, "dry_run=true")
+        assert "do not come to rest" in refusal
+        modes = [mode for mode in modes if mode != "EP"]
     sweep = ("-m", f"mode={','.join(modes)}", f"model={model}")
     results = fa_run(*sweep, *TINY[model], *pictures).results
     assert [result["status"] for result in results] == ["finished"] * len(modes)

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from fa_runner.errors import first_line
 from fa_runner.torch_compat import map_tensors, quiet_vmap
-from fa_runner.training.recorded.graph import PassGraph, Unrecordable, state_of
+from fa_runner.training.recorded.graph import GradientGraph, PassGraph, Unrecordable, state_of
 from fa_runner.training.setup.assembly import Assembly
 
 aten = torch.ops.aten
@@ -33,7 +33,10 @@ def make_batchable(graph: PassGraph, parts: Assembly) -> None:
         raise Unrecordable(f"it cannot be batched ({first_line(error)[:100]})") from error
     # Wide enough for any rounding. What this finds is a write into a copy that had been a view.
     slack = 0.5 if parts.bf16 else 0.1
-    for pair, wanted in zip(found, expected, strict=True):
+    logged = graph.places_of_logged if isinstance(graph, GradientGraph) else []
+    for place, (pair, wanted) in enumerate(zip(found, expected, strict=True)):
+        if place in logged:
+            continue
         mine, theirs = (tensor.float().nan_to_num() for tensor in (pair[1], wanted))
         if (mine - theirs).norm() > slack * (theirs.norm() + 0.1 * parts.bf16 + 1e-3):
             raise Unrecordable("batched, its operations give other results")

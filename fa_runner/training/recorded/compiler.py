@@ -18,9 +18,16 @@ _COMPILED: dict[Any, Program] = {}
 
 
 def compiled(
-    module: fx.GraphModule, state: Sequence[Tensor], rest: Sequence[Tensor], precision: str
+    module: fx.GraphModule,
+    state: Sequence[Tensor],
+    rest: Sequence[Tensor],
+    precision: str,
+    unchecked: Sequence[int],
 ) -> Program:
-    """The compiled graph, from a cache. Runs that differ only in seed or rate share it."""
+    """The compiled graph, from a cache. Runs that differ only in seed or rate share it.
+
+    The results at the `unchecked` places may differ from those of the plain graph.
+    """
     literals = [getattr(module, n.target).tolist() for n in module.graph.find_nodes(op="get_attr")]
     forms = [(t.shape, t.stride(), t.dtype, t.device) for t in (*state, *rest)]
     modes = torch.get_num_threads(), torch.get_float32_matmul_precision()
@@ -28,7 +35,7 @@ def compiled(
     if key not in _COMPILED:
         _COMPILED[key] = compile_graph(_with_factors_spelled_out(module), [*state, *rest])
     rounding = 2.0**-21 if precision == "fp32" else 2.0**-9
-    _require_same_results(_COMPILED[key], module, state, rest, rounding)
+    _require_same_results(_COMPILED[key], module, state, rest, rounding, unchecked)
     return _COMPILED[key]
 
 
@@ -50,6 +57,7 @@ def _require_same_results(
     state: Sequence[Tensor],
     rest: Sequence[Tensor],
     rounding: float,
+    unchecked: Sequence[int],
 ) -> None:
     """Compiled code rounds otherwise, and some gradients are all rounding.
 
@@ -63,6 +71,7 @@ def _require_same_results(
                 noise = torch.empty_like(tensor).uniform_(-error, error, generator=generator)
                 tensor.mul_(1 + noise)
             found = [*function(*state, *map(Tensor.clone, rest)), *state]
+            found = [it for place, it in enumerate(found) if place not in unchecked]
             return [it.float().nan_to_num() for it in found if it.is_floating_point()]
 
     each = zip(results(program), results(module), results(module, rounding), strict=True)

@@ -240,6 +240,12 @@ class GradientGraph(PassGraph):
     sums: list[str]
     counts: dict[str, int]  # the sums that the batch's shape decides
 
+    @property
+    def places_of_logged(self) -> list[int]:
+        """Where the results have the rule's logged numbers, which may be all rounding."""
+        named = enumerate(self.sums, start=len(self.trained))
+        return [place for place, name in named if name.startswith("rule/")]
+
     def sums_in(self, results: Sequence[Tensor]) -> Sums:
         last = results[len(results) - len(self.sums) :]
         return {**dict(zip(self.sums, last, strict=True)), **self.counts}

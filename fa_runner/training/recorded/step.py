@@ -106,7 +106,7 @@ class RecordedStep:
                 return with_quicker_kernels(simplified(module)).forward
             module = with_quicker_kernels(module, for_compiler=True)
             module = graphs.record(module, [*self.state, *rest])
-        program = compiled(module, self.state, rest, settings.precision)
+        program = compiled(module, self.state, rest, settings.precision, graph.places_of_logged)
         return Captured(program, self.state, rest) if settings.cuda_graphs else program
 
 

@@ -25,6 +25,8 @@ CNN = "model=cnn model.channels=[3,4] model.hidden=[8] model.activation=tanh dat
 MEMBERS = ((0, 0.02), (1, 0.02), (1, 0.005))  # seed and rate
 # MeZO and NP divide rounding errors by the size of their perturbation.
 OWN = {"MeZO": "mode.epsilon=0.05", "NP": "mode.epsilon=0.05", "CwComp": "dataset.path=three.npz"}
+# So does EP, whose own nudge is very small on a conv net.
+OWN_ON_CNN = OWN | {"EP": "mode.nudge=0.005"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -87,7 +89,7 @@ def stacked(loops):
         *(f"mode={m} {MLP} {OWN.get(m, '')}" for m in ALL_MODES),
         *(f"mode={m} {MLP} model.dropout=0.3" for m in ("DTP", "PEPITA")),
         f"mode=DRTP {CNN}",
-        *in_zoo(*(f"mode={m} {CNN} {OWN.get(m, '')}" for m in ALL_MODES if m != "DRTP")),
+        *in_zoo(*(f"mode={m} {CNN} {OWN_ON_CNN.get(m, '')}" for m in ALL_MODES if m != "DRTP")),
         *in_zoo(*(f"mode={m} {MLP} model.dropout=0.3" for m in ("PC", "EP", "FF"))),
         f"{CNN} optimizer=muon model.norm=none mode=BP",
         f"{MLP} optimizer=adam +optimizer.amsgrad=true",
