@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -165,7 +166,29 @@ def plain_config(
     checked(config)
     _settle_mlp_size(config["model"], overrides)
     _settle_transformers_norm(config["model"])
+    if config["lr_source"] == "borrowed":
+        config["lr"] = _rate_for_depth(config)
     return config
+
+
+# Each layer's signal depends on all the layers above it. The other rules did worse at a lower rate.
+_SLOWER_AT_DEPTH = ("BP", "FA", "uSF", "frSF", "brSF", "KP", "WM", "PC", "EP", "DTP", "NP")
+
+
+def _rate_for_depth(config: Mapping[str, Any]) -> float:
+    """Our rates are for a few layers. Under them, backprop falls to chance in a deep MLP.
+
+    On MNIST, that began where the roots of the widths summed to about 200, at widths of 32 to 500.
+    """
+    model, rate = config["model"], config["lr"]
+    if model.get("_target_") != "fa_runner.models.mlp" or model.get("init") != "default":
+        return rate
+    widths = model["hidden"] if model["hidden"] is not None else [model["width"]] * model["depth"]
+    size = sum(math.sqrt(width) for width in widths)
+    is_deep = len(widths) > 3 and size > 100 and model.get("norm") != "batch"
+    if is_deep and config["mode"]["name"] in _SLOWER_AT_DEPTH:
+        return float(f"{rate * 100 / size:.2g}")
+    return rate
 
 
 def _settle_transformers_norm(model: dict[str, Any]) -> None:

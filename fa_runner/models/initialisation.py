@@ -46,7 +46,7 @@ def initialise(chain: nn.Sequential, init: str, activation: str, norm: str) -> N
 
 @torch.no_grad()
 def _keep_the_signals_size(chain: nn.Sequential, activation: str) -> None:
-    """Draws the layers between the first and the last again.
+    """Draws the layers between the first and the last again, as orthogonal (Saxe et al. 2014).
 
     Those two stay small. Larger ones make SGD diverge, and feedback rules overshoot.
     """
@@ -55,7 +55,9 @@ def _keep_the_signals_size(chain: nn.Sequential, activation: str) -> None:
         if isinstance(layer, Weighted) and layer in between:
             kept = 1 - before.p if isinstance(before, nn.Dropout) else 1
             weight = layer.weight
-            weight.normal_(std=_GAINS[activation] * math.sqrt(kept / weight[0].numel()))
+            # A matrix with more rows than columns would have rows shorter than 1.
+            widening = max(1, len(weight) / weight[0].numel())
+            nn.init.orthogonal_(weight, _GAINS[activation] * math.sqrt(kept * widening))
             if activation == "sigmoid":  # so that its mean of 1/2 cancels
                 weight -= weight.mean(tuple(range(1, weight.ndim)), keepdim=True)
             _zero_bias(layer)

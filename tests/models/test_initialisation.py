@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import yaml
 from nets import assert_same
 
 from fa_runner import models
@@ -72,3 +73,30 @@ def test_the_first_and_the_last_layer_keep_pytorchs_small_weights():
         built.append(models.mlp((5,), 3, width=4, depth=4, init=init).state_dict())
     same = {key.partition(".")[0] for key, value in built[0].items() if value.equal(built[1][key])}
     assert same == {"fc1", "fc5"}
+
+
+@pytest.mark.parametrize(
+    ("words", "rate"),
+    [
+        ("mode=BP", 3e-3 * 100 / (25 * 8)),
+        ("mode=DFA", 3e-3),
+        ("mode=BP lr=3e-3", 3e-3),
+        ("mode=BP model.init=pytorch", 3e-3),
+        ("mode=BP model.norm=batch", 3e-3),
+    ],
+)
+def test_backprops_default_rate_falls_with_depth(fa_run, words, rate):
+    printed = fa_run("--cfg", "model.width=64", "model.depth=25", *words.split()).out
+    assert yaml.safe_load(printed)["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.zoo
+def test_backprop_learns_in_a_deep_and_wide_tanh_mlp(fa_run):
+    deep = ("model.width=256", "model.depth=24", "epochs=4", "alignment.every=0")
+    assert fa_run("mode=BP", *deep).result["val_accuracy"] > 85
+
+
+def test_a_layer_that_widens_keeps_the_size_of_its_rows():
+    model = models.mlp((5,), 3, hidden=[16, 64, 16, 16], activation="tanh")
+    for layer in (model.fc2, model.fc3):
+        assert float(layer.weight.detach().square().sum(1).mean()) == pytest.approx(1, abs=1e-4)
