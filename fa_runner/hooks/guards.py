@@ -19,6 +19,7 @@ from fa_runner.errors import accept_backprop
 from fa_runner.graph.dataflow import CUSTOM, LOOKUPS, MIXING, PRODUCTS, operation_of
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.state import Maker, Phase
+from fa_runner.hooks.weight_hooks import WeightHooks
 from fa_runner.layers.calls import alias, tensors_in
 
 SHARDED = (
@@ -105,30 +106,21 @@ class _Value(NamedTuple):
 _CONSTANT, _SEEN = _Value(), _Value(is_activation=True, is_seen=True)
 
 
-class UnseenPassGuard:
+class UnseenPassGuard(WeightHooks):
     def __init__(self, context: Context) -> None:
+        super().__init__()
         plan, self._state, self._context = context.plan, context.state, context
         self._name = plan.assignment.default.name
         idle = all(rule.transports or rule.freezes for rule in plan.assignment.rules())
         layers = [] if idle else plan.detached_layers()
         self._weights = list({p: None for layer in layers for p in layer.weight_parameters()})
-        self._handles: list[Any] = []
-        self._hooked_as = self._searched = -1
+        self._searched = -1
 
     def install(self) -> list[Any]:
-        self._hooked_as = id(self)
-        trained = (weight for weight in self._weights if weight.requires_grad)
-        self._handles = [weight.register_hook(self._at_gradient) for weight in trained]
-        return [self]
+        return self._install_on(self._weights)
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def follow_copy(self) -> None:
-        """Installs the hooks again in a deep copy of the model, whose tensors have lost them."""
-        if self._handles and self._hooked_as != id(self):
-            self.install()
+    def _hook(self, weight: Tensor) -> Any:
+        return weight.register_hook(self._at_gradient)
 
     def _at_gradient(self, gradient: Tensor) -> None:
         state = self._state

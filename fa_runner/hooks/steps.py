@@ -7,36 +7,25 @@ import torch
 from torch import Tensor
 
 from fa_runner.hooks.state import PassState
+from fa_runner.hooks.weight_hooks import WeightHooks
 
 
-class StepCounter:
+class StepCounter(WeightHooks):
     """A call of the model opens a step, and the first gradient that a weight keeps counts it."""
 
     def __init__(self, state: PassState) -> None:
+        super().__init__()
         self.taken = 0
         self.reads = 0  # how often a rule has asked
         self._state = state
         self._is_open = False
-        self._weights: list[Tensor] = []
-        self._handles: list[Any] = []
-        self._hooked_as = -1
 
     def install(self, weights: Iterable[Tensor]) -> list[Any]:
         """Needed only to count the steps of a plain loop."""
-        self._weights = list(weights)
-        self._hooked_as = id(self)
-        trained = (weight for weight in self._weights if weight.requires_grad)
-        self._handles = [it.register_post_accumulate_grad_hook(self._at_weight) for it in trained]
-        return [self]
+        return self._install_on(weights)
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def follow_copy(self) -> None:
-        """Installs the hooks again in a deep copy of the model, whose tensors have lost them."""
-        if self._handles and self._hooked_as != id(self):
-            self.install(self._weights)
+    def _hook(self, weight: Tensor) -> Any:
+        return weight.register_post_accumulate_grad_hook(self._at_weight)
 
     def open(self) -> None:
         # A compiled graph repeats this, so it must not read the count.
