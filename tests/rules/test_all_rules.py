@@ -42,7 +42,7 @@ MAY_STOP = {("EP", "table, deep mlp"): "do not come to rest"}
 BY_NATURE = {
     # Their signal never shrinks and is much the same for all classes, so it drives units off scale.
     "sDFA": {"deep mlp": None, "transformer": None, "lstm": None, "table, deep mlp": None},
-    "DRTP": {"deep mlp": 25, "transformer": 20, "lstm": 25, "table, deep mlp": None},
+    "DRTP": {"deep mlp": None, "transformer": 20, "lstm": 25, "table, deep mlp": None},
     # Its noise is as large as the largest error, and is added at every step.
     "noisyDFA": {"lstm": None},
     # The error enters at the input alone, and is not known to serve more than a few layers.
