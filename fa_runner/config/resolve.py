@@ -153,7 +153,9 @@ def plain_config(
         raise SetupError(f"{error.full_key} needs a value: add {error.full_key}=…") from None
     except OmegaConfBaseException as error:
         raise SetupError(f"Cannot work out {error.full_key}: {first_line(error)}") from None
-    for owner, key in ((config, "data_dir"), (config, "output_dir"), (config["dataset"], "path")):
+    paths = [(config, "data_dir"), (config, "output_dir")]
+    paths += [(config["dataset"], key) for key in ("path", "val_path", "test_path")]
+    for owner, key in paths:
         if owner.get(key) is not None:
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
     for group, key in (("model", "arch"), ("dataset", "tokenizer")):  # a folder, or a name
