@@ -21,6 +21,7 @@ import torch
 import fa_runner
 from fa_runner.config.settings import Settings
 from fa_runner.config.sweep import Planned
+from fa_runner.data.source import SPLITS
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.display import Display
@@ -49,6 +50,7 @@ class Job:
         self._identity, self._display = Identity.of(self._settings, data), display
         self._result = blank_result(self._identity, device)
         self._tracker = Tracker(settings.plain["wandb"], Path(settings.output_dir), display.warn)
+        self._unit = "windows" if data.is_running_text else "samples"
         self._earlier: Record | None = None
         self._checkpoint: Record | None = None
         self._new_angle: float | None = None  # measured in this epoch
@@ -94,7 +96,9 @@ class Job:
         self._track(self._folder.log_up_to(last_step))
 
     def describe(self, parts: Assembly, cost: Record | None) -> None:
+        sizes = {name: len(getattr(parts.splits, name) or ()) for name in SPLITS}
         self._result.update(
+            data=self._result["data"] | {"sizes": sizes, "unit": self._unit},
             stacked=1,
             cost=cost,
             task=parts.task.scoring.stored(),
