@@ -1,5 +1,6 @@
 """A text file, in which each character or token is the target of the one before it."""
 
+import contextlib
 import hashlib
 import io
 import lzma
@@ -7,14 +8,15 @@ import math
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import fsspec
 import numpy as np
 import torch
 from charset_normalizer import from_bytes
-from pandas.io.common import get_handle
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -113,7 +115,8 @@ def _windows(tokens: Tensor, context: int, start: tuple[int, ...]) -> InMemory:
     return InMemory(torch.cat([front, inputs], 1), F.pad(targets, (len(start), 0), value=IGNORED))
 
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that can decode the file is taken
+# The first that can decode the file is taken. The detector's `best` may take UTF-8 for cp1252.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DAMAGED = (EOFError, ValueError, zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error)
 
 
@@ -143,8 +146,8 @@ def _unpacked(path: str, growth: int, max_bytes: float) -> bytes:
     require_readable(path, growth, max_bytes)
     chunks, size = [], 0
     try:
-        with get_handle(path, "rb", compression="infer", is_text=False) as opened:
-            while chunk := opened.handle.read(2**22):
+        with _opened(path) as opened:
+            while chunk := opened.read(2**22):
                 chunks.append(chunk)
                 size += len(chunk)
                 require_room(size * growth, max_bytes, f"Even a part of {path}, once unpacked,")
@@ -152,5 +155,21 @@ def _unpacked(path: str, growth: int, max_bytes: float) -> bytes:
         raise
     except (OSError, ImportError, *_DAMAGED) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise SetupError(f"Cannot read dataset.path={path}: {cause}") from None
+        raise SetupError(f"Cannot read {path}: {cause}") from None
     return b"".join(chunks)
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    """A file, which may be compressed, or the only one in an archive."""
+    suffixes = Path(path.lower()).suffixes
+    local = fsspec.filesystem("file")
+    if suffixes[-1:] != [".zip"] and ".tar" not in suffixes[-2:]:
+        with local.open(path, compression="infer") as file:
+            yield file
+        return
+    with local.open(path) as packed:
+        archive = fsspec.filesystem("zip" if suffixes[-1] == ".zip" else "tar", fo=packed)
+        if len(names := archive.find("")) != 1:
+            raise SetupError(f"{path} holds {len(names)} files. Unpack the one that is meant.")
+        yield archive.open(names[0])

@@ -32,6 +32,11 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(read):
     assert read(TEXT.encode("utf-16")).digest == read().digest
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_rare_sign_is_read_as_itself(read, encoding):
+    assert "€" in read(("the cat sat on the mat€ and so on\n" * 5).encode(encoding)).classes
+
+
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
