@@ -2,6 +2,8 @@
 dataset:
   _target_: fa_runner.data.csv
   path: ???
+  val_path: null
+  test_path: null
   target: ???
   task: auto
   header: auto

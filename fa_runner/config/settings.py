@@ -20,6 +20,7 @@ Count = Annotated[int, Field(ge=1, le=2**62)]
 Bits = Annotated[int, Field(ge=1, le=32)]
 Text = Annotated[str, Field(min_length=1)]
 Name = str | int
+Codes = float | str | list[float | str]
 Activation = Literal["relu", "leaky_relu", "gelu", "elu", "silu", "tanh", "sigmoid", "identity"]
 
 
@@ -194,7 +195,9 @@ class DatasetOptions(BuiltInOptions):
     decimal: Text
     thousands: Text
     day_first: bool | None
-    missing: float | str | list[float | str] | None = Field(description="a list such as [-999]")
+    missing: Codes | dict[Name, Codes] | None = Field(
+        description="a list such as [-999], or each column's list as in {age:[-999]}"
+    )
     sheet: Name | None
     ignore_label: int | None
     target: Name | list[Name] = Field(description="a column's name or number, or a list of them")

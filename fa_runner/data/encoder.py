@@ -1,8 +1,6 @@
 """From data as a user has it to a trained model's inputs."""
 
-import re
 import warnings
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -18,8 +16,10 @@ from torch import Tensor
 
 from fa_runner.data.images.decode import ImageForm, pixels_of, read_image
 from fa_runner.data.images.processor import Processor
-from fa_runner.data.tables.columns import encode_cells
-from fa_runner.data.tables.numbers import Notation, gaps, read_numbers
+from fa_runner.data.tables.columns import encode_cells, spelled_like
+from fa_runner.data.tables.formats import Reading
+from fa_runner.data.tables.gaps import Gaps
+from fa_runner.data.tables.numbers import Notation, read_numbers
 from fa_runner.data.tables.read import Table, column_named, lacks_header, read_table, tidied
 from fa_runner.data.texts import tokens_of
 from fa_runner.data.tokens import Tokenizer, padded
@@ -82,10 +82,13 @@ class Encoder:
 
     def _columns(self, raw: Any, columns: list[dict[str, Any]]) -> dict[str, pd.Series]:
         if isinstance(raw, str | PathLike):
-            header = None if lacks_header(self.dataset["header"]) else "auto"
-            how = header, self.dataset["encoding"], self.dataset.get("sheet")
-            has_text = bool(self.encoding.get("as_written"))
-            table = read_table(str(raw), *how, [columns[0]["name"]], has_text=has_text)
+            reading = Reading(
+                header=None if lacks_header(self.dataset["header"]) else "auto",
+                encoding=self.dataset["encoding"],
+                sheet=self.dataset.get("sheet"),
+                as_written=bool(self.encoding.get("as_written")),
+            )
+            table = read_table(str(raw), reading, [columns[0]["name"]])
             given = _every_row(table, raw)
         else:
             is_one = isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values())
@@ -98,15 +101,11 @@ class Encoder:
     def _table(self, raw: Any) -> Tensor:
         columns = self.encoding["columns"]
         rows = self._columns(raw, columns)
-        notation = Notation(*map(self.encoding.get, ("decimal", "day_first", "missing")))
-        written = {name: cells for name, cells in rows.items() if cells.dtype.kind != "f"}
-        for name, cells in rows.items():
-            is_gap = (
-                gaps(cells, notation.missing) if name in written else cells.isin(notation.missing)
-            )
-            rows[name] = cells.mask(is_gap, "" if name in written else np.nan)
+        gaps = Gaps.from_encoding(self.encoding)
+        notation = Notation(self.encoding.get("decimal"), self.encoding.get("day_first"), gaps)
+        written = [name for name, cells in rows.items() if cells.dtype.kind != "f"]
         amounts = [c["name"] for c in columns if "categories" not in c and c["name"] in written]
-        frame = pd.DataFrame(rows)
+        frame = pd.DataFrame(rows).apply(gaps.emptied)
         frame = frame.assign(**read_numbers(frame[amounts], notation, expected=True).columns)
         for column in (column for column in columns if "categories" in column):
             frame[column["name"]] = _as_in_training(frame[column["name"]], column["categories"])
@@ -201,9 +200,7 @@ def _cells(given: pd.Series, column: Mapping[str, Any]) -> pd.Series:
 
 def _as_in_training(cells: pd.Series, categories: list[str]) -> pd.Series:
     """A category in other letter case or notation is that category. A new one gets a warning."""
-    folded = Counter(map(_folded, categories))
-    spelled = {_folded(name): name for name in categories if folded[_folded(name)] == 1}
-    cells = cells.map(lambda cell: spelled.get(_folded(cell), cell))
+    cells = spelled_like(cells, categories)
     if new := [f"'{cell}'" for cell in cells.unique() if cell and cell not in categories]:
         known = (f"'{name}'" for name in categories if name)
         warnings.warn(
@@ -212,8 +209,3 @@ def _as_in_training(cells: pd.Series, categories: list[str]) -> pd.Series:
             stacklevel=2,
         )
     return cells
-
-
-def _folded(category: str) -> str:
-    """pandas reads the code 08001 as 8001, or beside a gap as 8001.0."""
-    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", category.casefold())

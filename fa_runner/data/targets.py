@@ -16,6 +16,16 @@ _FEW = 10
 _SET_TASK = "Set dataset.task=classification or dataset.task=regression."
 
 
+class UnclearLabel(SetupError):
+    """Its arguments are where the label is, the label, and the setting that leaves it out."""
+
+    def __str__(self) -> str:
+        return (
+            "{}: the label {} could be a class, or mark samples that have none. Leave them out "
+            "with {}, or keep the class with dataset.task=classification."
+        ).format(*self.args)
+
+
 @dataclass
 class Targets:
     values: dict[str, Tensor]  # by split
@@ -79,7 +89,9 @@ def _encoded(
         positions, classes, notes = position_labels(splits, ignore_label, where)
         return Targets(positions, classes, notes=notes)
     rows = {split: values.reshape(len(values), -1) for split, values in splits.items()}
-    if task in ("auto", "classification"):
+    # Held-out rows with several labels may have just one each by chance.
+    has_one_label = rows["train"].shape[1] == 1 or _is_one_hot(rows["train"])
+    if task in ("auto", "classification") and has_one_label:
         rows = {split: _labels_if_one_hot(values) for split, values in rows.items()}
     if len({values.shape[1] for values in rows.values()}) > 1:
         shapes = ", ".join(f"{split} {values.shape}" for split, values in splits.items())
@@ -222,11 +234,7 @@ def _refuse_unlabelled(labels: dict[str, np.ndarray], where: str) -> None:
         return
     found = np.unique(np.concatenate(list(labels.values())))
     if len(found) > 2 and found[0] in _UNLABELLED and found[1] >= 0:
-        raise SetupError(
-            f"{where}: the label {found[0]} could be a class, or mark samples that have none. "
-            f"Leave them out with dataset.ignore_label={found[0]} (in a table, "
-            f"dataset.missing=[{found[0]}]), or keep the class with dataset.task=classification."
-        )
+        raise UnclearLabel(where, int(found[0]), f"dataset.ignore_label={found[0]}")
 
 
 def _tidy(labels: np.ndarray) -> np.ndarray:

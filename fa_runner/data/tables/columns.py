@@ -1,6 +1,7 @@
-"""What a table's columns are for, and how inputs and targets are encoded from them."""
+"""What a table's columns hold, and how inputs are encoded from them."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,13 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fa_runner.data.holdout import names_a_group
-from fa_runner.data.targets import Targets, encode_targets
 from fa_runner.data.transforms import moments
-from fa_runner.errors import SetupError, listing, require_choice
+from fa_runner.errors import SetupError, listing
 
 _MOSTLY = 0.9
-_FEW = 10
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|index|idx|uuid)$|^unnamed\b)|[a-z](Id|ID)$")
 _TOTAL = r"(grand |sub-?)?totals?:?|sum:?|summe:?|gesamt:?"
 _AVERAGE = r"(mean|average|avg\.?):?"
@@ -47,21 +45,6 @@ def ends_in_totals(numbers: Mapping[str, pd.Series]) -> bool:
     ]
     filled = sum(not np.isnan(column.iloc[-1]) for column in numbers.values())
     return any(sums) and 2 * sum(sums) >= filled
-
-
-def repeated_identifier(rows: pd.DataFrame) -> str | None:
-    """The column that says which rows belong together, by its name. "" is a gap."""
-    counts = {
-        name: rows[name][rows[name] != ""].value_counts() for name in rows if names_a_group(name)
-    }
-    found = [name for name, each in counts.items() if len(each) > 1 and each.max() > 1]
-    if len(found) > 1 or (found and len(counts[found[0]]) <= _FEW):
-        raise SetupError(
-            f"The values of {listing(found)} repeat, so rows that share one may belong together. "
-            f"Set dataset.group={found[0]} to keep them on one side of each split, or "
-            "dataset.group=none if the rows are independent."
-        )
-    return found[0] if found else None
 
 
 def describe_features(
@@ -172,45 +155,13 @@ def _categories(cells: pd.Series) -> np.ndarray:
     return cells.to_numpy(object)[:, None]
 
 
-_FLAGS = {"false": 0, "no": 0, "true": 1, "yes": 1}
+def spelled_like(cells: pd.Series, known: Collection[str]) -> pd.Series:
+    """A known value in other letter case or notation becomes that value."""
+    folded = Counter(map(_folded, known))
+    spelled = {_folded(name): name for name in known if folded[_folded(name)] == 1}
+    return cells.map(lambda cell: spelled.get(_folded(cell), cell))
 
 
-def table_targets(columns: pd.DataFrame, task: str) -> tuple[pd.Index, Targets]:
-    """The lines that have a target, and those. Gaps are NaN among numbers, and "" in text."""
-    require_choice("dataset.task", task, ("auto", "classification", "regression", "multilabel"))
-    names, where = list(columns), f"The target '{listing(columns)}'"
-    if task == "multilabel" and len(names) == 1:
-        columns = _listed_labels(columns.iloc[:, 0])
-    columns = columns[(columns.notna() & (columns != "")).all(axis=1)]
-    if columns.empty:
-        raise SetupError("No row has a target.")
-    if len(names) > 1:
-        columns = columns.apply(_as_numbers)
-    targets = encode_targets({"train": columns.to_numpy()}, task, where)
-    if targets.classes and (len(names) > 1 or task == "multilabel"):
-        targets.classes = [columns.columns[int(place)] for place in targets.classes]
-    labels = targets.values["train"]
-    kind = "several labels a row" if labels.ndim > 1 else "classes"
-    note = f"Target: {listing(names)}, as {kind if targets.classes else 'amounts'}"
-    if labels.ndim == 1 and all(name.isdigit() for name in targets.classes or ()):
-        note += " (for amounts, set dataset.task=regression)"
-    targets.notes = [note, *near_twins(names[0], targets.classes or [])]
-    return columns.index, targets
-
-
-def _as_numbers(column: pd.Series) -> pd.Series:
-    if column.dtype.kind == "f":
-        return column
-    if (flags := column.str.lower().map(_FLAGS)).isna().any():
-        raise SetupError(
-            f"The target '{column.name}' holds text, and several targets must be amounts or flags."
-        )
-    return flags.astype(np.float64)
-
-
-def _listed_labels(cells: pd.Series) -> pd.DataFrame:
-    """Cells such as "comedy|drama". An empty one has no label."""
-    flags = cells.str.replace(r"\s*[|;,]\s*", "|", regex=True).str.get_dummies("|")
-    if flags.empty:
-        raise SetupError(f"The target '{cells.name}' has no label.")
-    return flags
+def _folded(category: str) -> str:
+    """pandas reads the code 08001 as 8001, or beside a gap as 8001.0."""
+    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", category.casefold())

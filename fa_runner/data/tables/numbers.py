@@ -5,21 +5,15 @@ one, or else the user's setting, and is refused if there is neither.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fa_runner.data.tables.gaps import Gaps
 from fa_runner.errors import SetupError
 
-_GAPS = {
-    *("", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "\\n"),
-    *("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"),
-}
-# Beside text, these may be real values.
-_GAPS_AMONG_NUMBERS = _GAPS | {"none", "-", "--", "–", "—", ".", "n.a.", "missing", "nat"}
 _MOSTLY = 0.9
 _FEW = 10  # so few values with letters, as in "1st" or "36 months", serve well as categories
 
@@ -55,7 +49,7 @@ class Notation:
 
     decimal: str | None = None
     day_first: bool | None = None
-    missing: Sequence[Any] | None = None  # further codes for a gap
+    gaps: Gaps = field(default_factory=Gaps)
     usual_decimal: str | None = None  # in a file of this kind
 
 
@@ -66,10 +60,8 @@ class Numbers:
     notation: Notation  # with what the table has shown
     columns: dict[str, pd.Series] = field(default_factory=dict)
     times: set[str] = field(default_factory=set)
-
-
-def gaps(cells: pd.Series, missing: Sequence[Any] | None = None) -> pd.Series:
-    return cells.str.lower().isin(_GAPS | _codes(missing))
+    units: dict[str, str] = field(default_factory=dict)
+    codes: dict[str, set[float]] = field(default_factory=dict)  # the numbers that became gaps
 
 
 def read_numbers(
@@ -79,13 +71,15 @@ def read_numbers(
 
     If numbers are `expected`, a few values with a unit are not taken for categories.
     """
-    amounts, times = {}, {}
+    amounts, times, gaps = {}, {}, notation.gaps
     for name, cells in rows.items():
-        given = cells[~cells.str.lower().isin(_GAPS_AMONG_NUMBERS | _codes(notation.missing))]
+        given = cells[~gaps.among_numbers(cells)]
         try:
-            if (readings := _amounts(given.str.replace("−", "-"), expected)) is not None:
+            if (readings := _amounts(given, gaps, expected)) is not None:
+                gaps.require_allowed(cells)
                 amounts[name] = given, readings
             elif _mostly(given, _TIME):
+                gaps.require_allowed(cells)
                 times[name] = given
         except SetupError:
             if name not in lenient:
@@ -100,10 +94,12 @@ def read_numbers(
         else notation.day_first,
     )
     found = Numbers(shown)
-    codes = [code for code in notation.missing or () if not isinstance(code, str)]
     for name, (given, readings) in amounts.items():
         values = _chosen(given, readings, shown).reindex(rows.index)
-        found.columns[name] = values.mask(values.isin(codes))
+        is_code = values.isin(gaps.numbers(name))
+        found.columns[name] = values.mask(is_code)
+        found.codes[name] = set(values[is_code]) | gaps.numbers_spelled_in(rows[name])
+        found.units[name] = _first_unit(given)
     for name, given in times.items():
         if (days := _days(given, shown)) is not None:
             found.columns[name] = days.reindex(rows.index)
@@ -111,35 +107,14 @@ def read_numbers(
     return found
 
 
-def refuse_codes(values: pd.Series) -> None:
-    """A whole number far from all the others, such as −200 among readings, often marks a gap."""
-    found, counts = np.unique(values.dropna(), return_counts=True)
-    for end, rest in ((0, slice(1, None)), (-1, slice(-1))) if len(found) > _FEW else ():
-        code, others = found[end], found[rest]
-        nines = bool(re.fullmatch(r"-?99+\.0", str(code)))
-        if code % 1 or not (nines or (code < 0 and end == 0 and counts[end] > 2)):
-            continue
-        is_far = np.abs(others - code).min() > 3 * np.ptp(others)
-        stands_out = code <= -9 or counts[end] > 2 * counts[rest].max()
-        if is_far or (code < 0 <= others[0] and stands_out):
-            raise SetupError(
-                f"In the column '{values.name}', {code:.0f} stands apart from all other values, so "
-                f"it may mark a gap. Set dataset.missing=[{code:.0f}] or, if it is real, "
-                "dataset.missing=[]."
-            )
-
-
-def _codes(missing: Sequence[Any] | None) -> set[str]:
-    return {str(code).lower() for code in missing or ()}
-
-
 def _mostly(given: pd.Series, pattern: re.Pattern[str]) -> bool:
     some = given.iloc[:: max(1, len(given) // 1000)]
     return sum(bool(pattern.fullmatch(cell)) for cell in some) >= _MOSTLY * len(some)
 
 
-def _amounts(given: pd.Series, expected: bool) -> dict[str, pd.Series] | None:
+def _amounts(given: pd.Series, gaps: Gaps, expected: bool) -> dict[str, pd.Series] | None:
     """The values under each decimal mark that fits all the cells. None for text."""
+    given = given.str.replace("−", "-")
     plain = pd.to_numeric(given, errors="coerce").astype(float)
     if np.isfinite(plain).all():
         if not any("." in cell for cell in given):
@@ -159,16 +134,23 @@ def _amounts(given: pd.Series, expected: bool) -> dict[str, pd.Series] | None:
     if np.isfinite(best).mean() < _MOSTLY:
         return None
     if len(odd := given[~np.isfinite(best)]):
-        raise _unreadable(odd, "numbers")
+        raise gaps.unreadable(odd, "numbers")
     units = given.map({cell: _unit(found) for cell, found in parts.items() if found})
     bare = (units == "") & ((best == 0) | units.str.fullmatch(f"{_CURRENCY}?").all())
     if (named := units[~bare]).nunique() > 1:
-        raise _unreadable(given[named.index[named != named.mode().iloc[0]]], "amounts in one unit")
+        others = named.index[named != named.mode().iloc[0]]
+        raise gaps.unreadable(given[others], "amounts in one unit")
     return {mark: values for mark, values in readings.items() if values.notna().all()}
 
 
 def _unit(found: re.Match[str]) -> str:
     return f"{found['before'] or ''}{found['after'] or ''}".replace(" ", "")
+
+
+def _first_unit(given: pd.Series) -> str:
+    """A column has one unit, which a zero may lack."""
+    matches = filter(None, map(_AMOUNT.fullmatch, given.unique()[:_FEW]))
+    return next(filter(None, map(_unit, matches)), "")
 
 
 def _are_codes(found: list[re.Match[str]], rows: int) -> bool:
@@ -238,12 +220,5 @@ def _days(given: pd.Series, notation: Notation) -> pd.Series | None:
     if times.notna().mean() < _MOSTLY:
         return None
     if len(odd := given[times.isna()]):
-        raise _unreadable(odd, "dates")
+        raise notation.gaps.unreadable(odd, "dates")
     return (times - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
-
-
-def _unreadable(odd: pd.Series, kind: str) -> SetupError:
-    return SetupError(
-        f"The column '{odd.name}' holds {kind}, but line {odd.index[0]} has '{odd.iloc[0][:40]}'. "
-        "Mend it, list it in dataset.missing, or name the column in dataset.drop."
-    )

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import lzma
 import sys
 import zipfile
 
@@ -105,7 +106,7 @@ def test_other_ways_to_save_it_give_the_same(read, text, options):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (CLEAN.replace("4,,", "4,-99999,"), {}, r"dataset.missing=\[-99999\]"),
+        (CLEAN.replace("4,,", "4,-99999,"), {}, r"dataset.missing=\{Mass:\[-99999\]\}"),
         (CLEAN.replace("sud", "Total"), {}, "'Total' in the column 'site'"),
         (CLEAN.replace(".", ","), {}, "line 2 has more than 5 cells"),
         (lines(ROWS), {}, "dataset.header=false"),
@@ -123,8 +124,14 @@ def test_other_ways_to_save_it_give_the_same(read, text, options):
         (CLEAN, {"target": "remark"}, "30 different texts"),
         (CLEAN, {"max_bytes": 9999}, "limits.memory_mb"),
         ("", {}, "no table"),
+        (CLEAN, {"heder": 0}, "Unknown option dataset.heder. Did you mean 'header'"),
+        ('{"a": 1}\n\n{"a": 2', {"name": "t.jsonl"}, "line 3 is not one whole object"),
+        ('[{"a": 1}, {"a": 2}]', {"name": "t.json"}, "not in the JSON Lines format"),
+        ('{"a":' * 9999, {"name": "t.jsonl"}, "line 1 is not one whole object"),
+        (CLEAN, {"name": "t.zip"}, "Cannot read"),
+        (CLEAN, {"name": "t.tar"}, "Cannot read"),
     ],
-    ids=range(18),
+    ids=range(24),
 )
 def test_what_is_unclear_is_explained(read, text, options, message):
     with pytest.raises(SetupError, match=message):
@@ -233,11 +240,18 @@ def frame():
     return table.rename(columns={"Mass": "Wet mass"}).assign(day=pd.date_range("2020", periods=30))
 
 
-def zipped(table):
+def zipped(table, names=("t.csv",)):
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        archive.writestr("t.csv", table.to_csv(index=False))
+        for name in names:
+            archive.writestr(name, table.to_csv(index=False))
     return content.getvalue()
+
+
+def tarred(table):
+    content = io.BytesIO()
+    table.to_csv(content, index=False, compression={"method": "tar", "archive_name": "t.csv"})
+    return gzip.compress(content.getvalue())
 
 
 def workbook(table, sheets=("first",)):
@@ -252,6 +266,10 @@ SAVED = {
     "t.xlsx": workbook,
     "t.parquet": lambda table: table.set_index("id").to_parquet(),
     "t.zip": zipped,
+    "t.tar.gz": tarred,
+    "t[1].csv.xz": lambda table: lzma.compress(table.to_csv(index=False).encode()),
+    "t.jsonl": lambda table: table.to_json(orient="records", lines=True, date_format="iso"),
+    "t.json.gz": lambda table: gzip.compress(SAVED["t.jsonl"](table).encode()),
     "aligned.txt": lambda table: table.to_string(index=False),
     "left.txt": lambda table: "\n".join(
         "".join(f"{cell:12}" for cell in line.split(",")).rstrip()
@@ -266,6 +284,11 @@ def test_other_formats_give_the_same(read, name):
     source = read(SAVED[name](frame()), name=name)
     assert tensors(source) == tensors(read(frame().to_csv(index=False)))
     assert [column["name"] for column in source.encoding["columns"]] == ["Wet mass", "site", "day"]
+
+
+def test_an_archive_of_several_files_is_refused(read):
+    with pytest.raises(SetupError, match="holds 2 files"):
+        read(zipped(frame(), ["test.csv", "train.csv"]), name="t.zip")
 
 
 def test_a_workbook_needs_its_sheet_and_its_library(read, monkeypatch):
