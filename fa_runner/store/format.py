@@ -28,7 +28,7 @@ MODES = (
 INCIDENTAL = re.compile(
     r"(seed|device|data_dir|output_dir|dry_run|tune|threads|checkpoint_seconds|limits\..*|wandb\..*"
     r"|stack|search\..*|init_from|lr_source|dataset\.((val_|test_)?path|workers|memory_limit_mb)"
-    r"|dataset\.(encoding|header|decimal|thousands|day_first|missing|sheet)"
+    r"|dataset\.(encoding|header|decimal|thousands|day_first|missing(\..*)?|sheet)"
     r"|dataset\.(.*\.)?(root|data_dir))$"
 )
 
