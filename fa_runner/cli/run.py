@@ -1,6 +1,7 @@
 """`fa-run`: its arguments and its help. Heavy imports wait until the configs are checked."""
 
 import argparse
+import contextlib
 import gc
 import re
 import secrets
@@ -16,16 +17,21 @@ from hydra.core.utils import env_override
 
 import fa_runner
 from fa_runner.cli.failure import exit_status
+from fa_runner.config.hydra_compat import Hydra
+from fa_runner.config.overrides import with_nulls
+from fa_runner.config.repeat import Original
 from fa_runner.config.sources import CONF, start_hydra
-from fa_runner.config.sweep import plan_sweep
+from fa_runner.config.sweep import Sweep, plan_sweep
 from fa_runner.errors import SetupError
 from fa_runner.jobs.process import Terminated, importing, process_group, program, sigterm_interrupts
+from fa_runner.jobs.provenance import invocation
 from fa_runner.jobs.tracking import under_agent
 from fa_runner.report.background import Drawing
 from fa_runner.store.format import GROUPS
 
 _TEXT = """\
 usage: fa-run [-m] [--config-dir DIR] [--cfg] [key=value ...]
+       fa-run --repeat RUN_FOLDER [key=value ...]
 
 Train a model with backprop or an alternative to it, and compare the runs.
 
@@ -54,13 +60,14 @@ settings:
   wandb.mode               auto, online, offline, disabled
   search.trials            how many points of the intervals each row tries
   stack                    the most runs of a sweep that train at once (auto)
-  dry_run=true             check every job, fetch its data, and list it
+  dry_run=true             check and list every job, and show its wiring
   mode.*, model.*, ...     as in model.hidden=[500,500]; --cfg lists them all
 
 flags:
   -m, --multirun           sweep over comma-separated values
   -cd, --config-dir DIR    a folder with your own mode/, model/, dataset/ or experiment/
   -c, --cfg                print the config of each job, and stop
+  --repeat RUN_FOLDER      train a stored run again, and compare the results
   --version, -h, --help
 """
 
@@ -96,13 +103,15 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-cd", "--config-dir", type=Path)
     parser.add_argument("-c", "--cfg", action="store_true")
+    parser.add_argument("--repeat", type=Path)
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("--version", action="store_true")
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
         raise SetupError(_about_flag(unknown[0], arguments))
-    if under_agent():  # which writes its values as Python does
-        flags.overrides = [re.sub(r"=None$", "=null", word) for word in flags.overrides]
+    if flags.repeat and flags.multirun:
+        raise SetupError("--repeat trains one run, so it takes no -m.")
+    flags.overrides = [with_nulls(word, under_agent()) for word in flags.overrides]
     if flags.cfg:
         # Hydra's spelling is `--cfg job`.
         flags.overrides = [word for word in flags.overrides if word != "job"]
@@ -129,14 +138,20 @@ def _run(arguments: list[str]) -> int:
         print(usage([CONF, *folders]) if flags.help else f"fa-runner {fa_runner.__version__}")
         return 0
     hydra = start_hydra(flags.config_dir)
+    original = Original.at(flags.repeat) if flags.repeat else None
     with process_group():
-        sweep = plan_sweep(hydra, flags.overrides, flags.multirun, _new_output_dir())
+        sweep = _plan(hydra, flags, original)
         if flags.cfg:
             print(yaml.safe_dump_all([job.config for job in sweep.jobs], sort_keys=False), end="")
             return 0
-        import_path = [str(folder) for folder in (*folders, Path.cwd())]
-        sys.path += [place for place in import_path if place not in sys.path]
+        working_dir = Path.cwd()
+        if original:  # the user's code and relative paths are found as they were then
+            folders += filter(None, [original.place("config_dir")])
+            working_dir = original.place("working_dir") or working_dir
+        import_path = [str(folder) for folder in (*folders, working_dir, Path.cwd())]
+        sys.path += [place for place in dict.fromkeys(import_path) if place not in sys.path]
         started_as = program(arguments)
+        sweep.record(invocation([*(started_as or ()), *arguments], working_dir, folders))
         # Before torch is imported, since it reads CUDA_VISIBLE_DEVICES and OMP_NUM_THREADS once.
         environment = {} if sweep.launcher == "submitit_slurm" else sweep.environment
         try:
@@ -144,7 +159,9 @@ def _run(arguments: list[str]) -> int:
                 with importing():
                     from fa_runner.jobs.command import carry_out
 
-                return carry_out(hydra, sweep, import_path, drawing)
+                repeated = original.run if original else None
+                with contextlib.chdir(working_dir):
+                    return carry_out(hydra, sweep, import_path, drawing, repeated)
         except KeyboardInterrupt as interruption:
             if started_as:
                 kept = [word for word in arguments if not _FOLDER.match(word)]
@@ -152,6 +169,15 @@ def _run(arguments: list[str]) -> int:
                 command = shlex.join([*started_as, *kept, folder])
                 print(f"\nInterrupted. To go on from here:\n{command}", file=sys.stderr)
             return 143 if isinstance(interruption, Terminated) else 130
+
+
+def _plan(hydra: Hydra, flags: argparse.Namespace, original: Original | None) -> Sweep:
+    try:
+        if original:
+            return original.plan(hydra, flags.overrides, _new_output_dir())
+        return plan_sweep(hydra, flags.overrides, flags.multirun, _new_output_dir())
+    except RecursionError:
+        raise SetupError("A value in the config or the command is nested too deeply.") from None
 
 
 def _new_output_dir() -> str:

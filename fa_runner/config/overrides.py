@@ -19,11 +19,20 @@ from fa_runner.config.settings import SETTINGS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.store.format import GROUPS, flatten
 
-_PATH_KEYS = ("data_dir", "output_dir", "dataset.path", "init_from")
+_OPTIONAL_PATHS = ("init_from", "dataset.val_path", "dataset.test_path")
+_PATH_KEYS = ("data_dir", "output_dir", "dataset.path", *_OPTIONAL_PATHS)
 _NAME_KEYS = (
     *("dataset.target", "dataset.group", "dataset.sheet", "dataset.text_column"),
     *("dataset.tokenizer", "model.arch"),
 )
+# Here None is a name, a path, a cell's text or a choice, and null would be of no use.
+_NONE_IS_TEXT = re.compile(
+    r"(data_dir|output_dir|preconditioner|model\.arch|wandb\.tags|hydra\.job\.env_set.*"
+    r"|dataset\.(path|target|group|missing\..*))$"
+)
+# These may be null as a whole, which only an agent means by None: it quotes the texts in a list.
+_NONE_MAY_BE_TEXT = re.compile(r"dataset\.(sheet|text_column|missing|drop|keep|categories)$")
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 
 
 class NoSuchOption(SetupError):
@@ -34,6 +43,20 @@ class NoSuchOption(SetupError):
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def with_nulls(argument: str, from_agent: bool) -> str:
+    """A W&B agent writes its values as Python does, so None is null unless it is quoted."""
+    key, equals, value = argument.partition("=")
+    bare = key.lstrip("+")
+    if _NONE_IS_TEXT.match(bare):
+        return argument
+    if _NONE_MAY_BE_TEXT.match(bare):
+        return f"{key}=null" if from_agent and value == "None" else argument
+    openers = r"\[(,:" if "{" in value else r"\[(,"
+    pattern = rf"{_QUOTED}|((?:^|[{openers}])\s*)None(?=\s*(?:$|[,\])}}]))"
+    value = re.sub(pattern, lambda it: it[0] if it[1] is None else f"{it[1]}null", value)
+    return f"{key}{equals}{value}"
 
 
 def normalised(hydra: Hydra, argument: str, multirun: bool) -> str:
@@ -56,7 +79,8 @@ def normalised(hydra: Hydra, argument: str, multirun: bool) -> str:
     elif key in _PATH_KEYS and value and value[0] not in "'\"$":
         # Hydra's grammar has no room for the accents, brackets and = of real paths.
         parts = value.split(",") if multirun and key != "output_dir" else [value]
-        value = ",".join(map(quoted, parts))
+        is_optional = key in _OPTIONAL_PATHS
+        value = ",".join(it if is_optional and it == "null" else quoted(it) for it in parts)
     elif key in (*GROUPS, "experiment") and re.fullmatch(r"[\w,\- ]+", value) and value != "null":
         options = hydra.config_loader.get_group_options(key)
         by_lower = {option.lower(): option for option in options}

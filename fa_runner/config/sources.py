@@ -19,6 +19,7 @@ from fa_runner.store.format import GROUPS
 
 # The keys of these mappings are names, which may have dots of their own.
 _BY_NAME = ("mode.layers", "lr_scale", "hydra.sweeper.params", "hydra.job.env_set")
+_MOST_LEVELS = 32
 
 
 def nested(content: dict[Any, Any], package: str = "") -> dict[Any, Any]:
@@ -64,8 +65,11 @@ class YamlSource(FileSource):
         path = self.file_of(config_path)
         if not path.is_file():
             raise ConfigLoadError(f"Config not found: {path}")
-        config, package = _parse(path, path.read_bytes(), config_path.rpartition("/")[0])
-        config = copy.deepcopy(config)
+        try:
+            config, package = _parse(path, path.read_bytes(), config_path.rpartition("/")[0])
+            config = copy.deepcopy(config)
+        except RecursionError:  # from dotted keys or aliases
+            raise SetupError(f"{path} is nested too deeply.") from None
         if "lr" in config and "lr_source" not in config and package == "_global_":
             config.lr_source = "borrowed" if path.is_relative_to(CONF) else "given"
         if package is None and config_path.partition("/")[0] in GROUPS:
@@ -84,6 +88,7 @@ def _parse(path: Path, content: bytes, group: str) -> tuple[DictConfig, str | No
         if space := re.search(r"^(?:[ ]*|[^#'\"\n]*[:-])\xa0", text, re.MULTILINE):
             number = text.count("\n", 0, space.start()) + 1
             raise SetupError(f"{path}, line {number} has a no-break space. Type a plain one.")
+        _require_shallow(path, text)
         config = OmegaConf.create(text)
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8. Save it in that encoding.") from None
@@ -106,6 +111,16 @@ def _parse(path: Path, content: bytes, group: str) -> tuple[DictConfig, str | No
         return OmegaConf.create(nested(written, place)), package
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
+
+
+def _require_shallow(path: Path, text: str) -> None:
+    """OmegaConf recurses, many calls for each level. PyYAML's parser does not."""
+    depth = 0
+    for event in yaml.parse(text):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MOST_LEVELS:
+            raise SetupError(f"{path} is nested too deeply: the most is {_MOST_LEVELS} levels.")
 
 
 def start_hydra(config_dir: Path | None) -> Hydra:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +76,10 @@ class Planned:
     config: dict[str, Any]
     overrides: list[str]  # from which Hydra composes it
     varied: list[str]  # those of them that the sweep's other jobs do not all share
+    provenance: dict[str, Any] = field(default_factory=dict)  # for result.json, such as `command`
 
     def changed(self, values: dict[str, Any]) -> "Planned":
-        return Planned(self.config | values, self.overrides, self.varied)
+        return replace(self, config=self.config | values)
 
 
 class Composer:
@@ -120,7 +121,12 @@ class Sweep:
         keys = {interval.key for interval in values}
         chosen = [interval.override(value) for interval, value in values.items()]
         overrides = [o for o in job.overrides if o.partition("=")[0] not in keys] + chosen
-        return Planned(self.composer.config(overrides), overrides, job.varied + chosen)
+        config = self.composer.config(overrides)
+        return Planned(config, overrides, job.varied + chosen, job.provenance)
+
+    def record(self, provenance: dict[str, Any]) -> None:
+        """Has each job's result say this too."""
+        self.jobs = [replace(job, provenance=provenance | job.provenance) for job in self.jobs]
 
 
 def plan_sweep(hydra: Hydra, arguments: Sequence[str], multirun: bool, new_folder: str) -> Sweep:

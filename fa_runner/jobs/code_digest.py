@@ -32,16 +32,32 @@ def code_digests(config: Mapping[str, Any]) -> dict[str, str]:
     """By top-level key, for those that name a user's code."""
     digests = {}
     for key, value in config.items():
-        named = instantiate.targets_in(value)
-        if targets := sorted(t for t in named if t.partition(".")[0] not in _VERSIONED):
+        if targets := _own_targets(value):
             for target in targets:
                 instantiate.locate(key, {"_target_": target})
-            digests[key] = _digest(repr(sorted(_reached(targets, value).items())).encode())
+            digests[key] = _digest(repr(sorted(_reached(targets, value)[0].items())).encode())
     return digests
 
 
-def _reached(targets: list[str], options: Any) -> dict[str, str]:
-    """The targets' modules, and every module outside the installed packages that they may import.
+def imported_modules(config: Mapping[str, Any]) -> dict[str, Path]:
+    """Where each top-level module lies that a user's targets name, or that their code imports."""
+    names = {name for value in config.values() for name in _reached(_own_targets(value), value)[1]}
+    places = {}
+    for name in names - _VERSIONED:
+        spec = _find(name) if "." not in name else None
+        if spec and (place := spec.origin or next(iter(spec.submodule_search_locations or ()), "")):
+            places[name] = Path(place)
+    return places
+
+
+def _own_targets(value: Any) -> list[str]:
+    named = instantiate.targets_in(value)
+    return sorted(target for target in named if target.partition(".")[0] not in _VERSIONED)
+
+
+def _reached(targets: list[str], options: Any) -> tuple[dict[str, str], set[str]]:
+    """Digests of the targets' modules, and of every module outside the installed packages that
+    they may import; and the names of all that they import.
 
     A name that is computed could be any module's in the user's folders, or one of the `options`.
     """
@@ -63,7 +79,7 @@ def _reached(targets: list[str], options: Any) -> dict[str, str]:
             pending += [parent for it in imports for parent in _with_parents(it.rstrip(".*"))]
         elif name in named and "." not in name:
             digests[name] = _installed(Path(spec.origin))
-    return digests
+    return digests, seen
 
 
 def _loadable(package: str, loader: ModuleSpec, options: list[str]) -> dict[str, str]:

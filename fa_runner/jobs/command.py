@@ -11,6 +11,7 @@ from fa_runner.errors import SetupError
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.preflight import Preflight
+from fa_runner.jobs.repeat import comparison_with, require_new_place
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import rank, world_size
 from fa_runner.report.background import Drawing
@@ -22,13 +23,17 @@ from fa_runner.report.tables import data_table, print_comparison
 from fa_runner.store.runs import Run, find_runs
 
 
-def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str], drawing: Drawing) -> int:
-    """The exit status."""
+def carry_out(
+    hydra: Hydra, sweep: Sweep, import_path: list[str], drawing: Drawing, original: Run | None
+) -> int:
+    """The exit status. `original` is the run that the sweep's one job repeats."""
     if world_size() > 1 and sweep.launcher != "basic":
         raise SetupError("torchrun cannot be combined with a launcher.")
     config = sweep.jobs[0].config
     preflight = Preflight(run_here=sweep.launcher != "submitit_slurm")
     jobs = preflight.distinct(sweep.jobs)
+    if original:
+        require_new_place(original, jobs[0][1].folder())
     if sweep.intervals:
         from fa_runner.jobs import search  # Optuna takes a while to import
 
@@ -47,13 +52,17 @@ def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str], drawing: Drawi
     for note in preflight.about_options:
         display.say(note, style="yellow")
     if config["dry_run"]:
+        for subject, wires in preflight.wirings:
+            display.say(subject, style="bold")
+            display.wiring(wires)
         return 0
 
     launcher = Launcher(hydra, sweep, import_path, display)
     Path(config["output_dir"]).mkdir(parents=True, exist_ok=True)
-    for subject, wires in preflight.wirings if display.brief else ():  # a single run shows its own
-        display.say(subject, style="bold")
-        display.wiring(wires)
+    if display.brief:  # a single run shows its own wiring
+        for note in preflight.about_wiring:
+            display.say_once(note)
+        display.say("Each layer's signal is in a run's result.json, and dry_run=true lists it.")
     # A launcher's workers print for themselves, and would write over a bar.
     with nullcontext() if sweep.through_hydra else display.sweep(count):
         if sweep.intervals:
@@ -61,6 +70,8 @@ def carry_out(hydra: Hydra, sweep: Sweep, import_path: list[str], drawing: Drawi
         else:
             launcher.run([job for job, _ in jobs])
     status = 0 if rank() else close_sweep(config, launcher.runs, preflight.about_options, drawing)
+    if original and (repeat := launcher.runs[0]):
+        display.say("\n".join(["", *comparison_with(original, repeat)]))
     launcher.close()
     return status
 

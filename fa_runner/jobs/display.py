@@ -1,7 +1,6 @@
 """What a person sees while runs train."""
 
 import contextlib
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -15,7 +14,6 @@ from rich.table import Table
 from fa_runner.store.format import ACCURACY, LOSS, Metric, Scoring, mean_angle
 
 _QUIET_SECONDS = 60  # between two lines of progress in a log
-_LONG_WIRING = 12
 
 
 class Display:
@@ -47,7 +45,6 @@ class Display:
         self._errors.print(text, style="yellow", soft_wrap=True)
 
     def wiring(self, wires: Sequence[Mapping[str, str]]) -> None:
-        shown = _one_of_each_kind(wires) if self.brief and len(wires) > _LONG_WIRING else wires
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         columns = [
             key for key in ("layer", "kind", "signal", "kfac") if any(key in w for w in wires)
@@ -55,18 +52,16 @@ class Display:
         least = 0
         for column in columns:
             # Lines break only between words, so that a name can be copied.
-            words = [column, *(word for wire in shown for word in wire.get(column, "").split())]
+            words = [column, *(word for wire in wires for word in wire.get(column, "").split())]
             least += (longest := max(map(cell_len, words))) + 3
             table.add_column("K-FAC" if column == "kfac" else column, min_width=longest)
-        for wire in shown:
+        for wire in wires:
             table.add_row(*(wire.get(column, "") for column in columns))
         width = max(least, self._console.width if self._console.is_terminal else 200)
         lines = self._console.render_lines(
             table, self._console.options.update_width(width), pad=False
         )
         self.say("\n".join("".join(part.text for part in line).rstrip() for line in lines))
-        if len(shown) < len(wires):
-            self.say(f" and {len(wires) - len(shown)} more like these, which result.json lists")
         self.say("")
 
     @property
@@ -197,10 +192,3 @@ def _shown(value: float | None, metric: Metric) -> str:
 def _other_metrics(scoring: Scoring, values: Mapping[str, Any], prefix: str) -> list[str]:
     others = (metric for metric in scoring.metrics[1:] if metric.name != LOSS.name)
     return [f"{it.name} {_shown(values.get(prefix + it.name), it)}" for it in others]
-
-
-def _one_of_each_kind(wires: Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:
-    kinds: dict[str, Mapping[str, str]] = {}
-    for wire in wires:
-        kinds.setdefault(re.sub(r"\d+", "", f"{wire['kind']} {wire['signal']}"), wire)
-    return list(kinds.values())

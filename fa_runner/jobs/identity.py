@@ -189,7 +189,9 @@ def require_own_defaults(job: Planned) -> None:
 
 
 def _has_own_mode(job: Planned) -> bool:
-    """A job that only evaluates takes its options from the earlier run."""
+    """A job that only evaluates takes its options from the earlier run, as a repeat does."""
+    if "repeat_of" in job.provenance:
+        return False
     return bool(job.config["epochs"] or not job.config["init_from"])
 
 

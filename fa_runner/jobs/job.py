@@ -4,33 +4,32 @@
 `ended_epoch` and `save` as it goes, and at the end `complete` or `fail`.
 """
 
-import platform
 import secrets
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import fa_runner
 from fa_runner.config.settings import Settings
 from fa_runner.config.sweep import Planned
 from fa_runner.data.source import SPLITS
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, first_line
+from fa_runner.jobs.code_digest import imported_modules
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.machine import describe_device, peak_memory_mb
+from fa_runner.jobs.provenance import versions
 from fa_runner.jobs.tracking import Tracker
+from fa_runner.jobs.wiring_notes import wiring_notes
 from fa_runner.ranks import from_first_rank, rank, world_size
-from fa_runner.store.folder import RunFolder
-from fa_runner.store.format import CHECKPOINT, FORMAT
+from fa_runner.store.folder import RunFolder, looks_whole
+from fa_runner.store.format import FORMAT
 from fa_runner.store.runs import Run, earlier_result, read_metrics
 from fa_runner.training.loop import Loop, Record
 from fa_runner.training.setup.assembly import Assembly
@@ -48,7 +47,9 @@ class Job:
     ) -> None:
         self._planned, self._settings, self._device = planned, settled(settings, data), device
         self._identity, self._display = Identity.of(self._settings, data), display
-        self._result = blank_result(self._identity, device)
+        self._result = blank_result(self._identity, device) | planned.provenance
+        imported = imported_modules(settings.plain)
+        self._result["versions"] = versions(settings.plain, data.encoding, imported)
         self._tracker = Tracker(settings.plain["wandb"], Path(settings.output_dir), display.warn)
         self._unit = "windows" if data.is_running_text else "samples"
         self._earlier: Record | None = None
@@ -133,8 +134,12 @@ class Job:
     def ended_epoch(self, loop: Loop, record: Record) -> None:
         if loop.parts.rule.owns_pass and loop.parts.wiring() != self._result["wiring"]:
             self._result["wiring"] = loop.parts.wiring()
-            self._display.say("The rule's steps have shown which signal each layer gets:")
-            self._display.wiring(self._result["wiring"])
+            if self._display.brief:
+                for note in wiring_notes([(self._result, self._result["wiring"])]):
+                    self._display.say_once(note)
+            else:
+                self._display.say("The rule's steps have shown which signal each layer gets:")
+                self._display.wiring(self._result["wiring"])
         self._result["epochs"] = loop.progress.epoch
         self._display.epoch(record, loop.parts.task.scoring, self._new_angle)
         self._new_angle = None
@@ -164,8 +169,9 @@ class Job:
     @property
     def _standing(self) -> Record:
         """A run that trains again only for its checkpoint keeps its result meanwhile."""
-        earlier = self._earlier
-        return earlier if earlier and earlier["status"] == "finished" else self._result
+        if self._earlier and self._earlier["status"] == "finished":
+            return self._earlier | {"checkpoint_saved": False}
+        return self._result
 
     def _announce(self, earlier: Record | None) -> None:
         path, say = self._folder.path, self._display.say
@@ -181,7 +187,7 @@ class Job:
         else:
             say(heading + self._display.place, style="bold")
             if lost:
-                say("Its last checkpoint is missing, so it is trained again.")
+                say("Its last checkpoint is missing or damaged, so it is trained again.")
             self._result["wandb_id"] = (earlier or self._result)["wandb_id"]
 
     def _track(self, history: list[Record]) -> None:
@@ -202,7 +208,7 @@ class Job:
 def _lacks_checkpoint(result: Record, folder: Path) -> bool:
     if result["status"] != "finished":
         return False
-    return not (result["checkpoint_saved"] and (folder / CHECKPOINT).exists())
+    return not (result["checkpoint_saved"] and looks_whole(folder))
 
 
 def blank_result(identity: Identity, device: torch.device) -> dict[str, Any]:
@@ -228,14 +234,7 @@ def blank_result(identity: Identity, device: torch.device) -> dict[str, Any]:
         "ranks": world_size(),
         "wandb_id": secrets.token_hex(8),
         **identity.facts,
-        "versions": _versions(),
     }
-
-
-@cache
-def _versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "torchvision", "hydra-core", "wandb")}
-    return {"fa-runner": fa_runner.__version__, "python": platform.python_version(), **libraries}
 
 
 _SAVING_SHARE = 0.01  # of the time, at most, goes to checkpoints within an epoch

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fa_runner.errors import RefusedLimit, SetupError, first_line
 from fa_runner.jobs.identity import Identity, notes_on, require_own_defaults
 from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
 from fa_runner.jobs.tracking import require_usable
+from fa_runner.jobs.wiring_notes import Wires, wiring_notes
 from fa_runner.ranks import world_size
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.measures import Measures, require_measurable
@@ -34,14 +36,21 @@ class Preflight:
         self._run_here = run_here
         self._tried: set[str] = set()
         self._tries_steps = False
-        self._wirings: dict[str, tuple[dict[str, None], list[dict[str, str]]]] = {}
+        self._wirings: list[tuple[str, Identity, Wires]] = []
         self.about_data: dict[str, None] = {}
         self.about_options: list[str] = []
 
     @property
-    def wirings(self) -> list[tuple[str, list[dict[str, str]]]]:
+    def wirings(self) -> list[tuple[str, Wires]]:
         """Each one once, with what has it."""
-        return [("; ".join(subjects), wires) for subjects, wires in self._wirings.values()]
+        subjects: dict[str, tuple[dict[str, None], Wires]] = {}
+        for subject, _, wires in self._wirings:
+            subjects.setdefault(repr(wires), ({}, wires))[0][subject] = None
+        return [("; ".join(names), wires) for names, wires in subjects.values()]
+
+    @property
+    def about_wiring(self) -> list[str]:
+        return wiring_notes([(identity.facts, wires) for _, identity, wires in self._wirings])
 
     def distinct(self, jobs: Sequence[Planned]) -> list[tuple[Planned, Identity]]:
         """Checks all jobs, and drops those that differ from an earlier one only in idle options."""
@@ -91,7 +100,8 @@ class Preflight:
         )
         config = job.config | {"mode": job.config["mode"] | {limit: off}}
         overrides.append(f"{key}{json.dumps(off)}")
-        return self._without_refused_limits(Planned(config, overrides, varied), refusals)
+        without = replace(job, config=config, overrides=overrides, varied=varied)
+        return self._without_refused_limits(without, refusals)
 
     def check(self, job: Planned, shown: bool = True) -> Identity:
         """Loads the job's data, builds its model with the rule attached, and gives its identity."""
@@ -116,7 +126,7 @@ class Preflight:
                     wires = self._build(settings, data, on_cpu)
                 self._tried |= variants
                 if shown:
-                    self._wirings.setdefault(repr(wires), ({}, wires))[0][subject] = None
+                    self._wirings.append((subject, identity, wires))
         return identity
 
     def _build(self, settings: Settings, data: Data, on_cpu: bool) -> list[dict[str, str]]:

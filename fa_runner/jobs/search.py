@@ -78,12 +78,17 @@ class SearchedRow:
     seeds: list[Planned]
     intervals: list[Interval]  # those that have an effect on it
     record: Search
+    budget: int = 0  # how many trials this command goes through
     tried: list[tuple[Point, Run]] = field(default_factory=list)
 
     def describe(self) -> str:
         varied = [o for o in self.seeds[0].varied if all(o in job.varied for job in self.seeds)]
         spans = ", ".join(f"{key} {span}" for key, span in self.record.ranges.items())
-        plan = f"{self.record.budget} trials over {spans}" if spans else "nothing to search"
+        plan = (
+            f"{self.budget or self.record.budget} trials over {spans}"
+            if spans
+            else "nothing to search"
+        )
         plan = f"the winner of {plan}" if spans and not self.intervals else plan
         name = self.record.path.stem.rsplit("-", 2)[0]
         return f"{' '.join([name, *varied])}: {plan}; {counted(len(self.seeds), 'seed')}"
@@ -108,6 +113,7 @@ def plan_rows(
         row = SearchedRow([job for job, _ in alike], intervals, record)
         effective.update(intervals)
         rows.append(_continued(row, [own for _, own in alike], sweep))
+        _set_budget(rows[-1])
     for interval in sweep.intervals:
         if interval not in effective:
             raise SetupError(f"{interval.name} has no effect on any row, so it cannot be searched.")
@@ -123,7 +129,7 @@ def plan_rows(
 
 def _check_trials(row: SearchedRow, sweep: Sweep, preflight: Preflight) -> None:
     """The first round, and the corners of each two intervals. Later trials depend on scores."""
-    points = _first_points(row.intervals)[: row.record.budget] if row.intervals else []
+    points = _first_points(row.intervals)[: row.budget] if row.intervals else []
     for pair in itertools.combinations(row.intervals, 2):
         corners = itertools.product(*((interval.low, interval.high) for interval in pair))
         points += [dict(zip(pair, corner, strict=True)) for corner in corners]
@@ -168,8 +174,25 @@ def _continued(row: SearchedRow, identities: list[Identity], sweep: Sweep) -> Se
     return row
 
 
+def _set_budget(row: SearchedRow) -> None:
+    """Trials that were done have had their part in the choice, so a smaller budget keeps them."""
+    row.budget = row.record.budget if row.intervals else 0
+    stored = _stored(row.record)
+    if row.intervals and stored and len(stored.trials) > row.budget:
+        row.budget, row.record.budget = len(stored.trials), stored.budget
+
+
+def _stored(record: Search) -> Search | None:
+    try:
+        return Search.read(record.path)
+    except SetupError:
+        raise
+    except (OSError, ValueError):
+        return None
+
+
 def count_jobs(rows: Sequence[SearchedRow]) -> int:
-    return sum(len(row.seeds) + (row.record.budget - 1) * bool(row.intervals) for row in rows)
+    return sum(len(row.seeds) + (row.budget - 1) * bool(row.intervals) for row in rows)
 
 
 def _changed_by(interval: Interval, sweep: Sweep, job: Planned, preflight: Preflight) -> list[str]:
@@ -190,22 +213,28 @@ def _changed_by(interval: Interval, sweep: Sweep, job: Planned, preflight: Prefl
 def search(sweep: Sweep, rows: list[SearchedRow], launcher: Launcher, display: Display) -> None:
     searched = [row for row in rows if row.intervals]
     studies = [Study(row.intervals) for row in searched]
-    budget, done = searched[0].record.budget if searched else 0, 0
+    budget, done = max((row.budget for row in searched), default=0), 0
+    if budget > (wanted := sweep.jobs[0].config["search"]["trials"]):
+        display.say(
+            f"This output_dir has a search of {budget} trials. They all still count, though "
+            f"search.trials is {wanted}.",
+            style="yellow",
+        )
     while done < budget:
-        count = min(LATER_ROUNDS if done else FIRST_ROUND, budget - done)
-        display.say(f"\nTrials {done + 1} to {done + count} of {budget}", style="bold")
-        points = [study.ask(count) for study in studies]
-        asked = [(row, p) for row, own in zip(searched, points, strict=True) for p in own]
+        end = min(done + (LATER_ROUNDS if done else FIRST_ROUND), budget)
+        display.say(f"\nTrials {done + 1} to {end} of {budget}", style="bold")
+        active = [pair for pair in zip(searched, studies, strict=True) if pair[0].budget > done]
+        asked = [(row, p) for row, study in active for p in study.ask(min(end, row.budget) - done)]
         runs = _run_once_each([sweep.at(row.seeds[0], point) for row, point in asked], launcher)
         if runs is None:
             display.warn("The search waits for a trial that was stopped. Repeat the command.")
             return
         for (row, point), run in zip(asked, runs, strict=True):
             row.tried.append((point, run))
-        for row, study in zip(searched, studies, strict=True):
+        for row, study in active:
             study.tell([_merit(run, row) for _, run in row.tried[done:]])
             _record(row)
-        done += count
+        done = end
     last = [job for row in rows if not row.intervals for job in row.seeds]
     for row in searched:
         if row.record.winner is not None:
@@ -244,5 +273,7 @@ def _record(row: SearchedRow) -> None:
         if (merit := _merit(run, row)) is not None
     }
     record.winner = max(ranked, key=ranked.__getitem__, default=None)
-    if rank() == 0:
+    # A command goes through the stored trials again, and may be stopped before it has them all.
+    stored = _stored(record)
+    if rank() == 0 and not (stored and len(stored.trials) > len(record.trials)):
         record.write()

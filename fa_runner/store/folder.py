@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,11 @@ from fa_runner.files import replacing, write_text
 from fa_runner.store import format as run_format
 from fa_runner.store.format import CHECKPOINT, CONFIG, FROZEN, METRICS, RESULT, strict_json
 from fa_runner.store.migrations import migrated_checkpoint
+from fa_runner.store.moves import relocated
 from fa_runner.store.runs import earlier_result, read_metrics
 
 _MODELS = ("model", "best_model")
+_GLANCED_BYTES = 2**23  # the most that is read of a file to decide whether its run is skipped
 
 
 class Damaged(ValueError):
@@ -37,6 +40,7 @@ def serialised(state: Mapping[str, Any]) -> memoryview:
 def load_verified(path: Path) -> dict[str, Any]:
     """A checkpoint, with any weights that stand in the file beside it."""
     checkpoint = migrated_checkpoint(_verified(path), earlier_result(path.parent) or {})
+    checkpoint = relocated(checkpoint, path.parent)
     if names := checkpoint.get("frozen"):
         try:
             weights = _verified(path.with_name(FROZEN))["weights"]
@@ -48,24 +52,47 @@ def load_verified(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _verified(path: Path) -> dict[str, Any]:
+def looks_whole(folder: Path) -> bool:
+    """Whether a run's checkpoint is there and undamaged, as far as can be told quickly."""
+    try:
+        if _verified(folder / CHECKPOINT, at_a_glance=True).get("frozen"):
+            _verified(folder / FROZEN, at_a_glance=True)
+    except (Damaged, FileNotFoundError):
+        return False
+    return True
+
+
+def _verified(path: Path, at_a_glance: bool = False) -> dict[str, Any]:
     """The file is a zip archive, whose checksums torch writes and never reads."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                if member := archive.testzip():
+                if at_a_glance:
+                    _glance_at(archive)
+                elif member := archive.testzip():
                     raise ValueError(f"{member} does not match its checksum")
             file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            source = path if at_a_glance else file
+            checkpoint = torch.load(source, "cpu", weights_only=True, mmap=at_a_glance)
             run_format.require_format(checkpoint, path)
         except SetupError:
             raise
         except (
             *(OSError, RuntimeError, EOFError, ValueError),
-            *(zipfile.BadZipFile, pickle.UnpicklingError),
+            *(zipfile.BadZipFile, zlib.error, pickle.UnpicklingError),
         ) as error:
             raise Damaged(first_line(error)[:80]) from None
     return checkpoint
+
+
+def _glance_at(archive: zipfile.ZipFile) -> None:
+    """Opening a member checks its header, and reading it checks its checksum."""
+    left = _GLANCED_BYTES
+    for member in sorted(archive.infolist(), key=lambda member: member.file_size):
+        left -= member.file_size
+        with archive.open(member) as content:
+            if left >= 0:
+                content.read()
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from fa_runner.errors import SetupError
@@ -31,6 +31,11 @@ INCIDENTAL = re.compile(
     r"|dataset\.(encoding|header|decimal|thousands|day_first|missing(\..*)?|sheet)"
     r"|dataset\.(.*\.)?(root|data_dir))$"
 )
+# Where these lie does not count, since their contents do: in `weights`, and in the fingerprint.
+_LOCAL_FOLDERS = {
+    "model.arch": ("fa_runner.models.hf", "fa_runner.models.timm"),
+    "dataset.tokenizer": ("fa_runner.data.csv", "fa_runner.data.text"),
+}
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -45,11 +50,16 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """All that decides a run's outcome but for its seed and data, by dotted key."""
-    return {
+    settings = {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in flatten(config).items()
         if not INCIDENTAL.match(key)
     }
+    for key, targets in _LOCAL_FOLDERS.items():
+        folder = PureWindowsPath(str(settings.get(key)))  # which reads the paths of any system
+        if folder.root and settings.get(f"{key.partition('.')[0]}._target_") in targets:
+            settings[key] = folder.name
+    return settings
 
 
 def run_name(result: Mapping[str, Any]) -> str:

@@ -10,11 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from fa_runner.errors import SetupError, first_line
 from fa_runner.files import write_text
 from fa_runner.store import format as run_format
-from fa_runner.store.format import LOSS, METRICS, MODES, R2, RESULT, STATUSES, Scoring
+from fa_runner.store.format import CONFIG, LOSS, METRICS, MODES, R2, RESULT, STATUSES, Scoring
 from fa_runner.store.migrations import migrated_result
+from fa_runner.store.moves import relocated
 from fa_runner.store.revisions import revisions_of
 
 SEARCHES = "searches"
@@ -90,13 +93,21 @@ _BUILT_IN_MODES = {mode: mode.lower() for mode in MODES}
 _DEFAULT_LOSSES = {"regression": "mse", "multilabel": "bce"}
 
 
-def read_result(folder: Path) -> dict[str, Any]:
-    """Raises ValueError or OSError for a damaged file, and SetupError for one from the future."""
+def read_result(folder: Path, exact: bool = False) -> dict[str, Any]:
+    """Raises ValueError or OSError for a damaged file, and SetupError for one from the future.
+
+    An `exact` config has what JSON cannot hold: infinities, and numbers as keys.
+    """
     result = json.loads((folder / RESULT).read_bytes())
     run_format.require_format(result, folder / RESULT)
     if result.get("status") not in STATUSES or not isinstance(result.get("config"), dict):
         raise ValueError("it has no status or no config")
-    return migrated_result(result, folder)
+    if exact:
+        with suppress(OSError, TypeError, yaml.YAMLError):
+            written = yaml.safe_load((folder / CONFIG).read_bytes())
+            if json.loads(run_format.strict_json(written)) == result["config"]:
+                result["config"] = written
+    return relocated(migrated_result(result, folder), folder)
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -237,7 +248,7 @@ def find_runs(roots: Sequence[Path]) -> Found:
     for place, names in _walk(roots):
         if RESULT in names:
             with _left_out_if_damaged(place / RESULT, found):
-                found.runs.append(_read_run(place))
+                found.runs.append(read_run(place))
         elif place.name == SEARCHES:
             for path in sorted(place.glob("*.json")):
                 with _left_out_if_damaged(path, found):
@@ -257,8 +268,8 @@ def _walk(roots: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
             yield Path(place), names
 
 
-def _read_run(folder: Path) -> Run:
-    result = read_result(folder)
+def read_run(folder: Path, exact: bool = False) -> Run:
+    result = read_result(folder, exact)
     if missing := [key for key in _NEEDED if key not in result]:
         raise ValueError(f"it has no {missing[0]}")
     if "name" not in result["config"].get("mode", {}):

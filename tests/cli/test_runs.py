@@ -34,7 +34,7 @@ def test_a_sweep_ends_with_a_tuned_table_and_a_report(tmp_path, monkeypatch):
     done = Process(*sweep, figures=True).wait()
     assert done.status == 0, done.err
     (folder,) = (tmp_path / "outputs").iterdir()
-    assert done.out.index("DFA at tap act1") < done.out.index("vs BP")
+    assert done.out.index("Each layer's signal") < done.out.index("vs BP")
     assert "\x1b" not in done.out
     results = read_results(folder)
     rows = list(csv.DictReader((folder / "comparison.csv").open(encoding="utf-8")))

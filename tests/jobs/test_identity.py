@@ -89,7 +89,7 @@ def test_so_is_an_edit_to_an_expression_of_hundreds_of_terms(fa_run, edit):
 def test_a_new_version_alone_trains_nothing_again(fa_run, monkeypatch):
     folder = fa_run(*SMALL).folder
     monkeypatch.setattr("fa_runner.__version__", "99.0")
-    monkeypatch.setattr("fa_runner.jobs.job._versions", lambda: {"fa-runner": "99.0"})
+    monkeypatch.setattr("fa_runner.jobs.job.versions", lambda *_: {"fa-runner": "99.0"})
     assert "skipped" in fa_run(*SMALL, into=folder).out
     assert [row["n"] for row in fa_run(*SMALL, "seed=1", into=folder).table] == ["2"]
 

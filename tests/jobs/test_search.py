@@ -8,6 +8,7 @@ import pytest
 
 from fa_runner.cli import report
 from fa_runner.config.overrides import Interval
+from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.search import Study
 from fa_runner.training.step import Step
 
@@ -51,6 +52,27 @@ def test_each_row_gets_the_budget_and_a_stopped_search_ends_the_same(fa_run, mon
     assert "has done 8 of 10 trials" in paper(stopped)
     resumed = fa_run(*command, into=stopped.folder)
     assert (table(resumed), paper(resumed)) == (table(whole), paper(whole))
+
+
+def test_a_smaller_or_stopped_search_keeps_the_record_of_a_larger_one(fa_run, monkeypatch):
+    folder = fa_run(*TINY, "mode=BP", RATES, "search.trials=9").folder
+    (path,) = folder.glob("searches/*")
+    record = json.loads(path.read_text())
+    smaller = fa_run(*TINY, "mode=BP,DFA", RATES, "search.trials=2", "seed=0,1", into=folder)
+    assert json.loads(path.read_text()) == record
+    assert [(row["trials"], row["n"]) for row in table(smaller)] == [("9", "2"), ("2", "2")]
+    assert "has a search of 9 trials" in smaller.out
+
+    run, rounds = Launcher.run, iter([True, False])
+
+    def stopping(*args):
+        if not next(rounds):
+            raise KeyboardInterrupt
+        return run(*args)
+
+    monkeypatch.setattr(Launcher, "run", stopping)
+    assert fa_run(*TINY, "mode=BP", RATES, "search.trials=9", into=folder).status == 130
+    assert json.loads(path.read_text()) == record
 
 
 def test_the_sampler_closes_in_and_shuns_what_diverged():

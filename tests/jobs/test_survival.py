@@ -8,6 +8,7 @@ import re
 import shlex
 import signal
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from nets import ALL_MODES, assert_same, in_zoo
 
 import fa_runner
 from fa_runner.jobs.process import program
-from fa_runner.store.folder import RunFolder
+from fa_runner.store.folder import RunFolder, looks_whole
 from fa_runner.training.step import Step
 
 TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
@@ -158,6 +159,45 @@ def test_a_checkpoint_that_a_full_disk_left_behind_is_not_the_reported_model(fa_
     assert fa_run(*command, into=first.folder).results == [reported]  # the result is kept meanwhile
     assert fa_run(*command, into=first.folder).result["test_loss"] == reported["test_loss"]
     assert_same(fa_runner.load_model(reported["folder"]).state_dict(), fa_run(*command).weights, 0)
+
+
+def damaged(content, how):
+    middle = len(content) // 2
+    flipped = bytes(255 - byte for byte in content[middle : middle + 200])
+    return {
+        "empty": b"",
+        "cut short": content[:-100],
+        "flipped": content[:middle] + flipped + content[middle + 200 :],
+    }[how]
+
+
+@pytest.mark.parametrize("how", ["empty", "cut short", "flipped"])
+def test_a_finished_run_with_a_damaged_checkpoint_is_trained_again(fa_run, monkeypatch, how):
+    command = (*TROUBLED, "epochs=3", "batch_size=9999", "val_fraction=0", "checkpoint_seconds=0")
+    first = fa_run(*command)
+    weights, path = first.weights, first.result["folder"] / "checkpoint.pt"
+    path.write_bytes(damaged(path.read_bytes(), how))
+    stop_at(monkeypatch, 1, KeyboardInterrupt)  # which leaves a whole checkpoint of epoch 1
+    assert "trained again" in fa_run(*command, into=first.folder).out
+    assert "resuming after epoch 1" in fa_run(*command, into=first.folder).out
+    assert_same(fa_runner.load_model(path.parent).state_dict(), weights, 0)
+    assert "skipped" in fa_run(*command, into=first.folder).out
+
+
+def test_a_large_checkpoint_is_not_read_for_a_skip(tmp_path, monkeypatch):
+    path = tmp_path / "checkpoint.pt"
+    torch.save({"format": 3, "model": torch.zeros(2**23)}, path)
+    read, counts = zipfile.ZipExtFile.read, []
+
+    def counting(*args):
+        counts.append(len(content := read(*args)))
+        return content
+
+    monkeypatch.setattr(zipfile.ZipExtFile, "read", counting)
+    assert looks_whole(tmp_path)
+    assert 0 < sum(counts) < 2**12
+    os.truncate(path, 2**24)
+    assert not looks_whole(tmp_path)
 
 
 def test_a_zeroed_block_is_noticed_and_the_run_can_be_trained_again(fa_run, monkeypatch):
