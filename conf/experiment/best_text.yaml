@@ -9,7 +9,6 @@ defaults:
 model:
   depth: ${by_model:{gru:2}}
 lr: 1e-2
-lr_source: ${by_mode:{BP:tuned, DFA:tuned, local:tuned, shallow:tuned, default:borrowed}}
 batch_size: 32
 epochs: 4
 

@@ -10,7 +10,7 @@ from fa_runner.cli.failure import exit_status
 from fa_runner.cli.report import report, runs_under
 from fa_runner.errors import SetupError, first_line
 from fa_runner.files import write_text
-from fa_runner.report.paper import Layout
+from fa_runner.report.layout import Layout
 from fa_runner.report.text import one_line
 from fa_runner.store.format import PROBES, strict_json
 

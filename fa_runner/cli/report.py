@@ -9,9 +9,11 @@ from fa_runner.cli.failure import exit_status
 from fa_runner.config.settings import require_tunable
 from fa_runner.errors import SetupError
 from fa_runner.report.comparison import compare
-from fa_runner.report.paper import Layout, lay_out, markdown
+from fa_runner.report.layout import Layout
+from fa_runner.report.paper import lay_out
 from fa_runner.report.publish import write_report
-from fa_runner.report.tables import print_comparison
+from fa_runner.report.selection import Selection
+from fa_runner.report.terminal import print_comparison, print_paper_table
 from fa_runner.store.runs import Found, find_runs
 
 
@@ -35,16 +37,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="MODE",
         help="the mode that the others are compared with (default: BP)",
     )
+    rows = parser.add_argument_group("the rows of all tables and figures (each may be repeated)")
+    for flag, form, text in (
+        ("--only", "KEY=A,B", "keep the rows with these values, in this order"),
+        ("--without", "KEY=A,B", "leave out the rows with these values"),
+        ("--rename", "OLD=NEW", "give a rule, data set, model or setting another name"),
+    ):
+        rows.add_argument(flag, metavar=form, action="append", default=[], help=text)
     paper = parser.add_argument_group("the layout of paper.tex and paper.md")
     paper.add_argument(
         "--rows", metavar="KEYS", type=_keys, help="the keys that go down (default: mode)"
     )
-    across = "the keys that go across (default: dataset,model)"
+    across = "the keys that go across (default: dataset, model and what was swept)"
     paper.add_argument("--columns", metavar="KEYS", type=_keys, help=across)
     paper.add_argument(
         "--value",
         type=_keys,
-        help="one or more of test_<metric>, val_<metric>, vs_<baseline>, flops, "
+        help="one or more of test_<metric>, val_<metric>, vs_<baseline>, lr, flops, "
         "activation_bytes, rule_bytes, gradient_angle, delta_angle, weight_angle and "
         "preconditioned_angle (default: the test score)",
     )
@@ -52,7 +61,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
     layout = Layout(flags.rows, flags.columns, flags.value)
     out = flags.out or flags.folders[0]
-    return exit_status(lambda: report(flags.folders, out, flags.tune, layout, flags.baseline))
+
+    def as_asked() -> int:
+        selection = Selection.of_flags(flags.only, flags.without, flags.rename)
+        return report(flags.folders, out, flags.tune, layout, flags.baseline, selection)
+
+    return exit_status(as_asked)
 
 
 def _keys(text: str) -> list[str]:
@@ -71,7 +85,12 @@ def runs_under(folders: list[Path]) -> Found:
 
 
 def report(
-    folders: list[Path], out: Path, tune: list[str] | None, layout: Layout, baseline: str | None
+    folders: list[Path],
+    out: Path,
+    tune: list[str] | None,
+    layout: Layout,
+    baseline: str | None,
+    selection: Selection | None = None,
 ) -> int:
     found = runs_under(folders)
     configs = [run.result["config"] for run in found.runs]
@@ -80,10 +99,11 @@ def report(
         tune += found.searched_keys
     else:
         require_tunable(tune, configs)
-    comparison = compare(found, tune, baseline)
+    comparison = compare(found, tune, baseline, selection)
     for_paper = lay_out(comparison, layout)
-    print_comparison(comparison)
-    if layout != Layout():
-        print(f"\n{markdown(for_paper, [])}")
+    if layout == Layout():
+        print_comparison(comparison)
+    else:
+        print_paper_table(for_paper, comparison)
     write_report(comparison, for_paper, out)
     return 0

@@ -7,11 +7,14 @@ from typing import Any
 
 import hydra.utils
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
@@ -21,7 +24,15 @@ from omegaconf import DictConfig
 
 from fa_runner.errors import SetupError
 
-__all__ = ["FileSource", "Hydra", "HydrasLoop", "create_hydra", "each_combination", "import_object"]
+__all__ = [
+    "FileSource",
+    "Hydra",
+    "HydrasLoop",
+    "create_hydra",
+    "create_loader",
+    "each_combination",
+    "import_object",
+]
 
 
 class FileSource(FileConfigSource):
@@ -81,12 +92,21 @@ def _wait_for_submitted(error: Exception) -> None:
 
 def create_hydra(source: type[FileSource], built_in: Path, own: Path | None) -> Hydra:
     """Built by hand, because `hydra.main` owns the arguments, the errors and the exit status."""
-    SourcesRegistry.instance().register(source)
-    search_path = create_config_search_path(f"{source.scheme()}://{built_in}")
+    search_path = _search_path(source, built_in)
     if own is not None:
         search_path.prepend("command-line", f"{source.scheme()}://{own}")
     GlobalHydra.instance().clear()
     return Hydra.create_main_hydra2("fa-run", search_path)
+
+
+def create_loader(source: type[FileSource], folder: Path) -> ConfigLoader:
+    """One that sees this folder alone, and leaves the command's own Hydra as it is."""
+    return ConfigLoaderImpl(_search_path(source, folder))
+
+
+def _search_path(source: type[FileSource], folder: Path) -> ConfigSearchPath:
+    SourcesRegistry.instance().register(source)
+    return create_config_search_path(f"{source.scheme()}://{folder}")
 
 
 def each_combination(overrides: list[Override]) -> list[list[str]]:

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fa_runner.config.hydra_compat import Hydra
-from fa_runner.config.resolve import OWN_VALUES
+from fa_runner.config.interpolation import OWN_VALUES
 from fa_runner.config.settings import SETTINGS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.store.format import GROUPS, flatten

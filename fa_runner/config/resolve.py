@@ -1,15 +1,15 @@
 """From Hydra's composed config to the plain dict that the rest of the package sees."""
 
-import contextlib
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from fa_runner.config.defaults import is_tuned
+from fa_runner.config.interpolation import worked_out
 from fa_runner.config.settings import checked
 from fa_runner.errors import SetupError, first_line, listing
 from fa_runner.files import digest_of_file
@@ -73,59 +73,9 @@ def run_folder_in(path: Path, key: str = "") -> Path:
     return runs[0]
 
 
-# Where a choice keeps a copy of its options, which a preset for another choice may overwrite.
-OWN_VALUES = "_own_"
-_LEFT_OUT = "<no value for this choice>"
-
-
-def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
-    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, it sets nothing."""
-    by_lower = {str(name).lower(): value for name, value in table.items()}
-    return by_lower.get(_root_[group].get("name", "").lower(), by_lower.get("default", _LEFT_OUT))
-
-
-def _by_rule(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
-    """As `by_mode`, but a rule of the user's gets the default, even under one of our names."""
-    is_ours = str(_root_.mode.get("_target_")).startswith("fa_runner.")
-    return _by_choice("mode", table if is_ours else {"default": table["default"]}, _root_=_root_)
-
-
-def _by_inputs(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
-    """By what a published model is given: `running_text`, other `tokens`, or `images`."""
-    target = str(_root_.dataset.get("_target_"))
-    if target == "fa_runner.data.text":
-        return table["running_text"]
-    if target == "fa_runner.data.csv":
-        return table["tokens"]
-    may_be_either = target == "fa_runner.data.npz" or not target.startswith("fa_runner.")
-    return table["tokens" if may_be_either and _reads_tokens(_root_.model) else "images"]
-
-
-def _reads_tokens(model: DictConfig) -> bool:
-    from fa_runner.models.published import from_transformers
-
-    if model.get("_target_") == "fa_runner.models.hf" and "arch" in model:
-        with contextlib.suppress(SetupError):  # loading the model will say what is wrong with it
-            arch = str(Path(str(model.arch)).expanduser())
-            published = from_transformers.look_up(arch, pretrained=False)
-            return bool(published.blueprint["vocabulary"])
-    return False
-
-
-def register_resolvers() -> None:
-    OmegaConf.register_new_resolver("by_inputs", _by_inputs, replace=True)
-    OmegaConf.register_new_resolver("by_rule", _by_rule, replace=True)
-    for group in GROUPS:
-        OmegaConf.register_new_resolver(
-            f"by_{group}", functools.partial(_by_choice, group), replace=True
-        )
-    OmegaConf.register_new_resolver("times", lambda a, b: a * b, replace=True)
-
-
 def plain_config(
     composed: DictConfig, choices: Mapping[str, str | None], overrides: Sequence[str]
 ) -> dict[str, Any]:
-    register_resolvers()
     with open_dict(composed):
         for group in GROUPS:
             if not isinstance(composed.get(group), DictConfig):
@@ -145,10 +95,7 @@ def plain_config(
                     f"{group}={name}, or `- override /{group}: {name}` under `defaults:`."
                 )
     try:
-        for group in GROUPS:
-            _restore_own_values(composed[group])
-        keys = [key for key in composed if key not in ("hydra", "vars")]
-        config = _without_left_out({key: _resolved(composed[key]) for key in keys})
+        config = worked_out(composed)
     except MissingMandatoryValue as error:
         raise SetupError(f"{error.full_key} needs a value: add {error.full_key}=…") from None
     except OmegaConfBaseException as error:
@@ -168,6 +115,8 @@ def plain_config(
     checked(config)
     _settle_mlp_size(config["model"], overrides)
     _settle_transformers_norm(config["model"])
+    if config["lr_source"] == "tuned" and not is_tuned(config):
+        config["lr_source"] = "borrowed"
     if config["lr_source"] == "borrowed":
         config["lr"] = _rate_for_depth(config)
     return config
@@ -229,23 +178,3 @@ def _rate_source(
     free |= set() if choices.get("experiment") else {"dataset", "model", "optimizer"}
     changed = (k for k in typed - free if not (INCIDENTAL.match(k) or k.startswith("hydra")))
     return "borrowed" if any(changed) else source
-
-
-def _restore_own_values(options: DictConfig) -> None:
-    with open_dict(options):
-        if OWN_VALUES in options:
-            for key, value in options.pop(OWN_VALUES).items_ex(resolve=False):
-                if key in options and options[key] == _LEFT_OUT:
-                    options[key] = value
-
-
-def _resolved(value: Any) -> Any:
-    if OmegaConf.is_config(value):
-        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-    return value
-
-
-def _without_left_out(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_left_out(item) for key, item in value.items() if item != _LEFT_OUT}

@@ -17,8 +17,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fa_runner.config import overrides as typed_overrides
 from fa_runner.config.hydra_compat import Hydra, each_combination
+from fa_runner.config.interpolation import register_resolvers
 from fa_runner.config.overrides import Interval, NoSuchOption, compose, parsed, quoted, typed_keys
-from fa_runner.config.resolve import plain_config, register_resolvers
+from fa_runner.config.resolve import plain_config
 from fa_runner.config.settings import require_tunable
 from fa_runner.errors import SetupError, first_line
 from fa_runner.store.format import flatten

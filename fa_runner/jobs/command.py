@@ -15,11 +15,13 @@ from fa_runner.jobs.repeat import comparison_with, require_new_place
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import rank, world_size
 from fa_runner.report.background import Drawing
-from fa_runner.report.captions import counted
 from fa_runner.report.comparison import compare
-from fa_runner.report.paper import Layout, lay_out
+from fa_runner.report.layout import Layout
+from fa_runner.report.paper import lay_out
 from fa_runner.report.publish import write_report
-from fa_runner.report.tables import data_table, print_comparison
+from fa_runner.report.tables import data_table
+from fa_runner.report.terminal import print_comparison
+from fa_runner.report.words import counted
 from fa_runner.store.runs import Run, find_runs
 
 

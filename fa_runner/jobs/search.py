@@ -21,8 +21,8 @@ from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.preflight import Preflight
 from fa_runner.ranks import rank
-from fa_runner.report.captions import counted
 from fa_runner.report.rows import grouped
+from fa_runner.report.words import counted
 from fa_runner.store.format import LOSS, R2
 from fa_runner.store.runs import SEARCHES, Range, Run, Search, Trial, read_result
 

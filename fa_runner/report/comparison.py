@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.report.marks import known_chances, marks_of
+from fa_runner.report.names import DATA, MODEL, OF_THE_SPLIT, RULE, Names, place_of
 from fa_runner.report.rows import (
     CHOICES,
     Group,
@@ -18,7 +20,8 @@ from fa_runner.report.rows import (
     varies,
     warnings_about,
 )
-from fa_runner.report.text import order, title
+from fa_runner.report.selection import Selection
+from fa_runner.report.text import title
 from fa_runner.store.format import LOSS
 from fa_runner.store.runs import Found, Run
 
@@ -28,74 +31,104 @@ class Comparison:
     rows: list[Row]
     columns: list[str]  # the keys that tell the rows apart, then the tuned ones
     tuned: list[str]
-    baseline: str = "BP"  # the mode that the others are compared with
-    naming: list[str] = field(default_factory=list)
+    names: Names
+    baseline: str  # the mode that the others are compared with
     unfinished: list[Run] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def label(self, group: Group, leaving_out: Sequence[str] = ()) -> str:
-        keys = [key for key in self.naming if key not in leaving_out]
-        parts = [f"{title(k)}={group.shown(k)}" for k in keys if k in group.settings]
-        return " ".join([group.mode, *parts])
+    @property
+    def groups(self) -> list[Group]:
+        return [row.group for row in self.rows]
+
+    @cached_property
+    def naming(self) -> list[str]:
+        """The columns that it takes, after the rule, to tell the rows apart."""
+        keys = [RULE]
+        for key in self.columns:
+            if key not in self.tuned and not follows(keys, key, self.groups):
+                keys.append(key)
+        return keys[1:]
+
+    def label(self, group: Group) -> str:
+        """For a note, in which a rule has the name that fa-run takes."""
+        keys = dict.fromkeys(DATA if key == "data" else key for key in self.naming)
+        rule = self.names.new_name(group, RULE) or group.mode
+        rest = self.names.of(group, list(keys))
+        return f"{rule}, {rest}" if rest else rule
 
     @property
     def difference_name(self) -> str:
         """As a column of the CSV, and for `--value`."""
         return f"vs_{self.baseline.lower()}"
 
-    def telling_apart(self, known: Sequence[str]) -> list[str]:
-        """The columns that it takes, after the known ones, to tell the rows apart."""
-        groups, keys = [row.group for row in self.rows], list(known)
-        for key in self.columns:
-            if key not in self.tuned and not follows(keys, key, groups):
-                keys.append(key)
-        return keys[len(known) :]
 
-
-def compare(found: Found, tune: Sequence[str], baseline: str | None = None) -> Comparison:
+def compare(
+    found: Found,
+    tune: Sequence[str],
+    baseline: str | None = None,
+    selection: Selection | None = None,
+) -> Comparison:
+    """Each row is chosen, and compared with the baseline, before `selection` leaves any out."""
+    selection = selection or Selection()
     runs, left_out = _in_one_unit(without_mended(found.runs))
     groups = group_runs(runs)
-    keys = list(dict.fromkeys(key for group in groups for key in group.settings))
-    tunable = {key for key in keys if _is_tuned(key, tune)}
+    tunable = {key for group in groups for key in group.settings if _is_tuned(key, tune)}
     rows, untunable = choose_rows(groups, tunable, found.searches)
     chances = known_chances(runs)
     for row in rows:
         row.marks = marks_of(row.group.finished, chances)
+    names = Names([row.group for row in rows], selection.renamed, selection.rank)
+    baseline = _known_baseline(baseline, groups)
 
-    names = [key for key in CHOICES if varies(key, groups)]
-    varied = [key for key in keys if key not in CHOICES and not _follows_names(key, groups)]
-    columns = list(dict.fromkeys([*names, "mode.name", *varied, "lr"]))
-    tuned = [key for key in columns if any(varies(key, row.rivals) for row in rows)]
-    columns.sort(key=lambda key: (key in tuned, key == "lr"))
-    modes = {group.mode.lower(): group.mode for group in groups}
-    if baseline and baseline.lower() not in modes:
-        raise SetupError(
-            f"No run has the --baseline '{baseline}'. {suggestion(baseline, modes.values())}"
-        )
-    comparison = Comparison(rows, columns, tuned, modes[baseline.lower()] if baseline else "BP")
-    comparison.naming = comparison.telling_apart(["mode.name"])
-    # What only comes along with a rule, as an optimizer may, does not move it from its place.
-    leading = [key for key in columns if key in ("mode.name", *comparison.naming)]
-    rows.sort(key=lambda row: [order(k, row.group.settings.get(k)) for k in (*leading, *columns)])
-    comparison.unfinished = _unfinished(rows)
-    notes = [*found.warnings, *left_out, *untunable, *about_code(groups)]
-    notes += _add_differences(comparison)
-    for row in rows:
+    whole = _arranged(rows, names, baseline)
+    about_differences = _add_differences(whole)
+    comparison = _arranged(selection.chosen(rows, whole.tuned), names, baseline)
+    comparison.unfinished = _unfinished(comparison.rows)
+    shown = [rival for row in comparison.rows for rival in row.rivals]
+    notes = [*found.warnings, *left_out, *untunable, *about_code(shown)]
+    notes += [note for group, note in about_differences if group in shown]
+    for row in comparison.rows:
         label = comparison.label(row.group)
-        notes += [f"{label}: {mark.note}" for mark in row.marks]
-        notes += [f"{label}: {warning}" for warning in warnings_about(row, tuned)]
-        notes += [f"{label}: {warning}" for warning in _own_warnings(row.group)]
-        if outdated := row.group.runs[0].outdated:
-            notes.append(
-                f"{label}: fa-runner has corrected its {' and '.join(outdated)} since it ran. "
-                "Repeat its command."
-            )
-        if len({run.result.get("ranks", 1) for run in row.group.finished}) > 1:
-            notes.append(f"{label}: its seeds ran on different numbers of ranks.")
-        if len({run.result.get("versions", {}).get("torch") for run in row.group.finished}) > 1:
-            notes.append(f"{label}: its seeds ran on different versions of PyTorch.")
+        notes += [f"{label}: {note}" for note in _notes_on(row, comparison.tuned)]
     comparison.warnings = list(dict.fromkeys(notes))
     return comparison
+
+
+def _known_baseline(asked: str | None, groups: list[Group]) -> str:
+    modes = {group.mode.lower(): group.mode for group in groups}
+    if asked and asked.lower() not in modes:
+        hint = suggestion(asked, modes.values())
+        raise SetupError(f"No run has the --baseline '{asked}'. {hint}")
+    return modes[asked.lower()] if asked else "BP"
+
+
+def _arranged(rows: list[Row], names: Names, baseline: str) -> Comparison:
+    """With the columns that these rows need, and in their order."""
+    groups = [rival for row in rows for rival in row.rivals]
+    keys = dict.fromkeys(key for group in groups for key in group.settings)
+    choices = [key for key in CHOICES if varies(key, groups)]
+    varied = [key for key in keys if key not in CHOICES and not _follows_names(key, groups)]
+    columns = list(dict.fromkeys([*choices, RULE, *varied, "lr"]))
+    tuned = [key for key in columns if any(varies(key, row.rivals) for row in rows)]
+    columns.sort(key=lambda key: (key in tuned, key == "lr"))
+    comparison = Comparison(list(rows), columns, tuned, names, baseline)
+    # What only comes along with a rule, as an optimizer may, does not move it from its place.
+    leading = [key for key in columns if key in (RULE, *comparison.naming)]
+    comparison.rows.sort(key=lambda row: names.order(row.group, [*leading, *columns]))
+    return comparison
+
+
+def _notes_on(row: Row, tuned: list[str]) -> list[str]:
+    group = row.group
+    notes = [*(mark.note for mark in row.marks), *warnings_about(row, tuned), *_own_warnings(group)]
+    if outdated := group.runs[0].outdated:
+        parts = " and ".join(outdated)
+        notes.append(f"fa-runner has corrected its {parts} since it ran. Repeat its command.")
+    if len({run.result.get("ranks", 1) for run in group.finished}) > 1:
+        notes.append("its seeds ran on different numbers of ranks.")
+    if len({run.result.get("versions", {}).get("torch") for run in group.finished}) > 1:
+        notes.append("its seeds ran on different versions of PyTorch.")
+    return notes
 
 
 def _in_one_unit(runs: list[Run]) -> tuple[list[Run], list[str]]:
@@ -155,12 +188,13 @@ def _follows_names(key: str, groups: Sequence[Group]) -> bool:
     return follows([f"{owner}.name"], key, groups)
 
 
-def _add_differences(comparison: Comparison) -> list[str]:
+def _add_differences(comparison: Comparison) -> list[tuple[Group, str]]:
+    """Gives the warnings, each with the group that it is about."""
     keys = [key for key in comparison.naming if not key.startswith("mode.")]
 
     def setting(group: Group) -> tuple[Any, ...]:
         units = group.metric == LOSS and (group.finished or group.runs)[0].loss_units
-        return group.metric, units, *map(group.settings.get, ("data", "model.name", *keys))
+        return group.metric, units, *place_of(group, [DATA, *OF_THE_SPLIT, MODEL, *keys])
 
     baselines: dict[tuple[Any, ...], Row] = {}
     for row in comparison.rows:
@@ -175,7 +209,8 @@ def _add_differences(comparison: Comparison) -> list[str]:
             baseline = against.group
             if not against.competes:
                 label = comparison.label(baseline)
-                warnings.append(f"{label} did not train well, so no row is compared with it.")
+                warning = f"{label} did not train well, so no row is compared with it."
+                warnings.append((row.group, warning))
             elif row.competes:
                 mine, theirs = row.group.score("test"), baseline.score("test")
                 row.versus_baseline = mine and theirs and mine.minus(theirs)
@@ -184,7 +219,7 @@ def _add_differences(comparison: Comparison) -> list[str]:
                 others.remove("output_lr")  # as under shallow, whose lr is that rate
             if others:
                 differing = f"{row.group.mode} also differs from {baseline.mode}"
-                warnings.append(f"{differing} in {', '.join(others)}.")
+                warnings.append((row.group, f"{differing} in {', '.join(others)}."))
     return warnings
 
 

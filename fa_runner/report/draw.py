@@ -11,7 +11,9 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Bbox
 
 from fa_runner.report.charts import Chart, Line, Panel
 from fa_runner.report.rows import Spread
@@ -88,6 +90,12 @@ _STYLE: Any = {
 }
 # In inches: a column of a two-column paper, and the text of a one-column paper.
 _ONE_PANEL, _SEVERAL_PANELS = 3.25, 5.5
+_MANY_POINTS = 10
+# Where a point's name may stand, in printer's points from it. The nearest places come first.
+_OFFSETS = sorted(
+    itertools.product((*range(5, 200, 8), *range(-5, -200, -8)), range(-96, 97, 4)),
+    key=lambda offset: math.hypot(offset[0], 1.3 * offset[1]),
+)
 _LETTER = 0.062  # a wide estimate of one letter of a legend
 
 
@@ -119,13 +127,18 @@ def _draw(chart: Chart) -> Figure:
         min(count, 2 if count <= 6 else 3),
         _SEVERAL_PANELS if count > 1 else _ONE_PANEL,
     )
+    most_lines = max(len(panel.lines) for panel in chart.panels)
+    if chart.of_points:  # whose names need room
+        columns = 1 if most_lines > _MANY_POINTS else 2
     rows = math.ceil(count / columns)
     labels = {line.label: line.mode for panel in chart.panels for line in panel.lines}
     names = [textwrap.fill(label[:120], int(width / _LETTER) - 9) for label in labels]
     longest = max(len(line) for name in names for line in name.splitlines())
     across = max(1, min(len(names), int(width / (_LETTER * longest + 0.45))))
-    legend_lines = sum(name.count("\n") + 1 for name in names) / across
+    legend_lines = 0 if chart.of_points else sum(name.count("\n") + 1 for name in names) / across
     height = rows * min(2.3, 0.5 + 0.55 * width / columns) + 0.15 * math.ceil(legend_lines) + 0.15
+    if chart.of_points and most_lines > _MANY_POINTS:
+        height = rows * 3.4
     figure = Figure((width, height), layout="constrained")
     by_label, handles = styles(labels), {}
     for index, panel in enumerate(chart.panels):
@@ -141,15 +154,45 @@ def _draw(chart: Chart) -> Figure:
         shade = min(0.18, 1.2 / len(panel.lines))  # many bands would hide their lines
         for line in panel.lines:
             handles[line.label] = _plot(axes, chart, line, by_label[line.label], shade, null_at)
-    shown = [handles[label] for label in labels]
-    figure.legend(
-        shown, names, loc="outside lower center", ncols=across, frameon=False, columnspacing=1
-    )
+    if not chart.of_points:
+        shown = [handles[label] for label in labels]
+        place = "outside lower center"
+        figure.legend(shown, names, loc=place, ncols=across, frameon=False, columnspacing=1)
     figure.draw_without_rendering()
     if any([_separate_ticks(axes) for axes in figure.axes]):  # noqa: C419
         figure.draw_without_rendering()
     figure.set_layout_engine("none")  # both formats keep this one
+    if chart.of_points:
+        for axes, panel in zip(figure.axes, chart.panels, strict=True):
+            _name_points(axes, panel, by_label)
     return figure
+
+
+def _name_points(axes: Axes, panel: Panel, by_label: Mapping[str, Mapping[str, Any]]) -> None:
+    """Each name takes the nearest place that is free, and a line leads to one that lies far off."""
+    points = [(x, spread.mean) for line in panel.lines for x, spread in line.points]
+    pixels = axes.transData.transform(points)
+    unit = axes.figure.dpi / 72
+    taken = [Bbox([at, at]).padded(3 * unit) for at in pixels]
+    frame = axes.get_window_extent()
+    for line, point, (x, y) in zip(panel.lines, points, pixels, strict=True):
+        colour = by_label[line.label]["color"]
+        text = axes.text(*point, line.label[:60], fontsize=6.5, va="center", color=colour)
+        size = text.get_window_extent()
+        for dx, dy in _OFFSETS:
+            left = x + dx * unit - (size.width if dx < 0 else 0)
+            box = Bbox.from_bounds(left, y + dy * unit - size.height / 2, size.width, size.height)
+            is_inside = frame.contains(box.x0, box.y0) and frame.contains(box.x1, box.y1)
+            if is_inside and not box.count_overlaps(taken):
+                break
+        else:
+            dx, dy = _OFFSETS[0]
+        taken.append(box.padded(0.5 * unit))
+        end = axes.transData.inverted().transform((x + dx * unit, y + dy * unit))
+        text.set(position=end, ha="right" if dx < 0 else "left")
+        if math.hypot(dx, dy) > 8:
+            leader = Line2D(*zip(point, end, strict=True), color=colour, linewidth=0.4, alpha=0.6)
+            axes.add_artist(leader)
 
 
 def _separate_ticks(axes: Axes) -> bool:
@@ -169,11 +212,14 @@ def _separate_ticks(axes: Axes) -> bool:
 def _plot(
     axes: Axes, chart: Chart, line: Line, style: dict[str, Any], shade: float, null_at: float
 ) -> Any:
+    if line.level:
+        axes.axhspan(*_band(axes, line.level), color=style["color"], alpha=shade, linewidth=0)
+        return axes.axhline(line.level.mean, **style | {"marker": ""})
     xs, means = [x for x, _ in line.points], [spread.mean for _, spread in line.points]
     every = max(1, len(xs) // 8) if chart.x_label == "epoch" else 1
     if chart.name == "probes" and line.mode == "shallow":
         style = style | {"linestyle": "--"}
-    if chart.name == "score-by-cost":  # where many rules stand on backprop's point
+    if chart.of_points:  # where many rules stand on backprop's point
         style = style | {"linestyle": "none", "zorder": 2 + (line.mode == "BP")}
     (handle,) = axes.plot(xs, means, markevery=every, **style)
     lows, highs = zip(*(_band(axes, spread) for _, spread in line.points), strict=True)
@@ -214,17 +260,20 @@ def _x_axis(axes: Axes, chart: Chart, panel: Panel) -> float:
     number = EngFormatter(sep="") if chart.x_axis == "amounts" else _PLAIN
     names = [panel.ticks[int(x)] if panel.ticks else number(x) for x in ticks]
     if any(line.apart for line in panel.lines):
-        ticks, names = [*ticks, null_at], [*names, "null"]
+        ticks, names = [*ticks, null_at], [*names, panel.unset]
     axes.set_xticks(ticks, names)
     return null_at
 
 
 def _y_axis(axes: Axes, chart: Chart, panel: Panel) -> None:
     spreads = [spread for line in panel.lines for _, spread in line.points]
-    means = [spread.mean for spread in (*spreads, *filter(None, (x.apart for x in panel.lines)))]
+    spreads += [spread for line in panel.lines for spread in (line.apart, line.level) if spread]
+    means = [spread.mean for spread in spreads]
     if panel.may_be_log and min(means) > 0 and max(means) > 100 * min(means):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(_PLAIN)
         axes.yaxis.set_minor_locator(NullLocator())
+    if chart.of_points:
+        axes.margins(0.12)
     if chart.of_angles:
         axes.axhline(90, color="#999999", linewidth=0.8, linestyle=":")

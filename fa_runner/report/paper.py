@@ -1,124 +1,24 @@
-"""The table for a paper: what its cells hold, which is best, and its LaTeX and Markdown."""
+"""The table for a paper: what its cells hold, which are bold, and its caption."""
 
 import itertools
-import math
-import re
-import textwrap
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import PurePath
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
-from fa_runner.errors import SetupError, suggestion
-from fa_runner.report.captions import (
-    COUNTED,
-    counted,
-    differences,
-    edges,
-    legend_of_marks,
-    origins,
-    output_rates,
-    projections,
-    rates,
-    regression_loss,
-    tuning,
-)
+from fa_runner.report import captions
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.rows import Group, Row, Spread, follows, grouped
-from fa_runner.report.tables import ANGLES, NONE, metrics_of
-from fa_runner.report.text import (
-    amount,
-    display_name,
-    for_latex,
-    for_markdown,
-    latex_tabular,
-    markdown_table,
-    order,
-    title,
-    typeset,
-)
-from fa_runner.store.format import COST_UNITS, COSTS, F1, LOSS, R2, Metric
-from fa_runner.store.runs import need_r2
+from fa_runner.report.layout import Layout, axes, columns_of, swept_keys, task_keys
+from fa_runner.report.names import DATA, MODEL, RULE, place_of
+from fa_runner.report.protocol import protocol
+from fa_runner.report.rows import Group, Row, Spread, grouped
+from fa_runner.report.tables import NONE
+from fa_runner.report.values import RATE, Value, choose_value, printed
+from fa_runner.report.words import capitalised
+from fa_runner.store.format import COSTS, LOSS, Metric
 
 _LEAST_SEEDS = 3  # with two, a t-test cannot tell even gaps of ten points
-_SPLITS = {"test": "test", "val": "validation"}
-_METRICS = {R2.name: "R²", F1.name: "F1"}
-Value = Callable[[Row], tuple[Spread | None, Metric]]  # the metric's name is for the reader
-
-
-def choose_value(comparison: Comparison, name: str | None) -> Value:
-    def figure(split: str, metric: Metric) -> Value:
-        named = replace(metric, name=f"{_SPLITS[split]} {_METRICS.get(metric.name, metric.name)}")
-        return lambda row: (row.group.figure(f"{split}_{metric.name}"), named)
-
-    def angle(kind: str) -> Value:
-        metric = Metric(f"{kind} angle to backprop", False, "°", ".1f")
-        return lambda row: (row.group.angle(kind), metric)
-
-    def difference(row: Row) -> tuple[Spread | None, Metric]:
-        metric, other = row.group.metric, display_name("mode.name", comparison.baseline)
-        other = other.lower() if comparison.baseline == "BP" else other
-        name = f"difference from {other} in test {metric.name}"
-        return row.versus_baseline, replace(metric, name=name)
-
-    def cost(key: str) -> Value:
-        def of_row(row: Row) -> tuple[Spread | None, Metric]:
-            return Spread.of(
-                [row.group.cost[key] / COST_UNITS[key]] if row.group.cost else []
-            ), COSTS[key]
-
-        return of_row
-
-    if name is None:
-        runs = [run for row in comparison.rows for run in row.group.finished]
-        by_data = grouped(runs, lambda run: run.settings["data"])
-        by_r2 = {alike[0].settings["data"] for alike in by_data if need_r2(alike)}
-        return lambda row: figure(
-            "test", R2 if row.group.settings["data"] in by_r2 else row.group.metric
-        )(row)
-    metrics = metrics_of(comparison).values()
-    values = {f"{split}_{m.name}": figure(split, m) for m in metrics for split in _SPLITS}
-    values |= {f"{kind}_angle": angle(kind) for kind in ANGLES} | {
-        comparison.difference_name: difference
-    }
-    values |= {key: cost(key) for key in COSTS}
-    if name not in values:
-        raise SetupError(f"Unknown --value '{name}'. {suggestion(name, values)}")
-    is_withheld = name == comparison.difference_name and not all(
-        row.competes for row in comparison.rows
-    )
-    if not (is_withheld or any(values[name](row)[0] for row in comparison.rows)):
-        raise SetupError(f"No run has a {name}.")
-    return values[name]
-
-
-def printed(spread: Spread, metric: Metric) -> str:
-    if metric in COSTS.values():
-        return amount(spread.mean)
-    digits = _aligned(spread, metric.digits)
-    deviation = "" if spread.deviation is None else f" ± {spread.deviation:{digits}}"
-    return typeset(f"{spread.mean:z{digits}}{deviation}")
-
-
-def _aligned(spread: Spread, digits: str) -> str:
-    """A format that gives the mean and its deviation the same number of decimals."""
-    if not digits.endswith("g") or not 1e-4 <= abs(spread.mean) < 1e6:
-        return digits
-    significant = int(digits.strip(".g") or 6)
-    return f".{max(0, significant - 1 - math.floor(math.log10(abs(spread.mean))))}f"
-
-
-_TASK = ("dataset.name", "model.name")
-_HEADINGS = {"mode.name": "Rule", "dataset.name": "Data set", "data": "Data"}
-_READERS = ("npz", "folder", "csv", "text")  # their data go by the name of the file
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What `fa-report` was asked for. None leaves the choice to the data."""
-
-    rows: Sequence[str] | None = None
-    columns: Sequence[str] | None = None
-    values: Sequence[str] | None = None
+# Each rule may have its own optimizer and regularisers, but these have to be the same for bold.
+_SAME_FOR_RIVALS = ("epochs", "init_digest", "precision")
+_REGULARISERS = ("model.dropout", "model.input_dropout")
 
 
 @dataclass
@@ -148,100 +48,67 @@ class PaperTable:
 
 
 def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
-    down, across = _axes(comparison, layout)
+    down, across = axes(comparison, layout)
+    names, row_of = comparison.names, {row.group: row for row in comparison.rows}
     asked: Sequence[str | None] = layout.values or (None,)
     by_name = {name: choose_value(comparison, name) for name in asked}
     values = list(by_name.values())
-    lines, columns = (_arranged(comparison.rows, keys) for keys in (down, across))
-    most = max(_seeds(row.group) for row in comparison.rows)
-    cells = {v: {id(row): _cell(row, v, most) for row in comparison.rows} for v in values}
-    # The baseline has no difference, so the best of the other rules would pass for the best.
-    ranked = [value for name, value in by_name.items() if name != comparison.difference_name]
-    for value, rivals in itertools.product(ranked, lines if "mode.name" in across else columns):
-        _mark_best(rivals, value, cells[value])
+    lines, columns = (_arranged(comparison, keys) for keys in (down, across))
+    most = max(map(_seeds, comparison.groups))
+
+    # By the numbers of the line and the column. A row may stand in several columns.
+    placed: dict[tuple[int, int], Row] = {}
+    for (y, line), (x, column) in itertools.product(enumerate(lines), enumerate(columns)):
+        for group in set(line) & set(column):
+            placed[y, x] = row_of[group]
+    cells = {v: {place: _cell(row, v, most) for place, row in placed.items()} for v in values}
+    fixed = [*task_keys(comparison), *swept_keys(comparison)]
+    for name, value in by_name.items():
+        # The baseline has no difference, so the best of the other rules would pass for the best.
+        if name in (comparison.difference_name, "lr"):
+            continue
+        for places in grouped(placed, lambda place: place[0 if RULE in across else 1]):
+            elsewhere = [key for key in fixed if key in (across if RULE in across else down)]
+            entries = [(placed[place], cells[value][place]) for place in places]
+            _mark_best(entries, value, elsewhere, comparison.tuned)
+
     labels = [_labels(comparison.rows, value) for value in values]
+    headings = []
+    for column, value in itertools.product(columns, values):
+        parts = [_heading(comparison, column[0], key) for key in across]
+        if sum(map(len, labels)) > 1 or not parts:
+            parts.append(" or ".join(_labels([row_of[group] for group in column], value)))
+        headings.append(tuple(parts))
+    body = []
+    for y, line in enumerate(lines):
+        stubs = [names.value(line[0], key) if key in line[0].settings else NONE for key in down]
+        own = [cells[v].get((y, x), Cell()) for x in range(len(columns)) for v in values]
+        body.append((tuple(stubs), own))
 
-    def heading(column: list[Row], value: Value) -> tuple[str, ...]:
-        names = [_named(column[0].group, key, alone=False) for key in across]
-        is_labelled = sum(map(len, labels)) > 1 or not names
-        return (*names, " or ".join(_labels(column, value))) if is_labelled else tuple(names)
-
-    def at(line: list[Row], column: list[Row], value: Value) -> Cell:
-        both = set(map(id, line)) & set(map(id, column))
-        return cells[value][both.pop()] if both else Cell()
-
-    places = list(itertools.product(columns, values))
     every = [cell for own in cells.values() for cell in own.values()]
-    return PaperTable(
-        [_HEADINGS.get(key, title(key)) for key in down],
-        [heading(*place) for place in places],
-        [
-            (tuple(_named(line[0].group, key) for key in down), [at(line, *p) for p in places])
-            for line in lines
-        ],
-        _caption(comparison, [*down, *across], labels, every, most),
-    )
+    shown = [*down, *across, *(["lr"] if "lr" in by_name else [])]
+    caption = _caption(comparison, shown, labels, every, most, len(placed) > len(row_of))
+    return PaperTable([capitalised(names.key(key)) for key in down], headings, body, caption)
 
 
 def _labels(rows: list[Row], value: Value) -> list[str]:
     return list(dict.fromkeys(value(row)[1].label for row in rows if value(row)[0]))
 
 
-def _axes(comparison: Comparison, layout: Layout) -> tuple[list[str], list[str]]:
-    """Every key that tells rows apart goes down or across, so that no cell has two of them."""
-    keys = [key for key in (*_TASK, *comparison.columns) if key not in comparison.tuned]
-    down, across = (_known(asked or [], keys) for asked in (layout.rows, layout.columns))
-    if twice := set(down) & set(across):
-        raise SetupError(f"{title(twice.pop())} cannot be in both --rows and --columns.")
-    given = [*down, *across]
-    always = ["mode.name", *(key for key in ("preconditioner.name", *_TASK) if key in keys)]
-    for key in (*always, *comparison.telling_apart([*given, *always])):
-        if key in given:
-            continue
-        if (layout.rows is None) != (layout.columns is None):
-            if key in comparison.columns:
-                (down if layout.rows is None else across).append(key)
-        elif key.partition(".")[0] in ("dataset", "model", "data") and not given:
-            across.append(key)
-        elif key in comparison.columns:
-            down.append(key)
-    # Runs with no validation set have a row for each value of a key that others tune.
-    groups = [row.group for row in comparison.rows]
-    down += [key for key in comparison.tuned if not follows([*down, *across], key, groups)]
-    # Data that differ under one name are told apart beneath that name.
-    if not given:
-        across.sort(key=lambda key: key.startswith("model"))
-    return down, across
+def _arranged(comparison: Comparison, keys: list[str]) -> list[list[Group]]:
+    """The groups of each line, or of each column. Variants of a rule do not share a line."""
+    if RULE in keys:
+        found = grouped(comparison.groups, lambda group: place_of(group, keys))
+    else:
+        found = columns_of(comparison.groups, keys)
+    return sorted(found, key=lambda groups: comparison.names.order(groups[0], keys))
 
 
-def _known(asked: Sequence[str], keys: list[str]) -> list[str]:
-    by_title = {title(key): key for key in keys} | {key: key for key in keys}
-    for name in asked:
-        if name not in by_title:
-            hint = suggestion(name, dict.fromkeys(map(title, keys)))
-            raise SetupError(f"'{name}' is tuned, or is the same in all rows. {hint}")
-    return list(dict.fromkeys(by_title[name] for name in asked))
-
-
-def _arranged(rows: list[Row], keys: list[str]) -> list[list[Row]]:
-    by_keys = sorted(rows, key=lambda row: [order(k, row.group.settings.get(k)) for k in keys])
-    return grouped(by_keys, lambda row: tuple(map(row.group.settings.get, keys)))
-
-
-def _named(group: Group, key: str, alone: bool = True) -> str:
-    """`alone` is for a cell under the key's own heading."""
-    text = group.shown(key)
-    if key == "dataset.name" and (path := group.runs[0].result["config"]["dataset"].get("path")):
-        return PurePath(path).stem if text in _READERS else text
-    if key == "model.name" and "model._weights_" in group.settings:
-        return PurePath(group.settings["model.arch"]).name
-    if key.endswith(".name"):
-        return display_name(key, text)
-    if key == "data":
-        return f"data {group.settings[key][:6]}"
-    if alone or not text:
-        return typeset(text) or NONE
-    return f"{title(key).partition('.')[2] or title(key)} = {typeset(text)}"
+def _heading(comparison: Comparison, group: Group, key: str) -> str:
+    if key not in group.settings:
+        return ""
+    text = comparison.names.setting(group, key)
+    return text if key in (RULE, DATA, MODEL) else capitalised(text)
 
 
 def _cell(row: Row, value: Value, most: int) -> Cell:
@@ -250,128 +117,102 @@ def _cell(row: Row, value: Value, most: int) -> Cell:
     marks = "".join(mark.kind.symbol for mark in row.marks)
     if spread is None:
         return Cell(marks=marks) if group.finished else Cell(group.runs[0].status)
-    incomplete = len(group.finished) < len(group.runs) or _seeds(group) < most
-    incomplete &= metric not in COSTS.values()
-    return Cell(printed(spread, metric), incomplete=incomplete, marks=marks)
+    lacks_seed = len(group.finished) < len(group.runs) or _seeds(group) < most
+    is_measured = metric not in (*COSTS.values(), RATE)
+    return Cell(printed(spread, metric), incomplete=lacks_seed and is_measured, marks=marks)
 
 
 def _seeds(group: Group) -> int:
     return len({run.seed for run in group.finished})
 
 
-def _mark_best(rows: list[Row], value: Value, cells: dict[int, Cell]) -> None:
-    """Only scores of one metric on the same data compete. Ties are judged as printed."""
-    rows = [row for row in rows if row.competes]
-    scored = [(row, spread, metric) for row in rows for spread, metric in [value(row)] if spread]
-    for rivals in grouped(scored, lambda entry: _contest(entry[0].group, entry[2])):
-        rivals.sort(key=lambda entry: entry[2].merit(entry[1].mean), reverse=True)
-        (winner, best, _), above_are_alike = rivals[0], True
-        for row, spread, _ in rivals if len(rivals) > 1 else ():
-            cell, gap = cells[id(row)], spread.minus(best)
-            cell.best = cell.text.split()[0] == cells[id(winner)].text.split()[0]
-            if gap and len(gap.by_seed) >= _LEAST_SEEDS and row is not winner:
-                cell.best |= abs(gap.mean) <= (gap.half_width or 0)
-                cell.was_tested = True
-            # Or a noisy row would stand in bold below a plain one that is better.
-            cell.best = above_are_alike = above_are_alike and cell.best
+Entry = tuple[Spread, Metric, Cell]
 
 
-def _contest(group: Group, metric: Metric) -> Hashable:
+def _mark_best(
+    entries: list[tuple[Row, Cell]], value: Value, keys: list[str], tuned: list[str]
+) -> None:
+    """Among the cells of one column. Only those that agree in `keys` compete."""
+    contests: dict[Hashable, list[Entry]] = {}
+    for row, cell in entries:
+        spread, metric = value(row)
+        if spread and row.competes:
+            contest = _contest(row.group, metric, tuned), place_of(row.group, keys)
+            contests.setdefault(contest, []).append((spread, metric, cell))
+    for rivals in contests.values():
+        if len(rivals) > 1:
+            _mark_among(rivals)
+
+
+def _mark_among(rivals: list[Entry]) -> None:
+    rivals.sort(key=lambda entry: entry[1].merit(entry[0].mean), reverse=True)
+    best, _, winner = rivals[0]
+    above_are_alike = True
+    for spread, _, cell in rivals:
+        is_alike = cell.text.split()[0] == winner.text.split()[0]  # a tie is judged as printed
+        gap = spread.minus(best)
+        if gap and len(gap.by_seed) >= _LEAST_SEEDS and cell is not winner:
+            # With few seeds the test has little power, so it cannot be the only bar.
+            is_near = abs(spread.mean - best.mean) <= (best.deviation or 0)
+            is_alike |= is_near and abs(gap.mean) <= (gap.half_width or 0)
+            cell.was_tested = True
+        # Or a noisy row would stand in bold below a plain one that is better.
+        above_are_alike &= is_alike
+        cell.best = above_are_alike
+
+
+def _contest(group: Group, metric: Metric, tuned: list[str]) -> Hashable:
+    """Equal for scores of one metric, from the same network after the same length of training."""
     is_loss = metric.name.endswith(f" {LOSS.name}")
-    return group.settings["data"], metric, is_loss and group.finished[0].loss_units
+    conditions = frozenset(
+        (key, value)
+        for key, value in group.settings.items()
+        if key.startswith("model.") or key in _SAME_FOR_RIVALS
+        if key not in (*_REGULARISERS, *tuned)
+    )
+    return metric, is_loss and group.finished[0].loss_units, conditions
 
 
 def _caption(
-    comparison: Comparison, shown: list[str], labels: list[list[str]], cells: list[Cell], most: int
+    comparison: Comparison,
+    shown: list[str],
+    labels: list[list[str]],
+    cells: list[Cell],
+    most: int,
+    repeats_rows: bool,
 ) -> str:
     """`labels` has those of each value that is shown."""
-    groups = [row.group for row in comparison.rows]
-    text = ", ".join(map(" or ".join, labels)) or "no run finished"
+    groups = comparison.groups
+    subject = ", ".join(map(" or ".join, labels)) or "no run finished"
     if not any(labels) and any(group.finished for group in groups):
-        text = "no rows can be compared"
-    shared = [_named(groups[0], k) for k in _TASK if k not in shown and follows([], k, groups)]
-    text = text[0].upper() + text[1:] + (f", {', '.join(shared)}" if shared else "")
-    spread = "mean ± sample deviation over " * any("±" in cell.text for cell in cells)
-    feedback = any(len(group.finished) > _seeds(group) for group in groups)
-    text += f": {spread}{counted(most, 'seed')}{' and the seeds of the feedback' * feedback}."
+        subject = "no rows can be compared"
+    task = "" if {DATA, MODEL} <= set(shown) else captions.shared_task(comparison)
+    subject = capitalised(f"{subject}, {task}" if task else subject)
     costs = [any(metric.label in own for metric in COSTS.values()) for own in labels]
+    spread = "mean ± sample deviation over " if any("±" in cell.text for cell in cells) else ""
+    has_feedback_seeds = any(len(group.finished) > _seeds(group) for group in groups)
+    feedback = " and the seeds of the feedback" if has_feedback_seeds else ""
+
+    sentences = [f"{subject}: {spread}{captions.seeds(comparison, most)}{feedback}."]
+    if all(costs):
+        sentences = [f"{subject}."]
     if any(costs):
-        text = f"{text.partition(': ')[0]}. {COUNTED}" if all(costs) else f"{text} {COUNTED}"
+        sentences.append(captions.COUNTED)
     if any(label.endswith(f" {LOSS.name}") for own in labels for label in own):
-        text = f"{text} {regression_loss(comparison)}".strip()
+        sentences.append(captions.regression_loss(comparison))
     if any(cell.was_tested for cell in cells):
-        text += (
-            " Bold marks the best mean, and each next one for as long as a two-sided t-test at "
-            "the 5% level, paired by seed, cannot tell it from the best."
+        sentences.append(
+            "Bold marks the best mean, and the next ones that are within its deviation and that "
+            "a paired t-test (two-sided, 5%) cannot tell from it."
         )
     elif any(cell.best for cell in cells):
-        text += " The best is in bold" + ("." if all(costs) else "; a test needs three seeds.")
+        sentences.append(
+            f"The best is in bold{'' if all(costs) else '; a test needs three seeds'}."
+        )
+    if repeats_rows:
+        sentences.append("Where a setting has no effect on a rule, the same runs are repeated.")
     if any(cell.incomplete for cell in cells):
-        text += " † Not every seed was run or finished."
-    sentences = [text, legend_of_marks(comparison)]
-    sentences += [origins(comparison), projections(comparison), differences(comparison, shown)]
-    if not all(costs):  # which no rate changes
-        chosen = tuning(comparison)
-        chosen = f"Learning rate{chosen[2:]}" if chosen.startswith(("lr ", "lr,")) else chosen
-        sentences += [rates(comparison, shown), chosen, edges(comparison), output_rates(comparison)]
-    return typeset(" ".join(filter(None, sentences)))
-
-
-# LaTeX lets \@nodocument be \relax once a document has begun.
-_OPENING = r"""% \input this file, with \usepackage{booktabs}, or compile it alone to see it.
-\expandafter\ifx\csname @nodocument\endcsname\relax \def\faRunnerEnd{}\else
-  \documentclass{article}\usepackage{booktabs}\usepackage[landscape,margin=1cm]{geometry}
-  \pagestyle{empty}\def\faRunnerEnd{\end{document}}\begin{document}\fi"""
-
-
-def latex(table: PaperTable, notes: list[str], name: str) -> str:
-    """Its label is tab:<name>."""
-
-    def cell(cell: Cell) -> str:
-        text = for_latex(cell.text)
-        text = rf"\textbf{{\boldmath {text}}}" if cell.best else text
-        symbols = for_latex(cell.symbols)
-        # One symbol fits between two columns, and leaves the figures in line.
-        return text + (rf"\rlap{{{symbols}}}" if len(cell.symbols) == 1 else symbols)
-
-    body = [_line([*map(for_latex, names), *map(cell, cells)]) for names, cells in table.rows]
-    label = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "comparison"
-    columns = "l" * len(table.stubs) + "c" * len(table.headings)
-    lines = [_OPENING, *(f"% {note}" for note in notes), r"\begin{table}[t]", r"\centering"]
-    lines += [rf"\caption{{{for_latex(table.caption)}}}", rf"\label{{tab:{label}}}", r"\smallskip"]
-    lines += [latex_tabular(columns, _headings(table), body), r"\end{table}", "\\faRunnerEnd\n"]
-    return "\n".join(lines)
-
-
-def _headings(table: PaperTable) -> Iterator[str]:
-    """Neighbouring columns share what they have in common above the last line."""
-    for depth in range(1, len(table.headings[0])):
-        cells, rules, start = [""] * len(table.stubs), [], len(table.stubs) + 1
-        for shared, columns in itertools.groupby(heading[:depth] for heading in table.headings):
-            count = len(list(columns))
-            cells.append(rf"\multicolumn{{{count}}}{{c}}{{{for_latex(shared[-1])}}}")
-            rules.append(rf"\cmidrule(lr){{{start}-{start + count - 1}}}")
-            start += count
-        yield _line(cells)
-        yield "".join(rules)
-    last = [*table.stubs, *(heading[-1] for heading in table.headings)]
-    lines: Iterable[Sequence[str]] = [last]
-    # The headings of costs are wrapped, or a few columns would not fit on a page.
-    if len(table.headings) > 1 and any(cost.label in last for cost in COSTS.values()):
-        wrapped = (textwrap.wrap(text, 12, break_long_words=False) for text in last)
-        lines = itertools.zip_longest(*wrapped, fillvalue="")
-    yield from (_line([*map(for_latex, line)]) for line in lines)
-
-
-def _line(cells: Sequence[str]) -> str:
-    return " & ".join(cells) + r" \\"
-
-
-def markdown(table: PaperTable, notes: list[str]) -> str:
-    def cell(cell: Cell) -> str:
-        text = for_markdown(cell.text)
-        return (f"**{text}**" if cell.best else text) + cell.symbols
-
-    rows = [[*map(for_markdown, names), *map(cell, cells)] for names, cells in table.rows]
-    rule = f"|{':--|' * len(table.stubs)}{'--:|' * len(table.headings)}"
-    return markdown_table([[*map(for_markdown, table.header)], *rows], rule, table.caption, notes)
+        sentences.append("† Not every seed was run or finished.")
+    sentences.append(captions.legend_of_marks(comparison))
+    sentences.append(protocol(comparison, shown, with_rates=not all(costs)))
+    return " ".join(filter(None, sentences))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from fa_runner.files import replacing, write_text
-from fa_runner.report import paper, tables
+from fa_runner.report import paper_files, tables
 from fa_runner.report.background import Drawing
 from fa_runner.report.captions import caption, notes
 from fa_runner.report.charts import charts
@@ -24,10 +24,9 @@ def write_report(
     write_text(folder / "comparison.md", tables.markdown(comparison))
     write_text(folder / "comparison.csv", tables.comma_separated(comparison))
     write_text(folder / "comparison.tex", tables.latex(comparison))
-    write_text(
-        folder / "paper.tex", paper.latex(for_paper, notes(comparison), folder.resolve().name)
-    )
-    write_text(folder / "paper.md", paper.markdown(for_paper, notes(comparison)))
+    label = folder.resolve().name
+    write_text(folder / "paper.tex", paper_files.latex(for_paper, notes(comparison), label))
+    write_text(folder / "paper.md", paper_files.markdown(for_paper, notes(comparison)))
     # A figure of an earlier table must not pass for one of this.
     for pattern in (f"{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")):
         for outdated in (folder / "figures").glob(pattern):

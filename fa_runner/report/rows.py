@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fa_runner.report.facts import departures_of, facts_of
 from fa_runner.report.marks import Mark
 from fa_runner.store.format import R2, Metric, Scoring, mean_angle, output_factor
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
@@ -70,6 +71,24 @@ class Group:
         return self.settings["mode.name"]
 
     @cached_property
+    def facts(self) -> dict[str, Any]:
+        return facts_of((self.finished or self.runs)[0])
+
+    @cached_property
+    def departures(self) -> list[str]:
+        return departures_of((self.finished or self.runs)[0])
+
+    def ignores(self, key: str) -> bool:
+        """Whether this is an option that its rule lacks, or that has no effect under that."""
+        is_option = key.startswith("mode.") and key.count(".") == 1 and key not in self.settings
+        return is_option or (key.startswith("mode.") and key in self.runs[0].no_effect)
+
+    @property
+    def stack(self) -> int:
+        """The most runs with which one of its own shared its steps."""
+        return max((run.result.get("stacked") or 1 for run in self.finished), default=1)
+
+    @cached_property
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.status == "finished"]
 
@@ -100,10 +119,10 @@ class Group:
         return f"{value:.8g}" if isinstance(value, float) else str(value)
 
     @property
-    def output_rate(self) -> str:
-        """The rate at which the output layer learns, as it is shown."""
+    def output_rate(self) -> float:
+        """The rate at which the output layer learns, without the product's rounding."""
         lr = self.settings["lr"]
-        return f"{lr * output_factor(lr, self.settings.get('output_lr') or lr):.8g}"
+        return float(f"{lr * output_factor(lr, self.settings.get('output_lr') or lr):.8g}")
 
     def score(self, split: str) -> Spread | None:
         return self.over_runs(lambda run: run.score(split))

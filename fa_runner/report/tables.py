@@ -1,4 +1,4 @@
-"""The full table of a comparison, for the terminal and as Markdown, LaTeX and CSV."""
+"""The full table of a comparison, as text and as Markdown, LaTeX and CSV."""
 
 import csv
 import io
@@ -8,14 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rich import box
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table as Grid
-
-from fa_runner.report.captions import caption, notes
+from fa_runner.report.captions import STACKED, caption, notes
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.rows import Row, Spread
+from fa_runner.report.rows import Group, Row, Spread
 from fa_runner.report.text import (
     amount,
     for_latex,
@@ -51,14 +46,14 @@ def text_table(comparison: Comparison) -> Table:
         "angle °": lambda row: _spread(row.group.angle("gradient"), ".1f"),
         "δ angle °": lambda row: _spread(row.group.angle("delta"), ".1f", alone=True),
         "K-FAC angle °": lambda row: _spread(row.group.angle("preconditioned"), ".1f", alone=True),
-        "s/epoch": lambda row: _spread(row.group.figure("seconds_per_epoch"), ".2f", alone=True),
+        "s/epoch": _seconds,
         "MFLOP": partial(_cost, "flops"),
         "activations kB": partial(_cost, "activation_bytes"),
         "rule kB": partial(_cost, "rule_bytes"),
         "waits for": lambda row: row.group.cost.get("waits_for", NONE),
     }
     columns = {
-        title(key): [one_line(row.group.shown(key)) or NONE for row in comparison.rows]
+        title(key): [_key_cell(comparison, group, key) for group in comparison.groups]
         for key in comparison.columns
     }
     for name, cell in measured.items():
@@ -77,7 +72,8 @@ def data_table(comparison: Comparison) -> Table:
     for row in comparison.rows:
         group, gap = row.group, row.versus_baseline
         record: dict[str, Any] = {
-            title(key): group.shown(key) if key == "data" else group.settings.get(key)
+            title(key): comparison.names.new_name(group, key)
+            or (group.shown(key) if key == "data" else group.settings.get(key))
             for key in keys
         }
         statuses = Counter(run.status for run in group.runs)
@@ -94,7 +90,7 @@ def data_table(comparison: Comparison) -> Table:
         for key in added:
             record |= _fields(key, group.figure(key))
         record |= {key: group.cost.get(key) for key in (*COSTS, "waits_for")}
-        record["remarks"] = _remarks(row)
+        record |= {"remarks": _remarks(row), "stacked": group.stack}
         records.append(record | {"runs": " ".join(run.folder.name for run in group.finished)})
     return list(records[0]), [list(record.values()) for record in records]
 
@@ -140,6 +136,15 @@ def _metric(split: str, name: str, row: Row) -> str:
     return _spread(group.figure(f"{split}_{name}"), metric.digits, alone=split == "val")
 
 
+def _key_cell(comparison: Comparison, group: Group, key: str) -> str:
+    return one_line(comparison.names.new_name(group, key) or group.shown(key)) or NONE
+
+
+def _seconds(row: Row) -> str:
+    seconds = _spread(row.group.figure("seconds_per_epoch"), ".2f", alone=True)
+    return seconds + STACKED if row.group.stack > 1 else seconds
+
+
 def _cost(key: str, row: Row) -> str:
     return amount(row.group.cost[key] / COST_UNITS[key]) if row.group.cost else NONE
 
@@ -168,56 +173,3 @@ def _count(row: Row) -> str:
     others = Counter(run.status for run in row.group.runs if run.status != "finished")
     listed = ", ".join(f"{count} {status}" for status, count in others.items())
     return f"{len(row.group.finished)} ({listed})" if others else str(len(row.group.finished))
-
-
-Column = list[str]  # its heading, then its cells
-_GAP = 2
-
-
-def print_comparison(comparison: Comparison) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    header, rows = text_table(comparison)
-    columns = [list(column) for column in zip(header, *rows, strict=True)]
-    keys, figures = columns[: len(comparison.columns)], columns[len(comparison.columns) :]
-    for block in _blocks(keys, figures, _repeated(comparison, keys), console.width):
-        table = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for column in block:
-            if column in figures:
-                table.add_column(column[0], justify="right", no_wrap=True)
-            else:
-                table.add_column(column[0], overflow="fold")
-        for cells in zip(*(column[1:] for column in block), strict=True):
-            table.add_row(*cells)
-        console.print()
-        console.print(table)
-    # A terminal breaks lines between words; a file keeps each note on one line, for grep.
-    console.print(caption(comparison), style="dim", soft_wrap=not console.is_terminal)
-    for note in notes(comparison):
-        console.print(note, style="yellow", soft_wrap=not console.is_terminal)
-
-
-def _repeated(comparison: Comparison, keys: list[Column]) -> list[Column]:
-    naming = ("mode.name", *comparison.naming)
-    return [column for key, column in zip(comparison.columns, keys, strict=True) if key in naming]
-
-
-def _blocks(
-    keys: list[Column], figures: list[Column], repeated: list[Column], width: int
-) -> list[list[Column]]:
-    """Columns that do not fit go on in another block, so that no figure is cut or wrapped."""
-    if _width([*keys, *figures]) <= width:
-        return [[*keys, *figures]]
-    if _width(repeated) > width // 2:
-        keys = [["#", *map(str, range(1, len(keys[0])))], *keys]
-        repeated = [column for column in keys if column[0] in ("#", "mode")]
-    # The first block has all that names a row, and as many other keys as fit.
-    blocks = [[column for column in keys if column in repeated or _width(keys) <= width]]
-    for column in (c for c in (*keys, *figures) if c not in blocks[0]):
-        if _width([*blocks[-1], column]) > width and blocks[-1] != repeated:
-            blocks.append(list(repeated))
-        blocks[-1].append(column)
-    return blocks
-
-
-def _width(columns: list[Column]) -> int:
-    return sum(max(map(cell_len, column)) + _GAP for column in columns) - _GAP

@@ -1,4 +1,4 @@
-"""Names as a paper prints them, and text made safe for a terminal, Markdown and LaTeX."""
+"""The order of values, and text made safe for a terminal, Markdown and LaTeX."""
 
 import re
 import unicodedata
@@ -6,56 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fa_runner.store.format import MODES
-
-_DISPLAYED = {
-    "mode.name": {
-        "BP": "Backprop",
-        "noisyDFA": "Noisy DFA",
-        "KP": "Kolen–Pollack",
-        "WM": "Weight mirror",
-        "local": "Local (pred)",
-        "predsim": "Local (predsim)",
-        "PC": "Predictive coding",
-        "EP": "Equilibrium prop.",
-        "DTP": "Target prop. (DTP)",
-        "FF": "Forward-Forward",
-        "NP": "Node perturbation",
-        "shallow": "Shallow",
-    },
-    "dataset.name": {
-        "digits": "Digits",
-        "mnist": "MNIST",
-        "fashion_mnist": "Fashion-MNIST",
-        "cifar10": "CIFAR-10",
-        "cifar100": "CIFAR-100",
-        "synth_classification": "Synthetic classes",
-        "synth_regression": "Synthetic regression",
-    },
-    "model.name": {
-        **{name: name.upper() for name in ("mlp", "cnn", "lstm", "gru")},
-        "small_mlp": "Small MLP",
-        "lenet": "LeNet",
-        "wide_cnn": "Wide CNN",
-        "hebb_cnn": "SoftHebb CNN",
-        "small_cnn": "Small CNN",
-        "resnet20": "ResNet-20",
-        "resnet56": "ResNet-56",
-        "vit": "ViT",
-        "transformer": "Transformer",
-    },
-    "optimizer.name": {
-        **{name: name.upper() for name in ("sgd", "nag")},
-        "adam": "Adam",
-        "adamw": "AdamW",
-        "rmsprop": "RMSprop",
-        "muon": "Muon",
-    },
-    "preconditioner.name": {"kfac": "K-FAC"},
-}
-
-
-def display_name(key: str, name: str) -> str:
-    return _DISPLAYED.get(key, {}).get(name, name)
 
 
 def title(key: str) -> str:

@@ -1,0 +1,89 @@
+"""The resolvers that our YAML files use, such as `by_mode`, and working out a config with them."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from fa_runner.errors import SetupError
+from fa_runner.store.format import GROUPS
+
+# Where a choice keeps a copy of its options, which a preset for another choice may overwrite.
+OWN_VALUES = "_own_"
+_LEFT_OUT = "<no value for this choice>"
+
+
+def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, it sets nothing."""
+    by_lower = {str(name).lower(): value for name, value in table.items()}
+    return by_lower.get(_root_[group].get("name", "").lower(), by_lower.get("default", _LEFT_OUT))
+
+
+def _by_rule(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """As `by_mode`, but a rule of the user's gets the default, even under one of our names."""
+    is_ours = str(_root_.mode.get("_target_")).startswith("fa_runner.")
+    return _by_choice("mode", table if is_ours else {"default": table["default"]}, _root_=_root_)
+
+
+def _by_inputs(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """By what a published model is given: `running_text`, other `tokens`, or `images`."""
+    target = str(_root_.dataset.get("_target_"))
+    if target == "fa_runner.data.text":
+        return table["running_text"]
+    if target == "fa_runner.data.csv":
+        return table["tokens"]
+    may_be_either = target == "fa_runner.data.npz" or not target.startswith("fa_runner.")
+    return table["tokens" if may_be_either and _reads_tokens(_root_.model) else "images"]
+
+
+def _reads_tokens(model: DictConfig) -> bool:
+    from fa_runner.models.published import from_transformers
+
+    if model.get("_target_") == "fa_runner.models.hf" and "arch" in model:
+        with contextlib.suppress(SetupError):  # loading the model will say what is wrong with it
+            arch = str(Path(str(model.arch)).expanduser())
+            published = from_transformers.look_up(arch, pretrained=False)
+            return bool(published.blueprint["vocabulary"])
+    return False
+
+
+def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("by_inputs", _by_inputs, replace=True)
+    OmegaConf.register_new_resolver("by_rule", _by_rule, replace=True)
+    for group in GROUPS:
+        OmegaConf.register_new_resolver(
+            f"by_{group}", functools.partial(_by_choice, group), replace=True
+        )
+    OmegaConf.register_new_resolver("times", lambda a, b: a * b, replace=True)
+
+
+def worked_out(composed: DictConfig) -> dict[str, Any]:
+    """Plain values for all keys but Hydra's own and `vars`. Each group must have its `name`."""
+    register_resolvers()
+    for group in GROUPS:
+        _restore_own_values(composed[group])
+    keys = [key for key in composed if key not in ("hydra", "vars")]
+    return _without_left_out({key: _resolved(composed[key]) for key in keys})
+
+
+def _restore_own_values(options: DictConfig) -> None:
+    with open_dict(options):
+        if OWN_VALUES in options:
+            for key, value in options.pop(OWN_VALUES).items_ex(resolve=False):
+                if key in options and options[key] == _LEFT_OUT:
+                    options[key] = value
+
+
+def _resolved(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value
+
+
+def _without_left_out(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_left_out(item) for key, item in value.items() if item != _LEFT_OUT}

@@ -1,0 +1,58 @@
+"""All that can change a run's score, and which of it departs from our defaults."""
+
+import json
+import re
+from pathlib import PurePath
+from typing import Any
+
+from fa_runner.config.defaults import default_config, is_tuned
+from fa_runner.store.format import flatten
+from fa_runner.store.runs import Run
+
+# Options of a data set that change neither what is read nor how.
+_WHERE_DATA_LIES = re.compile(r"dataset\.(path|workers|memory_limit_mb|(.*\.)?(root|data_dir))$")
+_FILES = ("dataset.val_path", "dataset.test_path", "dataset.tokenizer", "model.arch")
+_SIZES_OF_MLP = ("model.hidden", "model.width", "model.depth")
+
+
+def facts_of(run: Run) -> dict[str, Any]:
+    """Its settings, and what its identity knows only through the data: how that was read."""
+    config = flatten(run.result["config"])
+    facts = dict(run.settings)
+    for key, value in config.items():
+        is_idle = key in run.no_effect or _WHERE_DATA_LIES.match(key)
+        if key.startswith("dataset.") and not is_idle:
+            facts.setdefault(key, json.dumps(value) if isinstance(value, list | dict) else value)
+    for key in _FILES:
+        if isinstance(config.get(key), str) and key not in run.no_effect:
+            facts[key] = PurePath(config[key]).name
+    for key in _SIZES_OF_MLP:  # of which the one form replaces the other
+        if facts.get(key) is None:
+            facts.pop(key, None)
+    facts["ranks"] = run.result.get("ranks", 1)
+    return facts
+
+
+def departures_of(run: Run) -> list[str]:
+    """The keys whose values are not those that its choices of rule, model and so on bring."""
+    config = default_config(run.result["config"])
+    defaults = facts_of(Run(run.folder, run.result | {"config": config, "ranks": 1}))
+    # A run stores what `auto` came to for these.
+    defaults["mode.error_at"] = "output"
+    defaults["mode.inner"] = None if _uses_inner_rule(run) else "FA"
+    return [key for key, value in facts_of(run).items() if value != defaults.get(key)]
+
+
+def _uses_inner_rule(run: Run) -> bool:
+    inner = run.settings.get("mode.inner")
+    signals = " ".join(wire["signal"] for wire in run.result.get("wiring", ()))
+    return f"{inner} from" in signals or "through a block" in signals
+
+
+def rate_source(run: Run) -> str | None:
+    """A stored claim that the rate was tuned holds only if our files still make it."""
+    config = run.result["config"]
+    as_typed = {**config, "mode": config["mode"] | {"inner": "auto", "error_at": "auto"}}
+    if config.get("lr_source") == "tuned" and not is_tuned(as_typed):
+        return "borrowed"
+    return config.get("lr_source")

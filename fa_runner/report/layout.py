@@ -1,0 +1,117 @@
+"""Which settings go down the paper's table and which go across, or get a figure's panels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fa_runner.errors import SetupError, suggestion
+from fa_runner.report.comparison import Comparison
+from fa_runner.report.names import DATA, MODEL, OF_THE_SPLIT, RULE, place_of
+from fa_runner.report.rows import Group, grouped, varies
+from fa_runner.report.text import title
+
+_CONTROLS = ("BP", "shallow")
+_MOST_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What `fa-report` was asked for. None leaves the choice to the data."""
+
+    rows: Sequence[str] | None = None
+    columns: Sequence[str] | None = None
+    values: Sequence[str] | None = None
+
+
+def task_keys(comparison: Comparison) -> list[str]:
+    """Rows that differ in one of these are not about the same data and model."""
+    keys = [DATA]
+    for key in OF_THE_SPLIT:
+        if _adds_to(keys, key, comparison.groups):
+            keys.append(key)
+    return [*keys, MODEL]
+
+
+def other_keys(comparison: Comparison, known: Sequence[str] = ()) -> list[str]:
+    """What it takes to tell the rows apart, besides the rule, the task and the known keys."""
+    keys, found = [RULE, *task_keys(comparison), *known], []
+    # Runs with no validation set have a row for each value of a key that others tune.
+    for key in comparison.columns:
+        if _adds_to([*keys, *found], key, comparison.groups):
+            found.append(key)
+    return found
+
+
+def swept_keys(comparison: Comparison) -> list[str]:
+    """The other keys that half of the rules or more were run at several values of.
+
+    Any that remain make variants of a few rules.
+    """
+    others, swept = other_keys(comparison), []
+    for key in others:
+        rest = [*task_keys(comparison), *(other for other in others if other != key)]
+        groups = [g for g in comparison.groups if g.mode not in _CONTROLS or not g.ignores(key)]
+        rules = grouped(groups, lambda group: group.mode)
+        varying = [own for own in rules if _adds_to(rest, key, own)]
+        if 2 * len(varying) >= len(rules) and key not in comparison.tuned:
+            swept.append(key)
+    return swept
+
+
+def _adds_to(keys: Sequence[str], key: str, groups: Sequence[Group]) -> bool:
+    return any(varies(key, alike) for alike in grouped(groups, lambda g: place_of(g, keys)))
+
+
+def axes(comparison: Comparison, layout: Layout) -> tuple[list[str], list[str]]:
+    """Every key that tells rows apart goes down or across, so that no cell has two of them."""
+    keys = [key for key in (DATA, MODEL, *comparison.columns) if key not in comparison.tuned]
+    down, across = (_known(asked or [], keys) for asked in (layout.rows, layout.columns))
+    if twice := set(down) & set(across):
+        raise SetupError(f"{title(twice.pop())} cannot be in both --rows and --columns.")
+    if layout.rows is None and layout.columns is None:
+        return _usual_axes(comparison)
+    given, groups = [*down, *across], comparison.groups
+    for key in (RULE, *task_keys(comparison), *other_keys(comparison, given)):
+        places = {place_of(group, [key]) for group in groups}
+        if key not in given and (key == RULE or len(places) > 1):
+            (across if layout.columns is None else down).append(key)
+    return down, across
+
+
+def _usual_axes(comparison: Comparison) -> tuple[list[str], list[str]]:
+    task, swept = task_keys(comparison), swept_keys(comparison)
+    variants = [key for key in other_keys(comparison) if key not in swept]
+    blocks: list[str] = []
+    while swept and len(columns_of(comparison.groups, [*task, *swept])) > _MOST_COLUMNS:
+        blocks.append(swept.pop(0))
+    # With one column for each data set, its heading is the place for both names.
+    if swept:
+        task = [key for key in task if len({place_of(g, [key]) for g in comparison.groups}) > 1]
+    return [*blocks, RULE, *variants], [*task, *swept]
+
+
+def _known(asked: Sequence[str], keys: list[str]) -> list[str]:
+    by_title = {title(key): key for key in keys} | {key: key for key in keys}
+    for name in asked:
+        if name not in by_title:
+            hint = suggestion(name, dict.fromkeys(map(title, keys)))
+            raise SetupError(f"'{name}' is tuned, or is the same in all rows. {hint}")
+    return list(dict.fromkeys(by_title[name] for name in asked))
+
+
+def columns_of(groups: Sequence[Group], keys: Sequence[str]) -> list[list[Group]]:
+    """A rule that ignores one of the keys stands in each column that fits its other values.
+
+    The first group of a column is the one to name it by.
+    """
+    columns: list[list[Group]] = []
+    for alike in sorted(
+        grouped(groups, lambda group: place_of(group, keys)),
+        key=lambda alike: sum(map(alike[0].ignores, keys)),
+    ):
+        heeded = [key for key in keys if not alike[0].ignores(key)]
+        fitting = [c for c in columns if place_of(c[0], heeded) == place_of(alike[0], heeded)]
+        for column in fitting:
+            column += alike
+        if not fitting:
+            columns.append(list(alike))
+    return columns

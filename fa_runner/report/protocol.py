@@ -1,0 +1,305 @@
+"""The sentences of a caption that say how its rows were trained.
+
+Every setting is named that differs between rows or from its default, so a new key needs no entry.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import fa_runner
+from fa_runner.config.settings import Mode
+from fa_runner.report.comparison import Comparison
+from fa_runner.report.facts import rate_source
+from fa_runner.report.layout import other_keys, task_keys
+from fa_runner.report.names import DATA, MODEL, PARTS_OF_NAME, RULE, place_of
+from fa_runner.report.rows import Group, Row, extremes, follows, grouped, varies
+from fa_runner.report.words import capitalised, counted, listed, value_in_words
+from fa_runner.store.format import GROUPS
+from fa_runner.store.runs import Range
+
+# A reader expects these, even at their defaults.
+_ALWAYS = ("epochs", "batch_size", "optimizer.name", "scheduler.name")
+# These have sentences of their own.
+_SAID_APART = (RULE, *PARTS_OF_NAME[DATA], *PARTS_OF_NAME[MODEL], "lr", "mode.error_at")
+_SOURCES = {
+    "tuned": "was tuned in advance by fa-runner's authors, on the validation set",
+    "published": "was borrowed from the published protocol",
+    "borrowed": "was borrowed from another setting, and not tuned for this one",
+    "given": "was set by hand",
+    None: "has an origin that was not recorded",
+}
+_MOST_CHOSEN = 4  # values of a tuned key that are given one by one
+_MOST_NAMED = 3  # rows that are listed, where a shorter phrase would do
+
+Texts = Mapping[Group, str]
+
+
+def protocol(comparison: Comparison, shown: Sequence[str], with_rates: bool = True) -> str:
+    """`shown` are the keys whose values the table itself has."""
+    sentences = [*_data(comparison, shown), *_origins(comparison), _projections(comparison)]
+    sentences += _settings(comparison, shown)
+    if with_rates:
+        sentences += [*_rates(comparison, shown), *_choices(comparison), *_edges(comparison)]
+    sentences.append(f"All else is at the defaults of fa-runner {fa_runner.__version__}.")
+    return " ".join(filter(None, sentences))
+
+
+def who(comparison: Comparison, groups: Sequence[Group]) -> str:
+    """Such as "FA and DFA", or "MNIST": these rows, in as few words as tell them from the rest."""
+    keys = _deciding_keys(comparison, lambda group: str(group in groups))
+    return _named_by(comparison, groups, keys)
+
+
+def _deciding_keys(comparison: Comparison, text: Callable[[Group], str]) -> list[str]:
+    """The fewest of the table's keys from which each row's text follows."""
+    every = [RULE, *task_keys(comparison), *other_keys(comparison)]
+    texts = {group: text(group) for group in comparison.groups}
+    for count in (1, 2, 3):
+        for keys in itertools.combinations(every, count):
+            pairs = {(place_of(group, keys), own) for group, own in texts.items()}
+            if len(pairs) == len({place for place, _ in pairs}):
+                return list(keys)
+    return every
+
+
+def _named_by(comparison: Comparison, groups: Sequence[Group], keys: list[str]) -> str:
+    names, (first, *rest) = comparison.names, keys
+    parts = []
+    for alike in grouped(groups, lambda group: names.of(group, rest)):
+        subjects = listed(names.setting(group, first) for group in alike)
+        where = names.of(alike[0], rest)
+        parts.append(f"{subjects} ({where})" if where else subjects)
+    return listed(parts)
+
+
+def _by_rows(comparison: Comparison, texts: Texts, others: str | None = None) -> str:
+    """Such as "AdamW for Kolen–Pollack; Adam for the others".
+
+    Where not all rows have a text, `others` may stand for a long list of those that do.
+    """
+    *rarer, commonest = sorted(grouped(texts, texts.__getitem__), key=len)
+    is_everyone = len(texts) == len(comparison.rows)
+    if is_everyone and not rarer:
+        return texts[commonest[0]]
+    keys = _deciding_keys(comparison, lambda group: texts.get(group, ""))
+    parts = [f"{texts[alike[0]]} for {_named_by(comparison, alike, keys)}" for alike in rarer]
+    count = len({place_of(group, keys) for group in commonest})
+    if is_everyone and count > 1:
+        last = "the others"
+    elif others and count > _MOST_NAMED:
+        last = f"{'the other' if rarer else 'all'} {others}"
+    else:
+        last = _named_by(comparison, commonest, keys)
+    return "; ".join([*parts, f"{texts[commonest[0]]} for {last}"])
+
+
+def _data(comparison: Comparison, shown: Sequence[str]) -> list[str]:
+    """Where each data set comes from, and the sizes of its splits."""
+    names, sentences = comparison.names, []
+    for alike in grouped(comparison.groups, lambda group: place_of(group, [DATA])):
+        name, source = names.value(alike[0], DATA), alike[0].runs[0].result["data"]["source"]
+        subject = name if source == name else f"{name} ({source})"
+        sized = {group: sizes for group in alike if (sizes := _sizes(group))}
+        versions = grouped(sized, sized.__getitem__)
+        for same in versions:
+            which = f", for {who(comparison, same)}" if len(versions) > 1 else ""
+            sentences.append(f"{subject}{which}: {sized[same[0]]}.")
+        if not versions:
+            sentences.append(f"Data: {subject}.")
+    return sentences
+
+
+def _sizes(group: Group) -> str:
+    """Whole groups of samples make a validation split's size depend on the seed."""
+    recorded = [run.result["data"] for run in group.runs if run.result["data"].get("sizes")]
+    if not recorded:
+        return ""
+    parts = []
+    for split, name in (("train", "training"), ("val", "validation"), ("test", "test")):
+        counts = [data["sizes"][split] for data in recorded]
+        ends = dict.fromkeys(f"{count:,}" for count in (min(counts), max(counts)))
+        parts.append(f"{' to '.join(ends) if max(counts) else 'no'} {name}")
+    return f"{listed(parts)} {recorded[0]['unit']}"
+
+
+def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
+    names, groups = comparison.names, comparison.groups
+    keys = dict.fromkeys([*_ALWAYS, *(key for g in groups for key in g.facts), "mode.seed"])
+    shared, sentences = [], []
+    for key in keys:
+        if key in (*shown, *_SAID_APART, *comparison.tuned):
+            continue
+        texts = _values_to_name(comparison, key)
+        if not texts:
+            continue
+        is_option = key.count(".") == 1 and key.partition(".")[0] in GROUPS
+        values = _by_rows(comparison, texts, "rows that it applies to" if is_option else None)
+        if values in texts.values():
+            shared.append(names.phrase(key, values))
+        else:
+            sentences.append(f"{capitalised(names.key(key))}: {values}.")
+    if shared:
+        sentences.insert(0, f"All rows have {listed(shared)}.")
+    return sentences
+
+
+def _values_to_name(comparison: Comparison, key: str) -> Texts:
+    """Each row's value in words, or nothing if the key needs no word."""
+    groups = comparison.groups
+    if key == "output_lr":  # without one, the output layer has the others' rate
+        has_any = any(group.settings.get(key) for group in groups)
+        return {group: value_in_words(key, group.output_rate) for group in groups if has_any}
+    if key == "mode.seed":
+        own = [g for g in groups if any(seed != feedback for seed, feedback in g.seeds)]
+        return {g: ", ".join(map(str, sorted({pair[1] for pair in g.seeds}))) for g in own}
+    having = [group for group in groups if key in group.facts]
+    if key.endswith("_") or key == "init_digest":
+        is_named = _is_unexplained(key, having)
+    else:
+        # Two rules may mean different things by an option of their own.
+        is_own = key.startswith("mode.") and key.split(".")[1] not in Mode.model_fields
+        peers = grouped(having, lambda group: is_own and group.mode)
+        differs = any(len({group.facts[key] for group in alike}) > 1 for alike in peers)
+        departs = any(key in group.departures for group in having)
+        is_named = differs or departs or key in _ALWAYS
+    if key == "preconditioner.name":
+        is_named = any(group.facts[key] != "none" for group in having)
+    return {group: comparison.names.value(group, key) for group in having if is_named}
+
+
+def _is_unexplained(key: str, groups: list[Group]) -> bool:
+    """Whether a digest, a revision or a class says anything that the choice's name does not."""
+    owner = key.partition(".")[0]
+    if key == "init_digest":
+        return not follows([], key, groups)
+    if owner not in (*GROUPS, "loop"):  # a loss or a metric of the user's
+        return True
+    return not follows([f"{owner}.name", "data" if owner == "dataset" else ""], key, groups)
+
+
+def _rates(comparison: Comparison, shown: Sequence[str]) -> list[str]:
+    """The values of the learning rate, and of all else that was chosen on the validation set."""
+    sentences = []
+    for key in dict.fromkeys(["lr", *comparison.tuned]):
+        having = [group for group in comparison.groups if key in group.facts]
+        if key in shown or key.endswith("_") or not having:
+            continue
+        texts = {group: comparison.names.value(group, key) for group in having}
+        chosen = [row.group for row in comparison.rows if key in _chosen_keys(comparison, row)]
+        values: list[Any] = [group.settings.get(key) for group in chosen]
+        if len(set(values)) > _MOST_CHOSEN and all(type(it) in (int, float) for it in values):
+            low, high = (value_in_words(key, end) for end in (min(values), max(values)))
+            texts |= dict.fromkeys(chosen, f"from {low} to {high}")
+        name = capitalised(comparison.names.key(key))
+        sentences.append(f"{name}: {_by_rows(comparison, texts)}.")
+    return sentences
+
+
+def _chosen_keys(comparison: Comparison, row: Row) -> list[str]:
+    searched = [key for search in row.searches for key in search.keys]
+    varied = [key for key in comparison.tuned if varies(key, row.rivals)]
+    return [key for key in dict.fromkeys([*searched, *varied]) if not key.endswith("_")]
+
+
+def _choices(comparison: Comparison) -> list[str]:
+    """What was chosen on the validation set, with what budget, and where other rates are from."""
+    clauses: dict[str, list[Group]] = {}
+    for row in comparison.rows:
+        keys = _chosen_keys(comparison, row)
+        if keys:
+            subject = listed(map(comparison.names.key, keys))
+            verb = "was" if len(keys) == 1 else "were"
+            budget = _budget(comparison, row)
+            clause = f"the {subject} {verb} chosen on the validation set, from {budget}"
+            clauses.setdefault(clause, []).append(row.group)
+        if "lr" not in keys:
+            clause = f"each rate {_SOURCES[rate_source(row.group.runs[0])]}"
+            clauses.setdefault(clause, []).append(row.group)
+    sentences = []
+    for clause, groups in sorted(clauses.items(), key=lambda item: len(item[1])):
+        if len(groups) == len(comparison.rows):
+            sentences.append(f"{capitalised(clause)}.")
+        elif len(groups) > _MOST_NAMED and _is_the_rest(clause, clauses, comparison):
+            sentences.append(f"For the others, {clause}.")
+        else:
+            sentences.append(f"For {who(comparison, groups)}, {clause}.")
+    if len({row.trials or len(row.rivals) for row in comparison.rows}) > 1:
+        sentences.append("So the rows had unequal budgets.")
+    return sentences
+
+
+def _is_the_rest(clause: str, clauses: dict[str, list[Group]], comparison: Comparison) -> bool:
+    """Whether it comes last, and holds for just the rows that no other clause is about."""
+    sizes = sorted(map(len, clauses.values()))
+    is_last = len(clauses[clause]) == sizes[-1] > sizes[-2]
+    return is_last and sum(sizes) == len(comparison.rows)
+
+
+def _budget(comparison: Comparison, row: Row) -> str:
+    if not row.searches:
+        return counted(len(row.rivals), "setting")
+    ranges = [pair for search in row.searches for pair in search.ranges.items()]
+    has_several = len({key for key, _ in ranges}) > 1
+    spans = (
+        f"{comparison.names.key(key)} {_span(span)}" if has_several else _span(span)
+        for key, span in ranges
+    )
+    return f"{counted(row.trials, 'trial')} on the first seed ({listed(spans)})"
+
+
+def _span(span: Range) -> str:
+    low, high = (value_in_words("", end) for end in (span.low, span.high))
+    return f"{low} to {high}{' on a log scale' if span.log else ''}"
+
+
+def _edges(comparison: Comparison) -> list[str]:
+    """Which winners may not be the best, since nothing beyond them was tried."""
+    found: dict[tuple[str, str], list[Group]] = {}
+    for row in comparison.rows:
+        for key_and_side in extremes(row, comparison.tuned).items():
+            found.setdefault(key_and_side, []).append(row.group)
+    sentences = []
+    for (key, side), groups in found.items():
+        subject = "rate" if key == "lr" else comparison.names.key(key)
+        sentences.append(f"The best {subject} was the {side} tried for {who(comparison, groups)}.")
+    return sentences
+
+
+def _origins(comparison: Comparison) -> list[str]:
+    """Which rows owe their weights to another run, or to their publisher."""
+    sentences = []
+    for alike in grouped(comparison.groups, _origin):
+        if origin := _origin(alike[0]):
+            is_everyone = len(alike) == len(comparison.rows)
+            subject = "Each row" if is_everyone else f"{who(comparison, alike)}:"
+            sentences.append(f"{subject} {origin}.")
+    return sentences
+
+
+def _origin(group: Group) -> str:
+    result = group.runs[0].result
+    if not result["config"].get("init_from"):
+        model = result["config"]["model"]
+        if "weights" not in result or not (model.get("pretrained") or model.get("weights")):
+            return ""
+        name = PurePath(model["arch"]).name
+        return f"starts from the weights of {name} ({result['weights'][:6]})"
+    run = "another run"
+    if origin := result.get("origin"):
+        run = f"epoch {origin['epoch']} of another run, under {origin['mode']}"
+    if result["config"]["epochs"]:
+        return f"starts from {run}"
+    return f"only evaluates the weights from {run}"
+
+
+def _projections(comparison: Comparison) -> str:
+    """Which rows use the output layer's transposed weights, against their rule's definition."""
+    groups = [g for g in comparison.groups if g.settings.get("mode.error_at") == "features"]
+    if not groups:
+        return ""
+    return (
+        f"Under {who(comparison, groups)} the output layer backpropagates, and the gradient at "
+        "its input is projected."
+    )
