@@ -1,8 +1,9 @@
 """The words under a table that say how to read it. Those on its training are in protocol.py."""
 
 from fa_runner.report.comparison import Comparison
+from fa_runner.report.layout import varied
 from fa_runner.report.marks import KINDS
-from fa_runner.report.names import DATA, MODEL, place_of
+from fa_runner.report.names import DATA, MODEL
 from fa_runner.report.protocol import protocol
 from fa_runner.report.text import one_line
 from fa_runner.report.words import counted, listed
@@ -32,7 +33,7 @@ def caption(comparison: Comparison) -> str:
 def shared_task(comparison: Comparison) -> str:
     """The data set and the model, where all rows have the same."""
     groups = comparison.groups
-    shared = [key for key in (DATA, MODEL) if len({place_of(g, [key]) for g in groups}) == 1]
+    shared = [key for key in (DATA, MODEL) if not varied([key], groups)]
     return comparison.names.of(groups[0], shared)
 
 

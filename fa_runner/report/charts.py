@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from fa_runner.report.captions import COUNTED, legend_of_marks
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.layout import columns_of, other_keys, swept_keys, task_keys
+from fa_runner.report.layout import columns_of, other_keys, swept_keys, task_keys, varied
 from fa_runner.report.names import RULE
 from fa_runner.report.rows import Group, Spread, grouped
 from fa_runner.report.words import value_in_words
@@ -78,7 +78,7 @@ class Panels:
         if len(panels) > MOST_PANELS or any(len(members) > most for members in panels):
             chart.caption += f" At most {MOST_PANELS} panels and {MOST_LINES} lines are drawn."
         for members in panels[:MOST_PANELS]:
-            title = names.of(members[0], self._keys)
+            title = names.of(members[0], varied(self._keys, finished) or self._keys)
             yield title, sorted(members, key=finished.index)[:most]
 
     def label(self, group: Group) -> str:
@@ -152,7 +152,7 @@ def _angles(every: list[Group], panels: Panels) -> Chart:
         for layer in layers:
             having = [group for group in groups if layer in _hidden_layers(group)]
             lines = [_over_time(panels, g, f"angle/gradient/{layer}") for g in having]
-            chart.panels.append(Panel(f"{task}: {layer}", "angle to backprop (°)", lines))
+            chart.panels.append(Panel(f"{task}: {layer}", "angle (°)", lines))
     return chart
 
 

@@ -121,24 +121,26 @@ def load_backends() -> None:
             figure.savefig(io.BytesIO(), format=suffix)
 
 
-def _draw(chart: Chart) -> Figure:
+def _grid(chart: Chart, width: float) -> tuple[int, float]:
+    """How many panels stand side by side, and how high each is."""
+    if chart.of_points and any(len(panel.lines) > _MANY_POINTS for panel in chart.panels):
+        return 1, 3.3  # their names need room
     count = len(chart.panels)
-    columns, width = (
-        min(count, 2 if count <= 6 else 3),
-        _SEVERAL_PANELS if count > 1 else _ONE_PANEL,
-    )
-    most_lines = max(len(panel.lines) for panel in chart.panels)
-    if chart.of_points:  # whose names need room
-        columns = 1 if most_lines > _MANY_POINTS else 2
-    rows = math.ceil(count / columns)
+    has_pairs = chart.of_points or chart.name == "curves"
+    columns = min(count, 2 if count <= 6 or has_pairs else 3)
+    return columns, min(2.3, 0.5 + 0.55 * width / columns)
+
+
+def _draw(chart: Chart) -> Figure:
+    width = _SEVERAL_PANELS if len(chart.panels) > 1 else _ONE_PANEL
+    columns, panel_height = _grid(chart, width)
+    rows = math.ceil(len(chart.panels) / columns)
     labels = {line.label: line.mode for panel in chart.panels for line in panel.lines}
     names = [textwrap.fill(label[:120], int(width / _LETTER) - 9) for label in labels]
     longest = max(len(line) for name in names for line in name.splitlines())
     across = max(1, min(len(names), int(width / (_LETTER * longest + 0.45))))
     legend_lines = 0 if chart.of_points else sum(name.count("\n") + 1 for name in names) / across
-    height = rows * min(2.3, 0.5 + 0.55 * width / columns) + 0.15 * math.ceil(legend_lines) + 0.15
-    if chart.of_points and most_lines > _MANY_POINTS:
-        height = rows * 3.4
+    height = rows * panel_height + 0.15 * math.ceil(legend_lines) + 0.15
     figure = Figure((width, height), layout="constrained")
     by_label, handles = styles(labels), {}
     for index, panel in enumerate(chart.panels):
@@ -156,8 +158,9 @@ def _draw(chart: Chart) -> Figure:
             handles[line.label] = _plot(axes, chart, line, by_label[line.label], shade, null_at)
     if not chart.of_points:
         shown = [handles[label] for label in labels]
-        place = "outside lower center"
-        figure.legend(shown, names, loc=place, ncols=across, frameon=False, columnspacing=1)
+        figure.legend(
+            shown, names, loc="outside lower center", ncols=across, frameon=False, columnspacing=1
+        )
     figure.draw_without_rendering()
     if any([_separate_ticks(axes) for axes in figure.axes]):  # noqa: C419
         figure.draw_without_rendering()
@@ -214,7 +217,8 @@ def _plot(
 ) -> Any:
     if line.level:
         axes.axhspan(*_band(axes, line.level), color=style["color"], alpha=shade, linewidth=0)
-        return axes.axhline(line.level.mean, **style | {"marker": ""})
+        without_marker: dict[str, Any] = style | {"marker": ""}
+        return axes.axhline(line.level.mean, **without_marker)
     xs, means = [x for x, _ in line.points], [spread.mean for _, spread in line.points]
     every = max(1, len(xs) // 8) if chart.x_label == "epoch" else 1
     if chart.name == "probes" and line.mode == "shallow":

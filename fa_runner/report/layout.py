@@ -33,7 +33,8 @@ def task_keys(comparison: Comparison) -> list[str]:
 
 def other_keys(comparison: Comparison, known: Sequence[str] = ()) -> list[str]:
     """What it takes to tell the rows apart, besides the rule, the task and the known keys."""
-    keys, found = [RULE, *task_keys(comparison), *known], []
+    keys = [RULE, *task_keys(comparison), *known]
+    found: list[str] = []
     # Runs with no validation set have a row for each value of a key that others tune.
     for key in comparison.columns:
         if _adds_to([*keys, *found], key, comparison.groups):
@@ -57,6 +58,10 @@ def swept_keys(comparison: Comparison) -> list[str]:
     return swept
 
 
+def varied(keys: Sequence[str], groups: Sequence[Group]) -> list[str]:
+    return [key for key in keys if len({place_of(group, [key]) for group in groups}) > 1]
+
+
 def _adds_to(keys: Sequence[str], key: str, groups: Sequence[Group]) -> bool:
     return any(varies(key, alike) for alike in grouped(groups, lambda g: place_of(g, keys)))
 
@@ -71,8 +76,7 @@ def axes(comparison: Comparison, layout: Layout) -> tuple[list[str], list[str]]:
         return _usual_axes(comparison)
     given, groups = [*down, *across], comparison.groups
     for key in (RULE, *task_keys(comparison), *other_keys(comparison, given)):
-        places = {place_of(group, [key]) for group in groups}
-        if key not in given and (key == RULE or len(places) > 1):
+        if key not in given and (key == RULE or varied([key], groups)):
             (across if layout.columns is None else down).append(key)
     return down, across
 
@@ -83,9 +87,8 @@ def _usual_axes(comparison: Comparison) -> tuple[list[str], list[str]]:
     blocks: list[str] = []
     while swept and len(columns_of(comparison.groups, [*task, *swept])) > _MOST_COLUMNS:
         blocks.append(swept.pop(0))
-    # With one column for each data set, its heading is the place for both names.
-    if swept:
-        task = [key for key in task if len({place_of(g, [key]) for g in comparison.groups}) > 1]
+    if swept:  # then a data set or model that all share goes into the caption
+        task = varied(task, comparison.groups)
     return [*blocks, RULE, *variants], [*task, *swept]
 
 

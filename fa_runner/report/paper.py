@@ -38,13 +38,13 @@ class Cell:
 class PaperTable:
     stubs: list[str]  # the headings of the keys that go down
     headings: list[tuple[str, ...]]  # for each column, from the top down
+    short_headings: list[str]  # the same in one line
     rows: list[tuple[tuple[str, ...], list[Cell]]]
     caption: str
 
     @property
     def header(self) -> list[str]:
-        """The headings in one line."""
-        return [*self.stubs, *(", ".join(filter(None, parts)) for parts in self.headings)]
+        return [*self.stubs, *self.short_headings]
 
 
 def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
@@ -73,12 +73,15 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
             _mark_best(entries, value, elsewhere, comparison.tuned)
 
     labels = [_labels(comparison.rows, value) for value in values]
-    headings = []
+    headings, short_headings = [], []
     for column, value in itertools.product(columns, values):
-        parts = [_heading(comparison, column[0], key) for key in across]
-        if sum(map(len, labels)) > 1 or not parts:
-            parts.append(" or ".join(_labels([row_of[group] for group in column], value)))
-        headings.append(tuple(parts))
+        label = " or ".join(_labels([row_of[group] for group in column], value))
+        last = [label] if sum(map(len, labels)) > 1 or not across else []
+        levels = (level for key in across for level in _levels(comparison, column[0], key))
+        headings.append((*levels, *last))
+        short = ", ".join(filter(None, [names.of(column[0], across), *last]))
+        is_named = not across or across[0] in (RULE, DATA, MODEL)
+        short_headings.append(short if is_named else capitalised(short))
     body = []
     for y, line in enumerate(lines):
         stubs = [names.value(line[0], key) if key in line[0].settings else NONE for key in down]
@@ -88,7 +91,8 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     every = [cell for own in cells.values() for cell in own.values()]
     shown = [*down, *across, *(["lr"] if "lr" in by_name else [])]
     caption = _caption(comparison, shown, labels, every, most, len(placed) > len(row_of))
-    return PaperTable([capitalised(names.key(key)) for key in down], headings, body, caption)
+    over_stubs = [capitalised(names.key(key)) for key in down]
+    return PaperTable(over_stubs, headings, short_headings, body, caption)
 
 
 def _labels(rows: list[Row], value: Value) -> list[str]:
@@ -104,11 +108,12 @@ def _arranged(comparison: Comparison, keys: list[str]) -> list[list[Group]]:
     return sorted(found, key=lambda groups: comparison.names.order(groups[0], keys))
 
 
-def _heading(comparison: Comparison, group: Group, key: str) -> str:
-    if key not in group.settings:
-        return ""
-    text = comparison.names.setting(group, key)
-    return text if key in (RULE, DATA, MODEL) else capitalised(text)
+def _levels(comparison: Comparison, group: Group, key: str) -> list[str]:
+    """A setting's name stands above its values."""
+    value = comparison.names.value(group, key) if key in group.settings else NONE
+    if key in (RULE, DATA, MODEL):
+        return [value]
+    return [capitalised(comparison.names.key(key)), value]
 
 
 def _cell(row: Row, value: Value, most: int) -> Cell:
@@ -206,9 +211,8 @@ def _caption(
             "a paired t-test (two-sided, 5%) cannot tell from it."
         )
     elif any(cell.best for cell in cells):
-        sentences.append(
-            f"The best is in bold{'' if all(costs) else '; a test needs three seeds'}."
-        )
+        reason = "" if all(costs) else "; a test needs three seeds"
+        sentences.append(f"The best is in bold{reason}.")
     if repeats_rows:
         sentences.append("Where a setting has no effect on a rule, the same runs are repeated.")
     if any(cell.incomplete for cell in cells):

@@ -13,7 +13,7 @@ from fa_runner.config.sources import CONF
 from fa_runner.report.charts import charts
 from fa_runner.report.comparison import compare
 from fa_runner.report.draw import _STYLE, LOOKS, _draw, styles
-from fa_runner.report.text import display_name
+from fa_runner.report.words import value_in_words
 from fa_runner.store.format import MODES
 from fa_runner.store.runs import find_runs
 
@@ -33,7 +33,7 @@ def tick_labels(chart):
 
 def test_every_rule_has_a_place_a_name_and_a_look_of_its_own():
     assert {path.stem for path in (CONF / "mode").glob("*.yaml")} <= set(MODES) == set(LOOKS)
-    assert len({display_name("mode.name", mode) for mode in MODES}) == len(MODES) == 27
+    assert len({value_in_words("mode.name", mode) for mode in MODES}) == len(MODES) == 27
     assert len({look[1:] for look in LOOKS.values()}) == 27  # in black and white too
     for first, second in itertools.combinations(LOOKS.values(), 2):
         assert np.linalg.norm(np.subtract(to_rgb(first[0]), to_rgb(second[0]))) > 0.15
