@@ -4,6 +4,7 @@ import os
 import pytest
 import quick_hydra
 import torch
+import yaml
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -36,6 +37,18 @@ def doubles_by_default():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def configs(capsys):
+    """Those of a command's jobs."""
+    from fa_runner.cli.run import main
+
+    def compose(*arguments):
+        assert main(["--cfg", *arguments]) == 0
+        return list(yaml.safe_load_all(capsys.readouterr().out))
+
+    return compose
 
 
 @pytest.fixture

@@ -21,25 +21,32 @@ _HARMLESS = ("alignment.every", "mode.seed", "top_k", "compile", "cuda_graphs", 
 
 def default_config(config: Config, experiment: str | None = None) -> dict[str, Any]:
     """A choice that is not ours has only the options that all choices of its group share."""
-    ours = [group for group in GROUPS if _has_file(group, config)]
-    choices = [f"{group}={config[group]['name']}" for group in ours]
-    choices += [f"{group}=custom" for group in ("dataset", "model") if group not in ours]
-    if experiment:
-        choices.append(f"experiment={experiment}")
-    default = dict(_composed(*choices))
+    default = dict(_of_choices(config, experiment))
     for group in GROUPS:
-        if group not in ours or _is_replaced(group, config, default):
+        if not _has_file(group, config) or _has_other_target(group, config, default):
             default[group] = _shared_options(group) | {"name": config.get(group, {}).get("name")}
     return default
 
 
-def is_ours(group: str, config: Config) -> bool:
-    """Whether the choice is the one that we ship under its name."""
-    return _has_file(group, config) and "_target_" in default_config(config)[group]
+def is_replaced(group: str, config: Config) -> bool:
+    """Whether the choice has the name of one of ours, and another class or function."""
+    return _has_file(group, config) and _has_other_target(group, config, _of_choices(config))
 
 
-def _is_replaced(group: str, config: Config, default: Config) -> bool:
+def _has_other_target(group: str, config: Config, default: Config) -> bool:
     return config[group].get("_target_") not in (None, default[group].get("_target_"))
+
+
+def _of_choices(config: Config, experiment: str | None = None) -> dict[str, Any]:
+    choices = []
+    for group in GROUPS:
+        if _has_file(group, config):
+            choices.append(f"{group}={config[group]['name']}")
+        elif group in ("dataset", "model"):
+            choices.append(f"{group}=custom")
+    if experiment:
+        choices.append(f"experiment={experiment}")
+    return _composed(*choices)
 
 
 def is_tuned(config: Config) -> bool:

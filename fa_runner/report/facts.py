@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import PurePath
 from typing import Any
 
 from fa_runner.config.defaults import default_config, is_tuned
@@ -11,7 +10,6 @@ from fa_runner.store.runs import Run
 
 # Options of a data set that change neither what is read nor how.
 _WHERE_DATA_LIES = re.compile(r"dataset\.(path|workers|memory_limit_mb|(.*\.)?(root|data_dir))$")
-_FILES = ("dataset.val_path", "dataset.test_path", "dataset.tokenizer", "model.arch")
 _SIZES_OF_MLP = ("model.hidden", "model.width", "model.depth")
 
 
@@ -23,9 +21,6 @@ def facts_of(run: Run) -> dict[str, Any]:
         is_idle = key in run.no_effect or _WHERE_DATA_LIES.match(key)
         if key.startswith("dataset.") and not is_idle:
             facts.setdefault(key, json.dumps(value) if isinstance(value, list | dict) else value)
-    for key in _FILES:
-        if isinstance(config.get(key), str) and key not in run.no_effect:
-            facts[key] = PurePath(config[key]).name
     for key in _SIZES_OF_MLP:  # of which the one form replaces the other
         if facts.get(key) is None:
             facts.pop(key, None)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from fa_runner.config.defaults import is_ours
+from fa_runner.config.defaults import is_replaced
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.rows import Group, grouped
 from fa_runner.report.text import order, title
@@ -21,11 +21,13 @@ PARTS_OF_NAME = {
 OF_THE_SPLIT = ("subset", "val_fraction", "dataset.test_fraction", "dataset._split_")
 _PHRASES = {"epochs": "{} epochs", "scheduler.name": "a {} schedule"}
 _READERS = ("npz", "folder", "csv", "text")  # their data go by the name of the file
+_LIBRARIES = ("hf", "timm", "torchvision")
 
 
 def place_of(group: Group, keys: Sequence[str]) -> tuple[Any, ...]:
     """Equal for the groups that share a column, a line or a panel under these keys."""
-    return tuple(group.settings.get(part) for key in keys for part in PARTS_OF_NAME.get(key, [key]))
+    parts = (part for key in keys for part in PARTS_OF_NAME.get(key, [key]))
+    return tuple((group.ignores(part), group.settings.get(part)) for part in parts)
 
 
 def plain_name(group: Group, key: str) -> str:
@@ -35,16 +37,13 @@ def plain_name(group: Group, key: str) -> str:
     if owner not in GROUPS or key == RULE:
         return value_in_words(key, value)
     options = config.get(owner, {})
+    if is_replaced(owner, config):  # and must not pass for the choice whose name it has
+        return options["_target_"].rpartition(".")[2]
     if key == DATA and value in _READERS and options.get("path"):
         return PurePath(options["path"]).stem
-    if key == MODEL and options.get("arch") and is_ours(owner, config):
+    if key == MODEL and value in _LIBRARIES and options.get("arch"):
         return PurePath(options["arch"]).name
-    words = value_in_words(key, value)
-    # A user's class must not pass for the choice whose name it has taken.
-    is_misnamed = (words != value or value == "custom") and not is_ours(owner, config)
-    if is_misnamed and options.get("_target_"):
-        return options["_target_"].rpartition(".")[2]
-    return words
+    return value_in_words(key, value)
 
 
 class Names:

@@ -38,7 +38,7 @@ Texts = Mapping[Group, str]
 
 def protocol(comparison: Comparison, shown: Sequence[str], with_rates: bool = True) -> str:
     """`shown` are the keys whose values the table itself has."""
-    sentences = [*_data(comparison, shown), *_origins(comparison), _projections(comparison)]
+    sentences = [*_data(comparison), *_origins(comparison), _projections(comparison)]
     sentences += _settings(comparison, shown)
     if with_rates:
         sentences += [*_rates(comparison, shown), *_choices(comparison), *_edges(comparison)]
@@ -95,20 +95,22 @@ def _by_rows(comparison: Comparison, texts: Texts, others: str | None = None) ->
     return "; ".join([*parts, f"{texts[commonest[0]]} for {last}"])
 
 
-def _data(comparison: Comparison, shown: Sequence[str]) -> list[str]:
+def _data(comparison: Comparison) -> list[str]:
     """Where each data set comes from, and the sizes of its splits."""
-    names, sentences = comparison.names, []
+    names = comparison.names
+    sentences, unsized = [], []  # runs of 0.2.0 and before have no sizes
     for alike in grouped(comparison.groups, lambda group: place_of(group, [DATA])):
-        name, source = names.value(alike[0], DATA), alike[0].runs[0].result["data"]["source"]
-        subject = name if source == name else f"{name} ({source})"
+        name = names.value(alike[0], DATA)
+        source = value_in_words("", alike[0].runs[0].result["data"]["source"])
+        subject = name if name.startswith(PurePath(source).stem) else f"{name} ({source})"
         sized = {group: sizes for group in alike if (sizes := _sizes(group))}
         versions = grouped(sized, sized.__getitem__)
         for same in versions:
             which = f", for {who(comparison, same)}" if len(versions) > 1 else ""
             sentences.append(f"{subject}{which}: {sized[same[0]]}.")
         if not versions:
-            sentences.append(f"Data: {subject}.")
-    return sentences
+            unsized.append(subject)
+    return [f"Data: {listed(unsized)}.", *sentences] if unsized else sentences
 
 
 def _sizes(group: Group) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any
 
 from fa_runner.report.text import typeset
@@ -159,6 +160,8 @@ def value_in_words(key: str, value: Any) -> str:
         return value if value == "unknown" else value[:6]
     if isinstance(items := _as_list(value), list):
         return _list_in_words(items)
+    if PurePath(str(value)).is_absolute():  # a paper should not show its author's folders
+        return PurePath(value).name or value
     return _CHOICES.get(key, {}).get(str(value), str(value))
 
 
@@ -174,7 +177,7 @@ def _list_in_words(items: list[Any]) -> str:
         return "none"
     if not all(type(item) is int and item >= 0 for item in items):
         return ", ".join(value_in_words("", item) for item in items)
-    if len(items) > 2 and len(set(items)) == 1:
+    if len(items) > 1 and len(set(items)) == 1:
         return f"{len(items)}×{items[0]}"
     return "-".join(map(str, items))
 

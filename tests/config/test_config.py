@@ -8,11 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from commands import USER_CONF
 
 import fa_runner
-from fa_runner.cli.run import main
 from fa_runner.config.sources import CONF
 from fa_runner.store.format import run_name
 
@@ -20,15 +18,6 @@ from fa_runner.store.format import run_name
 def choosing(preset):
     needed = {"best_text": ["dataset.path=plays.txt"]}
     return [f"experiment={preset}", *needed.get(preset, [])]
-
-
-@pytest.fixture
-def configs(capsys):
-    def compose(*arguments):
-        assert main(["--cfg", *arguments]) == 0
-        return list(yaml.safe_load_all(capsys.readouterr().out))
-
-    return compose
 
 
 @pytest.mark.parametrize(

@@ -66,3 +66,12 @@ def report(tmp_path, monkeypatch):
         return list(csv.DictReader((tmp_path / "comparison.csv").open(encoding="utf-8")))
 
     return rows
+
+
+@pytest.fixture
+def paper(report, tmp_path):
+    def lines(*arguments):
+        report(*arguments)
+        return (tmp_path / "paper.md").read_text(encoding="utf-8").splitlines()
+
+    return lines

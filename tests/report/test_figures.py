@@ -63,7 +63,7 @@ def test_null_keeps_its_point(add, drawn):
     for bits, test in ((1, 70), (4, 80), (None, 90)):
         add("DFA", test=test, config={"mode": {"name": "DFA", "bits": bits}})
     chart = drawn()["score-by-mode.bits"]
-    assert tick_labels(chart) == ["1", "4", "null"]
+    assert tick_labels(chart) == ["1", "4", "none"]
     assert [list(line.get_ydata()) for line in _draw(chart).axes[0].lines] == [[70, 80], [90]]
 
 
@@ -103,7 +103,7 @@ def test_a_sweep_of_width_and_depth_has_a_line_for_each_width(add, drawn):
         add(test=width + depth, config={"model": model}, parameters=depth * width**2)
     for name in ("score-by-model.depth", "score-by-parameters"):
         lines = drawn()[name].panels[0].lines
-        assert [line.label[-14:].lstrip() for line in lines] == ["model.width=8", "model.width=32"]
+        assert [line.label for line in lines] == ["Backprop, width 8", "Backprop, width 32"]
         assert [[mean for _, mean in means(line)] for line in lines] == [[9, 10, 11], [33, 34, 35]]
 
 
@@ -116,9 +116,38 @@ def test_figures_of_all_rules_fit_a_column_and_no_labels_collide(add, drawn):
             figure = _draw(drawn()[name])
             figure.draw_without_rendering()
             assert figure.get_figwidth() <= 5.5
-            legend = figure.legends[0].get_window_extent()
-            assert 0 <= legend.x0 < legend.x1 <= figure.bbox.x1
             for axes in figure.axes:
-                shown = (label for label in axes.get_xticklabels() if label.get_visible())
-                boxes = [legend, *(label.get_window_extent() for label in shown)]
+                ticks = (label for label in axes.get_xticklabels() if label.get_visible())
+                boxes = [it.get_window_extent() for it in (*figure.legends, *axes.texts, *ticks)]
+                assert all(0 <= box.x0 < box.x1 <= figure.bbox.x1 for box in boxes)
                 assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    named = {text.get_text() for text in figure.axes[0].texts}
+    assert named == {value_in_words("mode.name", mode) for mode in MODES}
+
+
+def test_a_sweep_of_several_rules_over_depth_has_a_panel_or_a_line_for_each(add, drawn):
+    for mode, depth in itertools.product(("BP", "FA", "DFA"), (2, 4, 16)):
+        add(mode, test=90 - depth, config={"model": {"name": "m", "depth": depth}})
+    curves = drawn()["curves"].panels
+    assert [panel.title for panel in curves] == ["depth 2", "depth 4", "depth 16"]
+    assert {tuple(line.label for line in panel.lines) for panel in curves} == {
+        ("Backprop", "FA", "DFA")
+    }
+    chart = drawn()["score-by-model.depth"]
+    assert (chart.x_label, chart.caption) == ("depth", "The test score against the depth.")
+    assert list(map(means, chart.panels[0].lines)) == [[(2, 88), (4, 86), (16, 74)]] * 3
+
+
+def test_a_sweep_of_one_rules_noise_shows_backprop_as_a_line(add, drawn):
+    add(
+        "BP", test=95, config={"mode": {"name": "BP", "noise_std": 0}}, no_effect=["mode.noise_std"]
+    )
+    for noise in (0, 1, 3):
+        add("DFA", test=90 - noise, config={"mode": {"name": "DFA", "noise_std": noise}})
+    chart = drawn()["score-by-mode.noise_std"]
+    assert chart.x_label == "feedback noise deviation"
+    assert [list(line.get_ydata()) for line in _draw(chart).axes[0].lines] == [
+        [95, 95],
+        [90, 89, 87],
+    ]
+    assert len(drawn()["curves"].panels) == 1

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+import fa_runner
 from fa_runner.cli.report import main
 
 SCORES = {"BP": (98, 70), "DFA": (97, 72), "shallow": (92, 40)}
@@ -21,15 +22,6 @@ def grid(add):
         add(mode, seed, scores[index] + seed, config=config, data=data, seconds_per_epoch=1.5)
 
 
-@pytest.fixture
-def paper(report, tmp_path):
-    def lines(*arguments):
-        report(*arguments)
-        return (tmp_path / "paper.md").read_text(encoding="utf-8").splitlines()
-
-    return lines
-
-
 def test_rules_go_down_and_data_sets_across_with_the_best_in_bold(grid, paper):
     assert paper() == [
         "| Rule | CIFAR-10, MLP | MNIST, MLP |",
@@ -39,8 +31,9 @@ def test_rules_go_down_and_data_sets_across_with_the_best_in_bold(grid, paper):
         "| Shallow | 40.50 ± 0.71 | 92.50 ± 0.71 |",
         "",
         "Test accuracy (%): mean ± sample deviation over 2 seeds. The best is in bold; a test "
-        "needs three seeds. "
-        "Learning rate: 0.1. The rates were set by hand.",
+        "needs three seeds. Data: CIFAR-10 (s) and MNIST (s). All rows have o. Epochs: 6 for "
+        "CIFAR-10; 5 for MNIST. Learning rate: 0.1. Each rate was set by hand. All else is at the "
+        f"defaults of fa-runner {fa_runner.__version__}.",
     ]
 
 
@@ -49,8 +42,8 @@ def test_the_printed_caption_says_all_that_differs_between_rules(add, report, tm
         model = {"name": "m", "dropout": dropout}
         return {"optimizer": {"name": optimizer}, "model": model, "lr_source": source}
 
-    add("BP", config=config("adam", 0.2, "tuned"))
-    add("DFA", config=config("adam", 0.2, "tuned"))
+    add("BP", config=config("adam", 0.2, "borrowed"))
+    add("DFA", config=config("adam", 0.2, "tuned"))  # which no file of ours says of this network
     add("DRTP", lr=0.01, config=config("adam", 0.0, "published"))
     for lr in (0.3, 0.5):
         add("KP", lr=lr, val=lr, config=config("adamw", 0.2, "given"))
@@ -60,10 +53,12 @@ def test_the_printed_caption_says_all_that_differs_between_rules(add, report, tm
     )
     for sentence in (
         "Optimizer: AdamW for Kolen--Pollack; Adam for the others.",
-        "model.dropout: 0 for DRTP; 0.2 for the others.",
+        "Dropout: 0 for DRTP; 0.2 for the others.",
         "Learning rate: 0.01 for DRTP; 0.5 for Kolen--Pollack; 0.1 for the others.",
-        "borrowed from the published protocol for DRTP; searched on the validation set for Kolen",
-        "tuned in advance by fa-runner's authors, on the validation set for the others.",
+        "For DRTP, each rate was borrowed from the published protocol.",
+        "For Kolen--Pollack, the learning rate was chosen on the validation set, from 2 settings.",
+        "For Backprop and DFA, each rate was borrowed from another setting, and not tuned",
+        "unequal budgets",
     ):
         assert sentence in caption
 
@@ -98,10 +93,11 @@ def test_no_cell_hides_a_second_setting_or_a_lost_seed(add, paper):
         status = "diverged" if (seed, noise) == (1, 2) else "finished"
         add("DFA", seed, 80, config={"mode": {"name": "DFA", "noise": noise}}, status=status)
     add("FA", status="diverged")
-    assert paper()[2:5] == [
-        "| FA | – | diverged |",
-        "| DFA | 1×10⁻⁵ | **80.00 ± 0.00** |",
-        "| DFA | 2 | **80.00**† |",
+    assert paper()[:4] == [
+        "| Rule | Noise 1×10⁻⁵ | Noise 2 |",
+        "|:--|--:|--:|",
+        "| FA | diverged | diverged |",
+        "| DFA | 80.00 ± 0.00 | 80.00† |",
     ]
 
 
@@ -153,10 +149,7 @@ def test_bold_agrees_with_a_paired_t_test(add, paper, tmp_path):
         add(mode, seed, scores[mode][seed])
     alike = [not ttest_rel(own, scores["BP"]).pvalue < 0.05 for own in scores.values()]
     assert ["**" in line for line in paper()[2:6]] == alike == [True, True, True, False]
-    assert (
-        "Bold marks the best mean, and each next one for as long as a two-sided t-test at the 5% "
-        "level, paired by seed, cannot tell it from the best."
-    ) in paper()[7]
+    assert "within its deviation and that a paired t-test (two-sided, 5%)" in paper()[7]
     assert re.search(r"\\label\{tab:[\w-]+\}", (tmp_path / "paper.tex").read_text(encoding="utf-8"))
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.index("<b>94.67 ± 4.51</b>") < page.index("vs BP")
@@ -247,7 +240,7 @@ def test_a_caption_does_not_list_all_the_rules_that_share_an_option(add, paper):
     add("BP")
     for mode in ("FA", "DFA", "DRTP", "F3", "noisyDFA"):
         add(mode, config={"mode": {"name": mode, "noise_std": 0.5 if "noisy" in mode else 0.0}})
-    assert "noise_std: 0.5 for Noisy DFA; 0 for the others that have it." in paper()[9]
+    assert "deviation: 0.5 for Noisy DFA; 0 for the other rows that it applies to." in paper()[9]
 
 
 def test_several_values_stand_side_by_side(add, paper, capsys):
@@ -257,11 +250,110 @@ def test_several_values_stand_side_by_side(add, paper, capsys):
     lines = paper("--value", "test_accuracy,flops")
     assert re.search(r"test accuracy \(%\) \|.*arithmetic \(MFLOP per sample\) \|$", lines[0])
     assert lines[2:4] == ["| Backprop | **98.00** | 3 |", "| DFA | 97.00 | **2** |"]
-    assert lines[2] in capsys.readouterr().out
+    assert re.search(r"Backprop +98.00\* +3\n", capsys.readouterr().out)
 
 
 def test_the_caption_calls_out_a_winner_at_the_end_of_its_grid(add, paper):
     for lr, (first, second) in zip((1, 2, 3), ((80, 80), (90, 85), (85, 90)), strict=True):
         add("BP", lr=lr, val=first)
         add("DFA", lr=lr, val=second)
-    assert paper()[5].endswith("The best rate was the highest tried for DFA.")
+    assert "The best rate was the highest tried for DFA." in paper()[5]
+
+
+def test_a_far_worse_row_is_not_bold_though_three_seeds_cannot_tell_it_apart(add, paper):
+    from scipy.stats import ttest_rel
+
+    scores = {"BP": (40, 43, 46), "DFA": (35, 25, 15)}
+    assert ttest_rel(*scores.values()).pvalue > 0.05
+    for mode, seed in itertools.product(scores, range(3)):
+        add(mode, seed, scores[mode][seed])
+    assert paper()[2:4] == ["| Backprop | **43.00 ± 3.00** |", "| DFA | 25.00 ± 10.00 |"]
+
+
+def test_a_swept_setting_goes_across_and_each_column_has_its_best(add, paper):
+    for mode, epochs, score in (("BP", 1, 60), ("BP", 9, 95), ("DFA", 1, 70), ("DFA", 9, 90)):
+        add(mode, test=score, config={"epochs": epochs})
+    assert paper()[:4] == [
+        "| Rule | 1 epoch | 9 epochs |",
+        "|:--|--:|--:|",
+        "| Backprop | 60.00 | **95.00** |",
+        "| DFA | **70.00** | 90.00 |",
+    ]
+    bold = [line.count("**") > 0 for line in paper("--rows", "mode,epochs")[2:6]]
+    assert bold == [False, True, True, False]
+
+
+def test_a_rule_without_the_swept_option_stands_in_every_column(add, paper):
+    add("BP", test=85)
+    for bits, score in ((1, 70), (None, 90)):
+        add("DFA", test=score, config={"mode": {"name": "DFA", "feedback_bits": bits}})
+    assert paper()[:4] == [
+        "| Rule | Feedback bits 1 | Feedback bits unlimited |",
+        "|:--|--:|--:|",
+        "| Backprop | **85.00** | 85.00 |",
+        "| DFA | 70.00 | **90.00** |",
+    ]
+    assert "the same runs are repeated" in paper()[5]
+
+
+def test_variants_of_one_rule_among_many_go_down(add, paper):
+    for mode, gain in (("FA", 1), ("DFA", 1), ("DFA", 2), ("DRTP", 1)):
+        add(mode, test=80 + gain, config={"mode": {"name": mode, "gain": gain}})
+    assert paper()[0] == "| Rule | Feedback gain | d, m |"
+    assert paper()[3:5] == ["| DFA | 1 | 81.00 |", "| DFA | 2 | **82.00** |"]
+
+
+@pytest.mark.parametrize("other", [{"epochs": 100}, {"model": {"name": "m", "width": 999}}])
+def test_a_rule_that_had_more_is_not_bold_beside_the_others(add, paper, other):
+    shared = {"epochs": 3, "model": {"name": "m", "width": 8}}
+    add("BP", test=99, config=shared | other)
+    add("FA", test=80, config=shared)
+    add("DFA", test=70, config=shared)
+    assert ["**" in line for line in paper()[2:5]] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "header"),
+    [
+        ({"path": "/a/red.csv"}, {"path": "/a/white.csv"}, "red, m | white, m"),
+        ({"path": "/a/t.csv"}, {"path": "/b/t.csv"}, "t (a/t.csv), m | t (b/t.csv), m"),
+        ({"path": "/a/t.csv"}, {"path": "/a/t.csv"}, "t (111111), m | t (222222), m"),
+        (
+            {"path": "/t.csv", "target": "x"},
+            {"path": "/t.csv", "target": "y"},
+            "t (target column x), m | t (target column y), m",
+        ),
+    ],
+)
+def test_different_data_never_share_a_column(add, paper, first, second, header):
+    for mode, options, digest in (("BP", first, "1" * 9), ("DFA", second, "2" * 9)):
+        add(mode, config={"dataset": {"name": "csv", **options}}, data={"fingerprint": digest})
+    assert paper()[:4] == [
+        f"| Rule | {header} |",
+        "|:--|--:|--:|",
+        "| Backprop | 90.00 | – |",
+        "| DFA | – | 90.00 |",
+    ]
+
+
+def test_nor_do_a_subset_and_the_whole(add, paper, report):
+    add("BP", config={"subset": 100})
+    add("DFA", config={"subset": None})
+    assert paper()[0] == "| Rule | d, subset 100, m | d, subset all, m |"
+    assert [row["vs_bp"] for row in report()] == ["", ""]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+@pytest.mark.parametrize(("depths", "environment"), [(1, "table"), (2, "table*"), (8, "table*")])
+def test_the_table_fits_a_page_of_two_columns(add, paper, tmp_path, depths, environment):
+    for mode, depth, seed in itertools.product(("BP", "DTP", "PC"), range(depths), (0, 1)):
+        add(mode, seed, 70 + 20 * seed, config={"model": {"name": "m", "depth": depth}})
+    paper()
+    assert rf"\begin{{{environment}}}" in (tmp_path / "paper.tex").read_text(encoding="utf-8")
+    (tmp_path / "main.tex").write_text(
+        r"\documentclass[twocolumn]{article}\usepackage{booktabs}\sloppy"
+        r"\begin{document}Text.\input{paper}\end{document}"
+    )
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "main.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "Overfull" in done.stdout) == (0, False), done.stdout

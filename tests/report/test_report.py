@@ -235,7 +235,9 @@ def test_the_feedbacks_seed_is_averaged_and_shares_its_baseline(add, report):
 
 
 @pytest.mark.parametrize("options", [1, 6])
-def test_the_table_fits_80_columns_and_loses_no_cell(add, report, capsys, monkeypatch, options):
+def test_the_terminal_has_one_table_that_fits_and_the_report_has_the_rest(
+    add, report, capsys, monkeypatch, tmp_path, options
+):
     monkeypatch.setenv("COLUMNS", "80")
     for mode, seed, value in itertools.product(("BP", "noisyDFA"), (0, 1), (0, 1)):
         config = {f"a_rather_long_option_{index}": value for index in range(options)}
@@ -249,10 +251,12 @@ def test_the_table_fits_80_columns_and_loses_no_cell(add, report, capsys, monkey
         }
         add(mode, seed, 90 + seed, config=config, **figures)
     report()
-    table = capsys.readouterr().out.partition("d, m")[0]
+    table, _, below = capsys.readouterr().out.partition("d, m")
     assert max(map(len, table.splitlines())) <= 80
-    assert [table.count(cell) for cell in ("90.50 ± 0.71", "1.25", "700", "…")] == [4, 4, 4, 0]
-    assert "waits for" in table and "999" not in table
+    assert [table.count(cell) for cell in ("90.50 ± 0.71", "─\n", "…")] == [4, 1, 0]
+    assert "waits for" in below.partition("report.html also has the columns")[2]
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert [page.count(f">{cell}<") for cell in ("1.25", "700", "999")] == [4, 4, 0]
 
 
 def test_a_rule_that_took_a_built_in_ones_place_goes_by_its_own_name(add, report):
