@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fa_runner.report import captions
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.layout import Layout, axes, columns_of, swept_keys, task_keys
+from fa_runner.report.layout import Layout, axes, columns_of, swept_keys, task_keys, varied
 from fa_runner.report.names import DATA, MODEL, RULE, place_of
 from fa_runner.report.protocol import protocol
 from fa_runner.report.rows import Group, Row, Spread, grouped
@@ -34,6 +34,10 @@ class Cell:
         return f"†{self.marks}" if self.incomplete else self.marks
 
 
+Place = tuple[int, int]  # the numbers of a line and a column
+Entry = tuple[Spread, Metric, Cell]
+
+
 @dataclass
 class PaperTable:
     stubs: list[str]  # the headings of the keys that go down
@@ -56,21 +60,17 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     lines, columns = (_arranged(comparison, keys) for keys in (down, across))
     most = max(map(_seeds, comparison.groups))
 
-    # By the numbers of the line and the column. A row may stand in several columns.
-    placed: dict[tuple[int, int], Row] = {}
+    placed: dict[Place, Row] = {}  # a row may stand in several columns
     for (y, line), (x, column) in itertools.product(enumerate(lines), enumerate(columns)):
         for group in set(line) & set(column):
             placed[y, x] = row_of[group]
     cells = {v: {place: _cell(row, v, most) for place, row in placed.items()} for v in values}
-    fixed = [*task_keys(comparison), *swept_keys(comparison)]
     for name, value in by_name.items():
         # The baseline has no difference, so the best of the other rules would pass for the best.
-        if name in (comparison.difference_name, "lr"):
-            continue
-        for places in grouped(placed, lambda place: place[0 if RULE in across else 1]):
-            elsewhere = [key for key in fixed if key in (across if RULE in across else down)]
-            entries = [(placed[place], cells[value][place]) for place in places]
-            _mark_best(entries, value, elsewhere, comparison.tuned)
+        if name not in (comparison.difference_name, "lr"):
+            for places in _rivals(comparison, placed, down, across):
+                entries = [(placed[place], cells[value][place]) for place in places]
+                _mark_best(entries, value, comparison.tuned)
 
     labels = [_labels(comparison.rows, value) for value in values]
     headings, short_headings = [], []
@@ -131,18 +131,24 @@ def _seeds(group: Group) -> int:
     return len({run.seed for run in group.finished})
 
 
-Entry = tuple[Spread, Metric, Cell]
+def _rivals(
+    comparison: Comparison, placed: dict[Place, Row], down: list[str], across: list[str]
+) -> list[list[Place]]:
+    """The places that share a task and the swept settings. Of one rule, the settings compete."""
+    task = task_keys(comparison)
+    if not varied([RULE], comparison.groups):
+        return grouped(placed, lambda place: place_of(placed[place].group, task))
+    side, beside_rule = (0, across) if RULE in across else (1, down)
+    keys = [key for key in (*task, *swept_keys(comparison)) if key in beside_rule]
+    return grouped(placed, lambda place: (place[side], place_of(placed[place].group, keys)))
 
 
-def _mark_best(
-    entries: list[tuple[Row, Cell]], value: Value, keys: list[str], tuned: list[str]
-) -> None:
-    """Among the cells of one column. Only those that agree in `keys` compete."""
+def _mark_best(entries: list[tuple[Row, Cell]], value: Value, tuned: list[str]) -> None:
     contests: dict[Hashable, list[Entry]] = {}
     for row, cell in entries:
         spread, metric = value(row)
         if spread and row.competes:
-            contest = _contest(row.group, metric, tuned), place_of(row.group, keys)
+            contest = _contest(row.group, metric, tuned)
             contests.setdefault(contest, []).append((spread, metric, cell))
     for rivals in contests.values():
         if len(rivals) > 1:

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 
 import pytest
 
@@ -29,7 +30,7 @@ def paper(outcome):
 def test_each_row_gets_the_budget_and_a_stopped_search_ends_the_same(fa_run, monkeypatch):
     command = (*TINY, "mode=BP,DFA", RATES, "search.trials=10", "seed=3,4")
     whole = fa_run(*command)
-    assert "10 trials on the first seed over lr" in paper(whole)
+    assert "from 10 trials on the first seed (" in paper(whole)
     for row in table(whole):
         own = [result for result in whole.results if result["mode"] == row["mode"]]
         trials = [result for result in own if result["seed"] == 3]
@@ -111,7 +112,7 @@ def test_any_keys_are_searched_where_they_have_an_effect(fa_run, tmp_path):
         "mode.gain": float(fa["mode.gain"]),
         "mode.feedback_bits": int(fa["mode.feedback_bits"]),
     }
-    assert "unequal budgets: 1 setting for BP; 2 trials" in outcome.out
+    assert re.search(r"For FA, .* from 2 trials .* unequal budgets", outcome.out)
 
 
 def test_the_winner_stands_beside_other_runs_and_when_a_seed_of_it_fails(fa_run, monkeypatch):
