@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fa_runner.data.holdout import FEW_NUMBERS, row_digests
+from fa_runner.data.outlines import outlines_of
 from fa_runner.errors import SetupError, first_line
 
 Pair = tuple[Tensor, Tensor]
@@ -32,6 +33,7 @@ class InMemory:
     inputs: Tensor
     targets: Tensor
     sent_to: torch.device | None = None  # where batches go, if the whole stays on the host
+    originals: Tensor | None = None  # a digest of each sample as its file has it
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -40,6 +42,14 @@ class InMemory:
     def digests(self) -> Tensor:
         """One for each sample's inputs."""
         return row_digests(self.inputs)
+
+    @cached_property
+    def outlines(self) -> Tensor:
+        return outlines_of(self.inputs)
+
+    @property
+    def form(self) -> str:
+        return form_of(self.inputs[0])
 
     @property
     def small_inputs(self) -> Tensor | None:
@@ -54,6 +64,10 @@ class InMemory:
             if self.sent_to:
                 inputs, targets = inputs.to(self.sent_to), targets.to(self.sent_to)
             yield inputs, targets
+
+    def only(self, rows: Tensor) -> "InMemory":
+        originals = None if self.originals is None else self.originals[rows]
+        return InMemory(self.inputs[rows], self.targets[rows], originals=originals)
 
     def to(self, device: torch.device) -> "InMemory":
         return InMemory(self.inputs.to(device), self.targets.to(device))
@@ -77,7 +91,10 @@ class Streamed:
     workers: int
     targets: Tensor
     digests: Tensor
+    outlines: Tensor
+    form: str
     small_inputs: Tensor | None = None
+    originals: Tensor | None = None
     device: torch.device | None = None
 
     def __len__(self) -> int:
@@ -113,6 +130,18 @@ class Streamed:
 
 
 Samples = InMemory | Streamed
+
+
+def form_of(sample: Tensor) -> str:
+    """Where it is the same, the copies of a sample have its digest."""
+    return f"{tuple(sample.shape)} {sample.dtype}"
+
+
+def inputs_of(parts: Mapping[str, Samples]) -> tuple[Tensor, Tensor | None]:
+    """Of all the samples together: their digests, and their inputs if those are small."""
+    small = [inputs for part in parts.values() if (inputs := part.small_inputs) is not None]
+    inputs = torch.cat([part.double() for part in small]) if len(small) == len(parts) else None
+    return torch.cat([part.digests for part in parts.values()]), inputs
 
 
 class _Batches(Dataset[Any]):
@@ -153,6 +182,10 @@ class Source:
     # From a loader that splits by itself: the digests of the raw data, and of the split.
     digest: bytes | None = None
     split: str | None = None
+
+    @property
+    def is_running_text(self) -> bool:
+        return self.per_position and bool(self.split)
 
     def content(self) -> bytes:
         """What the fingerprint is taken from."""

@@ -12,10 +12,21 @@ import torch
 from torch import Tensor
 
 from fa_runner.data import holdout as holdouts
-from fa_runner.data import transforms
+from fa_runner.data import traces, transforms
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
 from fa_runner.data.images.processor import Processor, white_level
-from fa_runner.data.source import InMemory, Pair, Samples, Source, Streamed, held_bytes, placed
+from fa_runner.data.passages import PASSAGE, Passages
+from fa_runner.data.source import (
+    IGNORED,
+    InMemory,
+    Pair,
+    Samples,
+    Source,
+    Streamed,
+    held_bytes,
+    inputs_of,
+    placed,
+)
 from fa_runner.errors import SetupError, listing
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 
@@ -114,6 +125,13 @@ class Data:
         self.title, self.classes, self.holdout = source.title, source.classes, holdout
         self._notes, self.fingerprint = list(source.notes), _fingerprint(source)
         self._rows, self.split_digest = self._chosen_rows()
+        self._whole = source  # with the targets that do not count
+        self._seen: dict[str, Tensor] = {}  # by part of the source, what may not be held out
+        self.lineage: Sequence[traces.Trace] = ()  # what a run's first weights were trained on
+        if source.is_running_text and holdout.group != INDEPENDENT:
+            parts = {s: part.targets for s, part in self._parts().items() if s in self._rows}
+            repeated = Passages(source.classes or ()).repeated(parts)
+            self._ignore(repeated, "passages that stand earlier in the text")
         if not (source.is_built_in or source.split):
             sizes = (f"{s} {len(self._rows[s]):,}" for s in WORDS if s in self._rows)
             self._notes.append(f"Samples: {', '.join(sizes)}")
@@ -138,8 +156,9 @@ class Data:
         self.input_shape = tuple(self.scaling(inputs[:1]).shape[1:])
         self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
         self.target_shape = source.target_shape or tuple(targets.shape[1:])
+        self.has_groups = bool(source.groups)
         self.per_position, self.padded = source.per_position, source.padded
-        self.is_running_text = self.per_position and bool(source.split)
+        self.is_running_text = source.is_running_text
         amounts = self.target_shape[-1:] if self.per_position else targets.shape[1:]
         self.outputs = len(self.classes) if self.classes else amounts[0]
         self.task = _task(targets, self.classes)
@@ -154,6 +173,10 @@ class Data:
     def predicts_tokens(self) -> bool:
         """As a language model does."""
         return self.per_position and self.outputs == self.vocabulary
+
+    @property
+    def kind(self) -> str:
+        return traces.kind_of(self._source)
 
     @property
     def notes(self) -> list[str]:
@@ -188,28 +211,22 @@ class Data:
         parts = {s: Split(samples[self._holder(s)], rows[s], *scalings) for s in rows}
         return Splits(parts["train"], parts.get("val"), parts["test"])
 
-    def training_digests(self, seed: int) -> Tensor | None:
-        """A digest of each training sample. None for a text, whose windows cannot be compared."""
-        if self.is_running_text:
-            return None
-        return self._source.train.digests[self._rows_for(seed)["train"]]
+    def trace(self, seed: int) -> traces.Trace:
+        """Of the training samples."""
+        return traces.trace_of(self._whole, self._rows_for(seed)["train"])
 
-    def held_out_among(self, digests: Tensor, seed: int) -> dict[str, Tensor]:
-        """For each held-out split, which of its samples are copies of these."""
-        parts, found = self._parts(), dict[str, Tensor]()
-        known = holdouts.identifying(*_inputs_of(parts)).split(
-            [len(part) for part in parts.values()]
-        )
-        for split, rows in self._rows_for(seed).items():
-            holder = split if split in parts else "train"
-            copies = torch.isin(parts[holder].digests, digests) & known[list(parts).index(holder)]
-            found |= {split: copies[rows]} if split != "train" else {}
-        return found
-
-    def without(self, held_out: Mapping[str, Tensor], seed: int) -> "Data":
-        """`held_out` is true at the samples to leave out of each split."""
-        other, rows = copy.copy(self), self._rows_for(seed)
-        other._rows = rows | {split: rows[split][~marked] for split, marked in held_out.items()}
+    def after(
+        self, lineage: Sequence[traces.Trace], to_avoid: Sequence[traces.Trace], seed: int
+    ) -> "Data":
+        """For weights that were trained on the `lineage`. Nothing `to_avoid` is held out."""
+        other = copy.copy(self)
+        other.lineage, other._notes = lineage, list(self._notes)
+        if to_avoid:
+            seen = traces.seen_in(self._whole, list(self._parts()), to_avoid)
+            if self.is_running_text:
+                other._ignore(seen, "passages on which init_from was trained")
+            else:
+                other._leave_out(seen, seed)
         return other
 
     def scaled_by(
@@ -220,6 +237,62 @@ class Data:
         other.input_shape = other.scaling.shape_from(self.input_shape)
         other.encoding = self.encoding | ({"targets": targets} if targets else {})
         return other
+
+    def _leave_out(self, seen: dict[str, Tensor], seed: int) -> None:
+        before = self._rows_for(seed)
+        self._seen = seen
+        groups = ", or on their groups" if self.has_groups else ""
+        for split, rows in self._rows_for(seed).items():
+            if not len(rows):
+                raise SetupError(
+                    f"init_from was trained on the whole {WORDS[split]} set of this data, or on "
+                    "its groups. Use samples that are new to it or, if that is meant, set "
+                    "dataset.group=none."
+                )
+            if count := len(before[split]) - len(rows):
+                self._notes.append(
+                    f"Left out: {count:,} of {len(before[split]):,} {WORDS[split]} samples, on "
+                    f"which init_from was trained{groups}"
+                )
+        # A built-in set's validation part differs by seed, and seeds share the digest.
+        fixed = before.keys() & ({"test"} if self._source.is_built_in else {"val", "test"})
+        self._add_to_digest({split: seen[self._part_of(split)][before[split]] for split in fixed})
+
+    def _ignore(self, marked: Mapping[str, Tensor], what: str) -> None:
+        """Takes targets out of a running text's held-out parts, and leaves them as context."""
+        passages = Passages(self.classes or ())
+        unit = "tokens" if "tokenizer" in (self._source.encoding or {}) else "characters"
+        changed = {}
+        for split in ("test", "val"):
+            part = getattr(self._source, split)
+            if split not in self._rows:
+                continue
+            counted = part.targets != IGNORED
+            if not (lost := marked[split] & counted).any():
+                continue
+            targets = part.targets.masked_fill(lost, IGNORED)
+            if passages.characters(targets) < PASSAGE:
+                raise SetupError(
+                    f"The {WORDS[split]} part of {self.title} is a copy of {what}, so its score "
+                    "would say nothing about new text. Use a text without such repeats or, if "
+                    "that is meant, set dataset.group=none."
+                )
+            changed[split] = lost
+            self._source = replace(self._source, **{split: replace(part, targets=targets)})
+            self._rows = self._rows | {split: (targets != IGNORED).any(1).nonzero()[:, 0]}
+            self._notes.append(
+                f"Left out: {int(lost.sum()):,} of {int(counted.sum()):,} {WORDS[split]} {unit}, "
+                f"in {what}"
+            )
+        self._add_to_digest(changed)
+
+    def _add_to_digest(self, left_out: Mapping[str, Tensor]) -> None:
+        """Scores on fewer samples are those of another split."""
+        if any(marks.any() for marks in left_out.values()):
+            digest = hashlib.sha256(self.split_digest.encode())
+            for split, marks in sorted(left_out.items()):
+                digest.update(split.encode() + marks.numpy().tobytes())
+            self.split_digest = digest.hexdigest()[:16]
 
     def _fit_to_model(
         self, images: Tensor, processor: Processor | None, size: Sequence[int]
@@ -242,10 +315,16 @@ class Data:
             return split
         return "steady" if self._source.steady else "train"
 
+    def _part_of(self, split: str) -> str:
+        return split if getattr(self._source, split) else "train"
+
     def _rows_for(self, seed: int) -> dict[str, Tensor]:
-        if self.holdout.val and "val" not in self._rows:
-            return self._with_held_out(self._rows, "val", self.split_seed(seed))
-        return dict(self._rows)
+        rows = dict(self._rows)
+        if self.holdout.val and "val" not in rows:
+            rows = self._with_held_out(rows, "val", self.split_seed(seed))
+        for split in rows.keys() - {"train"} if self._seen else ():
+            rows[split] = rows[split][~self._seen[self._part_of(split)][rows[split]]]
+        return rows
 
     def _chosen_rows(self) -> tuple[dict[str, Tensor], str]:
         source = self._source
@@ -270,7 +349,7 @@ class Data:
             return None
         given = self._source.groups
         names = np.concatenate([given[split] for split in parts]) if given else None
-        linked, notes = holdouts.linked_samples(*_inputs_of(parts), names)
+        linked, notes = holdouts.linked_samples(*inputs_of(parts), names)
         self._notes += notes
         sizes = [len(part) for part in parts.values()]
         return None if linked is None else dict(zip(parts, linked.split(sizes), strict=True))
@@ -336,18 +415,9 @@ def _subset(source: Source, holdout: Holdout) -> Source:
     if not (holdout.subset and parts) or source.split:
         return source
     rows = holdout.kept_rows({s: len(part) for s, part in parts.items()}, source.training_labels())
-    cut: dict[str, Any] = {
-        s: InMemory(part.inputs[rows[s]], part.targets[rows[s]]) for s, part in parts.items()
-    }
+    cut: dict[str, Any] = {s: part.only(rows[s]) for s, part in parts.items()}
     groups = source.groups and {s: source.groups[s][rows[s].numpy()] for s in parts}
     return replace(source, groups=groups, **cut)
-
-
-def _inputs_of(parts: Mapping[str, Samples]) -> tuple[Tensor, Tensor | None]:
-    """Of all the samples together: their digests, and their inputs if those are small."""
-    small = [inputs for part in parts.values() if (inputs := part.small_inputs) is not None]
-    inputs = torch.cat([part.double() for part in small]) if len(small) == len(parts) else None
-    return torch.cat([part.digests for part in parts.values()]), inputs
 
 
 def _fingerprint(source: Source) -> str:

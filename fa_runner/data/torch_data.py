@@ -7,7 +7,7 @@ so a random transform stays random. Held-out samples must meet none.
 import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,8 @@ from torch.utils.data import Subset
 
 from fa_runner.data.holdout import AUTOMATIC, FEW_NUMBERS, INDEPENDENT, Holdout
 from fa_runner.data.images.decode import is_deep, normalised_pixels
-from fa_runner.data.source import Source, Streamed, gather
+from fa_runner.data.outlines import outlines_of
+from fa_runner.data.source import Source, Streamed, form_of, gather
 from fa_runner.data.targets import InputForm, encode_targets, vocabulary_size, with_ignored
 from fa_runner.data.tokens import under_mask
 from fa_runner.data.transforms import has_channels_first
@@ -75,7 +76,8 @@ def from_torch(
             dataset, scan.rows.tolist(), fixed, convert, f"the {split} set of {title}"
         )
         identity = hashlib.sha256(values.numpy().tobytes() + scan.digests.numpy().tobytes())
-        return Streamed(adapted, identity.digest(), workers, values, scan.digests, scan.inputs)
+        known = scan.digests, scan.outlines, form_of(first), scan.inputs
+        return Streamed(adapted, identity.digest(), workers, values, *known)
 
     padded = tokens and "attention_mask" in _named_parts(given["train"][0])
     bounds = (s.bounds.clip(0) if padded else s.bounds for s in scans.values())
@@ -191,14 +193,15 @@ class _Scan:
     rows: Tensor
     targets: np.ndarray
     digests: Tensor
+    outlines: Tensor
     inputs: Tensor | None  # if they are small
     bounds: np.ndarray  # the least and the largest input
 
     def only(self, places: np.ndarray) -> "_Scan":
         inputs = None if self.inputs is None else self.inputs[places]
-        rows, digests = self.rows[places], self.digests[places]
-        return replace(
-            self, rows=rows, targets=self.targets[places], digests=digests, inputs=inputs
+        digests, outlines = self.digests[places], self.outlines[places]
+        return _Scan(
+            self.rows[places], self.targets[places], digests, outlines, inputs, self.bounds
         )
 
     def with_targets_of(self, other: "_Scan") -> "_Scan":
@@ -209,20 +212,21 @@ class _Scan:
 
 def _scan(dataset: Any, rows: Tensor, name: str) -> _Scan:
     seed_global_streams(0, "reading")
-    targets, digests, small, bounds, shape = [], [], [], [], None
+    targets, digests, small, outlines, bounds, shape = [], [], [], [], [], None
     for row in rows.tolist():
         item = _pair(dataset[row])
         inputs = _checked(_as_tensor(item[0]), shape, row, name)
         shape = inputs.shape
         targets.append(np.asarray(item[1]))
         digests.append(_digest(inputs))
+        outlines.append(outlines_of(inputs.detach()[None]))
         small += [inputs.flatten().tolist()] if inputs.numel() <= FEW_NUMBERS else []
         bounds += [] if inputs.is_floating_point() else [int(inputs.min()), int(inputs.max())]
     if len({target.shape for target in targets}) > 1:
         raise SetupError(f"The targets of {name} differ in shape. {_PAD}")
     hashed = torch.from_numpy(np.frombuffer(b"".join(digests), np.int64).copy())
     kept = torch.tensor(small, dtype=torch.float64) if small else None
-    return _Scan(rows, np.stack(targets), hashed, kept, np.array(bounds))
+    return _Scan(rows, np.stack(targets), hashed, torch.cat(outlines), kept, np.array(bounds))
 
 
 def _digest(inputs: Tensor) -> bytes:

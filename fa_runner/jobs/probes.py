@@ -30,7 +30,7 @@ from fa_runner.rules.tap_rule import Pooled, Site, TapRule
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.store.runs import Run
 from fa_runner.streams import seed_global_streams, stream
-from fa_runner.training.setup.data import load_data
+from fa_runner.training.setup.data import data_of_run
 from fa_runner.training.setup.memory import measure_activations
 from fa_runner.training.setup.model import give_logits
 from fa_runner.training.tasks import LARGE_VOCABULARY
@@ -56,6 +56,8 @@ def backprop_for(run: Run, runs: Sequence[Run]) -> Run | None:
 def probe(run: Run, backprop: Run | None, data_dir: str | None) -> dict[str, Any]:
     own = _Network(run, data_dir)
     other = own if backprop is run else backprop and _Network(backprop, data_dir, run)
+    if other and other.test_share != own.test_share:  # one has the split of its init_from
+        other = None
     found = {}
     for start in range(0, len(own.taps), _TAPS_AT_ONCE):
         names = list(own.taps)[start : start + _TAPS_AT_ONCE]
@@ -67,6 +69,7 @@ def probe(run: Run, backprop: Run | None, data_dir: str | None) -> dict[str, Any
                 "rank": effective_rank(test[name].rows),
                 "dead": test[name].dead_share,
                 "cka": linear_cka(test[name].rows, theirs[name].rows) if theirs else None,
+                "rows": len(test[name].rows),
             }
     return found
 
@@ -116,9 +119,22 @@ def effective_rank(rows: Tensor) -> float:
 
 
 def linear_cka(first: Tensor, second: Tensor) -> float:
-    """Kornblith et al. 2019. It is NaN if either never varies."""
+    """From the unbiased HSIC, so it is about 0 for unrelated rows, however few.
+
+    It is NaN for fewer than four rows, and if either never varies.
+    """
+    if len(first) < 4:
+        return math.nan
     a, b = _centred(first), _centred(second)
-    return float((a.T @ b).square().sum() / ((a.T @ a).norm() * (b.T @ b).norm()))
+    return float(_hsic(a, b) / (_hsic(a, a) * _hsic(b, b)).sqrt())
+
+
+def _hsic(a: Tensor, b: Tensor) -> Tensor:
+    """Song et al.'s estimator for centred rows and linear kernels, times n(n − 3)."""
+    n = len(a)
+    own_a, own_b = a.square().sum(1), b.square().sum(1)  # the kernels' diagonals
+    products = (a.T @ b).square().sum() - n / (n - 2) * (own_a @ own_b)
+    return products + own_a.sum() * own_b.sum() / ((n - 1) * (n - 2))
 
 
 def _centred(rows: Tensor) -> Tensor:
@@ -143,9 +159,7 @@ class _Network:
             raise SetupError(
                 f"A probe has too few rows to learn {checkpoint['outputs']:,} classes."
             )
-        data = load_data(settings, checkpoint)
-        if data.fingerprint != checkpoint["fingerprint"]:
-            raise SetupError("The data has changed since the run.")
+        data = data_of_run(settings, checkpoint)
         data = data.scaled_by(
             Scaling.from_checkpoint(checkpoint), checkpoint["encoding"].get("targets")
         )
@@ -159,6 +173,7 @@ class _Network:
         )
         give_logits(self._model, settings, data.outputs)
         self._padded = data.padded
+        self.test_share = data.holdout.test
         mode = (tapped_as or run).result["config"]["mode"]
         placing = {key: mode[key] for key in ("taps", "tap_position", "output", "backprop")}
         self._rule = attach(self._model, _OnlyTaps, example=example, inner="BP", **placing)

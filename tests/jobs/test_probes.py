@@ -1,6 +1,7 @@
 """`fa-probe`, against NumPy and scikit-learn on activities that are taken by hand."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import fa_runner
 from fa_runner.cli.probe import main
+from fa_runner.jobs.probes import linear_cka
 from fa_runner.training.setup.data import load_data
 
 
@@ -19,6 +21,56 @@ def probed(outcome):
     return {
         r["mode"]: json.loads((r["folder"] / "probes.json").read_text()) for r in outcome.results
     }
+
+
+def unbiased_cka(first, second):
+    """From the kernels without their diagonals, as Song et al. (2012) write it."""
+
+    def hsic(a, b):
+        k, m = (rows @ rows.T * (1 - np.eye(len(rows))) for rows in (a, b))
+        n = len(k)
+        return np.trace(k @ m) + k.sum() * m.sum() / (n - 1) / (n - 2) - 2 * (k @ m).sum() / (n - 2)
+
+    return hsic(first, second) / np.sqrt(hsic(first, first) * hsic(second, second))
+
+
+def test_the_cka_of_a_few_unrelated_rows_is_zero_on_average():
+    rows = torch.randn(20, 100).double() + 3
+    shuffled = [rows[torch.randperm(20)] for _ in range(50)]
+    found = [linear_cka(rows, other) for other in shuffled]
+    assert found == pytest.approx([unbiased_cka(rows.numpy(), it.numpy()) for it in shuffled])
+    assert abs(np.mean(found)) < 0.03
+    assert np.isnan(linear_cka(rows[:3], rows[:3]))
+
+
+def archive(name, train, test):
+    x, y = np.random.default_rng(0).random((100, 3)), np.arange(100) % 2
+    np.savez(name, x_train=x[train], y_train=y[train], x_test=x[test], y_test=y[test])
+    return "dataset=npz", f"dataset.path={name}", "model.hidden=[4]", "val_fraction=0"
+
+
+def test_a_probe_is_scored_on_the_runs_own_test_samples(fa_run, monkeypatch):
+    monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
+    first = fa_run(*archive("a.npz", slice(0, 30), slice(90, 100)))
+    words = archive("b.npz", slice(50, 100), slice(20, 50))
+    second = fa_run(*words, f"init_from={first.folder}")
+    assert "Left out: 10 of 30 test samples" in second.out
+    shutil.rmtree(first.folder)
+    assert probed(second)["DFA"]["act1"]["rows"] == 20
+
+    part = fa_run("model.hidden=[4]", "subset=100")
+    whole = fa_run("model.hidden=[4]", "seed=1", f"init_from={part.folder}")
+    for outcome in (part, whole):
+        rows = probed(outcome)["DFA"]["act1"]["rows"]
+        assert rows == outcome.result["data"]["sizes"]["test"]
+
+
+def test_a_probe_does_not_learn_from_copies_of_the_test_samples(fa_run, capsys):
+    first = fa_run(*archive("a.npz", slice(0, 30), slice(90, 100)))
+    words = archive("b.npz", slice(40, 80), slice(60, 90))
+    evaluated = fa_run(*words, f"init_from={first.folder}", "epochs=0")
+    assert main([str(evaluated.folder)]) == 1
+    assert "copies or groups of its held-out samples" in capsys.readouterr().err
 
 
 def test_each_figure_equals_its_formula(fa_run):
@@ -36,13 +88,12 @@ def test_each_figure_equals_its_formula(fa_run):
     ridge = RidgeClassifierCV(np.logspace(-1, 5, 7)).fit(scaler.transform(h), y)
     values = np.linalg.svd(held_out - held_out.mean(0), compute_uv=False)
     shares = (values / values.sum())[values > 0]
-    centring = np.eye(len(test_y)) - 1 / len(test_y)
-    k, m = (centring @ rows @ rows.T @ centring for rows in (held_out, other))
     expected = {
         "score": 100 * ridge.score(scaler.transform(held_out), test_y),
         "rank": np.exp(-(shares * np.log(shares)).sum()),
         "dead": (held_out.max(0) == 0).mean(),
-        "cka": (k * m).sum() / np.linalg.norm(k) / np.linalg.norm(m),
+        "cka": unbiased_cka(held_out, other),
+        "rows": len(test_y),
     }
     assert expected["dead"] > 0
     assert found["DFA"]["act2"] == pytest.approx(expected, rel=1e-4)
@@ -63,7 +114,7 @@ def test_other_models_and_tasks_are_probed_without_a_backprop_run(
     fa_run, tmp_path, monkeypatch, overrides, taps
 ):
     monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
-    (tmp_path / "t.txt").write_text("the quick brown fox jumps over the lazy dog. " * 30)
+    (tmp_path / "t.txt").write_text("".join(f"{n} foxes jump. " for n in range(99)))
     (found,) = probed(fa_run(*overrides.split())).values()
     assert len(found) == len(taps) and next(iter(found)) == taps[0]
     assert all(tap["cka"] is None and tap["rank"] > 1 and tap["score"] for tap in found.values())

@@ -301,13 +301,13 @@ def test_another_image_size_keeps_the_crops_share(fa_run):
 
 
 @pytest.mark.zoo
-def test_init_from_cannot_compare_images_that_were_prepared_at_another_size(fa_run):
+def test_init_from_knows_images_that_were_prepared_at_another_size(fa_run):
     save_vit()
     paths = write_photos()
     first = fa_run(*HF, *FOLDER, *UNTRAINED)
     paths[0].unlink()
     again = fa_run(*HF, *FOLDER, *UNTRAINED, f"init_from={first.folder}", "dataset.image_size=32")
-    assert "may have trained on what is held out now" in again.out
+    assert "init_from was trained" in again.out + again.err
 
 
 def test_a_crop_must_fit_the_images_before_they_are_enlarged(fa_run):

@@ -61,6 +61,13 @@ def read_image(path: Path, form: ImageForm, processor: Processor | None = None) 
         return pixels_of(image, form, processor)
 
 
+def read_small(path: Path, form: ImageForm) -> torch.Tensor:
+    """For a thumbnail. A JPEG file is much quicker to decode at a part of its size."""
+    with _opened(path) as image:
+        image.draft(None, form.size[::-1])
+        return pixels_of(image, form, None)
+
+
 def pixels_of(image: Image.Image, form: ImageForm, processor: Processor | None) -> torch.Tensor:
     """With the channels last. A processor gets the whole image, at its own size."""
     if not processor:

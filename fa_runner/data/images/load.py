@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout, row_digests
-from fa_runner.data.images.decode import ImageFiles, survey
+from fa_runner.data.images.decode import ImageFiles, read_small, survey
 from fa_runner.data.images.find import find_classes, omissions, read_tree
 from fa_runner.data.images.processor import Processor
+from fa_runner.data.outlines import outlines_of
 from fa_runner.data.source import InMemory, Samples, Source, Streamed, gather, require_room
 from fa_runner.errors import SetupError
 from fa_runner.files import replacing
@@ -65,7 +66,7 @@ def folder(
             require_room(needed, max_bytes, what)
         files = {s: ImageFiles(paths[s], labels[s].tolist(), form, through) for s in labels}
         if fits:
-            return {s: InMemory(decoded(files[s], cache_dir), labels[s]) for s in labels}
+            return {s: _in_memory(files[s], labels[s], cache_dir) for s in labels}
         return {s: _streamed(files[s], labels[s], cache_dir, workers) for s in labels}
 
     depth, *sides = processor.shape if processor else (form.channels, *size)
@@ -88,10 +89,24 @@ def folder(
     )
 
 
+def _in_memory(files: ImageFiles, targets: Tensor, cache_dir: Path) -> InMemory:
+    images = decoded(files, cache_dir)
+    return InMemory(images, targets, originals=row_digests(file_digests(files, cache_dir)))
+
+
 def _streamed(files: ImageFiles, targets: Tensor, cache_dir: Path, workers: int) -> Streamed:
     digests = file_digests(files, cache_dir)
     identity = hashlib.sha256(files.description + digests.numpy().tobytes())
-    return Streamed(files, identity.digest(), workers, targets, row_digests(digests))
+    originals = row_digests(digests)
+    known = originals, _thumbnails(files, cache_dir), "files"
+    return Streamed(files, identity.digest(), workers, targets, *known, originals=originals)
+
+
+def _thumbnails(files: ImageFiles, cache_dir: Path) -> Tensor:
+    def read_all() -> Tensor:
+        return torch.cat([outlines_of(read_small(path, files.form)[None]) for path in files.paths])
+
+    return _cached(cache_dir / f"thumbnails-{_state(files)}.pt", read_all)
 
 
 def _groups(paths: list[Path], root: Path, pattern: str) -> np.ndarray:

@@ -27,6 +27,7 @@ from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.data import build_augmentation, settled
 from fa_runner.training.setup.init_from import StartingPoint, load_scored_state
+from fa_runner.training.setup.lineage import doubts_about
 from fa_runner.training.setup.model import (
     build_model,
     build_optimizer,
@@ -94,8 +95,9 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     splits = data.split(settings.seed, device)
     model = build_model(settings, recipe, published, on_gpu=device.type == "cuda")
     give_logits(model, settings, data.outputs)
-    task.doubts = recipe["leaks"]
-    notes += splits.notes + (start.load_into(model, settings, data) if start else []) + task.doubts
+    notes += splits.notes + (start.load_into(model, settings, data) if start else [])
+    task.doubts = doubts_about(data, settings)
+    notes += task.doubts
     # Batch and time are told apart by their lengths.
     example = splits.train.head(4 if data.per_position and data.input_shape[0] == 3 else 3)[0]
     model.to(device).train()
@@ -203,11 +205,6 @@ def _recipe(
     described = ("input_shape", "outputs", "classes", "vocabulary", "target_shape", "task")
     holdout = dataclasses.asdict(data.holdout) | {"seed": data.split_seed(settings.seed)}
     del holdout["subset"]
-    # A run that only evaluates passes on what the earlier one was trained on.
-    passed_on = (
-        start and not settings.epochs and start.checkpoint["fingerprint"] != data.fingerprint
-    )
-    trained_on = data.training_digests(settings.seed)
     return {
         "config": settings.plain,
         **{key: getattr(data, key) for key in (*described, "encoding", "stored_as", "fingerprint")},
@@ -216,10 +213,9 @@ def _recipe(
         "blueprint": published and published.blueprint,
         "holdout": holdout,
         "split": data.split_digest,
-        "trained_on": trained_on[:0] if passed_on and trained_on is not None else trained_on,
-        "inherited": start.seen_elsewhere(data) if start else None,
+        "trained_on": data.trace(settings.seed) if settings.epochs else None,
+        "lineage": list(data.lineage),
         "origin": start.origin if start else None,
-        "leaks": start.doubts(data, settings) if start else [],
         **data.scaling.for_checkpoint(),
     }
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import weakref
 from typing import Any
 
 from fa_runner.config import instantiate
@@ -18,26 +19,88 @@ from fa_runner.errors import SetupError
 from fa_runner.models.published import Published, look_up
 from fa_runner.models.published.from_transformers import token_needs
 from fa_runner.streams import seed_global_streams
+from fa_runner.training.setup import lineage
 from fa_runner.training.setup.init_from import StartingPoint
 from fa_runner.training.setup.memory import host_limit
 from fa_runner.training.tasks import LARGE_VOCABULARY
 
 _READING = ("task", "workers", "ignore_label")  # a user's own loader need not take these
+# Finding what a starting point was trained on takes a while, and a sweep needs it for each job.
+_unseen: "weakref.WeakKeyDictionary[Data, tuple[object, Data]]" = weakref.WeakKeyDictionary()
 
 
-def load_data(settings: Settings, earlier: dict[str, Any] | None = None) -> Data:
-    """On the data that `init_from` or the checkpoint `earlier` had, it is split as it was then."""
-    options = settings.dataset
-    start = StartingPoint(earlier) if earlier else StartingPoint.of(settings)
-    published = Published.of_checkpoint(earlier) if earlier else look_up(settings.plain["model"])
+def load_data(settings: Settings) -> Data:
+    """No held-out sample is one that the weights of `init_from` were trained on."""
+    options, published = settings.dataset, look_up(settings.plain["model"])
     holdout = {"test": options.test_fraction, "val": settings.val_fraction, "group": options.group}
-    if start:
-        with contextlib.suppress(SetupError):  # its split need not suit other data
-            data = _loaded(settings, start.checkpoint["holdout"], start, published)
-            if data.fingerprint == start.checkpoint["fingerprint"]:
-                return data
-    if not settings.epochs and options.group == AUTOMATIC:  # nothing is learned from any copy
-        holdout["group"] = INDEPENDENT
+    start = StartingPoint.of(settings)
+    if not start:
+        return _loaded(settings, holdout, None, published)
+    data = _loaded_after(start, settings, holdout, published)
+    key = settings.init_digest, options.group, data.split_seed(settings.seed)
+    if data not in _unseen or _unseen[data][0] != key:
+        traces = lineage.learned_by(start.checkpoint, settings, _training_data_of)
+        _unseen[data] = key, lineage.unseen(data, traces, settings)
+    return _unseen[data][1]
+
+
+def data_of_run(settings: Settings, checkpoint: dict[str, Any]) -> Data:
+    """A finished run's own splits, if no copy or group lies on both sides of one."""
+    holdout = checkpoint["holdout"]
+    data = _reloaded(settings, checkpoint, holdout)
+    if data.fingerprint != checkpoint["fingerprint"]:
+        raise SetupError("The data has changed since the run.")
+    if holdout["group"] == INDEPENDENT != settings.dataset.group:  # as when it only evaluated
+        _require_apart(data, settings, checkpoint)
+    traces = lineage.inherited_by(checkpoint, settings, _training_data_of)
+    data = lineage.unseen(data, traces, settings)
+    lineage.doubts_about(data, settings)
+    if data.split_digest != checkpoint["split"]:
+        raise SetupError(
+            "The run was scored on samples or passages that its weights were trained on, or its "
+            "groups have changed. Repeat its command."
+        )
+    return data
+
+
+def _require_apart(data: Data, settings: Settings, checkpoint: dict[str, Any]) -> None:
+    with contextlib.suppress(SetupError):
+        grouped = checkpoint["holdout"] | {"group": settings.dataset.group}
+        if _reloaded(settings, checkpoint, grouped).split_digest == data.split_digest:
+            return
+    raise SetupError("The run's training part has copies or groups of its held-out samples.")
+
+
+def _training_data_of(settings: Settings, checkpoint: dict[str, Any]) -> Data:
+    """A running text trains on the same part whatever it repeats, and is not refused for that."""
+    is_text = checkpoint["config"]["dataset"].get("_target_") == "fa_runner.data.text"
+    holdout = checkpoint["holdout"] | ({"group": INDEPENDENT} if is_text else {})
+    return _reloaded(settings, checkpoint, holdout)
+
+
+def _reloaded(settings: Settings, checkpoint: dict[str, Any], holdout: dict[str, Any]) -> Data:
+    published = Published.of_checkpoint(checkpoint)
+    return _loaded(settings, holdout, StartingPoint(checkpoint), published)
+
+
+def _loaded_after(
+    start: StartingPoint, settings: Settings, holdout: dict[str, Any], published: Published | None
+) -> Data:
+    """The data that the starting point had is split as it was then. Other data keeps its groups."""
+    old, asked = start.checkpoint, holdout["group"]
+    earlier = old["holdout"]
+    is_new_group = asked not in (AUTOMATIC, INDEPENDENT) or earlier["group"] == INDEPENDENT
+    earlier = earlier | ({"group": asked} if is_new_group else {})
+    has_groups = False
+    with contextlib.suppress(SetupError):  # its split need not suit other data
+        data = _loaded(settings, earlier, start, published)
+        if data.fingerprint == old["fingerprint"]:
+            return data
+        has_groups = data.has_groups
+    if asked == AUTOMATIC and has_groups:
+        holdout = holdout | {"group": earlier["group"]}
+    elif asked == AUTOMATIC and not settings.epochs:  # nothing is learned from any copy
+        holdout = holdout | {"group": INDEPENDENT}
     return _loaded(settings, holdout, start, published)
 
 

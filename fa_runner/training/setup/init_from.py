@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fa_runner.config.resolve import digest_of
 from fa_runner.config.settings import Settings
-from fa_runner.data.holdout import INDEPENDENT
-from fa_runner.data.splits import WORDS, Data
+from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.attached import AttachedRule
@@ -38,7 +36,7 @@ class StartingPoint:
         return cls(checkpoint)
 
     def prepared(self, data: Data, settings: Settings) -> tuple[Data, list[str]]:
-        """With that run's scales, and with none of its training samples held out; and notes."""
+        """With that run's scales; and notes."""
         old, notes = self.checkpoint, []
         scaling = Scaling.from_checkpoint(old) if self._has_inputs_of(data) else None
         if "processor" in data.encoding:  # it is that run's, and suits images however stored
@@ -51,50 +49,7 @@ class StartingPoint:
                 "The data is split as for that run, with "
                 f"dataset.test_fraction={data.holdout.test} and val_fraction={data.holdout.val}."
             )
-        seen = self.seen_elsewhere(data)
-        if seen is None or settings.dataset.group == INDEPENDENT:
-            return data, notes
-        found = data.held_out_among(seen, settings.seed)
-        for split, is_seen in found.items():
-            if is_seen.all():
-                raise SetupError(
-                    f"init_from was trained on the whole {WORDS[split]} set of this data. Use "
-                    "samples that are new to it or, if that is meant, set dataset.group=none."
-                )
-            if count := int(is_seen.sum()):
-                notes.append(
-                    f"Left out: {count:,} of {len(is_seen):,} {WORDS[split]} samples, on which "
-                    "init_from was trained"
-                )
-        return data.without(found, settings.seed), notes
-
-    def seen_elsewhere(self, data: Data) -> Tensor | None:
-        """Digests of what the weights were trained on, apart from this data's own training set."""
-        old = self.checkpoint
-        keys = ["inherited"] if self._has_split_of(data) else ["inherited", "trained_on"]
-        known = [old[key] for key in keys if old[key] is not None]
-        return torch.cat(known).unique() if known else None
-
-    def doubts(self, data: Data, settings: Settings) -> list[str]:
-        """Why the held-out scores may be too good, where that could not be prevented."""
-        old, own = self.checkpoint, data.training_digests(settings.seed)
-        is_ungrouped = data.holdout.group == INDEPENDENT != settings.dataset.group
-        if is_ungrouped and self._has_split_of(data) and own is not None:
-            copies = sum(int(it.sum()) for it in data.held_out_among(own, settings.seed).values())
-            if copies:
-                return [f"The run that it starts from trained on {copies:,} held-out samples."]
-        if self._has_split_of(data) or (
-            old["trained_on"] is not None and self._has_inputs_of(data)
-        ):
-            return old["leaks"]
-        return [
-            "The run that it starts from had other data, in a form that cannot be compared with "
-            "this, so it may have trained on what is held out now."
-        ]
-
-    def _has_split_of(self, data: Data) -> bool:
-        old = self.checkpoint
-        return (old["fingerprint"], old["split"]) == (data.fingerprint, data.split_digest)
+        return data, notes
 
     def _has_amounts_of(self, data: Data, settings: Settings) -> bool:
         """Whether the targets of a regression are that run's. True where neither is one."""
