@@ -55,11 +55,12 @@ _MODELS = {
     "torchvision": "model.arch=squeezenet1_1 dataset=folder dataset.path=images "
     "dataset.image_size=32 subset=null lr=1e-3",
 }
+_REPEATING = "dataset.context=6 dataset.group=none"  # both texts repeat themselves
 _DATA = {
     "csv": f"{_MLP} dataset.path=table.csv dataset.target=price subset=null",
     "npz": f"{_MLP} dataset.path=rows.npz",
     "folder": f"model=mlp {_MLP} dataset.path=images subset=null",
-    "text": "dataset.path=letters.txt dataset.context=6 model.width=4 subset=null",
+    "text": f"dataset.path=letters.txt {_REPEATING} model.width=4 subset=null",
     "synth_regression": f"{_MLP} dataset.train_samples=400 dataset.test_samples=100",
     "synth_classification": f"{_MLP} dataset.train_samples=400 dataset.test_samples=100",
 }
@@ -75,7 +76,7 @@ COMMANDS = [
     f"{_SGD} mode=BP model.width=16 model.depth=8",
     f"{_SGD} mode=DFA model=hf model.arch=bert {_REVIEWS} subset=null",
     f"{_SGD} mode=BP model=hf model.arch=gpt2 dataset=text dataset.path=plays.txt "
-    "dataset.context=6 subset=null",
+    f"{_REPEATING} subset=null",
     *(f"{_SGD} dataset={name} {words}" for name, words in _DATA.items()),
     *(f"subset=200 {_MLP} optimizer={name}" for name in choices("optimizer")),
     *(f"{_SGD} {_MLP} scheduler={name}" for name in choices("scheduler")),

@@ -31,7 +31,7 @@ unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name n
 
 
 @pytest.fixture
-def run_on_its_data(fa_run, tmp_path):
+def run_on_its_data(fa_run, tmp_path, repeats_count):
     write_data(tmp_path)
     with with_relative_paths():
         yield fa_run
@@ -123,6 +123,14 @@ def test_init_from_gives_the_stored_scores(run_on_its_data, name):
     new = run_on_its_data(*words, "epochs=0", "seed=3", f"init_from={old['folder']}").result
     for key in ("test_loss", "val_loss"):
         assert new[key] == pytest.approx(old[key], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["text", "tuned_decoder"])
+def test_a_stored_run_whose_test_part_was_a_copy_is_refused(fa_run, tmp_path, name):
+    write_data(tmp_path)
+    old = shutil.copytree(STORED / "finished" / name, tmp_path / "old")
+    assert "is a copy" in fa_run.error(*SHARED, *COMMANDS[name].split(), into=old)
+    assert_left_as_it_is(STORED / "finished" / name, old)
 
 
 @every_command

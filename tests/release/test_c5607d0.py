@@ -20,7 +20,7 @@ unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name n
 
 
 @pytest.fixture
-def rerun(fa_run, tmp_path):
+def rerun(fa_run, tmp_path, repeats_count):
     def run(name, state, *more):
         write_data(tmp_path)
         shutil.copytree(STORED / state / name, tmp_path / "old")
@@ -49,7 +49,7 @@ def test_corrected_runs_are_new_ones_beside_the_old(rerun, name, state):
 
 
 @every_command
-def test_init_from_gives_the_stored_scores(fa_run, tmp_path, name):
+def test_init_from_gives_the_stored_scores(fa_run, tmp_path, repeats_count, name):
     write_data(tmp_path)
     old = read_results(STORED / "finished" / name)[-1]
     words = [*SHARED, *COMMANDS[name].split()]

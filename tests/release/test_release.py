@@ -21,6 +21,11 @@ STORED = HERE / "stored"
 every_folder = pytest.mark.parametrize("name", COMMANDS)
 # Validation had a part in their scaling, their targets were not scaled, or their code is unknown.
 CORRECTED = ["f3", "regression", "own_code", "images", "streamed"]
+# The first has copies on both sides of its split. The others' fingerprints were taken otherwise.
+UNSAFE_STARTS = {
+    "f3": "trained on the whole validation set",
+    **dict.fromkeys(["regression", "own_code", "streamed"], "cannot be found as it was"),
+}
 UPGRADE_STEPS = {"conv": ["mode.center_targets=true"], "muon": ["optimizer.weight_decay=0.01"]}
 unchanged = pytest.mark.parametrize("name", [name for name in COMMANDS if name not in CORRECTED])
 
@@ -82,7 +87,11 @@ def test_init_from_gives_the_stored_scores(fa_run, tmp_path, name):
     write_data(tmp_path)
     (old,) = read_results(STORED / "finished" / name)
     words = [word for word in (*SHARED, *COMMANDS[name].split()) if word != "epochs=2"]
-    new = fa_run(*words, "epochs=0", "seed=3", f"init_from={old['folder']}").result
+    words += ["epochs=0", "seed=3", f"init_from={old['folder']}"]
+    if name in UNSAFE_STARTS:
+        assert UNSAFE_STARTS[name] in fa_run.error(*words)
+        words.append("dataset.group=none")
+    new = fa_run(*words).result
     assert new["test_loss"] == pytest.approx(old["test_loss"], rel=1e-4)
     if old["val_loss"] is None:
         assert new.get("val_loss") is None

@@ -84,7 +84,7 @@ def doubts_about(data: Data, settings: Settings) -> list[str]:
     cause = f"was trained on {others[0]}, which cannot be compared with {data.kind}"
     remedy = "Give both runs their data in one form"
     if None in others:
-        cause = "goes back to a run of version 0.2.0 or before whose data has moved or changed"
+        cause = "goes back to a run of version 0.2.0 or before whose data cannot be found as it was"
         remedy = "Put that data back, or train that run again in a new output_dir"
     raise SetupError(
         f"init_from {cause}, so it may have learned what is held out now. {remedy}; or, if no "

@@ -127,7 +127,7 @@ def test_new_pixels_in_a_streamed_file_change_the_fingerprint(read, tmp_path):
 
 def test_a_damaged_cache_is_not_believed(read, tmp_path):
     clean = read("a b c").train.inputs
-    (cache,) = (tmp_path / "cache").iterdir()
+    (cache,) = (tmp_path / "cache").glob("images-*")
     content = cache.read_bytes()
     assert b"\2" * 32 in content
     cache.write_bytes(content.replace(b"\2" * 32, b"\0" * 32))

@@ -14,6 +14,7 @@ from fa_runner.data.holdout import Holdout
 from fa_runner.data.source import InMemory, Source
 from fa_runner.data.splits import Data
 from fa_runner.data.torch_data import from_torch
+from fa_runner.training.setup.data import _load
 
 RANDOM, CPU, NO_VAL = np.random.default_rng(0), torch.device("cpu"), Holdout(val=0)
 SMALL = ("model.hidden=[4]", "val_fraction=0")
@@ -151,8 +152,6 @@ def test_a_run_of_an_earlier_release_has_its_data_read_again(fa_run):
     words = *archive("b.npz", SECOND, x), f"init_from={first.folder}"
     assert "Left out: 10 of 20 test samples" in fa_run(*words).out
 
-    from fa_runner.training.setup.data import _load
-
     Path("a.npz").unlink()
     _load.cache_clear()
-    assert "0.2.0 or before whose data has moved or changed" in fa_run.error(*words)
+    assert "0.2.0 or before whose data cannot be found as it was" in fa_run.error(*words)
