@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from fa_runner.data.holdout import FEW_NUMBERS, row_digests
+from fa_runner.data.holdout import FEW_NUMBERS, Holdout, row_digests
 from fa_runner.data.outlines import outlines_of
 from fa_runner.errors import SetupError, first_line
 
@@ -208,6 +208,17 @@ def gather(
         source.groups = source.groups and {**source.groups, "test": source.groups["val"]}
         source.notes.append("With no test set, the val set serves as one.")
     return source
+
+
+def cut_to_subset(source: Source, holdout: Holdout) -> Source:
+    """The source cut down to `subset`. Loaders that are slow to read have done so already."""
+    parts = {s: part for s in SPLITS if isinstance(part := getattr(source, s), InMemory)}
+    if not (holdout.subset and parts) or source.split:
+        return source
+    rows = holdout.kept_rows({s: len(part) for s, part in parts.items()}, source.training_labels())
+    cut: dict[str, Any] = {s: part.only(rows[s]) for s, part in parts.items()}
+    groups = source.groups and {s: source.groups[s][rows[s].numpy()] for s in parts}
+    return replace(source, groups=groups, **cut)
 
 
 def require_room(needed: float, max_bytes: float, what: str) -> None:

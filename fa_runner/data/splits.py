@@ -23,6 +23,7 @@ from fa_runner.data.source import (
     Samples,
     Source,
     Streamed,
+    cut_to_subset,
     held_bytes,
     inputs_of,
     placed,
@@ -121,7 +122,7 @@ class Data:
         """Images go through the `processor`, or else are stretched to any `image_size`."""
         if holdout.group not in (AUTOMATIC, INDEPENDENT) and not (source.groups or source.split):
             raise SetupError("This data has no groups, so dataset.group must be auto or none.")
-        self._source = source = _subset(source, holdout)
+        self._source = source = cut_to_subset(source, holdout)
         self.title, self.classes, self.holdout = source.title, source.classes, holdout
         self._notes, self.fingerprint = list(source.notes), _fingerprint(source)
         self._rows, self.split_digest = self._chosen_rows()
@@ -254,9 +255,11 @@ class Data:
                     f"Left out: {count:,} of {len(before[split]):,} {WORDS[split]} samples, on "
                     f"which init_from was trained{groups}"
                 )
-        # A built-in set's validation part differs by seed, and seeds share the digest.
-        fixed = before.keys() & ({"test"} if self._source.is_built_in else {"val", "test"})
-        self._add_to_digest({split: seen[self._part_of(split)][before[split]] for split in fixed})
+        marks = {split: seen[self._part_of(split)][rows] for split, rows in before.items()}
+        del marks["train"]
+        if self._source.is_built_in:  # its validation part differs by seed, and the digest may not
+            marks.pop("val", None)
+        self._add_to_digest(marks)
 
     def _ignore(self, marked: Mapping[str, Tensor], what: str) -> None:
         """Takes targets out of a running text's held-out parts, and leaves them as context."""
@@ -407,17 +410,6 @@ class Data:
         means, scales = (part.repeat(width // own).tolist() for part in (mean, scale))
         columns = zip(names, means, scales, strict=True)
         return [{"name": name, "mean": mean, "scale": scale} for name, mean, scale in columns]
-
-
-def _subset(source: Source, holdout: Holdout) -> Source:
-    """The source cut down to `subset`. Loaders that are slow to read have done so already."""
-    parts = {s: part for s in WORDS if isinstance(part := getattr(source, s), InMemory)}
-    if not (holdout.subset and parts) or source.split:
-        return source
-    rows = holdout.kept_rows({s: len(part) for s, part in parts.items()}, source.training_labels())
-    cut: dict[str, Any] = {s: part.only(rows[s]) for s, part in parts.items()}
-    groups = source.groups and {s: source.groups[s][rows[s].numpy()] for s in parts}
-    return replace(source, groups=groups, **cut)
 
 
 def _fingerprint(source: Source) -> str:
