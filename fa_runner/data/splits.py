@@ -265,7 +265,7 @@ class Data:
         """Takes targets out of a running text's held-out parts, and leaves them as context."""
         passages = Passages(self.classes or ())
         unit = "tokens" if "tokenizer" in (self._source.encoding or {}) else "characters"
-        changed = {}
+        changed: dict[str, Tensor] = {}
         for split in ("test", "val"):
             part = getattr(self._source, split)
             if split not in self._rows:

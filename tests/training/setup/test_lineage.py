@@ -133,6 +133,23 @@ def test_copies_that_a_run_without_groups_trained_on_stay_out(fa_run):
     assert "Left out: 10 of 30 test samples" in fa_run(*words, f"init_from={first.folder}").out
 
 
+TABLE = ("dataset=csv", "dataset.target=y", *SMALL)
+
+
+def table(name, x, splits, **columns):
+    rows = pd.DataFrame(x).add_prefix("f").assign(y=LABELS, **columns)
+    rows[splits[0]].to_csv(f"{name}.csv", index=False)
+    rows[splits[1]].to_csv(f"{name}_test.csv", index=False)
+    return *TABLE, f"dataset.path={name}.csv", f"dataset.test_path={name}_test.csv"
+
+
+def test_a_tables_patients_stay_out_though_their_rows_are_new(fa_run):
+    (a, b), who = RANDOM.random((2, 60, 5)), [f"p{row // 2}" for row in range(60)]
+    first = fa_run(*table("a", a, FIRST, who=who), "dataset.group=who")
+    second = fa_run(*table("b", b, SECOND, who=who), f"init_from={first.folder}")
+    assert "Left out: 10 of 20 test samples" in second.out
+
+
 def test_data_that_cannot_be_compared_is_refused(fa_run):
     x = RANDOM.random((60, 5))
     pd.DataFrame(x).add_prefix("f").assign(y=LABELS).to_csv("t.csv", index=False)
