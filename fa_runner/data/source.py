@@ -182,6 +182,7 @@ class Source:
     # From a loader that splits by itself: the digests of the raw data, and of the split.
     digest: bytes | None = None
     split: str | None = None
+    official: tuple[str, ...] = ()  # the held-out splits that such a loader did not draw
 
     @property
     def is_running_text(self) -> bool:

@@ -191,10 +191,11 @@ class Data:
     def no_effect(self, config: Mapping[str, Any]) -> set[str]:
         """The dotted keys that cannot matter for this data."""
         source = self._source
+        given = source.official if source.split else self._parts()
         idle = {
-            "dataset.test_fraction": source.test and not source.split,
+            "dataset.test_fraction": "test" in given,
             # 0 still turns the data's own validation set off.
-            "val_fraction": source.val and not source.split and config["val_fraction"],
+            "val_fraction": "val" in given and config["val_fraction"],
             "dataset.standardize": source.vocabulary and self.task != "regression",
         }
         return {key for key, is_idle in idle.items() if is_idle}

@@ -146,6 +146,7 @@ class _Samples:
             target_names=rows.target_names,
             groups=groups,
             split=split.digest,
+            official=((), ("test",), ("val", "test"))[len(self._files) - 1],
             **details,
         )
 

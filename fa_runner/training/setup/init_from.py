@@ -163,10 +163,17 @@ class StartingPoint:
         needed = [
             f"{'+' * (key not in new)}{key.removesuffix('.name')}={old[key]}".replace(" ", "")
             for key in keys
-            if old.get(key) != new.get(key)
+            if old.get(key) != new.get(key) and not _has_moved(old.get(key), new.get(key))
         ]
         if needed:
             raise SetupError(f"init_from was trained with {' '.join(needed)}. Add that.")
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """Whether these are two places of one file or folder."""
+    if not (isinstance(old, str) and isinstance(new, str) and Path(old).is_absolute()):
+        return False
+    return Path(old).name == Path(new).name and not Path(old).exists()
 
 
 def load_scored_state(rule: AttachedRule, checkpoint: Mapping[str, Any]) -> None:

@@ -165,15 +165,18 @@ def test_a_file_that_does_not_fit_is_named(read, files, message):
 def test_the_reported_score_is_that_of_the_test_file(fa_run):
     TRAIN.to_csv("train.tsv", sep="\t", index=False, header=False)
     TEST.to_csv("test.tsv", sep="\t", index=False, header=False)
-    TEST.to_csv("moved.csv", index=False, header=False)
+    TEST.to_csv("moved (é).csv", index=False, header=False)
     words = ("dataset=csv", "dataset.path=train.tsv", "dataset.header=false", "dataset.target=3")
     result, moved = (
         fa_run(*words, "model.hidden=[4]", f"dataset.test_path={path}").result
-        for path in ("test.tsv", "moved.csv")
+        for path in ("test.tsv", "moved (é).csv")
     )
     predicted = load_model(result["folder"], raw=True).predict("test.tsv")
     assert result["test_accuracy"] == pytest.approx(100 * (predicted == TEST.y).mean())
     assert result["folder"].name == moved["folder"].name
+    assert {"dataset.test_fraction", "val_fraction"} & {*result["no_effect"]} == {
+        "dataset.test_fraction"
+    }
 
 
 def test_texts_come_from_files_without_a_header(read, tmp_path):
