@@ -208,9 +208,11 @@ class Run:
     def probes(self) -> dict[str, dict[str, float | None]]:
         """By tap. Empty unless fa-probe has written them."""
         try:
-            return json.loads((self.folder / run_format.PROBES).read_bytes())
+            taps = json.loads((self.folder / run_format.PROBES).read_bytes())
         except (OSError, ValueError):
             return {}
+        # Version 0.2.0 wrote no `rows`. Its CKA was biased, and its test rows not always the run's.
+        return taps if all("rows" in found for found in taps.values()) else {}
 
     @property
     def text_unit(self) -> str | None:

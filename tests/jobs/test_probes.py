@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import fa_runner
 from fa_runner.cli.probe import main
 from fa_runner.jobs.probes import linear_cka
+from fa_runner.store.runs import Run
 from fa_runner.training.setup.data import load_data
 
 
@@ -71,6 +72,13 @@ def test_a_probe_does_not_learn_from_copies_of_the_test_samples(fa_run, capsys):
     evaluated = fa_run(*words, f"init_from={first.folder}", "epochs=0")
     assert main([str(evaluated.folder)]) == 1
     assert "copies or groups of its held-out samples" in capsys.readouterr().err
+
+
+def test_probes_with_the_biased_cka_are_not_read(tmp_path):
+    old = {"score": 90.0, "rank": 3.0, "dead": 0.0, "cka": 0.6}
+    for found, is_read in ((old, False), (old | {"rows": 20}, True)):
+        (tmp_path / "probes.json").write_text(json.dumps({"act1": found}))
+        assert bool(Run(tmp_path, {}).probes) == is_read
 
 
 def test_each_figure_equals_its_formula(fa_run):

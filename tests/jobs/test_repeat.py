@@ -114,6 +114,7 @@ OTHERS = [f"{path.parts[-3]}/{path.name}" for path in sorted(RELEASE.glob("store
 @pytest.mark.parametrize(
     "name", [*QUICKEST, *in_zoo(*((name,) for name in OTHERS if name not in QUICKEST))]
 )
+@pytest.mark.usefixtures("repeats_count")
 def test_a_run_of_an_earlier_release_ends_as_it_did_or_the_cause_is_named(fa_run, tmp_path, name):
     released_b74b44a.write_data(tmp_path)
     release, run = name.split("/")

@@ -32,6 +32,7 @@ class Rows:
     features: pd.DataFrame
     groups: pd.Series | None
     texts: pd.Series | None  # as the tokenizer is to get them
+    originals: pd.Series  # a digest of each row's inputs as they are written
     targets: Targets  # by split
     target_names: list[str]
     left_out: dict[str, str]  # the other columns, and why they are no inputs
@@ -78,6 +79,7 @@ def read_rows(
         if group
         else None,
         texts=pd.concat({s: it.texts() for s, it in files.items()}) if roles.texts else None,
+        originals=pd.concat({split: it.digests(inputs) for split, it in files.items()}),
         targets=table_targets(targets, roles.targets, options.task, gaps),
         target_names=roles.targets,
         left_out=left_out,
@@ -134,6 +136,10 @@ class _File:
     def groups(self, name: str, train: "_File") -> pd.Series:
         cells = self.gaps.emptied(self.rows.loc[self.values.index, name])
         return cells if self is train else spelled_like(cells, train.groups(name, train).unique())
+
+    def digests(self, names: list[str]) -> pd.Series:
+        cells = self.rows.loc[self.values.index, names]
+        return pd.util.hash_pandas_object(cells, index=False)
 
     def texts(self) -> pd.Series:
         cells = self.rows if self.table.as_written is None else self.table.as_written

@@ -62,6 +62,7 @@ def _subset(rows: Rows, holdout: Holdout) -> Rows:
         features=rows.features.iloc[places],
         groups=None if rows.groups is None else rows.groups.iloc[places],
         texts=None if rows.texts is None else rows.texts.iloc[places],
+        originals=rows.originals.iloc[places],
         targets=replace(rows.targets, values={s: labels[s][at] for s, at in kept.items()}),
     )
 
@@ -138,8 +139,10 @@ class _Samples:
         if rows.groups is not None:
             names = rows.groups.to_numpy(object)
             groups = {name: names[at.numpy()] for name, at in split.places.items()}
+        originals = torch.tensor(rows.originals.to_numpy().view(np.int64))
+        every = InMemory(inputs, labels, originals=originals)
         return gather(
-            {name: InMemory(inputs[at], labels[at]) for name, at in split.places.items()},
+            {name: every.only(at) for name, at in split.places.items()},
             rows.targets.classes,
             self.path,
             notes=[f"Rows: {sizes}", *rows.notes, *split.notes, *notes, *rows.targets.notes],

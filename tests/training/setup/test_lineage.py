@@ -150,6 +150,13 @@ def test_a_tables_patients_stay_out_though_their_rows_are_new(fa_run):
     assert "Left out: 10 of 20 test samples" in second.out
 
 
+def test_a_row_is_known_under_other_codes_for_gaps(fa_run):
+    x, wait = RANDOM.random((60, 5)), np.where(LABELS, 999, np.arange(60))
+    first = fa_run(*table("a", x, FIRST, wait=wait), "dataset.missing={wait:[]}")
+    words = *table("b", x, SECOND, wait=wait), "dataset.missing={wait:[999]}"
+    assert "Left out: 10 of 20 test samples" in fa_run(*words, f"init_from={first.folder}").out
+
+
 def test_data_that_cannot_be_compared_is_refused(fa_run):
     x = RANDOM.random((60, 5))
     pd.DataFrame(x).add_prefix("f").assign(y=LABELS).to_csv("t.csv", index=False)
