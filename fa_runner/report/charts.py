@@ -23,6 +23,7 @@ class Line:
     points: list[tuple[float, Spread]]
     apart: Spread | None = None  # at the value null, which has no place on the axis
     level: Spread | None = None  # for a rule on which the axis has no effect
+    marks: dict[float | None, str] = field(default_factory=dict)  # the symbols at each place
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Panels:
     def __init__(self, comparison: Comparison, on_axis: Sequence[str] = ()) -> None:
         """`on_axis` are the keys that change along a line."""
         self._comparison, self.on_axis = comparison, on_axis
-        self._marks = {row.group: row.marks for row in comparison.rows if not on_axis}
+        self._marks = {row.group: row.marks for row in comparison.rows}
         # A sweep of one rule fits into one panel. That of several gets a panel for each value.
         swept = [key for key in swept_keys(comparison) if self._rules_with(key) > 1]
         self._keys = [key for key in (*task_keys(comparison), *swept) if key not in on_axis]
@@ -83,8 +84,11 @@ class Panels:
 
     def label(self, group: Group) -> str:
         """A line of one row has the symbols of that row's marks."""
-        symbols = "".join(mark.kind.symbol for mark in self._marks.get(group, ()))
-        return self._comparison.names.of(group, self._of_lines) + symbols
+        name = self._comparison.names.of(group, self._of_lines)
+        return name if self.on_axis else name + self.symbols(group)
+
+    def symbols(self, group: Group) -> str:
+        return "".join(mark.kind.symbol for mark in self._marks.get(group, ()))
 
 
 _ROUNDING = 0.5  # degrees between two equal gradients in low precision
@@ -94,14 +98,18 @@ def charts(comparison: Comparison) -> list[Chart]:
     panels = Panels(comparison)
     kinds = (_learning_curves, _angles, _angle_by_depth, _probes, _by_cost)
     found = [kind(comparison.groups, panels) for kind in kinds]
+    found += filter(_has_a_course, score_charts(comparison))
     for chart in found:
         chart.caption = f"{chart.caption} {legend_of_marks(comparison)}".strip()
-    found += score_charts(comparison)
-    for chart in found:
         for panel in chart.panels:
             panel.lines = [line for line in panel.lines if line.points or line.level]
         chart.panels = [p for p in chart.panels if any(line.points for line in p.lines)]
     return [chart for chart in found if chart.panels]
+
+
+def _has_a_course(chart: Chart) -> bool:
+    lines = (line for panel in chart.panels for line in panel.lines)
+    return any(len(line.points) + bool(line.apart) > 1 for line in lines)
 
 
 def _over_time(panels: Panels, group: Group, key: str) -> Line:
@@ -298,14 +306,16 @@ def _lines(panels: Panels, groups: list[Group], place: Place, split: str) -> lis
     for alike in grouped(groups, panels.label):
         scores = {place(same[0]): _best(same, split) for same in grouped(alike, place)}
         line = Line(alike[0].mode, panels.label(alike[0]), [])
-        if len(scores) > 1:
+        line.marks = {place(group): panels.symbols(group) for group in alike}
+        if any(map(alike[0].ignores, panels.on_axis)) and None in scores:
+            line.level = scores[None]
+            line.label += line.marks.pop(None)
+        else:
             placed = ((x, score) for x, score in scores.items() if x is not None)
             line.points = sorted(placed, key=lambda point: point[0])
             line.apart = scores.get(None)
-        elif any(map(alike[0].ignores, panels.on_axis)):
-            line.level = scores[None]
         lines.append(line)
-    return [line for line in lines if line.points or line.level][:MOST_LINES]
+    return lines[:MOST_LINES]
 
 
 def _best(groups: list[Group], split: str) -> Spread:

@@ -8,7 +8,16 @@ from typing import Any
 
 from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.report.marks import known_chances, marks_of
-from fa_runner.report.names import DATA, MODEL, OF_THE_SPLIT, RULE, Names, place_of
+from fa_runner.report.names import (
+    DATA,
+    MODEL,
+    OF_THE_SPLIT,
+    RULE,
+    START,
+    Names,
+    join_subsets,
+    place_of,
+)
 from fa_runner.report.rows import (
     CHOICES,
     Group,
@@ -72,6 +81,7 @@ def compare(
     selection = selection or Selection()
     runs, left_out = _in_one_unit(without_mended(found.runs))
     groups = group_runs(runs)
+    join_subsets(groups)
     tunable = {key for group in groups for key in group.settings if _is_tuned(key, tune)}
     rows, untunable = choose_rows(groups, tunable, found.searches)
     chances = known_chances(runs)
@@ -218,6 +228,7 @@ def _add_differences(comparison: Comparison) -> list[tuple[Group, str]]:
             if "output_lr" in others and row.group.output_rate == baseline.output_rate:
                 others.remove("output_lr")  # as under shallow, whose lr is that rate
             if others:
+                others = ["init_from" if key == START else key for key in others]
                 differing = f"{row.group.mode} also differs from {baseline.mode}"
                 warnings.append((row.group, f"{differing} in {', '.join(others)}."))
     return warnings

@@ -233,6 +233,10 @@ def _plot(
     if line.apart:
         axes.plot([null_at], [line.apart.mean], **style)
         axes.vlines(null_at, *_band(axes, line.apart), color=style["color"], alpha=0.4)
+    for x, spread in (*line.points, (None, line.apart)):
+        if spread and (symbols := line.marks.get(x)):
+            point = (null_at if x is None else x, spread.mean)
+            axes.annotate(symbols, point, (3, 3), textcoords="offset points", color=style["color"])
     return handle
 
 

@@ -10,7 +10,7 @@ from fa_runner.store.runs import Run
 
 # Options of a data set that change neither what is read nor how.
 _WHERE_DATA_LIES = re.compile(r"dataset\.(path|workers|memory_limit_mb|(.*\.)?(root|data_dir))$")
-_SIZES_OF_MLP = ("model.hidden", "model.width", "model.depth")
+SIZES_OF_MLP = ("model.hidden", "model.width", "model.depth")
 
 
 def facts_of(run: Run) -> dict[str, Any]:
@@ -21,9 +21,11 @@ def facts_of(run: Run) -> dict[str, Any]:
         is_idle = key in run.no_effect or _WHERE_DATA_LIES.match(key)
         if key.startswith("dataset.") and not is_idle:
             facts.setdefault(key, json.dumps(value) if isinstance(value, list | dict) else value)
-    for key in _SIZES_OF_MLP:  # of which the one form replaces the other
+    for key in SIZES_OF_MLP:  # of which the one form replaces the other
         if facts.get(key) is None:
             facts.pop(key, None)
+    if facts.get("mode.inner") == "FA" and not _uses_inner_rule(run):
+        del facts["mode.inner"]
     facts["ranks"] = run.result.get("ranks", 1)
     return facts
 
@@ -32,9 +34,7 @@ def departures_of(run: Run) -> list[str]:
     """The keys whose values are not those that its choices of rule, model and so on bring."""
     config = default_config(run.result["config"])
     defaults = facts_of(Run(run.folder, run.result | {"config": config, "ranks": 1}))
-    # A run stores what `auto` came to for these.
-    defaults["mode.error_at"] = "output"
-    defaults["mode.inner"] = None if _uses_inner_rule(run) else "FA"
+    defaults["mode.error_at"] = "output"  # a run stores what `auto` came to
     return [key for key, value in facts_of(run).items() if value != defaults.get(key)]
 
 

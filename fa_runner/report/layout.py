@@ -49,10 +49,12 @@ def swept_keys(comparison: Comparison) -> list[str]:
     """
     others, swept = other_keys(comparison), []
     for key in others:
-        rest = [*task_keys(comparison), *(other for other in others if other != key)]
+        # A choice is swept with its options, which the other choices lack.
+        own = [it for it in others if it == key or key == f"{it.partition('.')[0]}.name"]
+        rest = [*task_keys(comparison), *(it for it in others if it not in own)]
         groups = [g for g in comparison.groups if g.mode not in _CONTROLS or not g.ignores(key)]
         rules = grouped(groups, lambda group: group.mode)
-        varying = [own for own in rules if _adds_to(rest, key, own)]
+        varying = [rows for rows in rules if _adds_to(rest, key, rows)]
         if 2 * len(varying) >= len(rules) and key not in comparison.tuned:
             swept.append(key)
     return swept

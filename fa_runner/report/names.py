@@ -1,21 +1,25 @@
 """What a comparison calls its rules, data sets, models and settings, and their order."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from fa_runner.config.defaults import is_replaced
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.report.rows import Group, grouped
+from fa_runner.report.facts import SIZES_OF_MLP
+from fa_runner.report.rows import Group, follows, grouped
 from fa_runner.report.text import order, title
 from fa_runner.report.words import key_in_words, value_in_words
 from fa_runner.store.format import GROUPS
 
 RULE, DATA, MODEL = "mode.name", "dataset.name", "model.name"
+START = "init_digest"
 # One name can stand for many files or networks, so these keys count with it.
 PARTS_OF_NAME = {
     DATA: (DATA, "data"),
     MODEL: (MODEL, "model._target_", "model.arch", "model._weights_"),
+    START: (START,),
 }
 # They decide which samples a run sees.
 OF_THE_SPLIT = ("subset", "val_fraction", "dataset.test_fraction", "dataset._split_")
@@ -27,13 +31,34 @@ _LIBRARIES = ("hf", "timm", "torchvision")
 def place_of(group: Group, keys: Sequence[str]) -> tuple[Any, ...]:
     """Equal for the groups that share a column, a line or a panel under these keys."""
     parts = (part for key in keys for part in PARTS_OF_NAME.get(key, [key]))
-    return tuple((group.ignores(part), group.settings.get(part)) for part in parts)
+    return tuple(
+        group.data if part == "data" else (group.ignores(part), group.settings.get(part))
+        for part in parts
+    )
+
+
+def join_subsets(groups: Sequence[Group]) -> None:
+    """A subset has a fingerprint of its own, but is no other data set."""
+
+    def how_it_was_read(group: Group) -> Hashable:
+        options = [key for key in group.facts if key.startswith("dataset.")]
+        values = ((key, group.facts[key]) for key in options if key not in OF_THE_SPLIT)
+        return group.runs[0].result["data"]["source"], frozenset(values)
+
+    for alike in grouped(groups, how_it_was_read):
+        if follows(OF_THE_SPLIT[:-1], "data", alike):
+            for group in alike:
+                group.same_data_as = alike[0].settings["data"]
 
 
 def plain_name(group: Group, key: str) -> str:
     """In words, before any renaming. Two data sets or models may have the same."""
     config, owner = group.runs[0].result["config"], key.removesuffix(".name")
     value = group.facts.get(key)
+    if key == START:
+        return _start(group)
+    if value is None and key in SIZES_OF_MLP:
+        value = _size_of_mlp(config["model"], key)
     if owner not in GROUPS or key == RULE:
         return value_in_words(key, value)
     options = config.get(owner, {})
@@ -44,6 +69,25 @@ def plain_name(group: Group, key: str) -> str:
     if key == MODEL and value in _LIBRARIES and options.get("arch"):
         return PurePath(options["arch"]).name
     return value_in_words(key, value)
+
+
+def _start(group: Group) -> str:
+    result = group.runs[0].result
+    if START not in group.settings:
+        return "published" if "weights" in result else "random"
+    if origin := result.get("origin"):
+        return f"from {value_in_words(RULE, origin['mode'])}, epoch {origin['epoch']}"
+    return "from another run"
+
+
+def _size_of_mlp(options: Mapping[str, Any], key: str) -> Any:
+    """From the other of the two forms in which it can be given."""
+    hidden = options.get("hidden")
+    if hidden is None:
+        return [options["width"]] * options["depth"] if options.get("width") else None
+    if key == "model.depth":
+        return len(hidden)
+    return hidden[0] if len(set(hidden)) == 1 else hidden
 
 
 class Names:
@@ -86,16 +130,27 @@ class Names:
             return name if value == "yes" else f"no {name}"
         if name == key_in_words(key) and key in _PHRASES:
             return "1 epoch" if (key, value) == ("epochs", "1") else _PHRASES[key].format(value)
-        return value if key.endswith(".name") else f"{name} {value}"
+        is_choice = key.removesuffix(".name") in GROUPS
+        return value if is_choice else f"{name} {value}"
 
     def of(self, group: Group, keys: Sequence[str]) -> str:
         """Such as "DFA, depth 4"."""
-        return ", ".join(self.setting(group, key) for key in keys if key in group.settings)
+        return ", ".join(self.setting(group, key) for key in keys if not group.ignores(key))
+
+    def is_in_name(self, group: Group, key: str) -> bool:
+        """Whether this option was needed to tell its data set or model from one of that name."""
+        owner = f"{key.partition('.')[0]}.name"
+        if owner not in (DATA, MODEL):
+            return False
+        return (
+            re.search(rf"(\(|, ){re.escape(key_in_words(key))} ", self.value(group, owner))
+            is not None
+        )
 
     def order(self, group: Group, keys: Sequence[str]) -> list[Any]:
         places = []
         for key in keys:
-            value = self._old_name(group, key) if key in PARTS_OF_NAME else group.settings.get(key)
+            value = self._old_name(group, key) if key in (DATA, MODEL) else group.settings.get(key)
             places.append((self._rank(key, group), order(key, value)))
         return places
 
@@ -136,21 +191,35 @@ def _distinct_names(groups: Sequence[Group], key: str) -> dict[Hashable, str]:
 
 
 def _options(group: Group, namesakes: list[Group], key: str) -> str:
-    owner = key.removesuffix("name")
-    options = [k for k in group.facts if k.startswith(owner) and not k.endswith("_")]
-    differing = [k for k in options if len({other.facts.get(k) for other in namesakes}) > 1]
-    return ", ".join(f"{key_in_words(k)} {value_in_words(k, group.facts[k])}" for k in differing)
+    owner, parts = key.removesuffix("name"), []
+    for option in group.facts:
+        values = {other.facts.get(option) for other in namesakes}
+        if (
+            option.startswith(owner)
+            and not option.endswith("_")
+            and len(values) > 1
+            and key != START
+        ):
+            words = value_in_words(option, group.facts[option])
+            if len({value_in_words(option, value) for value in values}) < len(values):
+                words = _with_folder(str(group.facts[option]))
+            parts.append(f"{key_in_words(option)} {words}")
+    return ", ".join(parts)
 
 
 def _folder(group: Group, namesakes: list[Group], key: str) -> str:
     result = group.runs[0].result
-    options = result["config"][key.removesuffix(".name")]
-    if path := options.get("path" if key == DATA else "arch"):
-        return "/".join(PurePath(path).parts[-2:])
+    options = result["config"].get(key.removesuffix(".name"))
+    if key != START and (path := options.get("path" if key == DATA else "arch")):
+        return _with_folder(path)
     return result["data"]["source"] if key == DATA else ""
 
 
+def _with_folder(path: str) -> str:
+    return "/".join(PurePath(path).parts[-2:])
+
+
 def _digest(group: Group, namesakes: list[Group], key: str) -> str:
-    if key == DATA:
-        return group.settings["data"][:6]
-    return group.settings.get("model._weights_", "")[:6] or group.settings.get("model._target_", "")
+    if key == MODEL and "model._weights_" not in group.settings:
+        return group.settings.get("model._target_", "")
+    return group.settings.get({DATA: "data", MODEL: "model._weights_"}.get(key, key), "")[:6]

@@ -84,7 +84,7 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
         short_headings.append(short if is_named else capitalised(short))
     body = []
     for y, line in enumerate(lines):
-        stubs = [names.value(line[0], key) if key in line[0].settings else NONE for key in down]
+        stubs = [NONE if line[0].ignores(key) else names.value(line[0], key) for key in down]
         own = [cells[v].get((y, x), Cell()) for x in range(len(columns)) for v in values]
         body.append((tuple(stubs), own))
 
@@ -110,7 +110,7 @@ def _arranged(comparison: Comparison, keys: list[str]) -> list[list[Group]]:
 
 def _levels(comparison: Comparison, group: Group, key: str) -> list[str]:
     """A setting's name stands above its values."""
-    value = comparison.names.value(group, key) if key in group.settings else NONE
+    value = NONE if group.ignores(key) else comparison.names.value(group, key)
     if key in (RULE, DATA, MODEL):
         return [value]
     return [capitalised(comparison.names.key(key)), value]
@@ -220,7 +220,7 @@ def _caption(
         reason = "" if all(costs) else "; a test needs three seeds"
         sentences.append(f"The best is in bold{reason}.")
     if repeats_rows:
-        sentences.append("Where a setting has no effect on a rule, the same runs are repeated.")
+        sentences.append("Where a setting has no effect on a row, the same runs are repeated.")
     if any(cell.incomplete for cell in cells):
         sentences.append("† Not every seed was run or finished.")
     sentences.append(captions.legend_of_marks(comparison))

@@ -17,6 +17,7 @@ _OPENING = r"""% \input this file, with \usepackage{booktabs}, or compile it alo
 
 # In points: a column of a two-column article, and the text of a one-column conference paper.
 _COLUMN, _PAGE = 229, 397
+_PAGE_HEIGHT, _LINE = 550, 12
 _PADDING, _TIGHT_PADDING = 12, 8  # between two columns
 _FOOTNOTE_SIZE = 0.85  # of the width of 10-point type
 _HEADING = 12  # letters in a line of a long heading
@@ -25,11 +26,12 @@ _HEADING = 12  # letters in a line of a long heading
 def latex(table: PaperTable, notes: list[str], name: str) -> str:
     """Its label is tab:<name>."""
     label = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "comparison"
-    environment = "table" if _width(table) <= _COLUMN else "table*"
+    fits_column = _width(table) <= _COLUMN and _height(table, _COLUMN) <= _PAGE_HEIGHT
+    environment = "table" if fits_column else "table*"
     lines = [_OPENING, *(f"% {note}" for note in notes), rf"\begin{{{environment}}}[t]"]
     lines += [r"\centering", rf"\caption{{{for_latex(table.caption)}}}", rf"\label{{tab:{label}}}"]
     lines.append(r"\smallskip")
-    if _width(table) > _PAGE:
+    if _width(table) > _PAGE or _height(table, _PAGE) > _PAGE_HEIGHT:
         lines.append(rf"\footnotesize\setlength{{\tabcolsep}}{{{_TIGHT_PADDING // 2}pt}}")
     lines.append("\n\\par\\medskip\n".join(map(_tabular, _parts(table))))
     return "\n".join([*lines, rf"\end{{{environment}}}", "\\faRunnerEnd\n"])
@@ -62,6 +64,12 @@ def _width(table: PaperTable, size: float = 1.0, padding: int = _PADDING) -> flo
         lacking = _text_width(text) * size + padding - sum(widths[start : start + count])
         widths[start + count - 1] += max(0, lacking)
     return sum(widths)
+
+
+def _height(table: PaperTable, width: float) -> float:
+    """In points, with its caption set to this width."""
+    lines = len(table.rows) + len(table.headings[0]) + _text_width(table.caption) / width
+    return _LINE * (lines + 4)  # with the rules and the space around them
 
 
 def _text_width(text: str, bold: bool = False) -> float:

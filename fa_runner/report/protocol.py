@@ -13,7 +13,7 @@ from fa_runner.config.settings import Mode
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.facts import rate_source
 from fa_runner.report.layout import other_keys, task_keys
-from fa_runner.report.names import DATA, MODEL, PARTS_OF_NAME, RULE, place_of
+from fa_runner.report.names import DATA, MODEL, PARTS_OF_NAME, RULE, START, place_of
 from fa_runner.report.rows import Group, Row, extremes, follows, grouped, varies
 from fa_runner.report.words import capitalised, counted, listed, value_in_words
 from fa_runner.store.format import GROUPS
@@ -41,7 +41,12 @@ def protocol(comparison: Comparison, shown: Sequence[str], with_rates: bool = Tr
     sentences = [*_data(comparison), *_origins(comparison), _projections(comparison)]
     sentences += _settings(comparison, shown)
     if with_rates:
-        sentences += [*_rates(comparison, shown), *_choices(comparison), *_edges(comparison)]
+        sentences += [
+            _epoch(comparison),
+            *_rates(comparison, shown),
+            *_choices(comparison),
+            *_edges(comparison),
+        ]
     sentences.append(f"All else is at the defaults of fa-runner {fa_runner.__version__}.")
     return " ".join(filter(None, sentences))
 
@@ -97,20 +102,29 @@ def _by_rows(comparison: Comparison, texts: Texts, others: str | None = None) ->
 
 def _data(comparison: Comparison) -> list[str]:
     """Where each data set comes from, and the sizes of its splits."""
-    names = comparison.names
-    sentences, unsized = [], []  # runs of 0.2.0 and before have no sizes
+    subjects: dict[str, list[str]] = {}  # by the sizes, which runs of 0.2.0 and before lack
     for alike in grouped(comparison.groups, lambda group: place_of(group, [DATA])):
-        name = names.value(alike[0], DATA)
+        name = comparison.names.value(alike[0], DATA)
         source = value_in_words("", alike[0].runs[0].result["data"]["source"])
         subject = name if name.startswith(PurePath(source).stem) else f"{name} ({source})"
-        sized = {group: sizes for group in alike if (sizes := _sizes(group))}
-        versions = grouped(sized, sized.__getitem__)
-        for same in versions:
+        versions = grouped(filter(_sizes, alike), _sizes)
+        for same in versions or [alike]:
             which = f", for {who(comparison, same)}" if len(versions) > 1 else ""
-            sentences.append(f"{subject}{which}: {sized[same[0]]}.")
-        if not versions:
-            unsized.append(subject)
-    return [f"Data: {listed(unsized)}.", *sentences] if unsized else sentences
+            subjects.setdefault(_sizes(same[0]), []).append(subject + which)
+    return [
+        f"{listed(names)}: {sizes}." if sizes else f"Data: {listed(names)}."
+        for sizes, names in subjects.items()
+    ]
+
+
+def _epoch(comparison: Comparison) -> str:
+    """Which epoch's score is reported."""
+    trained = [g for g in comparison.groups if g.finished and g.settings.get("epochs")]
+    validated = [group for group in trained if group.score("val")]
+    if not validated:
+        return "Scores are those of the last epoch." if trained else ""
+    rest = "" if len(validated) == len(trained) else ", or of the last without a validation set"
+    return f"Scores are those of the best epoch on validation{rest}."
 
 
 def _sizes(group: Group) -> str:
@@ -138,7 +152,7 @@ def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
             continue
         is_option = key.count(".") == 1 and key.partition(".")[0] in GROUPS
         values = _by_rows(comparison, texts, "rows that it applies to" if is_option else None)
-        if values in texts.values():
+        if values in texts.values() and key != "output_lr":
             shared.append(names.phrase(key, values))
         else:
             sentences.append(f"{capitalised(names.key(key))}: {values}.")
@@ -157,7 +171,9 @@ def _values_to_name(comparison: Comparison, key: str) -> Texts:
         own = [g for g in groups if any(seed != feedback for seed, feedback in g.seeds)]
         return {g: ", ".join(map(str, sorted({pair[1] for pair in g.seeds}))) for g in own}
     having = [group for group in groups if key in group.facts]
-    if key.endswith("_") or key == "init_digest":
+    if all(comparison.names.is_in_name(group, key) for group in having):
+        return {}
+    if key.endswith("_") or key == START:
         is_named = _is_unexplained(key, having)
     else:
         # Two rules may mean different things by an option of their own.
@@ -174,10 +190,10 @@ def _values_to_name(comparison: Comparison, key: str) -> Texts:
 def _is_unexplained(key: str, groups: list[Group]) -> bool:
     """Whether a digest, a revision or a class says anything that the choice's name does not."""
     owner = key.partition(".")[0]
-    if key == "init_digest":
+    if key == START:
         return not follows([], key, groups)
     if owner not in (*GROUPS, "loop"):  # a loss or a metric of the user's
-        return True
+        return key.endswith("_target_") or not follows([f"{owner}._target_"], key, groups)
     return not follows([f"{owner}.name", "data" if owner == "dataset" else ""], key, groups)
 
 
@@ -275,7 +291,7 @@ def _origins(comparison: Comparison) -> list[str]:
     for alike in grouped(comparison.groups, _origin):
         if origin := _origin(alike[0]):
             is_everyone = len(alike) == len(comparison.rows)
-            subject = "Each row" if is_everyone else f"{who(comparison, alike)}:"
+            subject = "Each row" if is_everyone else f"For {who(comparison, alike)}, each run"
             sentences.append(f"{subject} {origin}.")
     return sentences
 

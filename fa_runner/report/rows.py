@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from fa_runner.report.facts import departures_of, facts_of
 from fa_runner.report.marks import Mark
-from fa_runner.store.format import R2, Metric, Scoring, mean_angle, output_factor
+from fa_runner.store.format import GROUPS, R2, Metric, Scoring, mean_angle, output_factor
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
 
 Item = TypeVar("Item")
@@ -61,10 +61,16 @@ class Spread:
 class Group:
     runs: list[Run]  # one for each seed
     folders: frozenset[Path] = frozenset()  # those of repeated runs too
+    same_data_as: str | None = None  # a fingerprint that differs from its own only by the split
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
+
+    @property
+    def data(self) -> str:
+        """Equal for the groups that have one data set, whichever of its samples they use."""
+        return self.same_data_as or self.settings["data"]
 
     @property
     def mode(self) -> str:
@@ -79,9 +85,11 @@ class Group:
         return departures_of((self.finished or self.runs)[0])
 
     def ignores(self, key: str) -> bool:
-        """Whether this is an option that its rule lacks, or that has no effect under that."""
-        is_option = key.startswith("mode.") and key.count(".") == 1 and key not in self.settings
-        return is_option or (key.startswith("mode.") and key in self.runs[0].no_effect)
+        """Whether this is an option that its rule or other choice lacks, or that has no effect."""
+        owner, _, option = key.partition(".")
+        if owner not in GROUPS or key in self.settings:
+            return False
+        return key in self.runs[0].no_effect or not ("." in option or option.startswith("_"))
 
     @property
     def stack(self) -> int:
@@ -106,7 +114,7 @@ class Group:
 
     def on(self, seeds: frozenset[tuple[int, int]]) -> "Group":
         """Only the runs with these seeds, if it has any."""
-        return Group([run for run in self.runs if run.seeds in seeds] or self.runs)
+        return replace(self, runs=[run for run in self.runs if run.seeds in seeds] or self.runs)
 
     def shown(self, key: str) -> str:
         if key == "data":

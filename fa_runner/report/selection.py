@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fa_runner.errors import SetupError, suggestion
-from fa_runner.report.names import plain_name
+from fa_runner.report.names import START, plain_name
 from fa_runner.report.rows import Group, Row
 from fa_runner.report.text import title
 
@@ -66,7 +66,7 @@ def _by_key(flags: Sequence[str], flag: str) -> dict[str, list[str]]:
 def _known_key(flag: str, typed: str, groups: Sequence[Group], tuned: Sequence[str]) -> str:
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     by_title = {title(key): key for key in keys}
-    key = by_title.get(typed, typed)
+    key = START if typed == "init_from" else by_title.get(typed, typed)
     if key not in keys:
         raise SetupError(f"{flag}: no run has the key '{typed}'. {suggestion(typed, by_title)}")
     if key in tuned:
@@ -93,7 +93,7 @@ def _has(group: Group, key: str, typed: str) -> bool:
         except ValueError:
             return False
     digest = group.settings["data"][:6] if key == "data" else ""
-    spellings = (group.shown(key), plain_name(group, key), digest)
+    spellings = (group.shown(key) or "null", plain_name(group, key), digest)
     return _bare(typed) in map(_bare, filter(None, spellings))
 
 

@@ -26,7 +26,7 @@ def test_output_that_is_not_utf8(fa_run, monkeypatch, encoding):
 def test_workers_that_are_spawned_read_the_data_or_say_why_not(monkeypatch):
     monkeypatch.setattr("fa_runner.data.source.START_METHOD", "spawn")
     dataset, rows = TensorDataset(torch.arange(4.0), torch.arange(4)), torch.arange(4).chunk(2)
-    streamed = Streamed(dataset, b"", 1, torch.arange(4), digests=torch.arange(4))
+    streamed = Streamed(dataset, b"", 1, torch.arange(4), torch.arange(4), torch.arange(4), "")
     assert [y.tolist() for _, y in streamed.read(rows)] == [[0, 1], [2, 3]]
     dataset.transform = lambda x: x
     with pytest.raises(SetupError, match=r"dataset\.workers=0"):

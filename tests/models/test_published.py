@@ -145,7 +145,8 @@ def test_a_large_vocabulary_moves_the_error_and_the_caption_says_so(fa_run, play
     assert sweep.out.count(" per token (val ") == 5
     for name in ("paper.md", "comparison.md"):
         text = (sweep.folder / name).read_text().replace("\\", "")
-        assert "error_at=features" in text and "per token" in text and "weights of gpt" in text
+        assert "Under DFA the output layer backpropagates" in text
+        assert "per token" in text and "weights of gpt" in text
     typed = fa_run(*plays, "mode=DFA", "mode.error_at=output").result
     costs = {r["mode"]: r["cost"] for r in sweep.results}
     assert typed["cost"]["rule_bytes"] - costs["DFA"]["rule_bytes"] == 4 * 16 * (1208 - 16)

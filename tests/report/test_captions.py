@@ -83,7 +83,8 @@ def test_a_run_at_its_defaults_has_a_short_caption_with_the_sizes_of_its_splits(
     outcome = fa_run("mode=BP", "epochs=1", "alignment.every=100")
     assert caption_of(outcome.folder).startswith(
         "Test accuracy (%): 1 seed. Digits (scikit-learn): 1,294 training, 144 validation and 359 "
-        "test samples. All rows have 1 epoch, batch size 64, Adam and a linear schedule. Learning"
+        "test samples. All rows have 1 epoch, batch size 64, Adam and a linear schedule. Scores "
+        "are those of the best epoch on validation."
     )
 
 
@@ -158,3 +159,52 @@ def test_many_chosen_rates_are_given_as_a_range_and_can_fill_the_cells(add, pape
         "set, from 7 settings. So the rows had unequal budgets."
     ) in paper()[9]
     assert paper("--value", "lr")[2:4] == ["| Backprop | 1.5 |", "| FA | 2.5 |"]
+
+
+def test_a_sweep_of_subsets_is_one_data_set(fa_run):
+    outcome = fa_run("-m", "mode=BP,DFA", "subset=200,600", "model.hidden=[4]", *TINY)
+    text = (outcome.folder / "paper.md").read_text(encoding="utf-8")
+    assert text.startswith("| Rule | Digits, subset 200, MLP | Digits, subset 600, MLP |")
+
+
+def test_two_test_files_of_one_name_are_told_apart_once(add, paper):
+    for folder in "xy":
+        dataset = {"name": "csv", "path": "/t.csv", "test_path": f"/a/{folder}/test.csv"}
+        add(config={"dataset": dataset}, data={"fingerprint": folder * 9})
+    lines = paper()
+    assert lines[0] == "| Rule | t (test file x/test.csv), m | t (test file y/test.csv), m |"
+    assert "test file test.csv" not in lines[4] and "Test file:" not in lines[4]
+
+
+def test_runs_from_another_run_and_from_scratch_have_headings(add, paper):
+    for mode in ("BP", "DFA"):
+        add(mode, config={"epochs": 1})
+        config = {"epochs": 1, "init_from": "/first", "init_digest": "abcdef12"}
+        add(mode, config=config, origin={"mode": "BP", "epoch": 3})
+    header = "| Rule | First weights from Backprop, epoch 3 | First weights random |"
+    assert paper()[0] == header
+    assert "another run" not in "".join(paper("--only", "init_from=null"))
+
+
+def test_an_option_of_one_choice_stands_under_that_choice(add, paper):
+    for mode in ("BP", "DFA"):
+        add(mode, config={"preconditioner": {"name": "none"}})
+        for damping in (1, 3):
+            add(mode, config={"preconditioner": {"name": "kfac", "damping": damping}})
+    assert paper()[0] == (
+        "| Rule | K-FAC, preconditioner damping 1 | K-FAC, preconditioner damping 3 "
+        "| No preconditioner |"
+    )
+
+
+def test_the_inner_rule_is_named_only_where_a_layer_learns_by_it(add, paper):
+    for mode, signal in (("DFA", "DFA at tap act1"), ("DRTP", "FA from fc2")):
+        wiring = [{"layer": "fc1", "kind": "linear", "signal": signal}]
+        add(mode, config={"mode": {"name": mode, "inner": "FA"}}, wiring=wiring)
+    assert "Rule within blocks: FA for DRTP." in paper()[5]
+
+
+def test_an_mlp_has_its_sizes_in_either_form(add, paper):
+    add(config={"model": {"name": "mlp", "hidden": [8, 8], "width": None, "depth": None}})
+    add(config={"model": {"name": "mlp", "hidden": None, "width": 4, "depth": 12}})
+    assert paper()[0] == "| Rule | Hidden widths 2×8 | Hidden widths 12×4 |"

@@ -151,3 +151,11 @@ def test_a_sweep_of_one_rules_noise_shows_backprop_as_a_line(add, drawn):
         [90, 89, 87],
     ]
     assert len(drawn()["curves"].panels) == 1
+
+
+def test_a_point_at_chance_has_its_mark(add, drawn):
+    for depth, test in ((2, 90), (4, 10)):
+        chance = {"levels": {"accuracy": 15}}
+        add(test=test, config={"model": {"name": "m", "depth": depth}}, chance=chance)
+    (text,) = _draw(drawn()["score-by-model.depth"]).axes[0].texts
+    assert (text.get_text(), text.xy) == ("‡", (4, 10))

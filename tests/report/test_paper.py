@@ -9,6 +9,7 @@ import pytest
 
 import fa_runner
 from fa_runner.cli.report import main
+from fa_runner.store.format import MODES
 
 SCORES = {"BP": (98, 70), "DFA": (97, 72), "shallow": (92, 40)}
 
@@ -32,7 +33,8 @@ def test_rules_go_down_and_data_sets_across_with_the_best_in_bold(grid, paper):
         "",
         "Test accuracy (%): mean ± sample deviation over 2 seeds. The best is in bold; a test "
         "needs three seeds. Data: CIFAR-10 (s) and MNIST (s). All rows have o. Epochs: 6 for "
-        "CIFAR-10; 5 for MNIST. Learning rate: 0.1. Each rate was set by hand. All else is at the "
+        "CIFAR-10; 5 for MNIST. Scores are those of the best epoch on validation. Learning rate: "
+        "0.1. Each rate was set by hand. All else is at the "
         f"defaults of fa-runner {fa_runner.__version__}.",
     ]
 
@@ -357,3 +359,10 @@ def test_the_table_fits_a_page_of_two_columns(add, paper, tmp_path, depths, envi
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "main.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "Overfull" in done.stdout) == (0, False), done.stdout
+
+
+def test_a_table_too_long_for_a_column_takes_the_pages_width(add, paper, tmp_path):
+    for number, mode in enumerate(MODES):
+        add(mode, lr=number + 1)
+    paper()
+    assert r"\begin{table*}" in (tmp_path / "paper.tex").read_text(encoding="utf-8")
