@@ -37,8 +37,8 @@ Train a model with backprop or an alternative to it, and compare the runs.
 
 examples:
   fa-run mode=DRTP dataset=cifar10
-  fa-run -m mode=BP,FA,DFA,DRTP lr=3e-4,1e-3,3e-3 seed=0,1,2   each rule at its best rate
-  fa-run -m mode=BP,DFA 'lr=tag(log,interval(1e-5,1e-1))' search.trials=20 seed=0,1,2
+  fa-run -m mode=BP,FA,DFA,DRTP lr=search seed=0,1,2           each rule at its best rate
+  fa-run -m mode=FA,DFA lr=search 'mode.gain=interval(0.5,2)' search.trials=30
   fa-run -m experiment=drtp_mnist                              a published table
   fa-run mode=FA dataset=mnist preconditioner=kfac
   fa-run dataset=folder dataset.path=photos model=resnet20
@@ -58,7 +58,7 @@ settings:
   output_dir               a new folder under outputs/; give an old one to continue it
   alignment.every          steps between measurements of the angles; 0 is off
   wandb.mode               auto, online, offline, disabled
-  search.trials            how many points of the intervals each row tries
+  search.trials            how many settings each row tries (10 for lr=search)
   stack                    the most runs of a sweep that train at once (auto)
   dry_run=true             check and list every job, and show its wiring
   mode.*, model.*, ...     as in model.hidden=[500,500]; --cfg lists them all

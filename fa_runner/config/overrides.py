@@ -19,6 +19,8 @@ from fa_runner.config.settings import SETTINGS
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.store.format import GROUPS, flatten
 
+RATE_SEARCH = "lr=search"
+
 _OPTIONAL_PATHS = ("init_from", "dataset.val_path", "dataset.test_path")
 _PATH_KEYS = ("data_dir", "output_dir", "dataset.path", *_OPTIONAL_PATHS)
 _NAME_KEYS = (
@@ -70,6 +72,8 @@ def normalised(hydra: Hydra, argument: str, multirun: bool) -> str:
         key = f"++{bare}"  # a preset, or one choice of a sweep, may have the option already
     elif bare.startswith(("loss.", "metric.", "lr_scale.")):
         key = f"++{bare}"  # mappings whose keys are the user's to choose
+    if key == "lr" and "," in value and "search" in value.split(","):
+        raise SetupError(f"{argument}: give either {RATE_SEARCH} or a list of rates.")
     if key in ("dataset.decimal", "dataset.thousands") and value == ",":
         value = "comma"
     elif (
@@ -166,6 +170,10 @@ def only_where_it_applies(hydra: Hydra, overrides: list[str], key: str) -> list[
     return [*rest, f"++vars.{key}={typed}", f"++{key}={chosen}"]
 
 
+def is_searched(override: Override) -> bool:
+    return override.is_interval_sweep() or override.input_line == RATE_SEARCH
+
+
 @dataclass(frozen=True)
 class Interval:
     key: str  # as it was typed, with any + or ++
@@ -173,9 +181,12 @@ class Interval:
     high: float
     log: bool
     whole: bool
+    grows: bool = False  # while its winner lies at an edge
 
     @classmethod
     def of(cls, override: Override) -> "Interval":
+        if override.input_line == RATE_SEARCH:
+            return cls("lr", 1e-4, 1e-1, log=True, whole=False, grows=True)
         sweep: Any = override.value()
         low, high, line = sweep.start, sweep.end, override.input_line
         if override.key_or_group in ("seed", "mode.seed"):

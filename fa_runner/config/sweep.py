@@ -18,13 +18,24 @@ from omegaconf.errors import OmegaConfBaseException
 from fa_runner.config import overrides as typed_overrides
 from fa_runner.config.hydra_compat import Hydra, each_combination
 from fa_runner.config.interpolation import register_resolvers
-from fa_runner.config.overrides import Interval, NoSuchOption, compose, parsed, quoted, typed_keys
+from fa_runner.config.overrides import (
+    RATE_SEARCH,
+    Interval,
+    NoSuchOption,
+    compose,
+    is_searched,
+    parsed,
+    quoted,
+    typed_keys,
+)
 from fa_runner.config.resolve import plain_config
 from fa_runner.config.settings import require_tunable
 from fa_runner.errors import SetupError, first_line
 from fa_runner.store.format import flatten
 
 _UNSET = {"run": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "sweep": "${output_dir}"}
+# The budget of `lr=search`, for the rate and again for each interval beside it.
+_TRIALS_PER_KEY = 10
 
 
 def asked_folder(master: DictConfig, overrides: Sequence[str], multirun: bool) -> str | None:
@@ -176,14 +187,27 @@ def _plan(
         master.output_dir = str(Path(folder).expanduser()) if folder else new_folder
         overrides = [*overrides, f"output_dir={quoted(master.output_dir)}"]
     choices = master.hydra.runtime.choices
-    if not multirun and choices["hydra/launcher"] != "basic":
+    searches_rate = _as_typed(master, "lr") == "search"
+    is_sweep = multirun or searches_rate
+    if not is_sweep and choices["hydra/launcher"] != "basic":
         raise SetupError("A launcher runs only sweeps. Add -m.")
 
-    launcher, workers = choices["hydra/launcher"], master.hydra.launcher.get("n_jobs")
-    through_hydra, environment = needs_hydras_loop(master), shared_environment(master)
-    sweep = Sweep(overrides, multirun, composer, launcher, workers, through_hydra, environment)
-    if multirun:
-        _expand(sweep, master)
+    sweep = Sweep(
+        overrides=overrides,
+        multirun=is_sweep,
+        composer=composer,
+        launcher=choices["hydra/launcher"],
+        workers=master.hydra.launcher.get("n_jobs"),
+        through_hydra=needs_hydras_loop(master),
+        environment=shared_environment(master),
+    )
+    if is_sweep:
+        params = master.hydra.sweeper.params if multirun else None
+        preset = [f"{key}={values}" for key, values in (params or {}).items()]
+        if searches_rate:  # a file may have asked for it
+            preset.insert(0, RATE_SEARCH)
+        _expand(sweep, preset, master.limits.jobs)
+        _give_default_budget(sweep)
     else:
         own = [o for o in overrides if not o.lstrip("+~").startswith(("hydra.", "hydra/"))]
         sweep.jobs = [Planned(plain_config(master, choices, own), own, [])]
@@ -193,19 +217,23 @@ def _plan(
     return sweep
 
 
-def _expand(sweep: Sweep, master: DictConfig) -> None:
+def _as_typed(master: DictConfig, key: str) -> Any:
+    return dict(master.items_ex(resolve=False, keys=[key])).get(key)
+
+
+def _expand(sweep: Sweep, preset: list[str], most_jobs: Any) -> None:
+    """`preset` is a preset's own sweep."""
     composer = sweep.composer
-    preset = [f"{key}={values}" for key, values in (master.hydra.sweeper.params or {}).items()]
     given = parsed(composer.parser, preset + sweep.overrides)
     # What is typed beats a preset's interval, and may leave its trials nothing to search.
     last = {override.key_or_group: override for override in given}
-    sweep.intervals = [Interval.of(o) for o in last.values() if o.is_interval_sweep()]
-    if not sweep.intervals and any(o.is_interval_sweep() for o in given[: len(preset)]):
+    sweep.intervals = [Interval.of(o) for o in last.values() if is_searched(o)]
+    if not sweep.intervals and any(map(is_searched, given[: len(preset)])):
         preset = [override for override in preset if not override.startswith("search.trials=")]
         given = parsed(composer.parser, preset + sweep.overrides)
-    listed = [o for o in given if not o.is_hydra_override() and not o.is_interval_sweep()]
+    listed = [o for o in given if not o.is_hydra_override() and not is_searched(o)]
     listed += parsed(composer.parser, [i.override(i.at(0.5)) for i in sweep.intervals])
-    _require_size(listed, master.limits.jobs)
+    _require_size(listed, most_jobs)
     each = each_combination(listed)
     common = set(each[0]).intersection(*each)
     try:
@@ -218,6 +246,20 @@ def _expand(sweep: Sweep, master: DictConfig) -> None:
     sweep.jobs = list({repr(job.config): job for job in jobs}.values())
 
 
+def _give_default_budget(sweep: Sweep) -> None:
+    has_budget = any(job.config["search"]["trials"] for job in sweep.jobs)
+    if has_budget or not any(interval.grows for interval in sweep.intervals):
+        return
+    trials = _TRIALS_PER_KEY * len(sweep.intervals)
+    sweep.jobs = [
+        replace(
+            job.changed({"search": {"trials": trials}}),
+            overrides=[*job.overrides, f"search.trials={trials}"],
+        )
+        for job in sweep.jobs
+    ]
+
+
 def _require_budget(sweep: Sweep) -> None:
     budgets = {job.config["search"]["trials"] for job in sweep.jobs}
     if len(budgets) > 1:
@@ -227,7 +269,8 @@ def _require_budget(sweep: Sweep) -> None:
         raise SetupError(f"An interval, as for {sweep.intervals[0].name}, needs search.trials=N.")
     if trials and not sweep.intervals:
         raise SetupError(
-            "search.trials needs -m and an interval, such as 'lr=tag(log,interval(1e-5,1e-1))'."
+            "search.trials needs -m and an interval, such as 'mode.gain=interval(0.5,2)', "
+            f"or {RATE_SEARCH}."
         )
 
 

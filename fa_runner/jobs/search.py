@@ -2,15 +2,10 @@
 
 import hashlib
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import optuna
-from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
-from scipy.stats import qmc
 
 from fa_runner.config.overrides import Interval
 from fa_runner.config.settings import require_tunable
@@ -20,57 +15,12 @@ from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.preflight import Preflight
+from fa_runner.jobs.studies import Point, first_range, study_for
 from fa_runner.ranks import rank
 from fa_runner.report.rows import grouped
 from fa_runner.report.words import counted
 from fa_runner.store.format import LOSS, R2
 from fa_runner.store.runs import SEARCHES, Range, Run, Search, Trial, read_result
-
-Point = dict[Interval, float]
-# Fixed, so that what is tried depends neither on the workers at hand nor on the budget.
-FIRST_ROUND, LATER_ROUNDS = 8, 4
-
-
-class Study:
-    """The same scores bring the same trials, so a search needs no state but its run folders."""
-
-    def __init__(self, intervals: Sequence[Interval]) -> None:
-        self._intervals = intervals
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        sampler = optuna.samplers.TPESampler(
-            seed=0, n_startup_trials=FIRST_ROUND, constant_liar=True
-        )
-        self._study = optuna.create_study(direction="maximize", sampler=sampler)
-        for point in _first_points(intervals):
-            self._study.enqueue_trial({interval.key: value for interval, value in point.items()})
-        self._waiting: list[optuna.Trial] = []
-
-    def ask(self, count: int) -> list[Point]:
-        space = {interval.key: _distribution(interval) for interval in self._intervals}
-        self._waiting = [self._study.ask(space) for _ in range(count)]
-        return [
-            {interval: interval.rounded(trial.params[interval.key]) for interval in self._intervals}
-            for trial in self._waiting
-        ]
-
-    def tell(self, merits: Sequence[float | None]) -> None:
-        """None is a trial without a score. It counts as the worst, and the sampler learns so."""
-        for trial, merit in zip(self._waiting, merits, strict=True):
-            self._study.tell(trial, -math.inf if merit is None else merit)
-
-
-def _first_points(intervals: Sequence[Interval]) -> list[Point]:
-    """Every row starts from the same points, one in each eighth of each interval."""
-    return [
-        {interval: interval.at(at) for interval, at in zip(intervals, positions, strict=True)}
-        for positions in qmc.Sobol(len(intervals), seed=0).random(FIRST_ROUND).tolist()
-    ]
-
-
-def _distribution(interval: Interval) -> BaseDistribution:
-    if interval.whole:
-        return IntDistribution(int(interval.low), int(interval.high), log=interval.log)
-    return FloatDistribution(interval.low, interval.high, log=interval.log)
 
 
 @dataclass
@@ -81,14 +31,26 @@ class SearchedRow:
     budget: int = 0  # how many trials this command goes through
     tried: list[tuple[Point, Run]] = field(default_factory=list)
 
+    @property
+    def best(self) -> Point | None:
+        winner = self.record.winner
+        return None if winner is None else self.tried[winner][0]
+
+    def next_round(self) -> int:
+        """How many trials it has."""
+        study = study_for(self.intervals)
+        size = study.LATER_ROUNDS if self.tried else study.FIRST_ROUND
+        return min(size, self.budget - len(self.tried))
+
     def describe(self) -> str:
         varied = [o for o in self.seeds[0].varied if all(o in job.varied for job in self.seeds)]
-        spans = ", ".join(f"{key} {span}" for key, span in self.record.ranges.items())
-        plan = (
-            f"{self.budget or self.record.budget} trials over {spans}"
-            if spans
-            else "nothing to search"
+        growing = [interval.name for interval in self.intervals if interval.grows]
+        spans = ", ".join(
+            f"{key} {span}{' or beyond' if key in growing else ''}"
+            for key, span in self.record.ranges.items()
         )
+        trials = self.budget or self.record.budget
+        plan = f"{trials} trials over {spans}" if spans else "nothing to search"
         plan = f"the winner of {plan}" if spans and not self.intervals else plan
         name = self.record.path.stem.rsplit("-", 2)[0]
         return f"{' '.join([name, *varied])}: {plan}; {counted(len(self.seeds), 'seed')}"
@@ -98,24 +60,22 @@ def plan_rows(
     sweep: Sweep, jobs: Sequence[tuple[Planned, Identity]], preflight: Preflight
 ) -> list[SearchedRow]:
     """One search for each row of the table. What is known of its trials is checked as jobs."""
-    rows, effective = [], set()
+    rows = []
+    effective: set[str] = set()
     for alike in grouped(jobs, lambda pair: frozenset(pair[1].settings.items())):
         first, identity = alike[0]
-        changed = {i: _changed_by(i, sweep, first, preflight) for i in sweep.intervals}
+        asked = [first_range(interval, first.config) for interval in sweep.intervals]
+        changed = {interval: _changed_by(interval, sweep, first, preflight) for interval in asked}
         intervals = [interval for interval, keys in changed.items() if keys]
         keys = list(dict.fromkeys(key for keys in changed.values() for key in keys))
-        ranges = {i.name: Range(i.low, i.high, i.log) for i in intervals}
-        fixed = _unsearched(identity.settings, keys)
-        digest = hashlib.sha256(repr([fixed, ranges]).encode()).hexdigest()[:10]
-        name = f"{identity.name.rpartition('-')[0]}-{digest}.json"
-        path = Path(first.config["output_dir"], SEARCHES, name)
-        record = Search(path, first.config["search"]["trials"], ranges, keys)
+        effective.update(interval.name for interval in intervals)
+        record = _new_record(first, identity, intervals, keys)
         row = SearchedRow([job for job, _ in alike], intervals, record)
-        effective.update(intervals)
-        rows.append(_continued(row, [own for _, own in alike], sweep))
-        _set_budget(rows[-1])
+        row = _continued(row, [own for _, own in alike], sweep)
+        _set_budget(row)
+        rows.append(row)
     for interval in sweep.intervals:
-        if interval not in effective:
+        if interval.name not in effective:
             raise SetupError(f"{interval.name} has no effect on any row, so it cannot be searched.")
     limit = sweep.jobs[0].config["limits"]["jobs"]
     if count_jobs(rows) > limit:
@@ -127,9 +87,23 @@ def plan_rows(
     return rows
 
 
+def _new_record(
+    job: Planned, identity: Identity, intervals: list[Interval], keys: list[str]
+) -> Search:
+    ranges = {it.name: Range(it.low, it.high, it.log) for it in intervals}
+    began_with = {it.name: ranges[it.name] for it in intervals if it.grows}
+    described: list[Any] = [_unsearched(identity.settings, keys), ranges, *began_with]
+    digest = hashlib.sha256(repr(described).encode()).hexdigest()[:10]
+    name = f"{identity.name.rpartition('-')[0]}-{digest}.json"
+    path = Path(job.config["output_dir"], SEARCHES, name)
+    return Search(path, job.config["search"]["trials"], ranges, keys, began_with=began_with)
+
+
 def _check_trials(row: SearchedRow, sweep: Sweep, preflight: Preflight) -> None:
     """The first round, and the corners of each two intervals. Later trials depend on scores."""
-    points = _first_points(row.intervals)[: row.budget] if row.intervals else []
+    if not row.intervals:
+        return
+    points = study_for(row.intervals).first_points(row.intervals)[: row.budget]
     for pair in itertools.combinations(row.intervals, 2):
         corners = itertools.product(*((interval.low, interval.high) for interval in pair))
         points += [dict(zip(pair, corner, strict=True)) for corner in corners]
@@ -156,7 +130,7 @@ def _continued(row: SearchedRow, identities: list[Identity], sweep: Sweep) -> Se
         except (OSError, ValueError, IndexError):
             continue
         then, now = (_unsearched(run.settings, record.keys) for run in (begun, identities[0]))
-        if (earlier.ranges, then) != (record.ranges, now):
+        if not earlier.began_like(record) or then != now:
             continue
         seeds = [Run(Path(), identity.facts).seeds for identity in identities]
         if begun.seeds in seeds:
@@ -212,33 +186,36 @@ def _changed_by(interval: Interval, sweep: Sweep, job: Planned, preflight: Prefl
 
 def search(sweep: Sweep, rows: list[SearchedRow], launcher: Launcher, display: Display) -> None:
     searched = [row for row in rows if row.intervals]
-    studies = [Study(row.intervals) for row in searched]
-    budget, done = max((row.budget for row in searched), default=0), 0
+    studies = [study_for(row.intervals)(row.intervals) for row in searched]
+    budget = max((row.budget for row in searched), default=0)
     if budget > (wanted := sweep.jobs[0].config["search"]["trials"]):
         display.say(
             f"This output_dir has a search of {budget} trials. They all still count, though "
             f"search.trials is {wanted}.",
             style="yellow",
         )
-    while done < budget:
-        end = min(done + (LATER_ROUNDS if done else FIRST_ROUND), budget)
-        display.say(f"\nTrials {done + 1} to {end} of {budget}", style="bold")
-        active = [pair for pair in zip(searched, studies, strict=True) if pair[0].budget > done]
-        asked = [(row, p) for row, study in active for p in study.ask(min(end, row.budget) - done)]
+    rows_and_studies = list(zip(searched, studies, strict=True))
+    while active := [(row, study) for row, study in rows_and_studies if row.next_round()]:
+        sizes = [row.next_round() for row, _ in active]
+        start = min(len(row.tried) for row, _ in active)
+        end = max(len(row.tried) + row.next_round() for row, _ in active)
+        display.say(f"\nTrials {start + 1} to {end} of {budget}", style="bold")
+        asked = [
+            (row, point) for row, study in active for point in study.ask(row.next_round(), row.best)
+        ]
         runs = _run_once_each([sweep.at(row.seeds[0], point) for row, point in asked], launcher)
         if runs is None:
             display.warn("The search waits for a trial that was stopped. Repeat the command.")
             return
         for (row, point), run in zip(asked, runs, strict=True):
             row.tried.append((point, run))
-        for row, study in active:
-            study.tell([_merit(run, row) for _, run in row.tried[done:]])
+        for (row, study), size in zip(active, sizes, strict=True):
+            study.tell([_merit(run, row) for _, run in row.tried[-size:]])
             _record(row)
-        done = end
     last = [job for row in rows if not row.intervals for job in row.seeds]
     for row in searched:
-        if row.record.winner is not None:
-            last += [sweep.at(job, row.tried[row.record.winner][0]) for job in row.seeds[1:]]
+        if best := row.best:
+            last += [sweep.at(job, best) for job in row.seeds[1:]]
     if last:
         display.say("\nEach row's winner on the other seeds", style="bold")
         launcher.run(last)
@@ -267,6 +244,9 @@ def _record(row: SearchedRow) -> None:
         Trial(run.folder.name, {interval.name: value for interval, value in point.items()})
         for point, run in row.tried
     ]
+    for name in record.began_with:
+        values = [trial.values[name] for trial in record.trials]
+        record.ranges[name] = Range(min(values), max(values), log=True)
     ranked = {
         index: (merit, -run.result["val_loss"])
         for index, (_, run) in enumerate(row.tried)

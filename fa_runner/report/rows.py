@@ -290,7 +290,8 @@ def _about_search(row: Row) -> list[str]:
         whole = Range(
             min(r.low for r in ranges), max(r.high for r in ranges), all(r.log for r in ranges)
         )
-        if not _EDGE < whole.position(value) < 1 - _EDGE:
+        grows = any(key in search.began_with for search in row.searches)
+        if not grows and not _EDGE < whole.position(value) < 1 - _EDGE:
             side = "lower" if whole.position(value) < 0.5 else "upper"
             warnings.append(
                 f"the best {key}, {value:g}, lies at the {side} edge of its range, {whole}. "

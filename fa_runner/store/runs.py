@@ -52,6 +52,14 @@ class Search:
     keys: list[str]  # the settings that change with them
     trials: list[Trial] = field(default_factory=list)
     winner: int | None = None  # the best trial so far
+    # The first range of `lr=search`. Its entry in `ranges` spans the rates that were tried.
+    began_with: dict[str, Range] = field(default_factory=dict)
+
+    def began_like(self, other: "Search") -> bool:
+        """Whether the same ranges were asked for."""
+        if self.began_with != other.began_with:
+            return False
+        return self.ranges | self.began_with == other.ranges | other.began_with
 
     def folder_of(self, trial: Trial) -> Path:
         return self.path.parent.parent / "runs" / trial.run
@@ -62,6 +70,8 @@ class Search:
                 return
         content: dict[str, Any] = {"format": run_format.FORMAT, **asdict(self)}
         del content["path"]
+        if not self.began_with:
+            del content["began_with"]
         self.path.parent.mkdir(parents=True, exist_ok=True)
         write_text(self.path, run_format.strict_json(content, indent=2))
 
@@ -70,11 +80,21 @@ class Search:
         content = json.loads(path.read_bytes())
         run_format.require_format(content, path)
         try:
-            ranges = {key: Range(**bounds) for key, bounds in content["ranges"].items()}
-            trials = [Trial(**trial) for trial in content["trials"]]
-            return cls(path, content["budget"], ranges, content["keys"], trials, content["winner"])
+            return cls(
+                path=path,
+                budget=content["budget"],
+                ranges=_ranges(content["ranges"]),
+                keys=content["keys"],
+                trials=[Trial(**trial) for trial in content["trials"]],
+                winner=content["winner"],
+                began_with=_ranges(content.get("began_with", {})),
+            )
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError("it is not the record of a search") from error
+
+
+def _ranges(stored: dict[str, Any]) -> dict[str, Range]:
+    return {key: Range(**bounds) for key, bounds in stored.items()}
 
 
 _NEEDED = (

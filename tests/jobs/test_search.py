@@ -10,7 +10,7 @@ import pytest
 from fa_runner.cli import report
 from fa_runner.config.overrides import Interval
 from fa_runner.jobs.launch import Launcher
-from fa_runner.jobs.search import Study
+from fa_runner.jobs.studies import Study
 from fa_runner.training.step import Step
 
 RATES = "lr=tag(log,interval(1e-4,1e-1))"
