@@ -32,7 +32,6 @@ from fa_runner.planning.wiring import Wire, describe_wiring
 from fa_runner.ranks import average_gradients
 from fa_runner.rules.feedback import Channel
 from fa_runner.rules.pass_rule import PassRule
-from fa_runner.store.migrations.format1 import migrated_rule_state
 from fa_runner.torch_compat import next_serial_number
 
 Indices = Tensor | Sequence[int] | None
@@ -368,7 +367,6 @@ class AttachedRule:
         own = {
             f"{name}/{k}": v for name, part in parts.items() for k, v in part.state_dict().items()
         }
-        state = migrated_rule_state(state, own)
         if differing := sorted(set(state) ^ set(own)):
             raise SetupError(
                 f"The state is of another rule, model or taps=[...]: {listing(differing)} differ."

@@ -1,7 +1,7 @@
 """Getting the trained model back from a run's folder."""
 
-import warnings
 from collections.abc import Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -20,6 +20,7 @@ from fa_runner.errors import SetupError
 from fa_runner.hooks.own_prediction import OwnPrediction
 from fa_runner.models.calling import logits_in
 from fa_runner.store.folder import read_checkpoint
+from fa_runner.store.migrations.deferred import has_own_prediction
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup.assembly import attach_rule
 from fa_runner.training.setup.init_from import load_scored_state
@@ -34,11 +35,17 @@ class Predictor(nn.Module):
 
     def __init__(self, model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         super().__init__()
-        config, encoding = checkpoint["config"], checkpoint["encoding"]
-        self.model, self.classes = model, checkpoint["classes"]
-        shape = tuple(encoding.get("stored_shape") or checkpoint["input_shape"])
-        scaling, self._outputs = Scaling.from_checkpoint(checkpoint), checkpoint["outputs"]
-        self.encode = Encoder(config["dataset"], shape, scaling, encoding, checkpoint["vocabulary"])
+        encoding = checkpoint["encoding"]
+        self.model = model
+        self.classes = checkpoint["classes"]
+        self.encode = Encoder(
+            checkpoint["config"]["dataset"],
+            tuple(encoding.get("stored_shape") or checkpoint["input_shape"]),
+            Scaling.from_checkpoint(checkpoint),
+            encoding,
+            checkpoint["vocabulary"],
+        )
+        self._outputs = checkpoint["outputs"]
         self._task = _task_of(checkpoint)
 
     def forward(self, raw: Any) -> Tensor:
@@ -48,7 +55,8 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def predict(self, raw: Any) -> np.ndarray:
         """Names of classes, a flag for each label, or amounts in the targets' units and shape."""
-        inputs, task = self.encode(raw), self._task
+        inputs = self.encode(raw)
+        task = self._task
         size = max(1, min(256, _NUMBERS_AT_ONCE // max(inputs[0].numel(), self._outputs)))
         found = torch.cat([task.predictions(self._logits(b)).cpu() for b in inputs.split(size)])
         if found.is_floating_point():
@@ -78,7 +86,7 @@ def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Modu
     """
     checkpoint = read_checkpoint(run_folder_in(Path(run_folder)))
     model = trained_model(checkpoint)
-    if _has_own_prediction(checkpoint):
+    if has_own_prediction(checkpoint, partial(instantiate.locate, "mode")):
         give_own_prediction(model, checkpoint)
     return (Predictor(model, checkpoint) if raw else model).eval()
 
@@ -93,7 +101,8 @@ def trained_model(checkpoint: Mapping[str, Any]) -> nn.Module:
 def give_own_prediction(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     kind = torch.long if checkpoint["vocabulary"] else None
     example = torch.zeros(3, *checkpoint["input_shape"], dtype=kind)
-    give_logits(model, settings := checked(checkpoint["config"]), checkpoint["outputs"])
+    settings = checked(checkpoint["config"])
+    give_logits(model, settings, checkpoint["outputs"])
     with global_streams_restored(example.device):
         rule = attach_rule(settings, model, example, _task_of(checkpoint))
     prediction = OwnPrediction(rule)
@@ -103,24 +112,9 @@ def give_own_prediction(model: nn.Module, checkpoint: Mapping[str, Any]) -> None
         prediction.obstacle = str(error)
 
 
-def _has_own_prediction(checkpoint: Mapping[str, Any]) -> bool:
-    if checkpoint["own_prediction"] is not None:
-        return checkpoint["own_prediction"]
-    spec = checkpoint["config"]["mode"]
-    try:
-        rule: Any = instantiate.locate("mode", spec)
-    except SetupError:
-        warnings.warn(
-            f"{spec['_target_']} cannot be imported, and the checkpoint does not say whether it "
-            "has a prediction of its own. The model gives its plain output.",
-            stacklevel=3,
-        )
-        return False
-    return rule.has_own_prediction()
-
-
 def _task_of(checkpoint: Mapping[str, Any]) -> Task:
-    config, kind = checkpoint["config"], TASKS[checkpoint["task"]]
+    config = checkpoint["config"]
+    kind = TASKS[checkpoint["task"]]
     shape = checkpoint["target_shape"] or (checkpoint["outputs"],)
     loss = config["loss"] if config["loss"] in kind.losses else kind.losses[0]
     scaling = target_scaling(checkpoint["encoding"])

@@ -1,7 +1,6 @@
 """K-FAC (Martens and Grosse 2015) for any rule."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -57,12 +56,15 @@ class KFAC:
         assert rule.readout is not None
         if loss == "ce" and rule.readout.outputs == 1:
             raise SetupError("One output has no softmax. Give K-FAC loss='bce' or loss='mse'.")
-        self._damping, self._decay, self._warm_start = damping, decay, warm_start
-        self._factor_every, self._inverse_every = factor_every, inverse_every
-        self._step_control, self._max_kl = step_control, max_kl
+        self._damping = damping
+        self._decay = decay
+        self._warm_start = warm_start
+        self._factor_every = factor_every
+        self._inverse_every = inverse_every
+        self._step_control = step_control
+        self._max_kl = max_kl
         self._steps = 0
-        self._find_structure = partial(
-            find_structure,
+        self._structure = find_structure(
             rule.model,
             rule.flow,
             blocks=(
@@ -74,18 +76,16 @@ class KFAC:
         )
         self._untracked = [(n, p) for n, p in rule.model.named_parameters() if not p.requires_grad]
         self._tracked = [p for p in rule.model.parameters() if p.requires_grad]
-        self._make_collector = partial(
-            Collector,
+        self._collector = Collector(
             rule,
             rule.readout,
+            self._structure,
             loss=loss,
             fisher=fisher,
             seed=seed,
             # Other ranks' samples, and a fixed-point sum, are in the gradient but not in a and δ.
             keep_parts=from_activations and world_size() == 1 and not rule.sums_biases_exactly,
         )
-        self._structure = self._find_structure()
-        self._collector = self._make_collector(self._structure)
 
     @property
     def structure(self) -> dict[str, str]:
@@ -132,15 +132,12 @@ class KFAC:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = state["moments"]
-        if not self._structure.fits(saved):  # it may have a diagonal where there could be factors
-            coarser = self._find_structure(native_only=True)
-            if not coarser.fits(saved):
-                raise SetupError("The saved K-FAC state is of another model or other options.")
-            self._collector.remove()
-            self._structure, self._collector = coarser, self._make_collector(coarser)
+        if not self._structure.fits(saved):
+            raise SetupError("The saved K-FAC state is of another model or other options.")
         for moment, part in zip(self._structure.moments(), saved, strict=True):
             moment.load_state_dict(part)
-        self._steps, self._collector.draws = state["steps"], state["draws"]
+        self._steps = state["steps"]
+        self._collector.draws = state["draws"]
         self._schedule()
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.files import write_text
 from fa_runner.store import format as run_format
 from fa_runner.store.format import CONFIG, LOSS, METRICS, MODES, R2, RESULT, STATUSES, Scoring
-from fa_runner.store.migrations import migrated_result
+from fa_runner.store.migrations import migrated_probes, migrated_result
 from fa_runner.store.moves import relocated
 from fa_runner.store.revisions import revisions_of
 
@@ -231,8 +231,7 @@ class Run:
             taps = json.loads((self.folder / run_format.PROBES).read_bytes())
         except (OSError, ValueError):
             return {}
-        # Version 0.2.0 wrote no `rows`. Its CKA was biased, and its test rows not always the run's.
-        return taps if all("rows" in found for found in taps.values()) else {}
+        return migrated_probes(taps)
 
     @property
     def text_unit(self) -> str | None:

@@ -1,6 +1,7 @@
 """Bringing what earlier releases stored into today's form, as it is read. No file is changed.
 
-Each old format has a module, which takes its records to the next format and no further.
+Each old format has a module, which takes its records to the next format and no further. What needs
+a run's code or data is in `deferred.py`.
 """
 
 from pathlib import Path
@@ -24,3 +25,8 @@ def migrated_checkpoint(checkpoint: Record, result: Record) -> Record:
     for number in range(checkpoint["format"], FORMAT):
         checkpoint = _STEPS[number].next_checkpoint(checkpoint, result) | {"format": number + 1}
     return checkpoint
+
+
+def migrated_probes(taps: Record) -> Record:
+    """Version 0.2.0 wrote no `rows`. Its CKA was biased, and its test rows not always the run's."""
+    return taps if all("rows" in found for found in taps.values()) else {}

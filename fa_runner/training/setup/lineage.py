@@ -1,6 +1,5 @@
 """The data that a starting point's weights were trained on, and keeping it out of the scores."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,29 +13,15 @@ from fa_runner.data.splits import Data
 from fa_runner.data.traces import UNKNOWN, Trace
 from fa_runner.errors import SetupError
 from fa_runner.store.folder import read_checkpoint
+from fa_runner.store.migrations.deferred import lineage_of, training_trace_of
 
 Checkpoint = dict[str, Any]
 Reload = Callable[[Settings, Checkpoint], Data]  # the settings' data, split as for that run
 
 
 def inherited_by(run: Checkpoint, settings: Settings, reload: Reload) -> list[Trace]:
-    """What the run's first weights had been trained on.
-
-    Version 0.2.0 kept too little of that, so the runs behind one of its own are read again.
-    """
-    if "lineage" in run:
-        return run["lineage"]
-    config = run["config"]
-    had_the_same_data = run["origin"] and run["inherited"] is None and not run["leaks"]
-    if not config["init_from"] or (had_the_same_data and config["epochs"]):
-        return []
-    if had_the_same_data:
-        return [_traced_again(run, settings, reload)]
-    with contextlib.suppress(SetupError):
-        folder = Path(config["init_from"])
-        if digest_of(folder) == config["init_digest"]:
-            return learned_by(read_checkpoint(folder), settings, reload)
-    return [UNKNOWN]
+    """What the run's first weights had been trained on."""
+    return [trace or UNKNOWN for trace in lineage_of(run, _Tracer(settings, reload))]
 
 
 def learned_by(run: Checkpoint, settings: Settings, reload: Reload) -> list[Trace]:
@@ -44,20 +29,29 @@ def learned_by(run: Checkpoint, settings: Settings, reload: Reload) -> list[Trac
     traces = inherited_by(run, settings, reload)
     if not run["config"]["epochs"]:
         return traces
-    own = run["trained_on"] if "lineage" in run else _traced_again(run, settings, reload)
+    own = training_trace_of(run, _Tracer(settings, reload)) or UNKNOWN
     return [*(trace for trace in traces if not _are_equal(trace, own)), own]
 
 
-def _traced_again(run: Checkpoint, settings: Settings, reload: Reload) -> Trace:
-    """From today's data if that is the run's, or else from the files that the run names."""
-    then = run["config"] | {"init_from": None, "epochs": 1}
-    for config in (settings.plain, then, then | {"data_dir": settings.data_dir}):
-        with contextlib.suppress(SetupError):
-            data = reload(checked(config), run)
-            has_its_split = data.is_running_text or data.split_digest == run["split"]
-            if data.fingerprint == run["fingerprint"] and has_its_split:
-                return data.trace(then["seed"])
-    return UNKNOWN
+class _Tracer:
+    """Reads data and runs for the migration, where a checkpoint has no traces."""
+
+    def __init__(self, settings: Settings, reload: Reload) -> None:
+        self.config = settings.plain
+        self._settings = settings
+        self._reload = reload
+
+    def trace(self, run: Checkpoint, config: Mapping[str, Any]) -> Trace | None:
+        data = self._reload(checked(config), run)
+        has_its_split = data.is_running_text or data.split_digest == run["split"]
+        if data.fingerprint == run["fingerprint"] and has_its_split:
+            return data.trace(run["config"]["seed"])
+        return None
+
+    def learned_in(self, folder: Path, digest: str) -> list[Trace] | None:
+        if digest_of(folder) != digest:
+            return None
+        return learned_by(read_checkpoint(folder), self._settings, self._reload)
 
 
 def unseen(data: Data, lineage: Sequence[Trace], settings: Settings) -> Data:
