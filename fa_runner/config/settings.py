@@ -1,6 +1,6 @@
 """What each key may hold. It needs no torch, so a typing error is reported at once.
 
-The options of a user's own `_target_` are checked later, against its signature.
+A rule, a model and a data set declare their own options, which are checked once it is imported.
 """
 
 import math
@@ -10,18 +10,22 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from fa_runner.errors import SetupError, suggestion
+from fa_runner.options import (
+    Count,
+    Depth,
+    Fraction,
+    NotNegative,
+    Positive,
+    Text,
+    Whole,
+    Widths,
+    refusal,
+)
 from fa_runner.store.format import GROUPS, flatten, settings_of
 
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Whole = Annotated[int, Field(ge=0, le=2**62)]
-Count = Annotated[int, Field(ge=1, le=2**62)]
 Bits = Annotated[int, Field(ge=1, le=32)]
-Text = Annotated[str, Field(min_length=1)]
 Name = str | int
 Codes = float | str | list[float | str]
-Activation = Literal["relu", "leaky_relu", "gelu", "elu", "silu", "tanh", "sigmoid", "identity"]
 
 
 class Section(BaseModel):
@@ -155,33 +159,6 @@ class BuiltInOptions(Section):
     model_config = ConfigDict(extra="ignore")
 
 
-class ModeOptions(BuiltInOptions):
-    center_targets: bool
-    update_in_forward: bool | Literal["auto"]
-    fixed_head: bool
-    head_inputs: Count
-    head_width: Count
-    sim_share: Annotated[float, Field(ge=0, le=1)]
-    feedback_lr: Positive
-    mirror_rate: NotNegative
-    mirror_decay: NotNegative
-    mirror_samples: Count
-    steps: Annotated[int, Field(ge=1, le=10**5)] | None
-    rate: NotNegative | list[NotNegative] | Literal["auto"]
-    momentum: Fraction
-    nudge: Positive | Literal["auto"]
-    noise: Positive
-    fixed_inverse: bool
-    inverse_lr_scale: Positive
-    label: Literal["extra_inputs", "first_inputs"]
-    threshold: Positive | Literal["auto"]
-    head_lr_scale: Positive
-    unsupervised_epochs: Whole
-    sharpness: NotNegative | list[NotNegative]
-    epsilon: Positive
-    samples: Annotated[int, Field(ge=1, le=10**4)]
-
-
 class DatasetOptions(BuiltInOptions):
     image_size: Annotated[int, Field(ge=1, le=4096)] | None
     channels: Literal[1, 3] | None
@@ -207,31 +184,12 @@ class DatasetOptions(BuiltInOptions):
     test_samples: Annotated[int, Field(ge=1, le=10**7)]
 
 
-class ModelOptions(BuiltInOptions):
-    hidden: list[Count] | None = Field(examples=["[500,500]"])
-    channels: list[Count] = Field(examples=["[32,64]"])
-    activation: Activation
-    output_activation: Activation
-    zero_init: bool
-    zero_output: bool
-    input_dropout: bool
-    freeze_conv: bool
-    peepholes: bool
+class SizeOfMlp(BuiltInOptions):
+    """The default rate depends on these, so they are checked before the model is imported."""
+
+    hidden: Widths | None
     width: Count | None
-    kernel: Count
-    first_pool: Count
-    gain: Positive
-    patch: Count
-    heads: Count
-    depth: Annotated[int, Field(ge=1, le=2000)] | None
-    dropout: Fraction
-    norm: Text
-    bias: bool
-    init: Text
-    spec: Text
-    arch: Text
-    pretrained: bool
-    weights: Text | None
+    depth: Depth | None
 
 
 class OptimizerOptions(BuiltInOptions):
@@ -264,16 +222,11 @@ class PreconditionerOptions(BuiltInOptions):
 
 
 OPTIONS: dict[str, type[BuiltInOptions]] = {
-    "mode": ModeOptions,
     "dataset": DatasetOptions,
-    "model": ModelOptions,
     "optimizer": OptimizerOptions,
     "scheduler": SchedulerOptions,
     "preconditioner": PreconditionerOptions,
 }
-
-
-Schema = dict[str, Any]
 
 
 def _keys_of(name: str, kind: Any) -> list[str]:
@@ -300,6 +253,8 @@ def checked(config: Mapping[str, Any]) -> Settings:
     for group, options in OPTIONS.items():
         if str(config[group].get("_target_")).startswith(("fa_runner.", "torch.")):
             _check_options(options, group, config[group])
+    if config["model"].get("_target_") == "fa_runner.models.mlp":
+        _check_options(SizeOfMlp, "model", config["model"])
     if "lr" in config["optimizer"]:
         raise SetupError("Unknown key 'optimizer.lr'. Did you mean 'lr'?")
     if settings.cuda_graphs and not settings.compile:
@@ -350,37 +305,4 @@ def _explained(problem: Any, model: type[BaseModel], value: Any, *path: str) -> 
             break
         schema, value, path = schema["properties"][name], value[name], (*path, name)
         schema = sections[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
-    options = (choice for kind in schema.get("anyOf", [schema]) for choice in kind.get("enum", ()))
-    choices = [choice for choice in options if isinstance(choice, str)]
-    hint = suggestion(value, choices) if choices else ""
-    hint = f" {hint}" if hint.startswith("Did") else ""
-    return SetupError(f"{'.'.join(path)} must be {_in_words(schema)}, not {value!r}.{hint}")
-
-
-def _in_words(schema: Schema, example: str = "") -> str:
-    example = f" such as {schema['examples'][0]}" if "examples" in schema else example
-    if "properties" in schema:
-        return f"a mapping with the keys {', '.join(schema['properties'])}"
-    if "description" in schema:
-        return schema["description"]
-    if "anyOf" in schema:
-        return ", or ".join(_in_words(option, example) for option in schema["anyOf"])
-    if "enum" in schema:
-        return f"one of {', '.join(map(str, schema['enum']))}"
-    if schema.get("type") == "array":
-        return f"a list{example}, each {_in_words(schema['items'])}"
-    nouns = {"integer": "a whole number", "number": "a number", "object": f"a mapping{example}"}
-    nouns |= {"boolean": "true or false", "string": "text", "null": "null"}
-    return nouns.get(schema.get("type", ""), "anything") + _bounds(schema)
-
-
-def _bounds(schema: Schema) -> str:
-    least, above = schema.get("minimum"), schema.get("exclusiveMinimum")
-    most, below = schema.get("maximum"), schema.get("exclusiveMaximum")
-    if above is not None:
-        return f" above {above:g}" if below is None else f" between {above:g} and {below:g}"
-    if below is not None:
-        return f" from {least} to below {below}"
-    if most is not None and most < 2**62:
-        return f" from {least} to {most}"
-    return "" if least is None else f" of {least} or more"
+    return refusal(".".join(path), schema, value)

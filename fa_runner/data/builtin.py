@@ -7,11 +7,12 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from filelock import FileLock
+from pydantic import Field
 from torch import Tensor
 
 from fa_runner.data.images.load import folder
@@ -32,7 +33,10 @@ def digits() -> Source:
     return Source(samples, None, _TEN, "scikit-learn", is_built_in=True)
 
 
-def synth_regression(train_samples: int = 5000, test_samples: int = 1000) -> Source:
+SampleCount = Annotated[int, Field(ge=1, le=10**7)]
+
+
+def synth_regression(train_samples: SampleCount = 5000, test_samples: SampleCount = 1000) -> Source:
     """Frenkel et al. 2019: 256 inputs from N(μ, 1); target i is cos(mean(x) − π/2 + iπ/9)."""
     generator, samples = stream(0, "synth_regression"), train_samples + test_samples
     centres = torch.empty(samples, 1).uniform_(-math.pi, math.pi, generator=generator)
@@ -41,7 +45,9 @@ def synth_regression(train_samples: int = 5000, test_samples: int = 1000) -> Sou
     return _split(inputs, targets, train_samples, None)
 
 
-def synth_classification(train_samples: int = 25000, test_samples: int = 5000) -> Source:
+def synth_classification(
+    train_samples: SampleCount = 25000, test_samples: SampleCount = 5000
+) -> Source:
     """Frenkel et al. 2019: ten classes, each of five clusters in 256 dimensions."""
     from sklearn.datasets import make_classification
 

@@ -24,6 +24,7 @@ from fa_runner.data.holdout import Holdout
 from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_readable, require_room
 from fa_runner.data.tokens import Reader, Tokenizer
 from fa_runner.errors import SetupError, first_line, listing
+from fa_runner.options import Count, Text
 
 _BYTES_PER_CHARACTER, _WITH_TOKENIZER = 32, 200
 
@@ -31,9 +32,9 @@ _BYTES_PER_CHARACTER, _WITH_TOKENIZER = 32, 200
 def text(
     path: str,
     *,
-    tokenizer: str | None = None,
-    context: int = 64,
-    encoding: str = "auto",
+    tokenizer: Text | None = None,
+    context: Count = 32,
+    encoding: Text = "auto",
     holdout: Holdout = Holdout(),  # noqa: B008
     fitted: Mapping[str, Any] | None = None,
     max_bytes: float = math.inf,
@@ -120,7 +121,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DAMAGED = (EOFError, ValueError, zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error)
 
 
-def read_text(path: str, encoding: str, growth: int, max_bytes: float) -> tuple[str, list[str]]:
+def read_text(path: str, encoding: Text, growth: int, max_bytes: float) -> tuple[str, list[str]]:
     """With \\n for every line end, and notes. `growth` is as for `require_readable`."""
     content, notes = _unpacked(path, growth, max_bytes), []
     if encoding == "auto":

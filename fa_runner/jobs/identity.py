@@ -20,6 +20,7 @@ from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
 from fa_runner.jobs.code_digest import code_digests
 from fa_runner.models.published import look_up
+from fa_runner.options import declared
 from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
@@ -32,6 +33,7 @@ from fa_runner.training.setup.data import settled
 from fa_runner.training.setup.init_from import StartingPoint
 
 Result = dict[str, Any]
+WITH_OWN_OPTIONS = ("mode", "model", "dataset")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Identity:
         scales = {target["scale"] for target in data.encoding.get("targets", ())}
         adaptation = Adaptation(published, settings, data, start) if published else None
         idle = keys_without_effect(settings.plain, data)
+        incidental = _incidental_keys(settings.plain)
         if settings.output_lr and adaptation and adaptation.keeps_output:
             idle.append("output_lr")
         return cls(
@@ -61,7 +64,8 @@ class Identity:
                 "revisions": revisions_of(settings.plain, _base_rules(settings)),
                 "code": code,
                 **({"weights": adaptation.digest()} if adaptation else {}),
-                "no_effect": idle,
+                "no_effect": [*idle, *incidental],
+                **({"incidental": incidental} if incidental else {}),
                 "config": settings.plain,
                 **({"origin": _origin(start, settings, code)} if start else {}),
             }
@@ -100,6 +104,17 @@ class Identity:
                 f"{folder} was started on {ranks} rank{'s' * (ranks > 1)}, and would go on with "
                 f"{world_size()}.\nGo on with {how}, or delete the folder to start it again."
             )
+
+
+def _incidental_keys(config: Mapping[str, Any]) -> list[str]:
+    """The options that their owner declares to be unable to change a result."""
+    keys: list[str] = []
+    for group in WITH_OWN_OPTIONS:
+        spec = config[group]
+        options = declared(instantiate.locate(group, spec)) if spec.get("_target_") else {}
+        for name in options.keys() & spec.keys():
+            keys += flatten({name: spec[name]}, f"{group}.") if options[name].is_incidental else ()
+    return sorted(keys)
 
 
 def _base_rules(settings: Settings) -> list[str]:

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from fa_runner.config.instantiate import targets_in
+from fa_runner.config.instantiate import locate, targets_in
 from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import RefusedLimit, SetupError, first_line
-from fa_runner.jobs.identity import Identity, notes_on, require_own_defaults
+from fa_runner.jobs.identity import WITH_OWN_OPTIONS, Identity, notes_on, require_own_defaults
 from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
 from fa_runner.jobs.tracking import require_usable
 from fa_runner.jobs.wiring_notes import Wires, wiring_notes
+from fa_runner.options import check_options
 from fa_runner.ranks import world_size
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.measures import Measures, require_measurable
@@ -106,6 +107,7 @@ class Preflight:
     def check(self, job: Planned, shown: bool = True) -> Identity:
         """Loads the job's data, builds its model with the rule attached, and gives its identity."""
         config, settings = job.config, checked(job.config)
+        _check_own_options(config)
         on_cpu = settings.device == "cpu"
         if self._run_here:
             device = choose_device(settings.device)
@@ -142,6 +144,16 @@ class Preflight:
             return wires
         finally:
             parts.rule.remove()
+
+
+def _check_own_options(config: Mapping[str, Any]) -> None:
+    for group in WITH_OWN_OPTIONS:
+        options = dict(config[group])
+        if options.get("update_in_forward") == "auto":  # the runner decides it for the rule
+            del options["update_in_forward"]
+        if options.get("_target_"):
+            with _explained(f"{group}={options['name']}"):
+                check_options(locate(group, options), options, f"{group}.")
 
 
 def _variants(config: Mapping[str, Any]) -> set[str]:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.models.sequential import Shape
+from fa_runner.options import Count, Depth, Fraction
 
 
 def steps_and_features(shape: Shape, vocabulary: int | None, who: str) -> tuple[int, int]:
@@ -110,11 +111,11 @@ def transformer(
     *,
     vocabulary: int | None = None,
     per_position: bool = False,
-    width: int = 64,
-    depth: int = 2,
-    heads: int = 4,
+    width: Count = 64,
+    depth: Depth = 2,
+    heads: Count = 4,
     norm: str = "post",
-    dropout: float = 0.0,
+    dropout: Fraction = 0.0,
 ) -> nn.Module:
     """`norm` comes before each branch ("pre"), or after its sum with the skip ("post")."""
     require_choice("model.norm", norm, ("pre", "post"))
@@ -251,8 +252,8 @@ def lstm(
     *,
     vocabulary: int | None = None,
     per_position: bool = False,
-    width: int = 128,
-    depth: int = 1,
+    width: Count = 128,
+    depth: Depth = 1,
     peepholes: bool = False,
     init: str = "default",
 ) -> nn.Module:
@@ -269,8 +270,8 @@ def gru(
     *,
     vocabulary: int | None = None,
     per_position: bool = False,
-    width: int = 128,
-    depth: int = 1,
+    width: Count = 128,
+    depth: Depth = 1,
     init: str = "default",
 ) -> nn.Module:
     """Reads what `lstm` reads."""

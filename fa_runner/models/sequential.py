@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.models.initialisation import initialise
+from fa_runner.options import Count, Depth, Fraction, Positive, Text, Widths
 
 Shape = tuple[int, ...]
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -126,13 +127,13 @@ def mlp(
     input_shape: Shape,
     outputs: int,
     *,
-    hidden: Sequence[int] | None = None,
-    width: int | None = None,
-    depth: int | None = None,
+    hidden: Widths | None = None,
+    width: Count | None = None,
+    depth: Depth | None = None,
     activation: str = "relu",
     output_activation: str = "identity",
     norm: str = "none",
-    dropout: float = 0.0,
+    dropout: Fraction = 0.0,
     input_dropout: bool = True,
     bias: bool = True,
     init: str = "default",
@@ -156,12 +157,12 @@ def cnn(
     input_shape: Shape,
     outputs: int,
     *,
-    channels: Sequence[int],
-    hidden: Sequence[int],
-    kernel: int = 3,
+    channels: Widths,
+    hidden: Widths,
+    kernel: Count = 3,
     activation: str = "relu",
     norm: str = "batch",
-    dropout: float = 0.0,
+    dropout: Fraction = 0.0,
     init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,
@@ -180,13 +181,13 @@ def wide_cnn(
     input_shape: Shape,
     outputs: int,
     *,
-    channels: Sequence[int],
-    hidden: Sequence[int],
-    first_pool: int = 4,
-    kernel: int = 3,
+    channels: Widths,
+    hidden: Widths,
+    first_pool: Count = 4,
+    kernel: Count = 3,
     activation: str = "relu",
     norm: str = "batch",
-    dropout: float = 0.0,
+    dropout: Fraction = 0.0,
     init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,
@@ -209,7 +210,7 @@ def lenet(
     outputs: int,
     *,
     activation: str = "relu",
-    dropout: float = 0.0,
+    dropout: Fraction = 0.0,
     init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,
@@ -230,7 +231,7 @@ def small_cnn(
     *,
     activation: str = "relu",
     norm: str = "batch",
-    dropout: float = 0.0,
+    dropout: Fraction = 0.0,
     init: str = "default",
 ) -> Chain:
     """The net of Bacho and Chu 2024, and of Lin et al.: 15 and 40 channels, then 128 units."""
@@ -257,7 +258,12 @@ class Triangle(nn.Module):
 
 
 def hebb_cnn(
-    input_shape: Shape, outputs: int, *, width: int = 96, gain: float = 25.0, dropout: float = 0.5
+    input_shape: Shape,
+    outputs: int,
+    *,
+    width: Count = 96,
+    gain: Positive = 25.0,
+    dropout: Fraction = 0.5,
 ) -> Chain:
     """The net of Journé et al. 2023. Each unit's weights start with a length of about `gain`."""
     (channels, *sides), chain = image_shape(input_shape, "hebb_cnn"), Chain()
@@ -288,10 +294,10 @@ def topology(
     input_shape: Shape,
     outputs: int,
     *,
-    spec: str,
+    spec: Text,
     activation: str = "tanh",
     output_activation: str = "identity",
-    dropout: float = 0.0,
+    dropout: Fraction = 0.0,
     init: str = "default",
     zero_init: bool = False,
     freeze_conv: bool = False,

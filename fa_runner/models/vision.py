@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.models.sequential import Shape, image_shape
+from fa_runner.options import Count, Depth, Fraction
 
 
 class ResidualBlock(nn.Module):
@@ -26,7 +27,7 @@ class ResidualBlock(nn.Module):
         return (branch + self.skip(inputs)).relu_()
 
 
-def resnet(input_shape: Shape, outputs: int, *, depth: int, width: int = 16) -> nn.Module:
+def resnet(input_shape: Shape, outputs: int, *, depth: Depth, width: Count = 16) -> nn.Module:
     if depth < 8 or depth % 6 != 2:
         raise SetupError(f"model.depth must be 6n + 2, such as 20, 32 or 56, not {depth}.")
     parts: OrderedDict[str, nn.Module] = OrderedDict(
@@ -64,11 +65,11 @@ def vit(
     input_shape: Shape,
     outputs: int,
     *,
-    patch: int = 4,
-    width: int = 64,
-    depth: int = 4,
-    heads: int = 4,
-    dropout: float = 0.0,
+    patch: Count = 4,
+    width: Count = 64,
+    depth: Depth = 4,
+    heads: Count = 4,
+    dropout: Fraction = 0.0,
 ) -> nn.Module:
     _, rows, columns = image_shape(input_shape, "A vision transformer")
     if rows % patch or columns % patch:

@@ -1,13 +1,13 @@
 """Which rule serves which part of the model."""
 
 import copy
-import inspect
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from fa_runner import rules
 from fa_runner.errors import SetupError, suggestion
+from fa_runner.options import declared
 from fa_runner.rules.base import Rule
 
 Mode = str | Rule | type[Rule]
@@ -28,12 +28,7 @@ def make_rule(mode: Mode, options: Mapping[str, Any]) -> Rule:
     if not (isinstance(mode, type) and issubclass(mode, Rule)):
         names = [rule.name for rule in BUILT_IN.values()]
         raise SetupError(f"Unknown mode {mode!r}. {suggestion(mode, names)}")
-    known = [
-        name
-        for ancestor in mode.__mro__[:-1]
-        for name, parameter in inspect.signature(ancestor).parameters.items()
-        if parameter.kind is not parameter.VAR_KEYWORD
-    ]
+    known = declared(mode)
     for option in options:
         if option not in known:
             raise SetupError(f"{mode.name} has no option '{option}'. {suggestion(option, known)}")

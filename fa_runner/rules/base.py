@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.layers.base import Layer
+from fa_runner.options import checking_options
 from fa_runner.rules.feedback import Distribution, Feedback, Limits
 
 # The options that every rule accepts, by what they concern.
@@ -45,6 +46,8 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
+        if "__init__" in vars(cls):
+            cls.__init__ = checking_options(cls.__init__)  # type: ignore[method-assign]
         if not vars(cls).keys().isdisjoint({"source", "signal", "objective"}):
             cls.reads_loss = vars(cls).get("reads_loss", True)
 

@@ -4,13 +4,16 @@ A state s_l stands at each tap, and ε_l = s_l − f_l(s_(l−1)) is its error. 
 C at the last block's logits, F = Σ_l ‖ε_l‖² / 2N + βC.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fa_runner.rules.base import DRAWING, PROJECTING
 from fa_runner.rules.pass_rule import Network, PassRule
+
+Steps = Annotated[int, Field(ge=1, le=10**5)]
 
 
 class EnergyRule(PassRule):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError
-from fa_runner.rules.energy import EnergyRule, States, length_ratio
-from fa_runner.rules.pass_rule import Network, require_positive
+from fa_runner.options import Positive
+from fa_runner.rules.energy import EnergyRule, States, Steps, length_ratio
+from fa_runner.rules.pass_rule import Network
 
 _LARGEST_NUDGE = 0.02
 _MOVE = 5e-5  # as a share of a state's length. Larger ones cross kinks, and smaller ones round.
@@ -28,10 +29,13 @@ class EP(EnergyRule):
     """
 
     def __init__(
-        self, *, steps: int | None = None, nudge: float | Literal["auto"] = "auto", **options: Any
+        self,
+        *,
+        steps: Steps | None = None,
+        nudge: Positive | Literal["auto"] = "auto",
+        **options: Any,
     ) -> None:
         super().__init__(**options)
-        require_positive(steps=steps, nudge=None if nudge == "auto" else nudge)
         self.steps, self.nudge = steps, nudge
 
     def prepare(self, network: Network) -> None:

@@ -7,9 +7,10 @@ from torch.autograd import forward_ad
 
 from fa_runner.errors import SetupError
 from fa_runner.layers.calls import full_precision
+from fa_runner.options import Positive
 from fa_runner.ranks import average_over_ranks, rank
 from fa_runner.rules.feedback import Feedback
-from fa_runner.rules.pass_rule import Network, PassRule, require_positive
+from fa_runner.rules.pass_rule import Network, PassRule
 from fa_runner.rules.tap_rule import Visit
 
 
@@ -23,9 +24,8 @@ class FDFA(PassRule):
     refuses = frozenset()
     needs_targets = reads_loss = draws_at_taps = False
 
-    def __init__(self, *, feedback_lr: float = 1e-4, **options: Any) -> None:
+    def __init__(self, *, feedback_lr: Positive = 1e-4, **options: Any) -> None:
         super().__init__(**options)
-        require_positive(feedback_lr=feedback_lr)
         self.distribution, self.feedback_lr = replace(self.distribution, gain=0.0), feedback_lr
 
     def prepare(self, network: Network) -> None:

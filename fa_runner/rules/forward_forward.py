@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fa_runner.errors import SetupError, require_choice
+from fa_runner.errors import SetupError
+from fa_runner.options import Positive
 from fa_runner.ranks import average_over_ranks
 from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING, Batch
-from fa_runner.rules.pass_rule import Network, PassRule, Trace, require_positive
+from fa_runner.rules.pass_rule import Network, PassRule, Trace
 
 PEER_SHARE, PEER_MOMENTUM = 0.03, 0.9
 
@@ -37,16 +38,12 @@ class FF(PassRule):
     def __init__(
         self,
         *,
-        label: str = "extra_inputs",
-        threshold: float | Literal["auto"] = "auto",
-        head_lr_scale: float = 1.0,
+        label: Literal["extra_inputs", "first_inputs"] = "extra_inputs",
+        threshold: Positive | Literal["auto"] = "auto",
+        head_lr_scale: Positive = 1.0,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        require_choice("label", label, ("extra_inputs", "first_inputs"))
-        require_positive(
-            threshold=None if threshold == "auto" else threshold, head_lr_scale=head_lr_scale
-        )
         self.threshold, self.head_lr_scale = threshold, head_lr_scale
         self.overwrites = label == "first_inputs"
 

@@ -2,6 +2,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fa_runner.options import Count
 from fa_runner.rules.tap_rule import Pooled, Site, TapRule, Visit
 
 
@@ -14,7 +15,7 @@ class Local(TapRule):
     needs_error = False
 
     def __init__(
-        self, *, fixed_head: bool = False, head_inputs: int = 2048, **options: Any
+        self, *, fixed_head: bool = False, head_inputs: Count = 2048, **options: Any
     ) -> None:
         super().__init__(**options)
         self.fixed_head, self.head_inputs = fixed_head, head_inputs

@@ -1,11 +1,13 @@
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from fa_runner.options import Positive
 from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING
-from fa_runner.rules.pass_rule import Network, PassRule, require_positive
+from fa_runner.rules.pass_rule import Network, PassRule
 
 
 class MeZO(PassRule):
@@ -20,9 +22,14 @@ class MeZO(PassRule):
     ignores = DRAWING | PROJECTING | TAPPING
     needs_float32 = True
 
-    def __init__(self, *, epsilon: float = 1e-3, samples: int = 1, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        epsilon: Positive = 1e-3,
+        samples: Annotated[int, Field(ge=1, le=10**4)] = 1,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
-        require_positive(epsilon=epsilon, samples=samples)
         self.epsilon, self.samples = epsilon, samples
 
     @torch.no_grad()

@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fa_runner.errors import SetupError
+from fa_runner.options import Count
 from fa_runner.rules.tap_rule import Pooled, Site, TapRule, Visit
 
 
@@ -19,13 +19,11 @@ class NDFA(TapRule):
         self,
         *,
         fixed_head: bool = False,
-        head_width: int = 128,
-        head_inputs: int = 2048,
+        head_width: Count = 128,
+        head_inputs: Count = 2048,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if head_width < 1:
-            raise SetupError(f"head_width must be 1 or more, not {head_width}.")
         self.fixed_head, self.head_width, self.head_inputs = fixed_head, head_width, head_inputs
 
     def head(self, site: Site) -> nn.Module:

@@ -1,9 +1,11 @@
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from fa_runner.rules.pass_rule import Network, PassRule, require_positive
+from fa_runner.options import Positive
+from fa_runner.rules.pass_rule import Network, PassRule
 
 
 class NP(PassRule):
@@ -16,9 +18,14 @@ class NP(PassRule):
     needs_targets = draws_at_taps = False
     needs_float32 = True
 
-    def __init__(self, *, epsilon: float = 1e-3, samples: int = 4, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        epsilon: Positive = 1e-3,
+        samples: Annotated[int, Field(ge=1, le=10**4)] = 4,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
-        require_positive(epsilon=epsilon, samples=samples)
         self.epsilon, self.samples = epsilon, samples
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:

@@ -1,6 +1,5 @@
 """Rules that need more than one forward and one backward pass."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -184,9 +183,3 @@ class PassRule(TapRule):
         if self.teaches_taps:
             return None
         return f"K-FAC sends errors back from the output, and {self.name} has no path for them."
-
-
-def require_positive(**options: float | str | None) -> None:
-    for name, value in options.items():
-        if value is not None and (isinstance(value, str) or not 0 < value < math.inf):
-            raise SetupError(f"{name} must be above 0, not {value}.")

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError
-from fa_runner.rules.energy import EnergyRule, States
-from fa_runner.rules.pass_rule import Network, require_positive
+from fa_runner.options import Fraction, Positive
+from fa_runner.rules.energy import EnergyRule, States, Steps
+from fa_runner.rules.pass_rule import Network
 
 _LARGEST_RATE = 0.1
 # Descent is stable below 2 / curvature. The states are coupled, and each estimate is from below.
@@ -27,15 +28,12 @@ class PC(EnergyRule):
     def __init__(
         self,
         *,
-        steps: int | None = None,
-        rate: float | Literal["auto"] = "auto",
-        momentum: float = 0.0,
+        steps: Steps | None = None,
+        rate: Positive | Literal["auto"] = "auto",
+        momentum: Fraction = 0.0,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        require_positive(steps=steps, rate=None if rate == "auto" else rate)
-        if not 0 <= momentum < 1:
-            raise SetupError(f"momentum must be at least 0 and below 1, not {momentum}.")
         self.steps, self.rate, self.momentum = steps, rate, momentum
 
     def prepare(self, network: Network) -> None:

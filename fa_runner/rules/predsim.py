@@ -1,7 +1,8 @@
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
@@ -18,10 +19,12 @@ class PredSim(Local):
 
     name = "predsim"
 
-    def __init__(self, *, sim_share: float = 0.99, **options: Any) -> None:
+    def __init__(
+        self, *, sim_share: Annotated[float, Field(ge=0, le=1)] = 0.99, **options: Any
+    ) -> None:
         super().__init__(**options)
-        if self.fixed_head or not 0 <= sim_share <= 1:
-            raise SetupError("predsim needs sim_share from 0 to 1, and has no fixed_head.")
+        if self.fixed_head:
+            raise SetupError("predsim has no fixed_head.")
         self.sim_share = sim_share
 
     def head(self, site: Site) -> nn.Module:

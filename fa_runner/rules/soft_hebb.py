@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError
+from fa_runner.options import NotNegative, Whole
 from fa_runner.ranks import average_over_ranks
 from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING
 from fa_runner.rules.pass_rule import Network, PassRule, Product
@@ -27,14 +28,12 @@ class SoftHebb(PassRule):
     def __init__(
         self,
         *,
-        unsupervised_epochs: int = 1,
-        sharpness: float | Sequence[float] = 10.0,
-        rate: float | Sequence[float] = 0.01,
+        unsupervised_epochs: Whole = 1,
+        sharpness: NotNegative | Sequence[NotNegative] = 10.0,
+        rate: NotNegative | Sequence[NotNegative] = 0.01,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if isinstance(rate, str):
-            raise SetupError(f"SoftHebb's rate must be a number or a list, not {rate!r}.")
         self.freezes_after, self._given = unsupervised_epochs, (sharpness, rate)
 
     def prepare(self, network: Network) -> None:
@@ -45,9 +44,9 @@ class SoftHebb(PassRule):
             )
         names = [site.name for site in network.sites]
         each = [it if isinstance(it, Sequence) else [it] * len(names) for it in self._given]
-        if any(len(values) != len(names) or min(values, default=0) < 0 for values in each):
+        if any(len(values) != len(names) for values in each):
             raise SetupError(
-                "SoftHebb needs sharpness and rate to be one number of 0 or more, or one for each "
+                "SoftHebb needs sharpness and rate to be one number, or one for each "
                 f"of the {len(names)} hidden layers."
             )
         self.sharpness, self.rate = (dict(zip(names, values, strict=True)) for values in each)

@@ -96,8 +96,6 @@ class Pooled(nn.Module):
 
     def __init__(self, site: Site, most: int) -> None:
         super().__init__()
-        if most < 1:
-            raise SetupError(f"head_inputs must be 1 or more, not {most}.")
         channels, *sides = site.shape
         while channels * math.prod(sides) > most and math.prod(sides) > 1:
             sides = [math.ceil(side / 2) for side in sides]

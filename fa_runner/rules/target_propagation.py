@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
-from fa_runner.rules.pass_rule import Block, Network, PassRule, require_positive
+from fa_runner.options import Positive
+from fa_runner.rules.pass_rule import Block, Network, PassRule
 from fa_runner.rules.tap_rule import CONVOLUTIONS, Site
 
 
@@ -24,14 +25,13 @@ class DTP(PassRule):
     def __init__(
         self,
         *,
-        nudge: float = 0.1,
-        noise: float = 0.1,
+        nudge: Positive = 0.1,
+        noise: Positive = 0.1,
         fixed_inverse: bool = False,
-        inverse_lr_scale: float = 1.0,
+        inverse_lr_scale: Positive = 1.0,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        require_positive(nudge=nudge, noise=noise, inverse_lr_scale=inverse_lr_scale)
         self.nudge, self.noise = nudge, noise
         self.fixed_inverse, self.inverse_lr_scale = fixed_inverse, inverse_lr_scale
 

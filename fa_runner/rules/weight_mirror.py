@@ -1,10 +1,11 @@
 import math
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from torch import Tensor
 
-from fa_runner.errors import SetupError
 from fa_runner.layers.calls import without_autocast
+from fa_runner.options import Count, Positive
 from fa_runner.rules.base import LayerwiseRule
 from fa_runner.rules.feedback import Feedback
 
@@ -19,17 +20,12 @@ class WM(LayerwiseRule):
     def __init__(
         self,
         *,
-        mirror_rate: float = 0.02,
-        mirror_decay: float = 0.02,
-        mirror_samples: int = 512,
+        mirror_rate: Positive = 0.02,
+        mirror_decay: Annotated[float, Field(ge=0, le=1)] = 0.02,
+        mirror_samples: Count = 512,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if not (mirror_rate > 0 and 0 <= mirror_decay <= 1 and mirror_samples >= 1):
-            raise SetupError(
-                "WM needs mirror_rate above 0, mirror_decay from 0 to 1 and mirror_samples of 1 "
-                f"or more, not {mirror_rate}, {mirror_decay} and {mirror_samples}."
-            )
         self.rate, self.decay, self.samples = mirror_rate, mirror_decay, mirror_samples
 
     def refresh(self, matrix: Tensor, weight: Tensor, feedback: Feedback) -> None:

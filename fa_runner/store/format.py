@@ -65,7 +65,9 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 def run_name(result: Mapping[str, Any]) -> str:
     """Equal for runs that compute and measure the same: its settings, data, code and revisions."""
     config, data = result["config"], result["data"]
-    identity = [settings_of(config), data["fingerprint"], data["split"], result["code"]]
+    incidental = result.get("incidental", ())
+    settings = {key: value for key, value in settings_of(config).items() if key not in incidental}
+    identity = [settings, data["fingerprint"], data["split"], result["code"]]
     identity += [result["weights"]] if result.get("weights") else []
     text = json.dumps([*identity, result["revisions"]], sort_keys=True)
     names = (

@@ -7,10 +7,11 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout, row_digests
@@ -21,16 +22,17 @@ from fa_runner.data.outlines import outlines_of
 from fa_runner.data.source import InMemory, Samples, Source, Streamed, gather, require_room
 from fa_runner.errors import SetupError
 from fa_runner.files import replacing
+from fa_runner.options import NotNegative
 
 
 def folder(
     path: str,
     data_dir: str,
     *,
-    image_size: int | None = None,
-    channels: int | None = None,
-    memory_limit_mb: float = 4096,
-    workers: int = 2,
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None,
+    channels: Literal[1, 3] | None = None,
+    memory_limit_mb: NotNegative = 4096,
+    workers: Annotated[int, Field(ge=0, le=256)] = 2,
     splits: Any = None,
     holdout: Holdout = Holdout(),  # noqa: B008
     max_bytes: float = math.inf,
