@@ -459,7 +459,7 @@ def test_an_energy_rule_sends_its_errors_through_an_inner_rules_feedback(mode):
         ("SoftHebb", "our lstm", {}, "applied once in a pass"),
         ("SoftHebb", "our resnet", {"rate": [0.1]}, "one for each of the 9 hidden layers"),
         ("MeZO", "our resnet", {"error_bits": 4}, "no feedback path that error_bits"),
-        ("NP", "our resnet", {"epsilon": 0}, "epsilon must be above 0"),
+        ("NP", "our resnet", {"epsilon": 0}, "epsilon must be a number above 0"),
     ],
 )
 def test_a_rule_says_why_it_has_no_meaning_for_a_model(mode, name, options, cause):
@@ -477,7 +477,7 @@ def test_a_rule_says_why_it_has_no_meaning_for_a_model(mode, name, options, caus
             "mode=FF mode.label=first_inputs dataset=csv dataset.path=t.csv dataset.target=c",
             "would lose too much of it",
         ),
-        ("mode=SoftHebb epochs=2 mode.rate=auto", "must be a number or a list"),
+        ("mode=SoftHebb epochs=2 mode.rate=auto", "must be a number of 0 or more, or a list"),
         ("mode=SoftHebb", "epochs must be above that, not 1"),
         ("mode=PC preconditioner=kfac", "PC has no path for them"),
     ],
