@@ -9,6 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds conf/ inside the package, and a checkout beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:

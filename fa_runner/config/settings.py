@@ -59,17 +59,17 @@ class Mode(Choice):
     sparsity: Fraction
     bias_fraction_bits: Annotated[int, Field(ge=0, le=62)] | None
     weight_bits: Bits | None = None
-    weight_noise: NotNegative = 0.0
-    share_feedback: bool = False
-    error_at: Literal["auto", "output", "features"] = "output"
+    weight_noise: NotNegative
+    share_feedback: bool
+    error_at: Literal["auto", "output", "features"]
 
 
 class Dataset(Choice):
     standardize: bool | Literal["inputs"]
-    group: Name = "auto"
+    group: Name
     flip: bool
     crop: Whole
-    whiten_patches: Annotated[int, Field(ge=0, le=15)] = 0
+    whiten_patches: Annotated[int, Field(ge=0, le=15)]
     test_fraction: Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -95,7 +95,7 @@ class Wandb(Section):
 
 
 class Settings(Section):
-    """One job."""
+    """One job. The defaults are in conf/config.yaml, and a key that is left out is null."""
 
     mode: Mode
     dataset: Dataset
@@ -116,7 +116,7 @@ class Settings(Section):
     subset: Annotated[int, Field(ge=10, le=2**62)] | None = None
     tune: list[Text] = Field(examples=["[lr]"])
     clip_norm: Positive | None = None
-    label_smoothing: Fraction = 0.0
+    label_smoothing: Fraction
     patience: Count | None = None
     top_k: Count | None = None
     output_lr: Positive | None = None
@@ -133,7 +133,7 @@ class Settings(Section):
     cuda_graphs: bool
     deterministic: bool
     threads: Annotated[int, Field(ge=1, le=4096)] | None
-    stack: Count | Literal["auto"] = 1
+    stack: Count | Literal["auto"]
 
     data_dir: Text
     output_dir: Text

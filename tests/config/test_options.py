@@ -9,9 +9,10 @@ import torch
 import yaml
 from hydra.utils import get_object
 from omegaconf import OmegaConf
+from pydantic_core import PydanticUndefined
 
 import fa_runner
-from fa_runner.config.settings import Dataset, Mode
+from fa_runner.config.settings import Dataset, Mode, Settings
 from fa_runner.config.sources import CONF
 from fa_runner.options import declared
 from fa_runner.rules import PC, SoftHebb
@@ -132,3 +133,21 @@ def test_an_incidental_option_makes_no_new_run(fa_run, mine):
     both = fa_run(*mine, "mode.verbose=true", "seed=1", into=first.folder)
     assert [row["n"] for row in both.table] == ["2"]
     assert "already finished" not in fa_run(*mine, "mode.power=2", into=first.folder).out
+
+
+def test_a_stored_run_stays_the_same_run_when_its_rule_gains_an_option(fa_run):
+    words = "mode=DRTP", "model.hidden=[4]"
+    before = fa_run(*words, "~mode.center_targets")
+    assert "already finished" in fa_run(*words, into=before.folder).out
+    assert [row["n"] for row in fa_run(*words, "seed=1", into=before.folder).table] == ["2"]
+    assert "already" not in fa_run(*words, "mode.center_targets=true", into=before.folder).out
+
+
+def test_no_default_of_the_settings_can_differ_from_that_in_the_yaml_file():
+    fields = (
+        field for section in (Settings, Mode, Dataset) for field in section.model_fields.values()
+    )
+    assert {field.default for field in fields if not field.is_required()} <= {
+        None,
+        PydanticUndefined,
+    }

@@ -9,6 +9,7 @@ from typing import Any
 
 from fa_runner.store.format import FORMAT
 from fa_runner.store.migrations import format1, format2
+from fa_runner.store.migrations.later_options import with_later_options
 
 Record = dict[str, Any]
 _STEPS = {1: format1, 2: format2}
@@ -17,7 +18,7 @@ _STEPS = {1: format1, 2: format2}
 def migrated_result(result: Record, folder: Path) -> Record:
     for number in range(result["format"], FORMAT):
         result = _STEPS[number].next_result(result, folder) | {"format": number + 1}
-    return result
+    return result | {"config": with_later_options(result["config"])}
 
 
 def migrated_checkpoint(checkpoint: Record, result: Record) -> Record:
