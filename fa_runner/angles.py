@@ -47,7 +47,7 @@ def angle_tensors(
     preconditioner: Any,
 ) -> dict[str, dict[str, Tensor | None]]:
     """As `alignment`, but it reads no value, so that it can be recorded."""
-    known = rule.observer().given_with(targets)
+    known = rule.passes.given_with(targets)
     indices = known.indices if indices is None else indices
     mask = known.mask if mask is None else mask
 
@@ -59,7 +59,7 @@ def angle_tensors(
         true_gradients, true_deltas, _ = _measure(rule, train, with_weights=False)
     preconditioned = preconditioner.precondition(gradients) if preconditioner else None
     angles = {}
-    for layer in rule.flow.called:
+    for layer in rule.plan.flow.called:
         true_gradient = _of_weight(layer, true_gradients)
         angles[layer.name] = {
             "gradient": _angle(_of_weight(layer, gradients), true_gradient),
@@ -104,7 +104,7 @@ def _measure(
     rule: AttachedRule, train: Callable[[], object], with_weights: bool = True
 ) -> tuple[dict[Tensor, Tensor], dict[Layer, Tensor], dict[Layer, Tensor | None]]:
     deltas: dict[Layer, list[Tensor]] = {}
-    passes = rule.observer()
+    passes = rule.passes
 
     def listen(layer: Layer, _: Tensor, output: Tensor) -> Listener | None:
         if passes.is_looking:
@@ -114,13 +114,13 @@ def _measure(
         deltas.setdefault(layer, []).append(delta)
         return delta.copy_
 
-    layers = rule.flow.called
+    layers = rule.plan.flow.called
     parameters = list({p: None for ly in layers for p in ly.parameters() if p.requires_grad})
     watcher = Watcher(layers, listen)
     try:
-        with rule.probing([*parameters, watcher.anchor]) as gradients:
+        with rule.passes.probing([*parameters, watcher.anchor]) as gradients:
             train()
-            pairs = rule.weights_and_feedback() if with_weights else {}
+            pairs = rule.state.weights_and_feedback() if with_weights else {}
             weight_angles = {layer: _angle(*pair) for layer, pair in pairs.items()}
     finally:
         watcher.remove()

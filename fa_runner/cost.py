@@ -130,25 +130,29 @@ def distinct_batch_size(rule: AttachedRule, wanted: int, available: int) -> int:
 
 def count_cost(rule: AttachedRule, train: Callable[[], object], samples: int) -> dict[str, Any]:
     """`train` calls `rule.backward` on so many samples. Nothing is learned from that pass."""
-    weights, passes = _weights(rule), rule.observer()
+    weights, passes = _weights(rule), rule.passes
     counter = PassCounter(weights, lambda: passes.is_cutting)
     first, later = _first_block(rule)
     counter.mark([layer.parameters() for layer in later], _Origin.LATER)
     marks = dict.fromkeys(later, _Origin.LATER)
-    marks |= {layer: _Origin.OUTPUT for layer in rule.layers if layer.name in rule.output_layers}
+    marks |= {
+        layer: _Origin.OUTPUT for layer in rule.plan.layers if layer.name in rule.plan.output_layers
+    }
     with ExitStack() as stack:
         for layer, origin in marks.items():
             hook = layer.module.register_forward_hook(
                 lambda _, __, output, origin=origin: counter.mark(output, origin), prepend=True
             )
             stack.enter_context(hook)
-        gradients = stack.enter_context(rule.probing([w for w in weights if w.requires_grad]))
+        gradients = stack.enter_context(
+            rule.passes.probing([w for w in weights if w.requires_grad])
+        )
         with _without_fused_recurrence(rule.model), counter:
             train()
-        rule_bytes = rule.state_bytes()
+        rule_bytes = rule.state.held_bytes()
     signals = (gradients[p] for layer in first for p in layer.parameters() if p in gradients)
     origins = [counter.origin(gradient) for gradient in signals]
-    if rule.is_backprop and first[0].name not in rule.output_layers:
+    if rule.traits.is_backprop and first[0].name not in rule.plan.output_layers:
         origins.append(_Origin.BACKWARD)
     waits = (name for kind, name in _WAITS.items() if any(kind in origin for origin in origins))
     return {
@@ -160,22 +164,22 @@ def count_cost(rule: AttachedRule, train: Callable[[], object], samples: int) ->
 
 
 def _weights(rule: AttachedRule) -> list[Tensor]:
-    return [*rule.model.parameters(), *rule.model.buffers(), *rule.tensors()]
+    return [*rule.model.parameters(), *rule.model.buffers(), *rule.state.tensors()]
 
 
 def _first_block(rule: AttachedRule) -> tuple[list[Layer], list[Layer]]:
     """The lowest trained layers up to their tap, or else the lowest alone; and the hidden rest."""
-    taps, first = {tap.name for tap in rule.taps}, list[Layer]()
-    trained = [ly for ly in rule.flow.called if any(p.requires_grad for p in ly.parameters())]
-    for node in rule.flow.nodes:
+    taps, first = {tap.name for tap in rule.plan.taps}, list[Layer]()
+    trained = [ly for ly in rule.plan.flow.called if any(p.requires_grad for p in ly.parameters())]
+    for node in rule.plan.flow.nodes:
         if first and node.port and node.port.name in taps:
             break
         if node.layer and node.layer in trained:
             first.append(node.layer)
     else:
-        first = trained[:1] or rule.flow.called[-1:]
-    above = rule.flow.called[rule.flow.called.index(first[0]) :]
-    return first, [ly for ly in above if ly not in first and ly.name not in rule.output_layers]
+        first = trained[:1] or rule.plan.flow.called[-1:]
+    above = rule.plan.flow.called[rule.plan.flow.called.index(first[0]) :]
+    return first, [ly for ly in above if ly not in first and ly.name not in rule.plan.output_layers]
 
 
 @contextmanager

@@ -202,8 +202,8 @@ class Checkpointed(nn.Module):
     ],
 )
 def test_where_it_cannot_serve_the_updates_stay_in_the_backward_pass(obstacle):
-    assert loop_on(CPU, "mode=DRTP", *obstacle.split()).parts.rule.suits_wrappers
-    assert not loop_on(CPU, "mode=DRTP").parts.rule.suits_wrappers
+    assert loop_on(CPU, "mode=DRTP", *obstacle.split()).parts.rule.traits.suits_wrappers
+    assert not loop_on(CPU, "mode=DRTP").parts.rule.traits.suits_wrappers
 
 
 def test_a_model_that_fits_only_under_its_rule_trains_with_fewer_samples_for_its_angles(fa_run):

@@ -38,7 +38,7 @@ class HuggingFaceCallback(TrainerCallback):
         self, rule: AttachedRule, *, resume_from: str | PathLike[str] | None = None
     ) -> None:
         require_attached(rule, "HuggingFaceCallback")
-        if not rule.suits_wrappers:
+        if not rule.traits.suits_wrappers:
             raise SetupError(
                 f"Trainer makes one plain backward pass, which does not suit {rule.name} as it is "
                 "set up. Use a loop of your own, with rule.backward."
@@ -65,7 +65,7 @@ class HuggingFaceCallback(TrainerCallback):
     def on_train_end(self, *args: Any, **others: Any) -> None:
         if trainer := self._trainer:
             trainer.compute_loss, self._trainer = trainer.compute_loss.args[0], None
-            self._rule.drop_targets()
+            self._rule.loop.drop_targets()
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if args.should_save:
@@ -85,11 +85,11 @@ class HuggingFaceCallback(TrainerCallback):
         loss = compute(model, inputs, *args, **kwargs)
         if isinstance(loss, Tensor) and loss.requires_grad:
             # The gradient at the loss is whatever accumulation and a GradScaler have made of it.
-            loss.register_hook(rule.set_trainer_scale)
+            loss.register_hook(rule.loop.set_trainer_scale)
         return loss
 
     def _may_shift(self, labels: Tensor) -> bool:
-        readout = self._rule.readout
+        readout = self._rule.plan.readout
         if readout is None or not readout.per_position:
             return False
         return labels.ndim == 2 and readout.is_labels(labels)
@@ -97,13 +97,13 @@ class HuggingFaceCallback(TrainerCallback):
     def _find_shift(self, compute_loss: Callable[[], Tensor], labels: Tensor) -> None:
         """In a trial pass. The error at the logits is negative at the wanted classes."""
         rule, found = self._rule, []
-        assert rule.readout is not None
+        assert rule.plan.readout is not None
 
         def keep(logits: Tensor) -> Tensor:
             found.append(logits.detach().requires_grad_())
             return found[-1].clone()
 
-        handle = hook_output(rule.model.get_submodule(rule.readout.module), keep)
+        handle = hook_output(rule.model.get_submodule(rule.plan.readout.module), keep)
         try:
             with rule.paused(), untouched(rule.model):
                 (error,) = torch.autograd.grad(compute_loss(), found[-1])

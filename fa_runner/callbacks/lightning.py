@@ -49,18 +49,18 @@ class LightningCallback(Callback):
     ) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scale = 1 / trainer.accumulate_grad_batches
-        self._rule.set_trainer_scale(
+        self._rule.loop.set_trainer_scale(
             scaler.scale(torch.full((), scale, device=pl_module.device)) if scaler else scale
         )
         indices, mask = (part(batch) if part else None for part in (self._indices, self._mask))
         # An optimizer such as L-BFGS calls training_step several times for one batch.
-        self._rule.keep_targets(self._targets(batch), indices, mask)
+        self._rule.loop.keep_targets(self._targets(batch), indices, mask)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *others: Any) -> None:
-        self._rule.drop_targets()
+        self._rule.loop.drop_targets()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._rule.drop_targets()
+        self._rule.loop.drop_targets()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._rule.synchronize()

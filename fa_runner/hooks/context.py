@@ -1,16 +1,14 @@
 """What all hooks on one model share, and the base class of each family's hooks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from fa_runner.hooks import padding
 from fa_runner.hooks.edges import EdgeBlocker
-from fa_runner.hooks.loss.loop_loss import LoopLoss, Losses, at_error
-from fa_runner.hooks.state import NOTHING, Given, LateChecks, Makers, PassState, Phase, Probe
+from fa_runner.hooks.loss.loop_loss import Losses
+from fa_runner.hooks.state import LateChecks, LoopPromises, Makers, PassState
 from fa_runner.hooks.steps import StepCounter
 from fa_runner.layers.base import Layer
 from fa_runner.planning.plan import Plan
@@ -32,16 +30,22 @@ class Context:
     """The model, the plan for it, and all that lasts from one pass to the next."""
 
     def __init__(self, model: nn.Module, plan: Plan, example: Any, seed: int) -> None:
-        self.model, self.plan, self.example, self.seed = model, plan, example, seed
-        self.state, self.feedback = PassState(), dict[str, Feedback]()
-        self.blocker, self.makers, self.checks = EdgeBlocker(), Makers(), LateChecks()
+        self.model = model
+        self.plan = plan
+        self.example = example
+        self.seed = seed
+        self.state = PassState()
+        self.feedback: dict[str, Feedback] = {}
+        self.blocker = EdgeBlocker()
+        self.makers = Makers()
+        self.checks = LateChecks()
         self.stream = Channel("generator", plan.assignment.default.limits, seed)  # for a PassRule
         self.logged: dict[str, Tensor] = {}  # by that rule, in the latest step
         self.lr_scales: dict[Tensor, float] = {}  # of its own parameters
         self.seen = SeenSignals()
         self.steps = StepCounter(self.state)
         self.epoch: int | None = None  # how many are complete, if the loop has said
-        self.in_runner = False  # the loop is fa-run's, whose loss sees the logits and nothing else
+        self.promises = LoopPromises()
         self.compiled = False  # some pass has gone through torch.compile
         # All that belongs to no layer takes this parameter's device and type.
         self.reference = next(p for p in self.model.parameters() if p.is_floating_point())
@@ -61,11 +65,11 @@ class Context:
 
     def real_rows(self, layer: Layer, tensor: Tensor) -> Tensor | None:
         """The padding mask, laid out for the input or the output of the layer's latest call."""
-        mask, call = self.state.latest.given.mask, self.state.latest.called[layer] - 1
-        example = self.plan.samples
-        return (
-            None if mask is None else padding.at_positions(layer, tensor.shape, mask, example, call)
-        )
+        mask = self.state.latest.given.mask
+        if mask is None:
+            return None
+        call = self.state.latest.called[layer] - 1
+        return padding.at_positions(layer, tensor.shape, mask, self.plan.samples, call)
 
     def draw(self, name: str, like: Tensor, rule: Rule, layer: Layer | None = None) -> Feedback:
         self.feedback[name] = Feedback(name, like, rule, self.seed, layer)
@@ -101,11 +105,11 @@ class Family:
         return {}
 
     def train(self, call: Call, inputs: Any, begin: Callable[[], None]) -> tuple[Any, Tensor]:
-        """One training pass, with the targets and the loss that the state has been offered.
+        """One training pass, with the targets and the loss of the state's `next_targets`.
 
         `begin` does what a call of the model does first, for a rule that makes no such call.
         """
-        targets, _, _, loss_fn = self.state.offered
+        targets, _, _, loss_fn = self.state.next_targets
         assert loss_fn is not None and targets is not None
         output = call(inputs)
         loss = loss_fn(output, targets)
@@ -114,54 +118,3 @@ class Family:
 
     def predict(self, call: Call, inputs: Any) -> Any:
         return call(inputs)
-
-
-class PassObserver:
-    """What code that measures the passes, such as K-FAC and the angles, may know of them."""
-
-    def __init__(self, context: Context) -> None:
-        self._context, self._state, self._example = context, context.state, context.plan.samples
-
-    @property
-    def is_training(self) -> bool:
-        """Whether the layers that run now are part of a pass that trains."""
-        state = self._state
-        is_whole = state.active and state.phase is not Phase.BLOCK
-        return is_whole and state.latest.is_training and not state.probing
-
-    @property
-    def is_measuring(self) -> bool:
-        return self._state.probing
-
-    @property
-    def is_looking(self) -> bool:
-        """Whether a rule is making a pass that no gradient will go through."""
-        return self._state.phase is Phase.OBSERVING
-
-    @property
-    def is_cutting(self) -> bool:
-        """Whether the pass that runs now is our way to get blocks, and no part of the rule."""
-        return self._state.is_cutting
-
-    def given_with(self, targets: Tensor) -> Given:
-        """The indices and the mask that the loop has passed along with these targets."""
-        known = self._state.offered, self._state.latest.given
-        return next((given for given in known if given.targets is targets), NOTHING)
-
-    def on_error(self, logits: Tensor, listener: Callable[[LoopLoss], None]) -> Tensor:
-        """The same logits. When their error arrives, `listener` gets the loss."""
-        return at_error(logits, self._context.losses, self._state.latest.given, listener)
-
-    @contextmanager
-    def own_backward(self, loss: LoopLoss) -> Iterator[None]:
-        """For backward passes of other errors than the loop's. The rule learns nothing in them."""
-        with self._state.having(probe=Probe([])), self._context.losses.fixed(loss):
-            yield
-
-    def at_samples(self, layer: Layer, shape: torch.Size, values: Tensor) -> Tensor | None:
-        return padding.at_samples(layer, shape, values, self._example)
-
-    def at_positions(
-        self, layer: Layer, shape: torch.Size, values: Tensor, call: int
-    ) -> Tensor | None:
-        return padding.at_positions(layer, shape, values, self._example, call)

@@ -61,8 +61,7 @@ class Float32Guard:
         reference = self._context.reference
         with ExitStack() as stack:
             stack.enter_context(calls.full_precision(reference))
-            # fa-run permits bf16 products only on a CPU that it has seen not to use them.
-            if reference.is_cpu and not self._context.in_runner:
+            if reference.is_cpu and not self._context.promises.keeps_float32:
                 stack.enter_context(_without_onednn_rounding())
             stack.callback(setattr, self, "_is_on", self._is_on)
             self._is_on = True

@@ -104,9 +104,10 @@ class OptimizerSync:
                 parameter.copy_(before.lerp_(parameter, sync._context.lr_scales[parameter]))
 
     def _before_step(self, held: dict[int, dict[str, Any]]) -> None:
-        if self._undecided and not self._context.in_runner:
+        promises = self._context.promises
+        if self._undecided and not promises.checks_decay:
             self._require_decay(held)
-        scaled = () if self._context.in_runner else self._context.lr_scales
+        scaled = () if promises.applies_lr_scales else self._context.lr_scales
         self._before = {p: p.detach().clone() for p in scaled if id(p) in held}
         self._weights_stepped |= any(id(weight) in held for weight in self._weights)
         for name, parameter in self._own.items():

@@ -60,9 +60,9 @@ class PassHooks:
             state.latest.called.clear()
             self._context.checks.raise_failures()
             self._context.losses.share(None)
-        latest, given, state.phase = state.latest, state.offered, Phase.FORWARD
+        latest, given, state.phase = state.latest, state.next_targets, Phase.FORWARD
         if module.training:  # an evaluation leaves the targets for the pass that they are for
-            state.offered = state.standing
+            state.next_targets = state.default_targets
         if (
             given.mask is None
             and (mask := attention_mask(kwargs, self._context.checks)) is not None

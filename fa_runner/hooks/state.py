@@ -16,7 +16,7 @@ from fa_runner.layers.base import Layer
 LossFunction = Callable[[Any, Tensor], Tensor]
 
 
-class Given(NamedTuple):
+class BatchInfo(NamedTuple):
     """What the loop has said about one pass."""
 
     targets: Tensor | None = None
@@ -25,7 +25,19 @@ class Given(NamedTuple):
     loss_fn: LossFunction | None = None
 
 
-NOTHING = Given()
+NOTHING = BatchInfo()
+
+
+@dataclass(frozen=True)
+class LoopPromises:
+    """What a loop takes upon itself. Each promise spares the hooks some work."""
+
+    sees_only_logits: bool = False  # its loss has no penalty on anything inside the model
+    calls_backward: bool = False  # each training pass goes through `rule.backward`
+    applies_lr_scales: bool = False  # its optimizer has the factors of `network.own`
+    checks_decay: bool = False  # it has seen to the decay that KP needs
+    reviews_epochs: bool = False  # it calls `review` after each epoch
+    keeps_float32: bool = False  # it has seen that the CPU rounds no float32 product
 
 
 @dataclass
@@ -57,7 +69,7 @@ _WITHOUT_HOOKS = (Phase.OBSERVING, Phase.PAUSED)
 class Pass:
     """A call of the model. Its backward pass reads this too."""
 
-    given: Given = NOTHING
+    given: BatchInfo = NOTHING
     is_training: bool = False
     called: Counter[Layer] = field(default_factory=Counter)  # how often, so far
     dropped: tuple[Tensor, ...] = ()  # model inputs that require a gradient and will get none
@@ -69,8 +81,8 @@ class PassState:
     latest: Pass = field(default_factory=Pass)
     probe: Probe | None = None  # set during a measurement, from which nothing may be learned
     is_cutting: bool = False  # the model runs only to be cut into blocks, or to check them
-    offered: Given = NOTHING  # by `set_targets`, for the next training pass
-    standing: Given = NOTHING  # what `offered` goes back to after each pass
+    next_targets: BatchInfo = NOTHING  # by `set_targets`, for the next training pass
+    default_targets: BatchInfo = NOTHING  # what `next_targets` goes back to after each pass
 
     @property
     def paused(self) -> bool:

@@ -55,7 +55,7 @@ class StopGradient:
             return activity.detach()
         if freed:
             activity = freed_boundary(activity)
-        elif not (cut.untouched and (cut.sealed or compiling or self._context.in_runner)):
+        elif not (cut.untouched and (compiling or self._takes_no_penalty(cut))):
             activity = boundary(activity)
         if self._state.in_forward and not compiling:
             self._context.blocker.watch(tap.name, activity)
@@ -87,12 +87,12 @@ class StopGradient:
             return forward(*args, **kwargs)
         state.require_whole_model("The layer behind tap", name)
         self._tell(name, inputs)
-        if not (self._cuts[name].sealed or self._context.in_runner):
+        if not self._takes_no_penalty(self._cuts[name]):
             if not torch.compiler.is_compiling():
-                if state.in_forward and not blocker.watches(
-                    name
-                ):  # the tap was skipped, or compiled
-                    blocker.watch(name, inputs := boundary(inputs))
+                # The tap was skipped, or compiled.
+                if state.in_forward and not blocker.watches(name):
+                    inputs = boundary(inputs)
+                    blocker.watch(name, inputs)
                 return calls.on_first_input(forward, inputs, args, kwargs)
             self._require_unseen(name)
         blocker.release(name)
@@ -104,8 +104,11 @@ class StopGradient:
             return _uncompiled(forward, args, kwargs)
         return forward(*args, **kwargs)
 
+    def _takes_no_penalty(self, cut: TapCut) -> bool:
+        return cut.sealed or self._context.promises.sees_only_logits
+
     def _is_seen(self, cut: TapCut) -> bool:
-        if self._context.in_runner:
+        if self._context.promises.sees_only_logits:
             return False
         return cut.kept or any([calls.has_users_hook(module) for module in cut.receivers])  # noqa: C419
 

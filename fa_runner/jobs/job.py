@@ -104,7 +104,7 @@ class Job:
             cost=cost,
             task=parts.task.scoring.stored(),
             wiring=parts.wiring(),
-            output_layers=parts.rule.output_layers,
+            output_layers=parts.rule.plan.output_layers,
             parameters=sum(parameter.numel() for parameter in parts.model.parameters()),
         )
         for note in parts.notes:
@@ -132,7 +132,7 @@ class Job:
             self._new_angle = record["mean_angle/gradient"]
 
     def ended_epoch(self, loop: Loop, record: Record) -> None:
-        if loop.parts.rule.owns_pass and loop.parts.wiring() != self._result["wiring"]:
+        if loop.parts.rule.traits.owns_pass and loop.parts.wiring() != self._result["wiring"]:
             self._result["wiring"] = loop.parts.wiring()
             if self._display.brief:
                 for note in wiring_notes([(self._result, self._result["wiring"])]):

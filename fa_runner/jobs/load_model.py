@@ -22,9 +22,9 @@ from fa_runner.models.calling import logits_in
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.store.migrations.deferred import has_own_prediction
 from fa_runner.streams import global_streams_restored
-from fa_runner.training.setup.assembly import attach_rule
 from fa_runner.training.setup.init_from import load_scored_state
 from fa_runner.training.setup.model import build_model, give_logits
+from fa_runner.training.setup.rule import attach_rule
 from fa_runner.training.tasks import TASKS, Task
 
 _NUMBERS_AT_ONCE = 2**20

@@ -139,7 +139,8 @@ class Preflight:
             wires = parts.wiring()
             require_measurable(parts)
             if self._tries_steps and settings.epochs:
-                with parts.rule.preserved():  # its class may keep a state, which the runs share
+                # Its class may keep a state, which the runs share.
+                with parts.rule.state.preserved():
                     _try_step(settings, parts, on_cpu)
             return wires
         finally:

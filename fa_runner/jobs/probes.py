@@ -177,7 +177,7 @@ class _Network:
         mode = (tapped_as or run).result["config"]["mode"]
         placing = {key: mode[key] for key in ("taps", "tap_position", "output", "backprop")}
         self._rule = attach(self._model, _OnlyTaps, example=example, inner="BP", **placing)
-        self.taps = {tap.name: tap for tap in self._rule.taps}
+        self.taps = {tap.name: tap for tap in self._rule.plan.taps}
         if not self.taps:
             raise SetupError("The model has no hidden layer.")
         self._batch_size = max(
@@ -202,7 +202,7 @@ class _Network:
         with ExitStack() as stack:
             # A tap after a function is found only while autograd is on.
             stack.enter_context(torch.set_grad_enabled(any(tap.port.call for tap in taps)))
-            stack.enter_context(self._rule.observing())
+            stack.enter_context(self._rule.passes.observing())
             for tap in taps:
                 stack.callback(hook_port(self._model, tap.port, partial(keep, tap.name)).remove)
             for inputs, targets in self._batches(getattr(self._splits, split_name), most):

@@ -113,7 +113,7 @@ def _measured(settings: Settings, parts: Assembly) -> _Size | None:
     if each > room or not isinstance(parts.splits.train.samples, InMemory):
         return None
     # Batched, a convolution is a grouped one, which is slower.
-    has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.layers)
+    has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.plan.layers)
     # A GPU has its own kernels for attention and recurrence, which no stack has been tried on.
     is_untried = on_gpu and not isinstance(parts.model, Chain)
     return _Size(

@@ -65,7 +65,7 @@ class Collector:
         self.parts: dict[KroneckerBlock, list[tuple[Tensor, Tensor]]] = {}
         self.has_pass = False  # in this step
         self.may_overflow: bool | Tensor = False  # a GradScaler may be at work in this step
-        self._passes, self._readout, self._structure = rule.observer(), readout, structure
+        self._passes, self._readout, self._structure = rule.passes, readout, structure
         self._loss, self._fisher, self._seed, self._keep_parts = loss, fisher, seed, keep_parts
         self._sampling = False
         self._pass = self._in_backward = _Pass()

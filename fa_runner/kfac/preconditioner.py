@@ -51,10 +51,10 @@ class KFAC:
             raise SetupError("K-FAC needs damping ≥ 0, 0 ≤ decay < 1 and max_kl > 0.")
         if min(factor_every, inverse_every, max_forward_block, max_backward_block) < 1:
             raise SetupError("K-FAC's intervals and block sizes must be 1 or more.")
-        if obstacle := rule.kfac_obstacle():
+        if obstacle := rule.traits.kfac_obstacle():
             raise SetupError(obstacle)
-        assert rule.readout is not None
-        if loss == "ce" and rule.readout.outputs == 1:
+        assert rule.plan.readout is not None
+        if loss == "ce" and rule.plan.readout.outputs == 1:
             raise SetupError("One output has no softmax. Give K-FAC loss='bce' or loss='mse'.")
         self._damping = damping
         self._decay = decay
@@ -66,7 +66,7 @@ class KFAC:
         self._steps = 0
         self._structure = find_structure(
             rule.model,
-            rule.flow,
+            rule.plan.flow,
             blocks=(
                 0 if factors == "backward" else max_forward_block,
                 0 if factors == "forward" else max_backward_block,
@@ -78,13 +78,15 @@ class KFAC:
         self._tracked = [p for p in rule.model.parameters() if p.requires_grad]
         self._collector = Collector(
             rule,
-            rule.readout,
+            rule.plan.readout,
             self._structure,
             loss=loss,
             fisher=fisher,
             seed=seed,
             # Other ranks' samples, and a fixed-point sum, are in the gradient but not in a and δ.
-            keep_parts=from_activations and world_size() == 1 and not rule.sums_biases_exactly,
+            keep_parts=from_activations
+            and world_size() == 1
+            and not rule.traits.sums_biases_exactly,
         )
 
     @property

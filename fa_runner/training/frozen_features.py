@@ -40,9 +40,9 @@ class FrozenFeatures:
         if (
             parts.augmentation
             or parts.task.padded
-            or (parts.rule.owns_pass and not parts.rule.is_shallow)
-            or parts.rule.limits_weights
-            or parts.rule.flow.interception.enclosures
+            or (parts.rule.traits.owns_pass and not parts.rule.loop.is_shallow)
+            or parts.rule.traits.limits_weights
+            or parts.rule.plan.flow.interception.enclosures
             or all(parameter.requires_grad for parameter in self._model.parameters())
             or not all(isinstance(split.samples, InMemory) for split in splits.values())
         ):
@@ -85,7 +85,7 @@ class FrozenFeatures:
 
     def _candidates(self) -> list[Port]:
         """The outputs of the modules before the first that is trained or tapped, last first."""
-        ports, found = [tap.port for tap in self._parts.rule.taps], []
+        ports, found = [tap.port for tap in self._parts.rule.plan.taps], []
         tapped = [f"{port.call.after if port.call else port.module}." for port in ports]
         called = self._record(self._example, [])[0].modules()
         for module in () if has_users_hook(self._model) else called:
@@ -103,7 +103,7 @@ class FrozenFeatures:
         others = torch.cat([x[:1], 7 * x[1:2] + 3, -7 * x[2:] - 3]) if x.is_floating_point() else x
         before = [(table, dict(table)) for table in map(buffers, self._model.modules())]
         try:
-            with self._parts.rule.observing():  # which puts the buffers back at its end
+            with self._parts.rule.passes.observing():  # which puts the buffers back at its end
                 first, *later = self._cutter().cut(others, [port])
                 if not later:  # the module gives a structure, in which no hook can stand
                     return False
@@ -131,11 +131,11 @@ class FrozenFeatures:
         return alike and bool((trained[:1] - evaluated).norm() <= slack)
 
     def _record(self, inputs: Tensor, ports: list[Port]) -> list[Piece]:
-        with self._parts.rule.observing():
+        with self._parts.rule.passes.observing():
             return self._cutter().cut(inputs, ports)
 
     def _cutter(self) -> Cutter:
-        return Cutter(self._model, self._parts.rule.flow, self._whole)
+        return Cutter(self._model, self._parts.rule.plan.flow, self._whole)
 
     def _cut(self, size: int) -> list[Piece]:
         assert self._port is not None

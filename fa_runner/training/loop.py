@@ -111,7 +111,7 @@ class Loop:
         parts = self.parts
         weights: list[Tensor] = [p for p in parts.model.parameters() if p.requires_grad]
         for inputs, targets, indices, *_ in self.examples():
-            with parts.rule.probing(weights), parts.autocast():
+            with parts.rule.passes.probing(weights), parts.autocast():
                 x, mask = parts.arguments(inputs), parts.task.mask(inputs, targets)
                 parts.rule.backward(parts.task.loss, x, targets, indices, mask=mask)
         with global_streams_restored(parts.device):
@@ -151,7 +151,7 @@ class Loop:
     def complete(self, batch: StepInput) -> Record | None:
         progress = self.progress
         progress.step += 1
-        self.parts.rule.steps.taken = progress.step  # a recorded step does not count itself
+        self.parts.rule.state.steps.taken = progress.step  # a recorded step does not count itself
         if self.wants_angles(progress.step):
             self._measure_angles()
         return None if progress.step % len(self.batches.sizes) else self._end_epoch(batch.lr)
@@ -187,7 +187,7 @@ class Loop:
             "chance": chance_of(self.parts.task, self.parts.splits),
             "initial_loss": float(self._initial_loss),
             "moved": self._movement.by_layer() if progress.step else {},
-            "freezes_after": self.parts.rule.freezes_after,
+            "freezes_after": self.parts.rule.traits.freezes_after,
             "seconds_per_epoch": progress.seconds / max(1, progress.epoch),
             "warnings": self.parts.task.warnings(best) + self.measures.warnings,
         }
@@ -209,7 +209,7 @@ class Loop:
         for name, part in self.parts.stateful().items():
             part.load_state_dict(state[name])
         self.progress, self._pending, self._do_step = Progress(**state["progress"]), None, None
-        self.parts.rule.steps.taken = self.progress.step
+        self.parts.rule.state.steps.taken = self.progress.step
         chosen = self.splits.val and self.progress.best
         self._best = {key: state[key] for key in self._scored() if chosen}
         if ranks := state.get("within_epoch"):
@@ -226,7 +226,9 @@ class Loop:
     @property
     def _last_hidden_step(self) -> int:
         """The last in which the hidden layers learn."""
-        return (self.parts.rule.freezes_after or self.settings.epochs) * len(self.batches.sizes)
+        return (self.parts.rule.traits.freezes_after or self.settings.epochs) * len(
+            self.batches.sizes
+        )
 
     def _compile_model(self, cause: str) -> str:
         ours = not impure_code(self.settings, groups=("model", "mode"))
@@ -243,9 +245,9 @@ class Loop:
         self.batches = Batches(self.settings, self.parts, self.splits.train)
 
     def set_epoch(self) -> None:
-        rule, was_shallow = self.parts.rule, self.parts.rule.is_shallow
+        rule, was_shallow = self.parts.rule, self.parts.rule.loop.is_shallow
         rule.set_epoch(self.progress.epoch)
-        if rule.is_shallow and not was_shallow:
+        if rule.loop.is_shallow and not was_shallow:
             self._skip_frozen_layers()
 
     def _end_epoch(self, lr: float) -> Record:
@@ -257,7 +259,7 @@ class Loop:
         self._score(record)
         logged = (key for key in record if key.startswith("rule/"))
         means = {key.removeprefix("rule/"): record[key] for key in logged}
-        self.parts.rule.review(means, len(self.batches.sizes))
+        self.parts.rule.loop.review(means, len(self.batches.sizes))
         if self.finished and every and progress.step % every and progress.step < self.batches.total:
             self._measure_angles()  # patience has run out
         return record
@@ -279,7 +281,7 @@ class Loop:
         self._log(record)
         if not all(math.isfinite(record[key]) for key in record.keys() & _LOSSES):
             raise FloatingPointError(f"The loss is not finite in epoch {progress.epoch}. Lower lr.")
-        if 0 < progress.epoch <= (self.parts.rule.freezes_after or 0):
+        if 0 < progress.epoch <= (self.parts.rule.traits.freezes_after or 0):
             return  # the output layer has yet to learn, so this epoch does not count
         if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record
@@ -289,7 +291,7 @@ class Loop:
     def _scored(self) -> dict[str, Record | None]:
         """All that a prediction depends on."""
         rule = self.parts.rule
-        own = rule.state_dict() if rule.has_own_prediction else None
+        own = rule.state_dict() if rule.traits.has_own_prediction else None
         return {"best_model": dict(self.parts.model.state_dict()), "best_rule": own}
 
     def _copy_of_scored(self) -> dict[str, Record | None]:
@@ -317,7 +319,7 @@ class Loop:
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
         for layer, found in angles.items():
             record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}
-        outputs, kinds = self.parts.rule.output_layers, next(iter(angles.values()), {})
+        outputs, kinds = self.parts.rule.plan.output_layers, next(iter(angles.values()), {})
         self._log(record | {f"mean_angle/{k}": mean_angle(angles, outputs, k) for k in kinds})
 
 

@@ -14,7 +14,8 @@ from fa_runner.data.splits import Data, Split, Splits
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
-from fa_runner.training.setup.assembly import Assembly, assemble, count_on
+from fa_runner.training.setup.assembly import Assembly, assemble
+from fa_runner.training.setup.estimate import count_on
 from fa_runner.training.tasks import Sums, Tally, batch_sums
 
 _COUNTED_BYTES = 2**30  # the most that backprop would hold for the batch whose cost is counted
@@ -57,10 +58,10 @@ class Measures:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         rule = self.parts.rule
-        runs_users_code = rule.has_own_prediction and rule.has_users_rule
+        runs_users_code = rule.traits.has_own_prediction and rule.traits.has_users_rule
         self.parts.model.eval()
         try:
-            with torch.no_grad(), rule.preserved() if runs_users_code else nullcontext():
+            with torch.no_grad(), rule.state.preserved() if runs_users_code else nullcontext():
                 yield
         finally:
             self.parts.model.train()
@@ -78,7 +79,7 @@ class Measures:
         """On the training batch that the angles have."""
         parts, (inputs, targets) = self.parts, self.probe
         with (
-            parts.rule.preserved(),
+            parts.rule.state.preserved(),
             global_streams_restored(parts.device),
             self.evaluating(),
             parts.autocast(),
@@ -117,7 +118,7 @@ class Measures:
 
 def require_measurable(parts: Assembly) -> None:
     """Raises if a measurement moves a user's rule in a way that the hooks cannot undo."""
-    if not parts.rule.has_users_rule:
+    if not parts.rule.traits.has_users_rule:
         return
     try:
         if _repeats(parts):
@@ -145,7 +146,7 @@ def _repeats(parts: Assembly) -> bool:
         x, y = next(train.batches([indices]))
 
     def measured() -> dict[Tensor, Tensor]:
-        with parts.rule.probing(weights) as gradients:
+        with parts.rule.passes.probing(weights) as gradients:
             parts.rule.backward(task.loss, x, y, indices, mask=task.mask(x, y))
         return {weight: gradient.to_dense() for weight, gradient in gradients.items()}
 

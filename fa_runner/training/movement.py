@@ -35,9 +35,9 @@ class Movement:
 def _trained_hidden_weights(parts: Assembly) -> Iterator[tuple[str, Tensor]]:
     groups = (group for group in parts.optimizer.param_groups if group.get("lr_scale", 1))
     trained = {weight for group in groups for weight in group["params"]}
-    for layer in parts.rule.layers:
+    for layer in parts.rule.plan.layers:
         weight = max(layer.weight_parameters(), key=Tensor.numel, default=None)
-        is_hidden = layer.name not in parts.rule.output_layers
+        is_hidden = layer.name not in parts.rule.plan.output_layers
         if is_hidden and weight is not None and weight in trained:
             yield layer.name, weight
 

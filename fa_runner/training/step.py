@@ -76,8 +76,8 @@ class Step:
         self.parts, self.lr, self._clip_norm = parts, settings.lr, settings.clip_norm
         self._weights = list(parts.model.parameters())
         self._network: Any = None
-        if world_size() > 1 and parts.rule.suits_wrappers:
-            unused = parts.rule.has_unreached_layers
+        if world_size() > 1 and parts.rule.traits.suits_wrappers:
+            unused = parts.rule.traits.has_unreached_layers
             self._network = DistributedDataParallel(parts.model, find_unused_parameters=unused)
 
     def __call__(self, batch: StepInput) -> Sums:
@@ -117,7 +117,7 @@ class Step:
 
     def compile_model(self) -> bool:
         """For a step that cannot be compiled whole. False if not even this can be done."""
-        if not self.parts.rule.suits_wrappers:
+        if not self.parts.rule.traits.suits_wrappers:
             return False
         torch.compiler.reset()  # or the models of a sweep would use up its cache
         keep_compiled_graphs_reusable()

@@ -60,7 +60,7 @@ class BothWays(nn.Module):
 )
 def test_a_layer_that_is_called_at_each_position_knows_its_direction(steps):
     rule = attach(BothWays(steps).double(), "FA", example=batch(3, 6)[0])
-    assert [layer.steps for layer in rule.layers] == [1, 1, -1, -1, 0]
+    assert [layer.steps for layer in rule.plan.layers] == [1, 1, -1, -1, 0]
 
 
 def test_recurrent_layers_know_how_time_is_laid_out():

@@ -99,7 +99,7 @@ def test_random_networks_in_every_spelling(seed):
         for inner in ("BP", "FA"):
             rule.remove()
             rule = fa_runner.attach(model, "DFA", example=x, inner=inner)
-            for tap, matrix in zip(rule.taps, matrices, strict=True):
+            for tap, matrix in zip(rule.plan.taps, matrices, strict=True):
                 rule.feedback[tap.name].copy_(matrix)
             if inner == "BP":
                 assert_same(seeded_gradients(model, x, y), formula)

@@ -73,7 +73,7 @@ def test_a_plain_loop_counts_each_backward_pass_that_follows_a_call():
     model = mlp()
     x, y = batch()
     rule = fa_runner.attach(model, Direct, example=x)
-    rule.keep_targets(y, None, None)
+    rule.loop.keep_targets(y, None, None)
     for step in range(3):
         model(x)  # whose result is dropped
         loss = F.cross_entropy(model(x), y) + F.cross_entropy(model(-x), y)
@@ -91,7 +91,7 @@ def test_updates_in_the_forward_pass_are_one_step():
     model = mlp()
     x, y = batch()
     rule = fa_runner.attach(model, Direct, example=x)
-    rule.update_in_forward_where_possible()
+    rule.loop.update_in_forward_where_possible()
     for step in range(3):
         gradients(model, rule, x, y)
         assert len(SEEN) == 2

@@ -232,7 +232,7 @@ def test_no_parameter_is_skipped(name, mode):
     for key, parameter in case.model.named_parameters():
         assert parameter.grad.isfinite().all()
         assert not torch.equal(parameter.grad, raw[key]), key
-    for layer in rule.layers:
+    for layer in rule.plan.layers:
         assert layer.name == "lm_head" or "⊗" in kfac.structure[layer.name]
 
 

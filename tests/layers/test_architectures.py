@@ -30,7 +30,7 @@ def test_fa_is_backprop_with_the_weights_as_feedback_and_not_otherwise(name):
     backprop = case.gradients()
     rule = case.attach("FA")
     aligned = case.gradients(rule)
-    (last,) = rule.output_layers
+    (last,) = rule.plan.output_layers
     for key, parameter in case.model.named_parameters():
         if parameter.ndim > 1:
             assert backprop[key].abs().max() > 0, key
@@ -49,7 +49,7 @@ def test_no_weight_is_read_in_the_backward_pass(name, mode):
     rule = case.attach(mode)
 
     def poisoning(output, y):
-        for layer in rule.layers:
+        for layer in rule.plan.layers:
             layer.weight.data.fill_(torch.nan)
         return loss(output, y)
 

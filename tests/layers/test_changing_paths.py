@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fa_runner
+from fa_runner.hooks.state import LoopPromises
 
 
 class Dropping(nn.Module):
@@ -25,12 +26,12 @@ class Dropping(nn.Module):
 
 
 @pytest.mark.parametrize("chance", [0.1, 0.5, 0.9])
-@pytest.mark.parametrize("in_runner", [False, True])
-def test_layerdrop_gives_the_layers_that_ran_their_own_signal(chance, in_runner):
+@pytest.mark.parametrize("with_promises", [False, True])
+def test_layerdrop_gives_the_layers_that_ran_their_own_signal(chance, with_promises):
     model, (x, y) = Dropping(chance).double(), batch()
     rule = fa_runner.attach(model, "DRTP", example=x)
-    if in_runner:
-        rule.serve_runner(None)
+    if with_promises:
+        rule.loop.promise(LoopPromises(sees_only_logits=True, calls_backward=True))
     layers = [model.first, *(block[0] for block in model.blocks)]
     matrices = dict(zip(layers, rule.feedback.values(), strict=True))
     for _ in range(12):

@@ -91,7 +91,7 @@ def assert_reached(model, x, y):
     rule = fa_runner.attach(model, "FA", example=x)
     assert not any("backprop" in wire.signal for wire in rule.wiring)
     assert gap(seeded()) > 1e-2
-    for layer in rule.layers:
+    for layer in rule.plan.layers:
         rule.feedback[layer.name].copy_(layer.weight.detach())
     assert gap(seeded()) < 1e-8
 

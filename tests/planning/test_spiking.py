@@ -260,4 +260,4 @@ def test_a_spiking_lstm_and_the_layer_before_it_have_one_tap_each():
             return total
 
     rule = fa_runner.attach(Net().double(), "DFA", example=batch(3, 6)[0], inner="FA")
-    assert [tap.name for tap in rule.taps] == ["fc", "cell"]
+    assert [tap.name for tap in rule.plan.taps] == ["fc", "cell"]

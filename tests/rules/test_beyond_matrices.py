@@ -233,7 +233,7 @@ def test_unedited_models_train_and_no_weight_is_read_in_the_backward_pass(mode, 
     rule, backward = awake(case.attach(mode)), torch.autograd.backward
 
     def poisoned(*args, **kwargs):
-        for layer in rule.layers:
+        for layer in rule.plan.layers:
             layer.weight.data.fill_(torch.nan)
         backward(*args, **kwargs)
 
@@ -241,7 +241,7 @@ def test_unedited_models_train_and_no_weight_is_read_in_the_backward_pass(mode, 
         patch.setattr(torch.autograd, "backward", poisoned)
         rule.backward(case.loss, case.x, case.y)
     assert all(p.grad.isfinite().all() for p in case.model.parameters() if p.requires_grad)
-    assert all(layer.weight.grad.any() for layer in rule.layers)
+    assert all(layer.weight.grad.any() for layer in rule.plan.layers)
     assert not any("backprop" in wire.signal for wire in rule.wiring)
 
 

@@ -227,7 +227,7 @@ def test_under_dtp_a_zero_error_moves_no_target(net):
 def test_dtp_with_the_jacobians_as_inverses_is_backprop(net):
     h, rule = net.forward(), net.attach("DTP", nudge=0.3, fixed_inverse=True)
     assert not list(rule.parameters())
-    inverses = rule._plan.assignment.default.inverses
+    inverses = rule.plan.assignment.default.inverses
     for index, name in enumerate(inverses, start=1):
         inverses[name].forward = lambda v, index=index: net.down(index, h[index], v)
     assert_same(flat(net.found()[:3]), 0.3 * flat(net.backprop()[:3]))

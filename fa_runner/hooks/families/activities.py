@@ -107,11 +107,11 @@ class Activities:
         real = self._family.context.real_rows(tap.layer, tensor)
         name, state = _next_key(tap.layer.name, self.entries), self._family.state
         self.entries[name] = Entry(tensor, real, tap.layer)
-        if self._family.context.in_runner or not (state.active and tensor.requires_grad):
+        context = self._family.context
+        if context.promises.sees_only_logits or not (state.active and tensor.requires_grad):
             return tensor.detach()
-        self._family.context.blocker.watch(
-            name, marked := boundary(tensor)
-        )  # so that a penalty gets through
+        marked = boundary(tensor)
+        context.blocker.watch(name, marked)  # so that a penalty gets through
         return marked
 
     def _read(self, tap: LayerTap, tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from fa_runner.hooks.families.blocks import Block
 from fa_runner.hooks.loss.loop_loss import LoopLoss
 from fa_runner.hooks.loss.reader import Backward
 from fa_runner.hooks.padding import at_samples, real_units
-from fa_runner.hooks.state import NOTHING, Given, Maker, Phase
+from fa_runner.hooks.state import NOTHING, BatchInfo, Maker, Phase
 from fa_runner.layers import calls
 from fa_runner.ranks import rank
 from fa_runner.rules.base import Batch
@@ -38,7 +38,7 @@ class RuleNetwork:
     """One for each step or prediction. `begin` is as for `Family.train`, and None in `prepare`."""
 
     def __init__(
-        self, family: "WholePassFamily", call: Call, x: Any, given: Given, begin: Any
+        self, family: "WholePassFamily", call: Call, x: Any, given: BatchInfo, begin: Any
     ) -> None:
         self._family, self._context, self._state = family, family.context, family.state
         self._call, self._x, self._given, self._begin = call, x, given, begin
@@ -138,7 +138,7 @@ class RuleNetwork:
             return self._record(call, x, at_tap, offsets, Maker.OBSERVATION)[0]
 
     def run(self, x: Any, at_tap: AtTap | None = None, offsets: Offsets = None) -> Trace:
-        self._state.offered, self._has_run = self._given, True
+        self._state.next_targets, self._has_run = self._given, True
         self._has_begun, maker = True, Maker.MODEL_AND_RULE if at_tap else Maker.MODEL
         trace, entries = self._record(self._call, x, at_tap, offsets, maker)
         self._entries.clear()
@@ -240,7 +240,7 @@ class RuleNetwork:
 
     def _begin_once(self) -> None:
         if self._begin and not self._has_begun:
-            self._state.offered, self._has_begun = self._given, True
+            self._state.next_targets, self._has_begun = self._given, True
             self._begin()
 
     def _loss_of(self, output: Any, targets: Tensor | None) -> Tensor:

@@ -21,7 +21,7 @@ from fa_runner.hooks.guards import refuse_second_derivative
 from fa_runner.hooks.loss.loop_loss import LoopLoss, at_error
 from fa_runner.hooks.loss.reader import Backward
 from fa_runner.hooks.padding import real_units, require_mask_fits
-from fa_runner.hooks.state import Given, Phase
+from fa_runner.hooks.state import BatchInfo, Phase
 from fa_runner.hooks.stop_gradient import StopGradient
 from fa_runner.layers import calls
 from fa_runner.planning.taps import Tap
@@ -115,7 +115,7 @@ class TappedFamily(Family):
         count_steps = self.context.steps.before_this_pass
         return Batch(loss, targets, has_labels, given.indices, self.state.probing, count_steps)
 
-    def _require(self, given: Given) -> None:
+    def _require(self, given: BatchInfo) -> None:
         if self.rule.needs_targets and given.targets is None:
             raise RuntimeError(
                 f"{self.rule.name} has no targets for this pass. Call rule.set_targets(y) before "
@@ -223,7 +223,7 @@ class _JoinTaps(torch.autograd.Function):
         output: Tensor,
         family: TappedFamily,
         taps: list[Tap],
-        given: Given,
+        given: BatchInfo,
         *tensors: Tensor,
     ) -> Tensor:
         ctx.family, ctx.taps, ctx.given = family, taps, given
@@ -241,7 +241,7 @@ class _JoinTaps(torch.autograd.Function):
         family, state, saved = ctx.family, ctx.family.state, ctx.saved_tensors
         refuse_second_derivative(family.rule.name)
         if not (torch.compiler.is_compiling() or state.latest.is_training or state.probing):
-            state.offered = state.standing  # a pass in eval mode has trained after all
+            state.next_targets = state.default_targets  # a pass in eval mode has trained after all
         kept = saved if family.reads_activities else [None] * len(ctx.taps)
         values = [
             TapValue(tap, ctx.shapes[i], kept[i], ctx.later[i]) for i, tap in enumerate(ctx.taps)

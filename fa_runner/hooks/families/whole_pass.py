@@ -22,7 +22,7 @@ from fa_runner.hooks.families.heads import HeadFamily
 from fa_runner.hooks.families.network import RuleNetwork
 from fa_runner.hooks.guards import refusing
 from fa_runner.hooks.padding import attention_mask
-from fa_runner.hooks.state import NOTHING, Given
+from fa_runner.hooks.state import NOTHING, BatchInfo
 from fa_runner.layers import calls
 from fa_runner.rules.feedback import Feedback
 from fa_runner.rules.pass_rule import PassRule
@@ -61,13 +61,13 @@ class WholePassFamily(HeadFamily):
         kept = self.activities
         return [*kept.install_before(), *super().install(), *kept.install_after()]
 
-    def _require(self, given: Given) -> None:
+    def _require(self, given: BatchInfo) -> None:
         """Asks for targets only inside `train`, since no other pass can train under this rule."""
         if self._is_training:
             super()._require(given)
 
     def train(self, call: Call, inputs: Any, begin: Callable[[], None]) -> tuple[Any, Tensor]:
-        given, targets = self.state.offered, self.state.offered.targets
+        given, targets = self.state.next_targets, self.state.next_targets.targets
         assert targets is not None
         if given.mask is None:
             mask = attention_mask(calls.as_arguments(inputs)[1], self.context.checks)
@@ -90,16 +90,17 @@ class WholePassFamily(HeadFamily):
         return result
 
     def _keep_log(self, logged: dict[str, Tensor]) -> None:
-        """A review reads values, which stalls a GPU. So fa-run asks for it after each epoch."""
+        """A review reads values, which stalls a GPU. So a loop may ask for one an epoch."""
         if not self.state.probing:
             self.context.logged.clear()
             self.context.logged.update(logged)
         if not self.rule.defines("review", PassRule) or self.context.reference.is_meta:
             return
-        if not (self._has_passed_review or (self.state.probing and self.context.in_runner)):
+        loop_reviews = self.context.promises.reviews_epochs
+        if not (self._has_passed_review or (self.state.probing and loop_reviews)):
             self.rule.review(_means([logged]), 1)
             self._has_passed_review = True
-        elif not (self.state.probing or self.context.in_runner):
+        elif not (self.state.probing or loop_reviews):
             self._unreviewed.append(logged)
             if len(self._unreviewed) == _STEPS_PER_REVIEW:
                 means = _means(self._unreviewed)

@@ -1,4 +1,4 @@
-"""The loop's loss as one pass has it, for every rule and for K-FAC.
+"""The kind of loss and its row weights, for one backward pass. Every rule and K-FAC use it.
 
 Nothing is read until it is asked for, so a rule that needs only the error takes any loss. Asking
 for what cannot be read, and has not been set, raises an error that names what to set.
@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from fa_runner.hooks.loss.fit import residual
 from fa_runner.hooks.loss.reader import Backward, LossReader, Reading
-from fa_runner.hooks.state import Given, LateChecks, LossFunction
+from fa_runner.hooks.state import BatchInfo, LateChecks, LossFunction
 from fa_runner.layers.calls import alias
 from fa_runner.planning.readout import Readout
 
@@ -30,7 +30,7 @@ class LoopLoss:
     """`like` is shaped as the logits. `see` gives the logits and their error, if they are known."""
 
     def __init__(
-        self, losses: "Losses", given: Given, like: Tensor, see: Callable[[], Backward] | None
+        self, losses: "Losses", given: BatchInfo, like: Tensor, see: Callable[[], Backward] | None
     ) -> None:
         self._losses, self._reader, self.readout = losses, losses.reader, losses.reader.readout
         self.given, self.like, self._see = given, like, see
@@ -244,7 +244,7 @@ class Losses:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": None}
 
-    def at(self, given: Given, logits: Tensor | None, error: Tensor, node: Any) -> LoopLoss:
+    def at(self, given: BatchInfo, logits: Tensor | None, error: Tensor, node: Any) -> LoopLoss:
         """The loss of the backward pass that brings this error. All who ask share one reading."""
         if not torch.compiler.is_compiling():
             if self._fixed:
@@ -266,7 +266,7 @@ class Losses:
         finally:
             self._fixed = None
 
-    def weights_at_run_time(self, given: Given, seen: Backward) -> Tensor:
+    def weights_at_run_time(self, given: BatchInfo, seen: Backward) -> Tensor:
         number: int = self._number  # type: ignore[attr-defined]
         weights = _read_weights(seen.logits, seen.error, given.targets, given.mask, number)
         return self.reader.readout.rows(weights)
@@ -274,7 +274,9 @@ class Losses:
 
 class _AtError(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, losses: Losses, given: Given, listener: Any) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, losses: Losses, given: BatchInfo, listener: Any
+    ) -> Tensor:
         ctx.losses, ctx.given, ctx.listener = losses, given, listener
         ctx.save_for_backward(None if losses.reader.declared else logits.clone())
         return alias(logits)
@@ -288,7 +290,7 @@ class _AtError(torch.autograd.Function):
 
 
 def at_error(
-    logits: Tensor, losses: Losses, given: Given, listener: Callable[[LoopLoss], None]
+    logits: Tensor, losses: Losses, given: BatchInfo, listener: Callable[[LoopLoss], None]
 ) -> Tensor:
     """The same logits. When their error arrives, `listener` gets the loss."""
     return _AtError.apply(logits, losses, given, listener)
@@ -304,7 +306,7 @@ def _read_weights(
     logits: Tensor, error: Tensor, targets: Tensor | None, mask: Tensor | None, number: int
 ) -> Tensor:
     losses, weights = _BY_NUMBER[number], _blank_weights(logits, error)
-    loss = losses.at(Given(targets, None, mask), logits, error, None)
+    loss = losses.at(BatchInfo(targets, None, mask), logits, error, None)
     losses.reader.readout.rows(weights).fill_(1).mul_(loss.weights())
     return weights
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fa_runner.hooks.loss.fit import Evidence, Fit, Operations, is_multiple, operations_between
-from fa_runner.hooks.state import Given
+from fa_runner.hooks.state import BatchInfo
 from fa_runner.layers.calls import as_type
 from fa_runner.planning.readout import Readout
 from fa_runner.torch_compat import backward_roots
@@ -57,7 +57,7 @@ class LossReader:
         self._last: tuple[str, float] | None = ("", 1.0)  # the kind and scale, if rows were alike
         self._settled: dict[Any, tuple[str, list[Attempt]] | None] = {}
 
-    def assume(self, given: Given, like: Tensor, targets: Tensor | None) -> Reading:
+    def assume(self, given: BatchInfo, like: Tensor, targets: Tensor | None) -> Reading:
         """The reading of a mean over the rows with targets. `like` is shaped as the logits."""
         readout, declared = self.readout, self.declared
         leading, labels = readout.rows(like).shape[:-1], self._labels(given)
@@ -80,7 +80,7 @@ class LossReader:
         return Reading(declared.kind if declared else None, weights, targets, bool(declared))
 
     @torch.no_grad()
-    def read(self, given: Given, targets: Tensor | None, seen: Backward) -> Reading:
+    def read(self, given: BatchInfo, targets: Tensor | None, seen: Backward) -> Reading:
         """`targets` are the given ones as rows. Without them, labels are taken from the error."""
         has_labels = targets is None or self._labels(given) is not None
         if seen.error.is_cpu and (quick := self._as_last_time(targets, seen, has_labels)):
@@ -121,7 +121,7 @@ class LossReader:
             kind, scale / self.readout.rows(seen.error).shape[:-1].numel(), targets, True
         )
 
-    def _without_padding(self, reading: Reading, given: Given, seen: Backward) -> Reading:
+    def _without_padding(self, reading: Reading, given: BatchInfo, seen: Backward) -> Reading:
         if (real := self.readout.real_rows(seen.error.shape[:-1], given.mask)) is None:
             return reading
         precise = torch.promote_types(seen.error.dtype, torch.float32)
@@ -185,7 +185,7 @@ class LossReader:
         one_hot = has_labels and (targets is not None or kind == "ce")
         return Evidence(kind, logits, own, error, torch.finfo(seen.error.dtype), one_hot, expected)
 
-    def _labels(self, given: Given) -> Tensor | None:
+    def _labels(self, given: BatchInfo) -> Tensor | None:
         has_labels = given.targets is not None and self.readout.is_labels(given.targets)
         return given.targets if has_labels else None
 

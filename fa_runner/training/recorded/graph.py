@@ -253,12 +253,12 @@ class GradientGraph(PassGraph):
 
 def state_of(parts: Assembly) -> list[Tensor]:
     """Every tensor that a step reads or changes, but for the optimizer's own."""
-    return [*parts.model.parameters(), *parts.model.buffers(), *parts.rule.tensors()]
+    return [*parts.model.parameters(), *parts.model.buffers(), *parts.rule.state.tensors()]
 
 
 def tensors_of(batch: StepInput, parts: Assembly) -> list[Tensor]:
     """What a recorded step takes of a batch."""
-    indices = [batch.indices.to(parts.device)] if parts.rule.needs_indices else []
+    indices = [batch.indices.to(parts.device)] if parts.rule.traits.needs_indices else []
     return [batch.inputs, batch.targets, *indices]
 
 
@@ -267,7 +267,7 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
     parts, state = step.parts, state_of(step.parts)
     if world_size() > 1:
         raise Unrecordable("torchrun spreads each run over its ranks")
-    if parts.task.own_loss and parts.rule.reads_loss:
+    if parts.task.own_loss and parts.rule.traits.reads_loss:
         raise Unrecordable("its rule reads the loss anew in each step")
     if parts.kfac:
         raise Unrecordable("K-FAC updates its factors only in some steps")
@@ -276,7 +276,7 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
     def gradients(*given: Tensor) -> list[Tensor]:
         sums.update(step.gradients(StepInput._make([*given, *batch[len(given) :]])))
         # An optimizer's hook would give a Kolen-Pollack matrix its weight's clipped gradient.
-        twins = parts.rule.twins()
+        twins = parts.rule.state.twins()
         found = {i: twins.get(t, t).grad for i, t in enumerate(state) if t.requires_grad}
         trained.update({place: it for place, it in found.items() if it is not None})
         return [*trained.values(), *(it for it in sums.values() if isinstance(it, Tensor))]
@@ -317,11 +317,11 @@ def record_pass(
             expected[:] = [*results, *(tensor.detach().clone() for tensor in state)]
         return results
 
-    before, channels = _host_state(), parts.rule.channels()
-    reads_of_step = parts.rule.steps.reads
+    before, channels = _host_state(), parts.rule.state.channels()
+    reads_of_step = parts.rule.state.steps.reads
     try:
         # Blocks are checked against the model in their first step, which reads values.
-        for is_recorded in (False, True) if parts.rule.owns_pass else (True,):
+        for is_recorded in (False, True) if parts.rule.traits.owns_pass else (True,):
             with undone(parts), _in_place_only(parts):
                 for channel in channels:
                     channel.requests = []
@@ -340,7 +340,7 @@ def record_pass(
     finally:
         for channel in channels:
             channel.requests = None
-    if parts.rule.steps.reads != reads_of_step:
+    if parts.rule.state.steps.reads != reads_of_step:
         raise Unrecordable("its rule reads the step's number, which a recording would freeze")
     if changed:
         raise Unrecordable("it draws noise in Python")
@@ -356,7 +356,11 @@ def record_pass(
 @contextlib.contextmanager
 def undone(parts: Assembly) -> Iterator[None]:
     """Steps inside leave the weights, the rule and the random streams as they were."""
-    with parts.rule.preserved(), preserved(state_of(parts)), global_streams_restored(parts.device):
+    with (
+        parts.rule.state.preserved(),
+        preserved(state_of(parts)),
+        global_streams_restored(parts.device),
+    ):
         yield
 
 

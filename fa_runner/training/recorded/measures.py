@@ -96,7 +96,7 @@ class StackMeasures:
         # A batch that was cut down to fit leaves no room for several.
         if measurements * len(each) >= LEAST_ANGLES and not (first.warnings or parts.kfac):
             with contextlib.suppress(Unrecordable):
-                if parts.rule.needs_indices:
+                if parts.rule.traits.needs_indices:
                     raise Unrecordable("it looks its samples up")
                 self._angles = _Batched(parts, first.angle_tensors, first.probe)
 

@@ -36,12 +36,12 @@ class RecordedStep:
         """`examples` are batches of the first run, one of each size, with the usual size first."""
         first, self._runs = steps[0], len(steps)
         self._first, self._device, self._compiles = first, first.parts.device, settings.compile
-        self._channels = [step.parts.rule.channels() for step in steps]
+        self._channels = [step.parts.rule.state.channels() for step in steps]
         if self._runs > 1:
             require_stackable(first.parts.optimizer)
         if cause := impure_code(settings):
             raise Unrecordable(cause)
-        if settings.precision == "tf32" and first.parts.rule.owns_pass:
+        if settings.precision == "tf32" and first.parts.rule.traits.owns_pass:
             raise Unrecordable("a recording would use TF32 in the passes that have to do without")
         traced = [graphs.record_gradients(first, example) for example in examples]
         if self._runs > 1 and has_fused_attention(traced[0].module):

@@ -130,12 +130,12 @@ def build_optimizer(
     build = instantiate.locate("optimizer", spec)
     groups: list[dict[str, Any]] = [{"params": trained}]
     if getattr(build, "orthogonalizes", False):
-        hidden = rule.hidden_weights()
+        hidden = _hidden_weights(rule)
         groups = [
             {"params": [p for p in trained if (p in hidden) == it], "orthogonalize": it}
             for it in (True, False)
         ]
-    if factors := _factors(settings, rule) | rule.lr_scales:
+    if factors := _factors(settings, rule) | rule.state.lr_scales:
         groups = [
             group | {"params": members, "lr_scale": factor}
             for group in groups
@@ -162,10 +162,17 @@ def lay_out_state_as_weights(optimizer: torch.optim.Optimizer) -> None:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def _hidden_weights(rule: AttachedRule) -> set[Tensor]:
+    """The hidden layers' weights, and the Kolen-Pollack matrices that move with them."""
+    layers = (layer for layer in rule.plan.layers if layer.name not in rule.plan.output_layers)
+    hidden = {layer.weight_parameters()[0] for layer in layers}
+    return hidden | {matrix for matrix, weight in rule.state.twins().items() if weight in hidden}
+
+
 def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
     """Of the patterns that match, the longest wins, as in `mode.layers`."""
     named = dict(rule.model.named_parameters(remove_duplicate=False))
-    output = [name for name in named if name.rpartition(".")[0] in rule.output_layers]
+    output = [name for name in named if name.rpartition(".")[0] in rule.plan.output_layers]
     factors: dict[Tensor, float] = {}
     if settings.output_lr and has_new_output(rule.model):
         factor = output_factor(settings.lr, settings.output_lr)
@@ -182,4 +189,4 @@ def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
             )
         factors |= {named[name]: float(scales[pattern]) for name in matching}
     # A Kolen-Pollack matrix has to move exactly as its weight does.
-    return factors | {b: factors[w] for b, w in rule.twins().items() if w in factors}
+    return factors | {b: factors[w] for b, w in rule.state.twins().items() if w in factors}

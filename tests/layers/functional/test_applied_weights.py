@@ -375,7 +375,7 @@ def test_rules_without_feedback_leave_these_layers_their_own_kernels(part, mode,
     model, (x, y) = Between(part()), batch()
     backprop = gradients(model, None, x, y)
     rule = fa_runner.attach(model, mode, example=x)
-    for layer in rule.layers[1:-1]:
+    for layer in rule.plan.layers[1:-1]:
         monkeypatch.setattr(layer.module, "forward", None)
     found = gradients(model, rule, x, y)
     assert_same(found, {name: backprop[name] for name in found})

@@ -1,0 +1,85 @@
+"""Attaching the rule and the preconditioner that the settings name."""
+
+import torch
+from torch import Tensor, nn
+
+from fa_runner.config import instantiate
+from fa_runner.config.settings import Settings
+from fa_runner.errors import SetupError
+from fa_runner.hooks.attach import attach
+from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.loss.reader import StandardLoss
+from fa_runner.hooks.state import LoopPromises
+from fa_runner.kfac.preconditioner import KFAC
+from fa_runner.ranks import world_size
+from fa_runner.training.tasks import Classification, Task
+
+_PROMISES = LoopPromises(
+    sees_only_logits=True,
+    calls_backward=True,
+    applies_lr_scales=True,
+    checks_decay=True,  # in `check_decay`
+    reviews_epochs=True,
+    keeps_float32=True,  # bf16 products are permitted only on a CPU that was seen not to use them
+)
+
+
+def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> AttachedRule:
+    spec = settings.plain["mode"]
+    mode = instantiate.locate("mode", spec)
+    options = instantiate.accepted(mode, **_loss_name(task)) | instantiate.options_of(spec)
+    options["seed"] = settings.seed if settings.mode.seed is None else settings.mode.seed
+    if is_automatic := options.get("update_in_forward") == "auto":
+        options["update_in_forward"] = False
+    rule = attach(model, mode, example=example, **options)  # type: ignore[arg-type]
+    # K-FAC needs the graph, and the others would be slower or would have to guess the loss.
+    needs_graph = settings.plain["preconditioner"].get("_target_") or task.own_loss
+    if is_automatic and not (needs_graph or settings.compile or world_size() > 1):
+        rule.loop.update_in_forward_where_possible()
+    rule.loop.promise(_PROMISES)
+    rule.loss_scale = 1.0
+    if not task.own_loss:
+        rule.loop.declare_loss(StandardLoss(task.loss_name, task.smoothing))
+    return rule
+
+
+def _loss_name(task: Task) -> dict[str, str]:
+    """A user's own loss is read from each pass."""
+    return {} if task.own_loss else {"loss": task.loss_name}
+
+
+def build_kfac(settings: Settings, rule: AttachedRule, task: Task) -> KFAC | None:
+    spec = settings.plain["preconditioner"]
+    if not spec.get("_target_"):
+        return None
+    build = instantiate.locate("preconditioner", spec)
+    given = instantiate.accepted(build, **_loss_name(task), seed=settings.seed)
+    return instantiate.call("preconditioner", build, rule, **(given | instantiate.options_of(spec)))
+
+
+def require_suitable(rule: AttachedRule, task: Task, settings: Settings) -> None:
+    task.require_output(rule.plan.flow.output_shape)
+    if rule.traits.needs_labels and not isinstance(task, Classification):
+        raise SetupError(
+            f"{rule.name} tells classes apart, and the task '{task.name}' has no one class a row."
+        )
+    after = rule.traits.freezes_after
+    if after and 0 < settings.epochs <= after:
+        raise SetupError(
+            f"Under {rule.name} the output layer learns only after epoch {after}, so "
+            f"epochs must be above that, not {settings.epochs}."
+        )
+
+
+def check_decay(
+    rule: AttachedRule, optimizer: torch.optim.Optimizer, settings: Settings
+) -> list[str]:
+    """Refuses KP without a decay, unless the user has asked for that. Returns notes for them."""
+    if not rule.state.twins() or optimizer.defaults.get("weight_decay"):
+        return []
+    if settings.mode.name != "KP":  # whose own default is a decay, so that 0 was typed
+        raise SetupError(
+            "KP's feedback approaches the weights only through their decay. Set "
+            "optimizer.weight_decay, as in optimizer=adamw optimizer.weight_decay=1."
+        )
+    return ["KP's feedback cannot approach the weights: optimizer.weight_decay is 0."]
