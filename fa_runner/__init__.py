@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from fa_runner.jobs.load_model import load_model
     from fa_runner.kfac.preconditioner import KFAC
     from fa_runner.layers.kinds import register_layer
+    from fa_runner.notebook.compare import compare
+    from fa_runner.notebook.results import read
     from fa_runner.rules.base import DirectRule, LayerwiseRule
     from fa_runner.rules.pass_rule import PassRule
     from fa_runner.rules.tap_rule import TapRule
@@ -30,7 +32,9 @@ _HOMES = {
     "TapRule": "rules.tap_rule",
     "alignment": "angles",
     "attach": "hooks.attach",
+    "compare": "notebook.compare",
     "load_model": "jobs.load_model",
+    "read": "notebook.results",
     "register_layer": "layers.kinds",
 }
 __all__ = [name for name in _HOMES if not name.endswith("Callback")]  # those two need extras

@@ -4,12 +4,10 @@ import argparse
 import contextlib
 import gc
 import re
-import secrets
 import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 
 import yaml
@@ -23,7 +21,14 @@ from fa_runner.config.repeat import Original
 from fa_runner.config.sources import CONF, start_hydra
 from fa_runner.config.sweep import Sweep, plan_sweep
 from fa_runner.errors import SetupError
-from fa_runner.jobs.process import Terminated, importing, process_group, program, sigterm_interrupts
+from fa_runner.jobs.process import (
+    Terminated,
+    importing,
+    new_output_dir,
+    process_group,
+    program,
+    sigterm_interrupts,
+)
 from fa_runner.jobs.provenance import invocation
 from fa_runner.jobs.tracking import under_agent
 from fa_runner.report.background import Drawing
@@ -174,16 +179,7 @@ def _run(arguments: list[str]) -> int:
 def _plan(hydra: Hydra, flags: argparse.Namespace, original: Original | None) -> Sweep:
     try:
         if original:
-            return original.plan(hydra, flags.overrides, _new_output_dir())
-        return plan_sweep(hydra, flags.overrides, flags.multirun, _new_output_dir())
+            return original.plan(hydra, flags.overrides, new_output_dir())
+        return plan_sweep(hydra, flags.overrides, flags.multirun, new_output_dir())
     except RecursionError:
         raise SetupError("A value in the config or the command is nested too deeply.") from None
-
-
-def _new_output_dir() -> str:
-    name = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}-{secrets.token_hex(3)}"
-    if "torch" not in sys.modules:
-        return name
-    from fa_runner.ranks import from_first_rank
-
-    return from_first_rank(lambda: name)

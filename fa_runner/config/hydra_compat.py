@@ -1,7 +1,8 @@
 """Every private API of Hydra that we use. They are why its version is pinned below 1.4."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,15 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobRuntime
 from hydra.types import HydraContext, RunMode
+from hydra.version import VersionBase
 from omegaconf import DictConfig
+from omegaconf.basecontainer import BaseContainer
 
 from fa_runner.errors import SetupError
 
@@ -31,6 +36,7 @@ __all__ = [
     "create_hydra",
     "create_loader",
     "each_combination",
+    "hydra_restored",
     "import_object",
 ]
 
@@ -97,6 +103,23 @@ def create_hydra(source: type[FileSource], built_in: Path, own: Path | None) -> 
         search_path.prepend("command-line", f"{source.scheme()}://{own}")
     GlobalHydra.instance().clear()
     return Hydra.create_main_hydra2("fa-run", search_path)
+
+
+@contextmanager
+def hydra_restored() -> Iterator[None]:
+    """Sets a caller's own Hydra aside, and gives it back with OmegaConf's resolvers."""
+    kinds = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
+    instances = Singleton._instances
+    theirs = {kind: instances.pop(kind) for kind in kinds if kind in instances}
+    resolvers = dict(BaseContainer._resolvers)
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            instances.pop(kind, None)
+        instances.update(theirs)
+        BaseContainer._resolvers.clear()
+        BaseContainer._resolvers.update(resolvers)
 
 
 def create_loader(source: type[FileSource], folder: Path) -> ConfigLoader:

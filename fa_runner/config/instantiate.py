@@ -6,6 +6,7 @@ from typing import Any
 
 import hydra.utils
 
+from fa_runner.config.given_code import is_given, name_in
 from fa_runner.config.hydra_compat import import_object
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, first_line, suggestion
@@ -18,6 +19,11 @@ def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
     try:
         return import_object(path)
     except (ImportError, ValueError) as error:
+        if is_given(path):
+            raise SetupError(
+                f"The {group} {name_in(path)} was given to fa_runner.compare, and no file has it. "
+                "Repeat that call, or use the run through fa_runner.load_model."
+            ) from None
         raise SetupError(
             f"Cannot import {group}._target_={path}: {first_line(error.__cause__ or error)}.\n"
             "Install its package, or put it in this folder, in the --config-dir or on PYTHONPATH."
@@ -63,7 +69,8 @@ def require_fit(group: str, target: Callable[..., Any], /, *args: Any, **options
         if unknown and all(p.kind is not p.VAR_KEYWORD for p in known.values()):
             hint = suggestion(unknown[0], known) if known else "It takes none."
             raise SetupError(f"Unknown option {group}.{unknown[0]}. {hint}") from None
-        raise SetupError(f"The options of {group} do not fit {target.__name__}: {error}.") from None
+        name = getattr(target, "__name__", type(target).__name__)
+        raise SetupError(f"The options of {group} do not fit {name}: {error}.") from None
 
 
 def _built(key: str, value: Any) -> Any:

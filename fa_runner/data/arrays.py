@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fa_runner.data import source
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout, names_a_group
+from fa_runner.data.in_memory import held_at, is_in_memory
 from fa_runner.data.targets import (
     InputForm,
     are_whole,
@@ -32,6 +33,7 @@ _ROLES = {
 _SPARE_ROLES = {**dict.fromkeys(["image", "input", "feature", "tokens"], "x"), "label": "y"}
 _MASK_NAMES = ("attention_mask", "mask")
 _EXAMPLE = "dataset.splits='{train:[inputs,targets],test:[…,…]}'"
+_HEADER = 128  # bytes before each array of an archive
 _SMALLEST_SET = 160  # bytes; anything smaller is a header and a number, such as test_size
 _COPIES = 3  # as read, as converted, and for the training set's statistics
 
@@ -45,21 +47,27 @@ def read_archive(
     path: str, splits: Mapping[str, Any] | None, group: str, max_bytes: float
 ) -> tuple[list[dict[str, Named]], list[str]]:
     """The inputs, the targets, and any groups and masks, by split; and the other arrays' names."""
-    with _opened(path) as archive:
-        sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
+    with _opened(path) as (sizes, read):
         keys = _guessed(sizes, path) if splits is None else _given(splits, sizes, path)
         keys |= _group_keys(sizes, keys, group, path) | _mask_keys(sizes)
         source.require_room(_COPIES * sum(sizes[key] for key in keys.values()), max_bytes, path)
-        arrays = {meaning: Named(key, _array(archive, key, path)) for meaning, key in keys.items()}
+        arrays = {meaning: Named(key, _array(read, key, path)) for meaning, key in keys.items()}
     found = [{s: arrays[r, s] for s in source.SPLITS if (r, s) in arrays} for r in "xygm"]
     return found, [key for key in sizes if key not in keys.values()]
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Any]:
+def _opened(path: str) -> Iterator[tuple[dict[str, int], Callable[[str], Any]]]:
+    """The bytes of each array as it is stored, and the function that reads one."""
+    if is_in_memory(path):
+        held = held_at(path)
+        sizes = {key: _HEADER + array.nbytes for key, array in held.items()}
+        yield sizes, lambda key: np.copy(held[key])
+        return
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:  # noqa: PTH123
-            yield archive
+            sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
+            yield sizes, archive.__getitem__
     except SetupError:
         raise
     except OSError as error:
@@ -70,9 +78,9 @@ def _opened(path: str) -> Iterator[Any]:
         ) from None
 
 
-def _array(archive: Any, key: str, path: str) -> np.ndarray:
+def _array(read: Callable[[str], Any], key: str, path: str) -> np.ndarray:
     try:
-        array = np.asarray(archive[key])
+        array = np.asarray(read(key))
     except ValueError as error:
         if "allow_pickle" not in str(error):
             raise

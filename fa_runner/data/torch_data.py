@@ -134,6 +134,11 @@ def _pair(item: Any) -> tuple[Any, Any]:
     return inputs, target
 
 
+def is_random(dataset: Any) -> bool:
+    """Whether two readings of a training set differ."""
+    return _changes(_splits({"train": dataset}, "the data set")["train"])
+
+
 def _changes(dataset: Any, part: int | None = None, seeds: tuple[int, int] = (0, 1)) -> bool:
     """Whether two readings differ: in the inputs (`part` 0), the targets (1), or either."""
     readings = []

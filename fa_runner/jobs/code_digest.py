@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from fa_runner.config import instantiate
+from fa_runner.config.given_code import given_code, is_given
 from fa_runner.store.format import flatten
 
 # A result records the versions of these, and an upgrade does not make its runs new ones.
-_VERSIONED = {"fa_runner", "torch", "torchvision", *sys.stdlib_module_names}
+VERSIONED = {"fa_runner", "torch", "torchvision", *sys.stdlib_module_names}
 _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 # Functions that import a module by its name, and those that may load any file.
 _BY_NAME = {"import_module", "__import__", "get_class", "get_method", "get_object", "run_module"}
@@ -35,15 +36,27 @@ def code_digests(config: Mapping[str, Any]) -> dict[str, str]:
         if targets := _own_targets(value):
             for target in targets:
                 instantiate.locate(key, {"_target_": target})
-            digests[key] = _digest(repr(sorted(_reached(targets, value)[0].items())).encode())
+            found = _reached(targets, value)[0]
+            found |= {it: given_code(it).digest for it in targets if is_given(it)}
+            digests[key] = digest_of_all(found)
     return digests
+
+
+def digest_of_all(digests: Mapping[str, str]) -> str:
+    return _digest(repr(sorted(digests.items())).encode())
+
+
+def lies_in_library(path: str | Path) -> bool:
+    return any(Path(path).is_relative_to(library) for library in _LIBRARIES)
 
 
 def imported_modules(config: Mapping[str, Any]) -> dict[str, Path]:
     """Where each top-level module lies that a user's targets name, or that their code imports."""
     names = {name for value in config.values() for name in _reached(_own_targets(value), value)[1]}
-    places = {}
-    for name in names - _VERSIONED:
+    places: dict[str, Path] = {}
+    for target in filter(is_given, instantiate.targets_in(config)):
+        places |= given_code(target).libraries
+    for name in names - VERSIONED:
         spec = _find(name) if "." not in name else None
         if spec and (place := spec.origin or next(iter(spec.submodule_search_locations or ()), "")):
             places[name] = Path(place)
@@ -52,7 +65,7 @@ def imported_modules(config: Mapping[str, Any]) -> dict[str, Path]:
 
 def _own_targets(value: Any) -> list[str]:
     named = instantiate.targets_in(value)
-    return sorted(target for target in named if target.partition(".")[0] not in _VERSIONED)
+    return sorted(target for target in named if target.partition(".")[0] not in VERSIONED)
 
 
 def _reached(targets: list[str], options: Any) -> tuple[dict[str, str], set[str]]:
@@ -62,15 +75,15 @@ def _reached(targets: list[str], options: Any) -> tuple[dict[str, str], set[str]
     A name that is computed could be any module's in the user's folders, or one of the `options`.
     """
     digests, seen = {}, set()
-    pending = [name for target in targets for name in _with_parents(target)]
+    pending = [name for target in targets if not is_given(target) for name in _with_parents(target)]
     named = set(pending)
     while pending:
         name = pending.pop()
-        spec = None if name in seen or name.partition(".")[0] in _VERSIONED else _find(name)
+        spec = None if name in seen or name.partition(".")[0] in VERSIONED else _find(name)
         seen.add(name)
         if spec is None or not spec.origin or not spec.origin.endswith(".py"):
             continue
-        if not any(Path(spec.origin).is_relative_to(library) for library in _LIBRARIES):
+        if not lies_in_library(spec.origin):
             digests[name], imports = _read(spec, Path(spec.origin))
             for package in (it[:-1] for it in imports if it.endswith(_UNKNOWN)):
                 texts = [it for it in flatten({"": options}).values() if isinstance(it, str)]
@@ -99,7 +112,7 @@ def _python_files(root: Path) -> Iterator[Path]:
     """Folders with none, and those that no import could name, are not entered."""
     for place, folders, names in os.walk(root):
         own = [Path(place, name) for name in names if name.endswith(".py")]
-        is_library = any(Path(place).is_relative_to(library) for library in _LIBRARIES)
+        is_library = lies_in_library(place)
         enters = (own or Path(place) == root) and not is_library
         folders[:] = [name for name in folders if enters and name.isidentifier()]
         yield from () if is_library else own

@@ -10,6 +10,7 @@ from fa_runner.config.sweep import Sweep
 from fa_runner.errors import SetupError
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.launch import Launcher
+from fa_runner.jobs.notebook_bar import in_notebook
 from fa_runner.jobs.preflight import Preflight
 from fa_runner.jobs.repeat import comparison_with, require_new_place
 from fa_runner.jobs.tracking import Tracker
@@ -90,7 +91,8 @@ def close_sweep(
     if not found.runs:
         return 1
     comparison = compare(found, [*config["tune"], *found.searched_keys])
-    print_comparison(comparison)
+    if not in_notebook():  # where the result shows itself
+        print_comparison(comparison)
     for note in notes:
         display.say(note, style="yellow")
     write_report(comparison, lay_out(comparison, Layout()), output_dir, drawing)

@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from fa_runner.jobs.notebook_bar import NotebookBar, in_notebook
 from fa_runner.store.format import ACCURACY, LOSS, Metric, Scoring, mean_angle
 
 _QUIET_SECONDS = 60  # between two lines of progress in a log
@@ -20,9 +21,8 @@ class Display:
     """`brief` is for a sweep, in which each of many runs gets two lines."""
 
     def __init__(self, quiet: bool = False, brief: bool = False) -> None:
-        # Names and paths are a user's text, never markup.
-        self._console = Console(markup=False, highlight=False, emoji=False, quiet=quiet)
-        self._errors = Console(markup=False, highlight=False, emoji=False, quiet=quiet, stderr=True)
+        self._console = _console(quiet, stderr=False)
+        self._errors = _console(quiet, stderr=True)
         self._bar: progress.Progress | None = None
         self.brief = brief
         self._epochs, self._spoke_at = 0, time.monotonic()
@@ -71,9 +71,9 @@ class Display:
 
     @contextlib.contextmanager
     def sweep(self, runs: int) -> Iterator[None]:
-        """On a terminal, one bar stands for all the runs."""
+        """On a terminal and in a notebook, one bar stands for all the runs."""
         self._runs = runs
-        if not self._console.is_terminal:
+        if not (self._console.is_terminal or in_notebook()):
             yield
             return
         columns = (
@@ -82,9 +82,8 @@ class Display:
             progress.TextColumn("{task.fields[left]}"),
             progress.TextColumn("{task.description}", markup=False),
         )
-        with progress.Progress(
-            *columns, console=self._console, transient=True, refresh_per_second=4
-        ) as bar:
+        kind = NotebookBar if in_notebook() else progress.Progress
+        with kind(*columns, console=self._console, transient=True, refresh_per_second=4) as bar:
             self._bar = bar
             bar.add_task("", total=runs, runs="", left="")
             try:
@@ -182,6 +181,19 @@ class Display:
                 fields["left"] = f"{timedelta(seconds=round(seconds))} left"
             runs = self._which_runs if self._runs > 1 else ""
             self._bar.update(task.id, completed=done, runs=runs, **fields)
+
+
+def _console(quiet: bool, stderr: bool) -> Console:
+    """Names and paths are a user's text, never markup. A notebook gets plain lines."""
+    return Console(
+        markup=False,
+        highlight=False,
+        emoji=False,
+        quiet=quiet,
+        stderr=stderr,
+        force_jupyter=False,
+        force_terminal=False if in_notebook() else None,
+    )
 
 
 def _shown(value: float | None, metric: Metric) -> str:

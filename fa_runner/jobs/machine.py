@@ -14,6 +14,7 @@ import torch
 
 from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, first_line
+from fa_runner.jobs.process import is_guest
 from fa_runner.torch_compat import has_wide_onednn
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -75,7 +76,8 @@ def why_unusable(device: torch.device) -> str | None:
 
 
 def speed_up_cpu() -> None:
-    _prepare_process()
+    if not is_guest():
+        _prepare_process()
     if _onednn_keeps_float32():
         torch.set_float32_matmul_precision("medium")
 
@@ -121,12 +123,15 @@ def collected_afterwards() -> Iterator[None]:
 
     Freezing spares it a walk over all that torch has imported, which takes longer than a small job.
     """
-    gc.freeze()
+    freezes = not (is_guest() and gc.get_freeze_count())  # what a caller froze has to stay so
+    if freezes:
+        gc.freeze()
     try:
         yield
     finally:
         gc.collect()
-        gc.unfreeze()
+        if freezes:
+            gc.unfreeze()
 
 
 def reset_peak_memory(device: torch.device) -> None:

@@ -2,16 +2,44 @@
 
 import gc
 import os
+import secrets
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime
 from pathlib import Path
+
+_is_guest = ContextVar("is_guest", default=False)
 
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM, handled as Ctrl-C is."""
+
+
+def is_guest() -> bool:
+    """Whether the process is a caller's. Then nothing is forked, or changed beyond undoing."""
+    return _is_guest.get()
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    token = _is_guest.set(True)
+    try:
+        yield
+    finally:
+        _is_guest.reset(token)
+
+
+def new_output_dir() -> str:
+    name = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}-{secrets.token_hex(3)}"
+    if "torch" not in sys.modules:
+        return name
+    from fa_runner.ranks import from_first_rank
+
+    return from_first_rank(lambda: name)
 
 
 @contextmanager
@@ -34,12 +62,13 @@ def sigterm_interrupts() -> Iterator[None]:
 @contextmanager
 def importing() -> Iterator[None]:
     """Imports leave no garbage, and the collector's walks over them take a fifth of their time."""
-    was_enabled, known = gc.isenabled(), len(sys.modules)
+    was_enabled = gc.isenabled()
+    known = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > known:
+        if len(sys.modules) > known and not is_guest():
             gc.freeze()
         if was_enabled:
             gc.enable()

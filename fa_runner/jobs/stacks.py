@@ -69,6 +69,10 @@ def obstacle_to_stacking(settings: Settings) -> str | None:
     return impure_code(settings) if settings.epochs else "they only evaluate"
 
 
+def forget_sizes() -> None:
+    _size_of.cache_clear()
+
+
 def _kind(job: Planned) -> str:
     return json.dumps({k: v for k, v in job.config.items() if k not in ("seed", "lr")})
 

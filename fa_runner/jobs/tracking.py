@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from fa_runner.errors import SetupError, first_line
-from fa_runner.jobs.process import importing
+from fa_runner.jobs.process import importing, is_guest
 
 _SUMMARY = ("status", "error", "seconds_per_epoch", "test_", "val_")
 # Our defaults for W&B's settings, where the user has not set them.
@@ -134,7 +134,8 @@ def own_settings() -> Any:
     with importing():
         import wandb
 
-    return wandb.setup(wandb.Settings(silent=True)).settings
+    # These settings would also hold for a caller's own runs.
+    return wandb.setup(None if is_guest() else wandb.Settings(silent=True)).settings
 
 
 def under_agent() -> bool:

@@ -19,7 +19,7 @@ import torch
 
 from fa_runner.config.sweep import Planned
 from fa_runner.jobs.display import Display
-from fa_runner.jobs.process import importing
+from fa_runner.jobs.process import importing, is_guest
 from fa_runner.jobs.train import run_stacks
 from fa_runner.store.runs import Run
 
@@ -28,9 +28,12 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 
 
 def available_workers() -> int:
-    """Forking is safe only on Linux, and only if autograd has no threads for a GPU."""
+    """Forking is safe only on Linux, and only if autograd has no threads for a GPU.
+
+    A caller's process may have any threads, as a notebook's kernel does.
+    """
     can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
-    return torch.get_num_threads() if can_fork else 1
+    return torch.get_num_threads() if can_fork and not is_guest() else 1
 
 
 def run_on_workers(

@@ -18,8 +18,6 @@ _FIGURES = ("curves", "angles", "angle-by-depth", "probes", "score-by-*")
 def write_report(
     comparison: Comparison, for_paper: PaperTable, folder: Path, drawing: Drawing | None = None
 ) -> None:
-    import jinja2
-
     (folder / "figures").mkdir(parents=True, exist_ok=True)
     write_text(folder / "comparison.md", tables.markdown(comparison))
     write_text(folder / "comparison.csv", tables.comma_separated(comparison))
@@ -38,12 +36,26 @@ def write_report(
             with replacing(folder / "figures" / f"{name}.{suffix}") as file:
                 file.write(content)
         figures.append((chart.caption, base64.b64encode(files["png"]).decode(), len(chart.panels)))
-    header, rows = tables.text_table(comparison)
-    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    table = {"header": header, "rows": rows, "keys": len(comparison.columns)}
-    words = {"caption": caption(comparison), "notes": notes(comparison)}
-    page = jinja2.Template(template, autoescape=True).render(
-        **table, **words, paper=for_paper, figures=figures
-    )
+    page = _filled("page.html", comparison, paper=for_paper, figures=figures)
     write_text(folder / "report.html", page)
     print(f"Tables, figures and report.html are in {folder}")
+
+
+def html_table(comparison: Comparison) -> str:
+    """The full table with its caption and notes, for a notebook."""
+    return _filled("table.html", comparison)
+
+
+def _filled(template: str, comparison: Comparison, **others: object) -> str:
+    import jinja2
+
+    header, rows = tables.text_table(comparison)
+    text = Path(__file__).with_name(template).read_text(encoding="utf-8")
+    return jinja2.Template(text, autoescape=True).render(
+        header=header,
+        rows=rows,
+        keys=len(comparison.columns),
+        caption=caption(comparison),
+        notes=notes(comparison),
+        **others,
+    )

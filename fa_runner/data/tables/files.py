@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from fa_runner.data.holdout import AUTOMATIC
+from fa_runner.data.in_memory import is_in_memory
 from fa_runner.data.splits import WORDS
 from fa_runner.data.tables import columns as table_columns
 from fa_runner.data.tables.columns import Column, spelled_like
@@ -187,7 +188,7 @@ class _File:
 def _held_out_paths(options: Options) -> dict[str, str]:
     given = {"val": options.val_path, "test": options.test_path}
     for split, path in given.items():
-        if path is not None and not Path(path).is_file():
+        if path is not None and not (is_in_memory(path) or Path(path).is_file()):
             raise SetupError(f"dataset.{split}_path={path} is not a file.")
     return {split: path for split, path in given.items() if path is not None}
 

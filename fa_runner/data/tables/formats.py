@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from fa_runner.data.in_memory import held_at, is_in_memory
 from fa_runner.data.source import require_readable, require_room
 from fa_runner.data.tables.delimited import read_delimited
 from fa_runner.data.texts import read_text
@@ -47,6 +48,8 @@ class Grid(NamedTuple):
 
 
 def read_grid(path: str, reading: Reading) -> Grid:
+    if is_in_memory(path):
+        return Grid(held_at(path), [], ".", has_keys=True)
     suffix = Path(path).suffix.lower()
     require_readable(path, 1, reading.max_bytes)
     if suffix in _OTHER_FORMATS:
@@ -141,10 +144,16 @@ def _parquet(path: str, max_bytes: float) -> pd.DataFrame:
     stored = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
     cells = about.num_rows * about.num_columns
     require_room(4 * stored + cells * 6 * _GROWTH, max_bytes, f"Reading {path}")
-    rows = pd.read_parquet(path)
-    rows = rows.reset_index() if any(rows.index.names) else rows
-    rows, header = rows.set_axis(range(rows.shape[1]), axis=1), pd.DataFrame([map(str, rows)])
-    return pd.concat([header.astype(object), _as_text(rows)])
+    return frame_as_text(pd.read_parquet(path))
+
+
+def frame_as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """The columns' names are row 0. An index that has a name counts as a column."""
+    if any(name and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    header = pd.DataFrame([map(str, frame)], dtype=object)
+    rows = _as_text(frame.set_axis(range(frame.shape[1]), axis=1))
+    return pd.concat([header, rows], ignore_index=True)
 
 
 def _as_text(values: pd.DataFrame) -> pd.DataFrame:

@@ -44,6 +44,10 @@ def load_data(settings: Settings) -> Data:
     return _unseen[data][1]
 
 
+def forget_data() -> None:
+    _load.cache_clear()
+
+
 def data_of_run(settings: Settings, checkpoint: dict[str, Any]) -> Data:
     """A finished run's own splits, if no copy or group lies on both sides of one."""
     holdout = checkpoint["holdout"]

@@ -1,0 +1,304 @@
+"""`fa_runner.compare` and `fa_runner.read`, against the same `fa-run` command."""
+
+import copy
+import functools
+import gc
+import os
+import random
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import hydra
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from commands import read_results
+from omegaconf import OmegaConf
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import fa_runner
+from fa_runner.errors import SetupError, pasteable
+from fa_runner.notebook.advice import reworded
+
+_draws = torch.Generator().manual_seed(0)
+X = 5 + 3 * torch.randn(120, 4, generator=_draws)
+Y = (X[:, 0] > X[:, 1]).long()
+FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "kind": ["u", "v", None] * 40, "${y}, z": Y})
+CELL = """
+from torch import nn
+import fa_runner
+
+WIDTH = 8
+
+def make_net(outputs):
+    return nn.Sequential(nn.Linear(4, WIDTH), nn.Tanh(), nn.Linear(WIDTH, outputs))
+
+class Mine(fa_runner.DirectRule):
+    def __init__(self, *, limit=0.25, gain=2.0, **options):
+        super().__init__(gain=gain, **options)
+        self.limit = limit
+
+    def source(self, error, batch):
+        return error.clamp(-self.limit * batch.weights, self.limit * batch.weights)
+"""
+
+
+def executed(cell=CELL):
+    scope = {"__name__": "__main__"}
+    exec(cell, scope)
+    return scope["make_net"], scope["Mine"]
+
+
+@pytest.fixture
+def compare(fa_run, monkeypatch):
+    """In fa_run's folder, and as quick."""
+    monkeypatch.setattr("fa_runner.report.publish.charts", lambda comparison: [])
+    quick = {"dataset": (X, Y), "lr": 0.01, "epochs": 1, "device": "cpu", "output_dir": "out"}
+
+    def call(modes="DFA", **given):
+        return fa_runner.compare(modes, **(quick | {"wandb": {"mode": "disabled"}} | given))
+
+    return call
+
+
+def assert_same_run(found, result):
+    (row,) = found.runs.itertuples()
+    assert (row.run, row.test_loss) == (result["folder"].name, result["test_loss"])
+
+
+def test_tensors_give_the_run_of_an_archive_and_are_not_saved(compare, fa_run):
+    before = X.clone()
+    np.savez("a.npz", x=X, y=Y)
+    assert_same_run(compare(), fa_run("dataset=npz", "dataset.path=a.npz", "lr=0.01").result)
+    assert torch.equal(X, before)
+    assert not list(Path("out").rglob("*.npz"))
+
+
+def test_splits_of_arrays_have_the_checks_of_an_archive(compare):
+    with pytest.raises(SetupError, match="120 of 120 training samples have a copy"):
+        compare(dataset={"train": (X, Y), "test": (X, Y)})
+    with pytest.raises(SetupError, match="the arrays: x_train has 120 samples, but y_train has 9"):
+        compare(dataset=(X, Y[:9]))
+
+
+def test_frames_give_the_run_of_their_files(compare, fa_run):
+    named = FRAME.rename(columns={"${y}, z": "y"})
+    splits = {"train": named[:90], "test": named[90:]}
+    for split, frame in splits.items():
+        frame.to_csv(f"{split}.csv", index=False)
+    files = ("dataset=csv", "dataset.path=train.csv", "dataset.test_path=test.csv")
+    result = fa_run(*files, "dataset.target=y", "lr=0.01").result
+    assert_same_run(compare(dataset=splits, target="y"), result)
+    pairs = {split: (frame.drop(columns="y"), frame.y) for split, frame in splits.items()}
+    assert_same_run(compare(dataset=pairs), result)
+
+
+def test_a_columns_name_stays_text_and_the_loaded_model_takes_a_frame(compare):
+    (folder,) = compare(dataset=FRAME, target="${y}, z").runs.folder
+    assert len(fa_runner.load_model(folder, raw=True).predict(FRAME)) == len(FRAME)
+
+
+def test_own_code_scores_as_it_does_from_files(compare, fa_run, monkeypatch):
+    Path("conf/mode").mkdir(parents=True)
+    Path("conf/mode/Mine.yaml").write_text("_target_: from_cell.Mine\nlimit: 0.1\ngain: 2.0")
+    data = "import torch\ndata = lambda: torch.utils.data.TensorDataset(*torch.load('a.pt'))"
+    Path("conf/from_cell.py").write_text(CELL + data)
+    torch.save([X, Y], "a.pt")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    own = ["model=custom", "model._target_=from_cell.make_net", "mode=Mine", "lr=0.01"]
+    own += ["dataset=custom", "dataset._target_=from_cell.data"]
+    result = fa_run("--config-dir", "conf", *own).result
+    make_net, rule = executed()
+    given = {"model": make_net, "dataset": TensorDataset(X, Y), "settings": {"mode.limit": 0.1}}
+    runs = compare(["BP", rule], **given).runs.set_index("mode")
+    assert runs.test_loss["Mine"] == result["test_loss"] != runs.test_loss["BP"]
+
+
+def test_only_an_edit_makes_new_runs(compare, capsys):
+    def new_runs(cell, **given):
+        make_net, rule = executed(cell)
+        before = {result["folder"] for result in read_results("out")}
+        compare(["BP", rule], model=make_net, **given)
+        return [it["mode"] for it in read_results("out") if it["folder"] not in before]
+
+    assert new_runs(CELL) == ["BP", "Mine"]
+    assert new_runs(CELL) == []
+    assert capsys.readouterr().out.count("already finished; skipped") == 2
+    assert new_runs(CELL.replace("-self.limit", "-2 * self.limit")) == ["Mine"]
+    assert new_runs(CELL.replace("WIDTH = 8", "WIDTH = 9")) == ["BP", "Mine"]
+
+
+def test_edited_data_makes_a_new_run(compare):
+    inputs = X.clone()
+    for count in (1, 2):
+        inputs[0, 0] += 1
+        assert len(compare(dataset=(inputs, Y)).runs) == count
+    for count in (3, 4):
+        inputs[0, 0] += 1
+        np.savez("a.npz", x=inputs, y=Y)
+        assert len(compare(dataset="npz", settings={"dataset.path": Path("a.npz")}).runs) == count
+
+
+def test_an_edited_random_transform_makes_a_new_run(compare):
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            inputs, target = super().__getitem__(index)
+            return self.transform(inputs), target
+
+    def splits(size):
+        train, test = Noisy(X[:90], Y[:90]), Noisy(X[90:], Y[90:])
+        train.transform = lambda inputs: inputs + size * torch.randn(4)
+        test.transform = lambda inputs: inputs
+        return train, test
+
+    assert [len(compare(dataset=splits(size)).runs) for size in (1, 1, 2)] == [1, 1, 2]
+
+
+def test_an_interrupted_call_resumes(compare, monkeypatch, capsys):
+    from fa_runner.jobs.job import Job
+
+    given = {"model": executed()[0], "epochs": 3, "checkpoint_seconds": 0}
+    whole = compare(**given, output_dir="whole")
+    save = Job.save
+
+    def save_and_stop(job, loop, state):
+        save(job, loop, state)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Job, "save", save_and_stop)
+        compare(**given)
+    assert compare(**given).runs.test_loss[0] == whole.runs.test_loss[0]
+    assert "resuming after" in capsys.readouterr().out
+
+
+def test_the_result_has_the_files_rows_and_read_gives_it_again(compare):
+    def build(outputs, width):
+        return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, outputs))
+
+    build.pure = True
+    found = compare(["BP", fa_runner.rules.DFA], model=build, seeds=2, stack=2, settings=WIDE)
+    assert list(found.runs.stacked) == [2] * 4
+    written = pd.read_csv("out/comparison.csv").fillna({"remarks": ""})
+    pd.testing.assert_frame_equal(found.table, written, check_dtype=False)
+    assert list(found.table["mode"]) == ["BP", "DFA"]
+    assert set(found.history.run) == set(found.runs.run)
+    assert found.history["test/loss"].max() > 0
+    again = fa_runner.read("out")
+    assert again._repr_html_() == found._repr_html_()
+    assert found.caption in repr(found)
+    again.figures["curves"].save("curves.pdf")
+    assert Path("curves.pdf").read_bytes().startswith(b"%PDF")
+
+
+WIDE = {"model.width": 5}
+
+
+def test_a_users_text_stays_text_in_the_table(compare):
+    found = compare(dataset=FRAME.rename(columns={"${y}, z": "<b>"}), target="<b>")
+    assert "<b>" not in found._repr_html_()
+    assert "&lt;b&gt;" in found._repr_html_()
+
+
+def test_a_function_is_a_loss_and_a_list_is_swept(compare):
+    def doubled(outputs, targets):
+        return 2 * nn.functional.cross_entropy(outputs, targets)
+
+    model = functools.partial(lambda width: nn.Linear(4, width), width=2)
+    runs = compare("BP", model=model, loss=doubled, lr=np.array([0.1, 0.01])).runs
+    assert sorted(runs.lr) == [0.01, 0.1]
+    assert set(runs.status) == {"finished"}
+
+
+def state_of_process():
+    return {
+        "places": (Path.cwd(), list(sys.path), "__notebook__" in sys.modules, dict(os.environ)),
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "threads": torch.get_num_threads(),
+        "flags": (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled),
+        "precision": (torch.get_float32_matmul_precision(), torch.get_default_dtype()),
+        "denormals": sys.float_info.min / 2,
+        "frozen": gc.get_freeze_count() > 0,
+        "random": (random.getstate(), str(np.random.get_state()), torch.get_rng_state().tolist()),
+    }
+
+
+@pytest.mark.parametrize("wandb", ["disabled", pytest.param("offline", marks=pytest.mark.zoo)])
+def test_the_process_is_left_as_it_was(compare, doubles_by_default, tmp_path, wandb):
+    (tmp_path / "mine.yaml").write_text("size: ${times:1}")
+    OmegaConf.register_new_resolver("times", lambda value: "mine", replace=True)
+    hydra.core.global_hydra.GlobalHydra.instance().clear()
+    torch.set_flush_denormal(False)
+    with hydra.initialize_config_dir(str(tmp_path), version_base=None), torch.no_grad():
+        before = state_of_process()
+        found = compare(threads=2, deterministic=True, wandb={"mode": wandb})
+        assert state_of_process() == before
+        assert hydra.compose("mine").size == "mine"
+        assert not torch.is_grad_enabled()
+    assert list(found.runs.status) == ["finished"]
+    assert bool(list(Path("out").glob("wandb/offline-run-*"))) == (wandb == "offline")
+
+
+def test_it_works_off_the_main_thread_and_never_forks(compare, monkeypatch):
+    monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 1)
+    monkeypatch.setattr(os, "fork", None)
+    torch.set_num_threads(2)
+    with ThreadPoolExecutor() as pool:
+        found = pool.submit(compare, ["BP", "DFA"]).result()
+    assert list(found.runs.status) == ["finished"] * 2
+
+
+NET = nn.Linear(4, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"model": NET}, "this is a module"),
+        ({"model": lambda: NET}, "does not make weight anew"),
+        ({"model": lambda: nn.Sequential(NET, nn.Linear(2, 2))}, r"does not make 0\.weight anew"),
+        ({"model": functools.cache(lambda: nn.Linear(4, 2, device="cpu"))}, "anew"),
+        ({"model": lambda: 1 / 0}, "ZeroDivisionError: division by zero$"),
+        ({"modes": [fa_runner.rules.DFA()]}, "name or class"),
+        ({"modes": []}, "empty"),
+        ({"dataset": FRAME}, "needs target="),
+        ({"dataset": X}, "not Tensor"),
+        ({"dataset": {"test": (X, Y)}}, "needs 'train'"),
+        ({"dataset": "data/a.csv"}, "takes no path"),
+        ({"dataset": (FRAME[["a"]], FRAME.b[::-1])}, "differ in their index"),
+        ({"dataset": "npz"}, r"add settings=\{'dataset.path': …\}"),
+        ({"seeds": 0}, "count of 1 or more"),
+        ({"epoch": 3}, "Did you mean 'epochs'"),
+        ({"settings": {"epochs": 2}}, "epochs is given twice"),
+        ({"settings": {"hydra.job.chdir": True}}, "no setting"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(compare, given, words):
+    with pytest.raises(SetupError, match=words):
+        compare(**given)
+    assert not Path("out").exists()
+
+
+def test_a_copy_of_a_module_leaves_it_untrained(compare):
+    before = NET.weight.clone()
+    assert compare("BP", model=lambda: copy.deepcopy(NET), dry_run=True).table.empty
+    assert len(compare("BP", model=lambda: copy.deepcopy(NET)).runs) == 1
+    assert torch.equal(NET.weight, before)
+
+
+@pytest.mark.parametrize(
+    ("typed", "in_python"),
+    [
+        ("Set dataset.header=false.", "Set settings={'dataset.header': False}."),
+        ("Set dataset.group=id, or not.", "Set settings={'dataset.group': 'id'}, or not."),
+        ("Use device=auto or cpu.", "Use device='auto' or cpu."),
+        (pasteable("backprop", ["a.b", "0"]), "settings={'mode.backprop': ['a.b', '0']}"),
+        (pasteable("layers", {"fc": "BP"}), "settings={'mode.layers': {'fc': 'BP'}}"),
+    ],
+)
+def test_advice_is_in_pythons_terms(typed, in_python):
+    assert reworded(typed) == in_python
