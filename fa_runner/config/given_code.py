@@ -6,6 +6,7 @@ While a call lasts they are the members of a module, so that a `_target_` can na
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,9 @@ class GivenCode:
     libraries: Mapping[str, Path] = field(default_factory=dict)  # where those that it uses lie
 
 
+_given: ContextVar[Mapping[str, GivenCode]] = ContextVar("given")
+
+
 def target_for(name: str) -> str:
     return f"{MODULE}.{name}"
 
@@ -34,19 +38,22 @@ def name_in(target: str) -> str:
 
 
 def given_code(target: str) -> GivenCode:
-    return sys.modules[MODULE].__given__[name_in(target)]
+    return _given.get()[name_in(target)]
 
 
 @contextmanager
 def importable(given: Mapping[str, GivenCode]) -> Iterator[None]:
-    module = ModuleType(MODULE)
-    vars(module).update({name: code.target for name, code in given.items()}, __given__=given)
-    outer = sys.modules.get(MODULE)  # a model's builder may call load_model
-    sys.modules[MODULE] = module
+    """In this thread alone, since another may have other code under the same names."""
+    module = sys.modules.setdefault(MODULE, ModuleType(MODULE))
+    vars(module)["__getattr__"] = _member
+    token = _given.set(given)
     try:
         yield
     finally:
-        if outer:
-            sys.modules[MODULE] = outer
-        else:
-            del sys.modules[MODULE]
+        _given.reset(token)
+
+
+def _member(name: str) -> Callable[..., Any]:
+    if name not in _given.get({}):
+        raise AttributeError(name)
+    return _given.get()[name].target

@@ -1,8 +1,9 @@
 """Every private API of Hydra that we use. They are why its version is pinned below 1.4."""
 
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -105,12 +106,32 @@ def create_hydra(source: type[FileSource], built_in: Path, own: Path | None) -> 
     return Hydra.create_main_hydra2("fa-run", search_path)
 
 
+_counting = threading.Lock()
+_calls: list[ExitStack] = []  # one entry for each call that is under way, and all the same
+
+
 @contextmanager
 def hydra_restored() -> Iterator[None]:
-    """Sets a caller's own Hydra aside, and gives it back with OmegaConf's resolvers."""
+    """Sets a caller's own Hydra aside. The last call to end gives it back, with its resolvers."""
+    with _counting:
+        undoing = _calls[0] if _calls else ExitStack()
+        if not _calls:
+            undoing.enter_context(_hydra_set_aside())
+        _calls.append(undoing)
+    try:
+        yield
+    finally:
+        with _counting:
+            _calls.pop()
+            if not _calls:
+                undoing.close()
+
+
+@contextmanager
+def _hydra_set_aside() -> Iterator[None]:
     kinds = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
     instances = Singleton._instances
-    theirs = {kind: instances.pop(kind) for kind in kinds if kind in instances}
+    theirs: dict[type, Any] = {kind: instances.pop(kind) for kind in kinds if kind in instances}
     resolvers = dict(BaseContainer._resolvers)
     try:
         yield

@@ -66,7 +66,8 @@ def _opened(path: str) -> Iterator[tuple[dict[str, int], Callable[[str], Any]]]:
         return
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:  # noqa: PTH123
-            sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
+            members = archive.zip.infolist() if archive.zip else []
+            sizes = {it.filename.removesuffix(".npy"): it.file_size for it in members}
             yield sizes, archive.__getitem__
     except SetupError:
         raise

@@ -15,6 +15,7 @@ import io
 import logging
 import os
 import random
+import re
 import sys
 import threading
 import types
@@ -50,22 +51,35 @@ _RECORDS = {
     *("__annotations__", "__annotate_func__", "__annotations_cache__", "__orig_bases__"),
     *("__parameters__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"),
 }
+_READS_FILE = re.compile(
+    r"(torch|numpy|pandas|_?pickle|json|joblib|safetensors)\b.*\.(load(txt|_file)?|fromfile|read_\w+)"
+)
 _UNDEFINED = "<undefined>"
 
 
 class ObjectDigest:
-    """`name` is what an error calls the object. Raises SetupError if an edit could go unseen."""
+    """`name` is what an error calls the object. Raises SetupError if an edit could go unseen.
 
-    def __init__(self, value: Any, name: str) -> None:
+    `may_read` is for a data set, since what it reads from any file is in the data's fingerprint.
+    """
+
+    def __init__(self, value: Any, name: str, may_read: bool = False) -> None:
         self.libraries: dict[str, Path] = {}
         self.tensors: list[torch.Tensor] = []
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so no id is used again
         self._names = [name]
+        self._names_a_file = False
+        self._reader: str | None = None
         try:
             self._add(value)
         except RecursionError:
             raise SetupError(f"{name} uses a value that is nested too deeply to compare.") from None
+        if self._reader and not (self._names_a_file or may_read):
+            raise SetupError(
+                f"{self._reader} reads a file that the code does not name in full, so a change of "
+                "it would go unnoticed. Write its whole path, or load it before and use the values."
+            )
         self._write(_version_of_library(value))
         self.text = self._hash.hexdigest()[:16]
 
@@ -107,10 +121,13 @@ class ObjectDigest:
             self._add_object(value)
 
     def _add_text(self, text: str) -> None:
-        """A text may name a file of weights, which the code loads."""
+        """A text may name a file of weights or a saved model, which the code loads."""
         self._write(text)
-        if os.path.isfile(text) and os.access(text, os.R_OK):  # noqa: PTH113, since Path fails on a long text
-            self._write(digest_of_file(Path(text)))
+        is_model = text and os.path.isfile(f"{text}/config.json")  # noqa: PTH113
+        for path in sorted(Path(text).iterdir()) if is_model else [text]:
+            if os.path.isfile(path) and os.access(path, os.R_OK):  # noqa: PTH113, since Path fails on a long text
+                self._write(digest_of_file(Path(path)))
+                self._names_a_file = True
 
     def _add_items(self, items: Any) -> None:
         self._write(type(items).__name__, len(items))
@@ -128,6 +145,9 @@ class ObjectDigest:
 
     def _add_object(self, value: Any) -> None:
         kind = type(value)
+        is_function = kind in (types.FunctionType, types.BuiltinFunctionType)
+        if is_function and _READS_FILE.fullmatch(f"{value.__module__}.{value.__name__}"):
+            self._reader = " → ".join(self._names)
         if kind is list:
             self._add_items(value)
         elif kind in (dict, types.MappingProxyType):

@@ -13,15 +13,17 @@ from fa_runner.errors import SetupError
 from fa_runner.store.format import GROUPS
 
 _SECTIONS = "|".join([*GROUPS, "loss", "metric", "wandb", "alignment", "limits", "search"])
-_VALUE = r"\[[^\]]*\]|\{[^}]*\}|'[^']*'|[^\s,;:)]*[^\s,;:).]"
+_VALUE = r"\w+\([^ ]*\)|\[[^\]]*\]|\{[^}]*\}|'[^']*'|[^\s,;:)]*[^\s,;:).]"
 _DOTTED = re.compile(rf"(?<![\w.'\"/])(\+?(?:{_SECTIONS})\.[\w.]+)=({_VALUE})")
-_KEYWORD = re.compile(rf"(?<![\w.'\"/])({_SECTIONS}|device|precision|compile)=([A-Za-z_]\w*)")
+_SHELL_QUOTED = re.compile(rf"'((?:{_SECTIONS})\.[\w.]+=[^']*)'")
+_KEYWORD = re.compile(rf"(?<![\w.'\"/])({_SECTIONS}|lr|device|precision|compile)=([A-Za-z_]\w*)")
 # As `errors.pasteable` writes it.
 _IN_BOTH_FORMS = re.compile(r"(\w+)=((?:(?!\w=).)*?) \(fa-run: '?\+?(\w+)\.\1=[^)]*\)")
 _PHRASES = {
     "\nHYDRA_FULL_ERROR=1 shows the traceback.": "",
     "Repeat the command": "Repeat the call",
     "in this folder, in the --config-dir or on PYTHONPATH": "on sys.path",
+    "needs -m and an interval": "needs an interval",
     "on the command line": "in settings",
     f"{given_code.MODULE}.": "",
 }
@@ -40,6 +42,7 @@ def reworded(message: str) -> str:
         message = message.replace(phrase, replacement)
     message = in_memory.FOLDER.sub("the ", message)
     message = _IN_BOTH_FORMS.sub(lambda it: _setting(f"{it[3]}.{it[1]}", it[2]), message)
+    message = _SHELL_QUOTED.sub(r"\1", message)
     message = _DOTTED.sub(lambda it: _setting(it[1], _python_value(it[2])), message)
     return _KEYWORD.sub(lambda it: f"{it[1]}={_python_value(it[2])}", message)
 

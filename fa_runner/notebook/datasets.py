@@ -151,6 +151,6 @@ def _labelled_frames(splits: Mapping[str, Any]) -> Prepared:
 def _datasets(splits: Mapping[str, Any], choices: Choices) -> Prepared:
     """The data's fingerprint has each sample. Only a random transform has to count by its code."""
     train = splits["train"]
-    digest = ObjectDigest(train if is_random(train) else None, "dataset")
+    digest = ObjectDigest(train if is_random(train) else None, "dataset", may_read=True)
     code = GivenCode(lambda: dict(splits), digest.text, digest.libraries)
     return {"dataset": choices.dataset(train, code)}, {}

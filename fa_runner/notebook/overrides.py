@@ -15,6 +15,7 @@ from fa_runner.store.format import GROUPS
 
 _CHOSEN = (*GROUPS, "experiment")
 _FUNCTIONS = ("loss", "metric")
+_SWEEP = re.compile(r"(choice|range|interval|tag|int)\(.*\)")
 _SECTIONS = ("wandb", "alignment", "limits", "search", *_FUNCTIONS)
 
 
@@ -60,7 +61,8 @@ def _is_list(value: Any) -> bool:
 def _written(key: str, value: Any, choices: Choices) -> str:
     if key in _CHOSEN:
         return choices.name_of(key, value)
-    if key == "lr" and isinstance(value, str):  # a search, or an interval
+    is_text = isinstance(value, str) and not key.lstrip("+").startswith("dataset.")
+    if is_text and (key == "lr" or _SWEEP.fullmatch(value)):
         return value
     return _literal(key, value, choices)
 

@@ -129,6 +129,7 @@ def test_only_an_edit_makes_new_runs(compare, capsys):
     assert new_runs(CELL) == []
     assert capsys.readouterr().out.count("already finished; skipped") == 2
     assert new_runs(CELL.replace("-self.limit", "-2 * self.limit")) == ["Mine"]
+    assert new_runs(CELL.replace("self.limit = limit", "self.limit = limit / 2")) == ["Mine"]
     assert new_runs(CELL.replace("WIDTH = 8", "WIDTH = 9")) == ["BP", "Mine"]
 
 
@@ -181,7 +182,8 @@ def test_the_result_has_the_files_rows_and_read_gives_it_again(compare):
         return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, outputs))
 
     build.pure = True
-    found = compare(["BP", fa_runner.rules.DFA], model=build, seeds=2, stack=2, settings=WIDE)
+    wide = {"model.width": 5}
+    found = compare(["BP", fa_runner.rules.DFA], model=build, seeds=2, stack=2, settings=wide)
     assert list(found.runs.stacked) == [2] * 4
     written = pd.read_csv("out/comparison.csv").fillna({"remarks": ""})
     pd.testing.assert_frame_equal(found.table, written, check_dtype=False)
@@ -195,9 +197,6 @@ def test_the_result_has_the_files_rows_and_read_gives_it_again(compare):
     assert Path("curves.pdf").read_bytes().startswith(b"%PDF")
 
 
-WIDE = {"model.width": 5}
-
-
 def test_a_users_text_stays_text_in_the_table(compare):
     found = compare(dataset=FRAME.rename(columns={"${y}, z": "<b>"}), target="<b>")
     assert "<b>" not in found._repr_html_()
@@ -209,14 +208,15 @@ def test_a_function_is_a_loss_and_a_list_is_swept(compare):
         return 2 * nn.functional.cross_entropy(outputs, targets)
 
     model = functools.partial(lambda width: nn.Linear(4, width), width=2)
-    runs = compare("BP", model=model, loss=doubled, lr=np.array([0.1, 0.01])).runs
-    assert sorted(runs.lr) == [0.01, 0.1]
+    swept = {"lr": np.array([0.1, 0.01]), "settings": {"optimizer.eps": "choice(0.5,0.25)"}}
+    runs = compare("BP", model=model, loss=doubled, **swept).runs
+    assert sorted(runs.lr) == [0.01, 0.01, 0.1, 0.1]
     assert set(runs.status) == {"finished"}
 
 
 def state_of_process():
     return {
-        "places": (Path.cwd(), list(sys.path), "__notebook__" in sys.modules, dict(os.environ)),
+        "places": (Path.cwd(), list(sys.path), dict(os.environ)),
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "threads": torch.get_num_threads(),
         "flags": (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled),
@@ -235,7 +235,7 @@ def test_the_process_is_left_as_it_was(compare, doubles_by_default, tmp_path, wa
     torch.set_flush_denormal(False)
     with hydra.initialize_config_dir(str(tmp_path), version_base=None), torch.no_grad():
         before = state_of_process()
-        found = compare(threads=2, deterministic=True, wandb={"mode": wandb})
+        found = compare(threads=2, deterministic=wandb == "offline", wandb={"mode": wandb})
         assert state_of_process() == before
         assert hydra.compose("mine").size == "mine"
         assert not torch.is_grad_enabled()
@@ -295,6 +295,7 @@ def test_a_copy_of_a_module_leaves_it_untrained(compare):
     [
         ("Set dataset.header=false.", "Set settings={'dataset.header': False}."),
         ("Set dataset.group=id, or not.", "Set settings={'dataset.group': 'id'}, or not."),
+        ("As 'mode.gain=interval(1,2)'.", "As settings={'mode.gain': 'interval(1,2)'}."),
         ("Use device=auto or cpu.", "Use device='auto' or cpu."),
         (pasteable("backprop", ["a.b", "0"]), "settings={'mode.backprop': ['a.b', '0']}"),
         (pasteable("layers", {"fc": "BP"}), "settings={'mode.layers': {'fc': 'BP'}}"),

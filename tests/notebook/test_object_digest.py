@@ -144,6 +144,7 @@ def test_a_named_file_and_a_patched_library_count(tmp_path, monkeypatch):
     [
         ("sizes = (n for n in [1])\nmake = lambda: next(sizes)", "make → sizes is a generator"),
         ("make = lambda: globals()['WIDTH']", "make → globals can reach"),
+        ("import torch\nmake = lambda n: torch.load(f'{n}.pt')", "make → torch.load reads a file"),
         ("make = lambda: eval('WIDTH')", "make → eval can reach"),
         ("import os\nmake = lambda: os.environ['WIDTH']", "make reads the environment"),
         ("import __main__ as all\nmake = lambda: getattr(all, 'x')", "the whole notebook"),
