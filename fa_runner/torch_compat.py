@@ -218,11 +218,6 @@ def returns_alias(operator: Any) -> bool:
     return "unsafe" in schema.name or any(result.alias_info for result in schema.returns)
 
 
-def add_to_each(tensors: list[Tensor], number: float) -> None:
-    """In place, and in one launch."""
-    torch._foreach_add_(tensors, number)
-
-
 def in_export() -> bool:
     """True while a copy of the model is being recorded, which will have none of its hooks."""
     # In torch 2.9 the public `is_exporting()` is also true under torch.compile.

@@ -27,7 +27,7 @@ from fa_runner.training.chance import chance_of
 from fa_runner.training.frozen_features import FrozenFeatures
 from fa_runner.training.measures import Measures
 from fa_runner.training.movement import Movement
-from fa_runner.training.recorded.graph import Unrecordable
+from fa_runner.training.recorded.check import Unrecordable
 from fa_runner.training.recorded.step import RecordedStep, replay_pays
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.model import lay_out_state_as_weights

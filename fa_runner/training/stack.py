@@ -10,7 +10,7 @@ from fa_runner.data.source import InMemory
 from fa_runner.streams import global_generator
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.loop import Loop, Record
-from fa_runner.training.recorded.graph import Unrecordable
+from fa_runner.training.recorded.check import Unrecordable
 from fa_runner.training.recorded.measures import StackMeasures
 from fa_runner.training.recorded.step import RecordedStep
 from fa_runner.training.step import StepInput

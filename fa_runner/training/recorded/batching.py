@@ -1,6 +1,6 @@
 """Making a recorded graph serve several runs at once, by `torch.vmap`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor, fx
 
 from fa_runner.errors import first_line
 from fa_runner.torch_compat import map_tensors, quiet_vmap
-from fa_runner.training.recorded.graph import GradientGraph, PassGraph, Unrecordable, state_of
+from fa_runner.training.recorded.check import Check, Unrecordable, outcome
+from fa_runner.training.recorded.graph import GradientGraph, PassGraph, state_of
 from fa_runner.training.setup.assembly import Assembly
 
 aten = torch.ops.aten
@@ -23,27 +24,21 @@ def has_fused_attention(module: fx.GraphModule) -> bool:
 def make_batchable(graph: PassGraph, parts: Assembly) -> None:
     """Changes the graph, and checks it on a stack of two copies of the run."""
     quiet_vmap()
-    given = [*state_of(parts), *graph.example]
-    expected = _results_and_inputs(graph.module, [tensor.clone() for tensor in given])
+    logged = graph.places_of_logged if isinstance(graph, GradientGraph) else []
+    check = Check(parts, graph.module, state_of(parts), graph.example, logged)
+    expected = check.outcome_of(graph.module)
     _rewrite(graph.module)
     try:
-        pairs = [torch.stack([tensor, tensor]).contiguous() for tensor in given]
-        found = _results_and_inputs(torch.vmap(graph.module), pairs)
+        pairs = outcome(torch.vmap(graph.module), _doubled(check.state), _doubled(check.rest))
     except RuntimeError as error:
         raise Unrecordable(f"it cannot be batched ({first_line(error)[:100]})") from error
-    # Wide enough for any rounding. What this finds is a write into a copy that had been a view.
-    slack = 0.5 if parts.bf16 else 0.1
-    logged = graph.places_of_logged if isinstance(graph, GradientGraph) else []
-    for place, (pair, wanted) in enumerate(zip(found, expected, strict=True)):
-        if place in logged:
-            continue
-        mine, theirs = (tensor.float().nan_to_num() for tensor in (pair[1], wanted))
-        if (mine - theirs).norm() > slack * (theirs.norm() + 0.1 * parts.bf16 + 1e-3):
-            raise Unrecordable("batched, its operations give other results")
+    # What this finds is a write into a copy that had been a view.
+    found = [pair[1] for pair in pairs]
+    check.require_same(found, expected, "batched, its operations give other results")
 
 
-def _results_and_inputs(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-    return [*function(*inputs), *inputs]
+def _doubled(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.stack([tensor, tensor]).contiguous() for tensor in tensors]
 
 
 def _rewrite(module: fx.GraphModule) -> None:

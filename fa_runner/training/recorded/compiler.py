@@ -2,41 +2,32 @@
 
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fa_runner.streams import stream
 from fa_runner.torch_compat import compile_graph
-from fa_runner.training.recorded.graph import Unrecordable, preserved
+from fa_runner.training.recorded.check import Check, Program, preserved
 
 aten = torch.ops.aten
-Program = Callable[..., Sequence[Tensor]]
 _COMPILED: dict[Any, Program] = {}
 
 
-def compiled(
-    module: fx.GraphModule,
-    state: Sequence[Tensor],
-    rest: Sequence[Tensor],
-    precision: str,
-    unchecked: Sequence[int],
-) -> Program:
-    """The compiled graph, from a cache. Runs that differ only in seed or rate share it.
-
-    The results at the `unchecked` places may differ from those of the plain graph.
-    """
+def compiled(module: fx.GraphModule, check: Check) -> Program:
+    """The compiled graph, from a cache. Runs that differ only in seed or rate share it."""
+    inputs = [*check.state, *check.rest]
     literals = [getattr(module, n.target).tolist() for n in module.graph.find_nodes(op="get_attr")]
-    forms = [(t.shape, t.stride(), t.dtype, t.device) for t in (*state, *rest)]
+    forms = [(t.shape, t.stride(), t.dtype, t.device) for t in inputs]
     modes = torch.get_num_threads(), torch.get_float32_matmul_precision()
     key = repr((module.code, literals, forms, modes, torch.are_deterministic_algorithms_enabled()))
     if key not in _COMPILED:
-        _COMPILED[key] = compile_graph(_with_factors_spelled_out(module), [*state, *rest])
-    rounding = 2.0**-21 if precision == "fp32" else 2.0**-9
-    _require_same_results(_COMPILED[key], module, state, rest, rounding, unchecked)
-    return _COMPILED[key]
+        _COMPILED[key] = compile_graph(_with_factors_spelled_out(module), inputs)
+    program = _COMPILED[key]
+    cause = "the compiled step does not give the gradients of the plain one"
+    check.require_same(check.outcome_of(program), check.outcome_of(module), cause)
+    return program
 
 
 def _with_factors_spelled_out(module: fx.GraphModule) -> fx.GraphModule:
@@ -49,35 +40,6 @@ def _with_factors_spelled_out(module: fx.GraphModule) -> fx.GraphModule:
                 scaled = graph.call_function(operator.mul, (second, node.kwargs["alpha"]))
             node.args, node.kwargs = (first, scaled), {}
     return fx.GraphModule(module, graph)
-
-
-def _require_same_results(
-    program: Program,
-    module: Program,
-    state: Sequence[Tensor],
-    rest: Sequence[Tensor],
-    rounding: float,
-    unchecked: Sequence[int],
-) -> None:
-    """Compiled code rounds otherwise, and some gradients are all rounding.
-
-    So the graph also runs on a state that is off by a rounding error, to see what that can do.
-    """
-
-    def results(function: Program, error: float = 0.0) -> list[Tensor]:
-        generator = stream(0, "rounding", device=state[0].device)
-        with preserved(state):
-            for tensor in (it for it in state if error and it.is_floating_point()):
-                noise = torch.empty_like(tensor).uniform_(-error, error, generator=generator)
-                tensor.mul_(1 + noise)
-            found = [*function(*state, *map(Tensor.clone, rest)), *state]
-            found = [it for place, it in enumerate(found) if place not in unchecked]
-            return [it.float().nan_to_num() for it in found if it.is_floating_point()]
-
-    each = zip(results(program), results(module), results(module, rounding), strict=True)
-    for ours, exact, rounded in each:
-        if (ours - exact).norm() > 0.05 * exact.norm() + 5 * (rounded - exact).norm() + 1e-12:
-            raise Unrecordable("the compiled step does not give the gradients of the plain one")
 
 
 class Captured:

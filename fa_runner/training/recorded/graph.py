@@ -32,6 +32,7 @@ from fa_runner.torch_compat import (
     unrecorded,
     writes_in_place,
 )
+from fa_runner.training.recorded.check import Check, Unrecordable, preserved
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.step import Step, StepInput
 from fa_runner.training.tasks import Sums
@@ -41,10 +42,6 @@ _FUSED_DROPOUT = aten.native_dropout.default
 _DRAWS = (aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default, _FUSED_DROPOUT)
 _MOST_DRAWN_BYTES = 2**28
 _LITERAL = aten.lift_fresh_copy.default
-
-
-class Unrecordable(Exception):
-    """The message completes "…, because"."""
 
 
 @dataclass(frozen=True)
@@ -133,16 +130,6 @@ def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> lis
         raise Unrecordable("it draws more noise in a step than a recording should hold at once")
     _finished(module)
     return draws
-
-
-@contextlib.contextmanager
-def preserved(state: Sequence[Tensor]) -> Iterator[None]:
-    saved = [tensor.detach().clone() for tensor in state]
-    try:
-        yield
-    finally:
-        for tensor, value in zip(state, saved, strict=True):
-            tensor.data.copy_(value)
 
 
 def remove_dead_calls(graph: fx.Graph) -> None:
@@ -349,7 +336,9 @@ def record_pass(
         raise Unrecordable("it draws from a generator of its own")
     with undone(parts):
         graph.example += graph.drawn(channels, parts.device)
-    _require_same_results(graph, parts, expected)
+    check = Check(parts, module, state, graph.example)
+    cause = "its recorded operations do not give its gradients and statistics"
+    check.require_same(check.outcome_of(module), expected, cause)
     return graph
 
 
@@ -388,20 +377,3 @@ def _in_place_only(parts: Assembly) -> Iterator[None]:
 
 def _host_state() -> list[Any]:
     return [torch.initial_seed(), random.getstate(), pickle.dumps(np.random.get_state())]
-
-
-@torch.no_grad()
-def _require_same_results(graph: PassGraph, parts: Assembly, expected: list[Tensor]) -> None:
-    """`expected` ends with the state after the real step, such as its running statistics."""
-    state = state_of(parts)
-    with undone(parts):
-        found = graph.module(*state, *graph.example)
-        found = [*found, *(tensor.clone() for tensor in state)]
-    # A GPU may sum in another order each time, which moves a result by a unit of its precision.
-    tolerance = 4 * torch.finfo(torch.bfloat16).eps if parts.bf16 else 1e-3
-    for mine, theirs in zip(found, expected, strict=True):
-        mine, theirs = mine.nan_to_num(), theirs.nan_to_num()
-        if mine.equal(theirs):
-            continue
-        if (mine.float() - theirs.float()).abs().max() > tolerance * theirs.abs().max() + 1e-6:
-            raise Unrecordable("its recorded operations do not give its gradients and statistics")

@@ -14,7 +14,7 @@ from fa_runner.torch_compat import map_leaves, map_tensors
 from fa_runner.training.measures import Measures
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.batching import make_batchable
-from fa_runner.training.recorded.graph import Unrecordable
+from fa_runner.training.recorded.check import Unrecordable, preserved
 from fa_runner.training.recorded.kernels import with_quicker_kernels
 from fa_runner.training.recorded.simplify import simplified
 from fa_runner.training.setup.assembly import Assembly
@@ -127,7 +127,7 @@ class StackMeasures:
             for m, g in zip(self._each, generators, strict=True)
         ]
         # The passes may move running statistics and the feedback.
-        with graphs.preserved(state[len(list(self._parts.model.parameters())) :]):
+        with preserved(state[len(list(self._parts.model.parameters())) :]):
             found = self._angles(state, *map(torch.stack, zip(*each, strict=True)))
         listed = map_tensors(Tensor.tolist, found)
         return [in_degrees(_of_run(listed, run)) for run in range(len(self._each))]

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fa_runner.torch_compat import fused_adam
 from fa_runner.training.muon import Muon
-from fa_runner.training.recorded.graph import Unrecordable, state_of
+from fa_runner.training.recorded.check import Unrecordable
+from fa_runner.training.recorded.graph import state_of
 from fa_runner.training.step import Step
 
 # All but Muon treat each number on its own, and Muon is told of the runs' axis.

@@ -18,8 +18,9 @@ from fa_runner.models.sequential import Chain
 from fa_runner.torch_compat import without_autograd
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.batching import has_fused_attention, make_batchable
-from fa_runner.training.recorded.compiler import Captured, Program, compiled
-from fa_runner.training.recorded.graph import GradientGraph, Unrecordable
+from fa_runner.training.recorded.check import Check, Program, Unrecordable, preserved
+from fa_runner.training.recorded.compiler import Captured, compiled
+from fa_runner.training.recorded.graph import GradientGraph
 from fa_runner.training.recorded.kernels import with_quicker_kernels
 from fa_runner.training.recorded.optimizer import JointOptimizer, require_stackable, take_step
 from fa_runner.training.recorded.simplify import simplified
@@ -99,14 +100,15 @@ class RecordedStep:
         rest = [
             torch.stack([it] * self._runs) if self.joint else it.clone() for it in graph.example
         ]
-        with graphs.preserved(self.state):
+        with preserved(self.state):
             if self.joint:
                 module = graphs.record(torch.vmap(module), [*self.state, *rest])
             if not compiles:
                 return with_quicker_kernels(simplified(module)).forward
             module = with_quicker_kernels(module, for_compiler=True)
             module = graphs.record(module, [*self.state, *rest])
-        program = compiled(module, self.state, rest, settings.precision, graph.places_of_logged)
+        check = Check(self._first.parts, module, self.state, rest, graph.places_of_logged)
+        program = compiled(module, check)
         return Captured(program, self.state, rest) if settings.cuda_graphs else program
 
 

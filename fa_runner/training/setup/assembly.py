@@ -44,6 +44,7 @@ class Assembly:
     augmentation: Augmentation
     device: torch.device
     bf16: bool
+    tf32: bool
     activations: memory.Activations
     own_bytes: float  # all that it needs but the data
     spare_bytes: float
@@ -125,6 +126,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         build_augmentation(settings, data),
         device,
         bf16=settings.precision == "bf16",
+        tf32=settings.precision == "tf32",
         activations=estimate.activations,
         own_bytes=estimate.own_bytes,
         spare_bytes=estimate.budget.spare,

@@ -14,7 +14,8 @@ from torch import nn
 
 from fa_runner.config.settings import checked
 from fa_runner.store.format import flatten
-from fa_runner.training.recorded.graph import Unrecordable, _draws_inside
+from fa_runner.training.recorded.check import Unrecordable
+from fa_runner.training.recorded.graph import _draws_inside
 from fa_runner.training.stack import RunStack
 
 CPU = torch.device("cpu")
