@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export WANDB_ERROR_REPORTING := false
 
-.PHONY: run install test test-zoo test-download lint smoke bench gpu-check
+.PHONY: run install test test-zoo test-download lint smoke bench rates gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/fa-run -m experiment=tour
@@ -49,6 +49,10 @@ smoke: $(INSTALLED)
 bench: .venv/pcx/installed
 	$(BIN)/pip install --quiet --no-deps biotorch==0.0.16
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Tunes the rates of conf/rates.yaml again. All of them take many hours, so name some in ARGS.
+rates: $(INSTALLED)
+	$(BIN)/python -m benchmarks.rates $(ARGS)
 
 # Writes gpu-report.md, in under 8 minutes.
 gpu-check: $(INSTALLED)

@@ -7,14 +7,14 @@ defaults:
   - dataset: digits
   - fine_tuning: null
   - preconditioner: none
-  - optional tuned: ${dataset}-${model}-${optimizer}
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-lr: 1e-3
-# For the table's caption. A file that sets lr may say tuned or published.
-lr_source: borrowed
+# From rates.yaml, if that has an entry for the data set, the model and the optimizer.
+lr: ${default_rate:1e-3}
+# For the table's caption. It follows from rates.yaml, but a file that sets lr may say published.
+lr_source: null
 epochs: 20
 batch_size: 128
 seed: 0

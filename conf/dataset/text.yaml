@@ -9,7 +9,7 @@ dataset:
   context: ${by_model:{hf:128, default:32}}
   encoding: auto
   test_fraction: 0.1
-lr: 3e-3
+lr: ${default_rate:3e-3}
 epochs: 4
 batch_size: 16
 mode:

@@ -1,5 +1,5 @@
 # @package _global_
-# Every rule on one network, with the same search for its rate. conf/tuned/ holds the winners.
+# Every rule on one network, with the same search for its rate. conf/rates.yaml holds the winners.
 defaults:
   - override /dataset: mnist
   - override /model: small_mlp

@@ -4,7 +4,6 @@ defaults:
   - override /dataset: cifar10
   - override /model: wide_cnn
   - override /optimizer: muon
-  - override /tuned: null
 
 dataset:
   whiten_patches: 5
@@ -21,10 +20,7 @@ mode:
 optimizer:
   conv_only: ${by_optimizer:{muon:true}}
   weight_decay: ${by_mode:{KP:1.0, default:0.1}}
-lr: ${by_mode:{DFA:1e-2, NDFA:1e-2, CwComp:1e-2, default:3e-3}}
-lr_source: >-
-  ${by_mode:{BP:tuned, FA:tuned, DFA:tuned, DRTP:tuned, local:tuned, NDFA:tuned, PC:tuned,
-  shallow:tuned, default:borrowed}}
+lr: ${preset_rate:best_cifar10}
 # DRTP's signal never shrinks, and at the full rate it spoils the filters and the norms.
 lr_scale: ${by_model:{wide_cnn:${by_mode:{DRTP:{conv*:0.1, norm*:0}, default:null}}}}
 label_smoothing: 0.1

@@ -4,11 +4,10 @@ defaults:
   - override /mode: local
   - override /dataset: text
   - override /model: gru
-  - override /tuned: null
 
 model:
   depth: ${by_model:{gru:2}}
-lr: 1e-2
+lr: ${preset_rate:best_text}
 batch_size: 32
 epochs: 4
 

@@ -4,7 +4,6 @@ defaults:
   - override /dataset: cifar10
   - override /model: resnet20
   - override /scheduler: multistep
-  - override /tuned: null
 
 mode:
   distribution: xavier
@@ -14,8 +13,7 @@ optimizer:
   weight_decay: 1e-4
 scheduler:
   milestones: ${by_scheduler:{multistep:[0.4,0.6,0.8]}}
-lr: 1e-3
-lr_source: ${by_mode:{FA:published, default:borrowed}}
+lr: ${preset_rate:biotorch_cifar10}
 batch_size: 128
 epochs: 250
 

@@ -4,8 +4,9 @@ defaults:
   - override /dataset: mnist
   - override /model: lenet
   - override /scheduler: multistep
-  - override /tuned: null
 
+vars:
+  tuned_rates: false
 mode:
   distribution: xavier
 epochs: 100

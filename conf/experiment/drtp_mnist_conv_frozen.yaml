@@ -4,7 +4,4 @@ defaults:
 
 model:
   freeze_conv: ${by_model:{topology:true, cnn:true, lenet:true}}
-lr: ${by_mode:{FA:1.5e-4, sDFA:5e-4, DRTP:5e-4, shallow:5e-3, default:5e-5}}
-lr_source: >-
-  ${by_mode:{BP:published, FA:published, DFA:published, sDFA:published, DRTP:published, shallow:published,
-  default:borrowed}}
+lr: ${preset_rate:drtp_mnist_conv_frozen}

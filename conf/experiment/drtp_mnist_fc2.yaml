@@ -4,7 +4,4 @@ defaults:
 
 model:
   spec: ${by_model:{topology:FC_1000_FC_1000_FC_10}}
-lr: ${by_mode:{FA:1.5e-4, DRTP:1.5e-4, shallow:5e-3, default:5e-4}}
-lr_source: >-
-  ${by_mode:{BP:published, FA:published, DFA:published, sDFA:published, DRTP:published, shallow:published,
-  default:borrowed}}
+lr: ${preset_rate:drtp_mnist_fc2}

@@ -4,7 +4,6 @@ defaults:
   - /protocol/frenkel
   - override /dataset: synth_classification
   - override /scheduler: constant
-  - override /tuned: null
 
 dataset:
   standardize: false
@@ -19,10 +18,7 @@ mode:
   gain: >-
     ${by_mode:{DFA:${times:${batch_size},${by_dataset:{synth_regression:5, default:10}}},
     sDFA:${batch_size}, DRTP:${batch_size}, default:1}}
-lr: 5e-4
-lr_source: >-
-  ${by_mode:{BP:published, FA:published, DFA:published, sDFA:published, DRTP:published, shallow:published,
-  default:borrowed}}
+lr: ${preset_rate:drtp_synthetic}
 batch_size: 50
 epochs: 500
 alignment:

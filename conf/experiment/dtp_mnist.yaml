@@ -4,7 +4,6 @@ defaults:
   - override /mode: DTP
   - override /dataset: mnist
   - override /scheduler: constant
-  - override /tuned: null
 
 model:
   hidden: ${by_model:{mlp:[256,256,256,256,256]}}
@@ -16,8 +15,7 @@ mode:
   noise: ${by_mode:{DTP:0.0837}}
   # The inverses learn at 1.96e-3.
   inverse_lr_scale: ${by_mode:{DTP:6.95}}
-lr: 2.82e-4
-lr_source: ${by_mode:{DTP:published, default:borrowed}}
+lr: ${preset_rate:dtp_mnist}
 batch_size: 128
 epochs: 100
 val_fraction: 0.0833

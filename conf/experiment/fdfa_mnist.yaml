@@ -5,14 +5,12 @@ defaults:
   - override /mode: FDFA
   - override /dataset: mnist
   - override /scheduler: stepwise
-  - override /tuned: null
 
 model:
   hidden: ${by_model:{mlp:[800,800]}}
   activation: ${by_model:{mlp:relu}}
   norm: ${by_model:{mlp:batch}}
-lr: 1e-4
-lr_source: ${by_mode:{FDFA:published, default:borrowed}}
+lr: ${preset_rate:fdfa_mnist}
 batch_size: 64
 epochs: 100
 val_fraction: 0

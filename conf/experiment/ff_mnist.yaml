@@ -6,7 +6,6 @@ defaults:
   - override /dataset: mnist
   - override /optimizer: sgd
   - override /scheduler: linear
-  - override /tuned: null
 
 dataset:
   standardize: false
@@ -21,8 +20,7 @@ mode:
   head_lr_scale: ${by_mode:{FF:10.0}}
 optimizer:
   weight_decay: 3e-4
-lr: 1e-3
-lr_source: ${by_mode:{FF:published, default:borrowed}}
+lr: ${preset_rate:ff_mnist}
 lr_scale: ${by_model:{mlp:{fc4:10}}}
 batch_size: 100
 epochs: 20

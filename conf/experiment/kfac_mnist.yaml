@@ -3,7 +3,6 @@
 # time that K-FAC takes for three.
 defaults:
   - override /dataset: mnist
-  - override /tuned: null
 
 vars:
   adam_lr: 3e-3
@@ -11,6 +10,7 @@ model:
   hidden: ${by_model:{mlp:[1000]}}
   activation: ${by_model:{mlp:relu}}
 lr: ${by_preconditioner:{none:${vars.adam_lr}, kfac:${oc.select:vars.kfac_lr}}}
+lr_source: borrowed
 batch_size: 200
 epochs: 3
 

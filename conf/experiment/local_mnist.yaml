@@ -4,7 +4,6 @@ defaults:
   - override /mode: local
   - override /dataset: mnist
   - override /scheduler: stepwise
-  - override /tuned: null
 
 model:
   hidden: ${by_model:{mlp:[1024,1024,1024]}}
@@ -16,8 +15,7 @@ model:
 scheduler:
   after: ${by_scheduler:{stepwise:[50,75,89,94]}}
   gamma: ${by_scheduler:{stepwise:0.25}}
-lr: 5e-4
-lr_source: ${by_mode:{local:published, predsim:published, default:borrowed}}
+lr: ${preset_rate:local_mnist}
 batch_size: 128
 epochs: 100
 val_fraction: 0

@@ -5,15 +5,13 @@ defaults:
   - override /dataset: cifar10
   - override /model: small_cnn
   - override /optimizer: adamw
-  - override /tuned: null
 
 dataset:
   crop: 1
 mode:
   # Behind the flattening, predsim's second head would be a 5760 × 5760 matrix, not a convolution.
   tap_position: ${by_mode:{predsim:activation, default:input}}
-lr: ${by_mode:{BP:1e-3, default:3e-3}}
-lr_source: ${by_mode:{BP:tuned, DFA:tuned, DKP:tuned, FDFA:tuned, NDFA:tuned, default:borrowed}}
+lr: ${preset_rate:ndfa_cifar10}
 lr_scale: >-
   ${by_model:{small_cnn:${by_mode:{BP:null, default:{conv*:0.1, norm*:0.1}}}}}
 batch_size: 64

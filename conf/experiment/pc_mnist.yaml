@@ -6,7 +6,6 @@ defaults:
   - override /dataset: mnist
   - override /optimizer: adamw
   - override /scheduler: cosine
-  - override /tuned: null
 
 model:
   hidden: ${by_model:{mlp:[128,128,128]}}
@@ -20,8 +19,7 @@ optimizer:
   # pcx's loss is 5 times the mean squared error, and its epsilon is 1e-8.
   eps: ${by_optimizer:{adamw:2e-9}}
 loss: mse
-lr: 2.97e-4
-lr_source: ${by_mode:{PC:published, default:borrowed}}
+lr: ${preset_rate:pc_mnist}
 batch_size: 128
 epochs: 25
 val_fraction: 0

@@ -5,7 +5,6 @@ defaults:
   - override /dataset: mnist
   - override /optimizer: sgd
   - override /scheduler: stepwise
-  - override /tuned: null
 
 dataset:
   standardize: false
@@ -19,8 +18,7 @@ model:
 scheduler:
   after: ${by_scheduler:{stepwise:[60,90]}}
   gamma: ${by_scheduler:{stepwise:0.1}}
-lr: 0.1
-lr_source: ${by_mode:{PEPITA:published, default:borrowed}}
+lr: ${preset_rate:pepita_mnist}
 batch_size: 64
 epochs: 100
 val_fraction: 0

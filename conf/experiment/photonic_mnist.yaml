@@ -5,13 +5,11 @@ defaults:
   - override /dataset: mnist
   - override /optimizer: sgd
   - override /scheduler: constant
-  - override /tuned: null
 
 model:
   hidden: ${by_model:{mlp:[800,800]}}
   activation: ${by_model:{mlp:relu}}
-lr: 0.01
-lr_source: ${by_mode:{noisyDFA:published, default:borrowed}}
+lr: ${preset_rate:photonic_mnist}
 batch_size: 64
 epochs: 50
 val_fraction: 0

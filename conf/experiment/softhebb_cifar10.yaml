@@ -6,7 +6,6 @@ defaults:
   - override /dataset: cifar10
   - override /model: hebb_cnn
   - override /scheduler: multistep
-  - override /tuned: null
 
 # The floor keeps its random filters, at the length of 1 towards which the rule takes them.
 vars:
@@ -24,8 +23,7 @@ model:
 scheduler:
   milestones: ${by_scheduler:{multistep:[0.2,0.35,0.5,0.6,0.7,0.8,0.9]}}
   gamma: ${by_scheduler:{multistep:0.5}}
-lr: 1e-3
-lr_source: ${by_mode:{SoftHebb:published, default:borrowed}}
+lr: ${preset_rate:softhebb_cifar10}
 batch_size: 10
 epochs: 21
 

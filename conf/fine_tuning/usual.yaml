@@ -10,7 +10,7 @@ vars:
   output_lr: >-
     ${by_rule:{MeZO:${by_mode:{}}, shallow:${by_mode:{}},
     default:${times:${vars.optimizer_factor},${vars.new_output_lr}}}}
-lr: ${times:${vars.optimizer_factor},${vars.fine_tuning_lr}}
+lr: ${default_rate:${times:${vars.optimizer_factor},${vars.fine_tuning_lr}}}
 output_lr: >-
   ${by_inputs:{running_text:${by_mode:{}}, tokens:${vars.output_lr}, images:${vars.output_lr}}}
 batch_size: ${by_dataset:{text:8, default:16}}

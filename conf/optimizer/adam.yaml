@@ -5,4 +5,3 @@ optimizer:
   eps: 1e-8
   # Kolen-Pollack's W and B converge only through decay.
   weight_decay: ${by_mode:{KP:3e-4, DKP:1e-4, default:0.0}}
-lr: 1e-3

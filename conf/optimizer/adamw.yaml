@@ -5,4 +5,4 @@ optimizer:
   eps: 1e-8
   # Kolen-Pollack's W and B converge only through decay.
   weight_decay: ${by_mode:{KP:1.0, DKP:0.3, default:0.01}}
-lr: ${by_mode:{KP:3e-3, DKP:3e-3, default:1e-3}}
+lr: ${default_rate:${by_mode:{KP:3e-3, DKP:3e-3, default:1e-3}}}

@@ -7,4 +7,4 @@ optimizer:
   eps: 1e-8
   # Kolen-Pollack's W and B converge only through decay.
   weight_decay: ${by_mode:{KP:1.0, DKP:0.3, default:0.01}}
-lr: 3e-3
+lr: ${default_rate:3e-3}

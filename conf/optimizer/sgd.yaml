@@ -4,4 +4,4 @@ optimizer:
   momentum: 0.9
   # Kolen-Pollack's W and B converge only through decay.
   weight_decay: ${by_mode:{KP:3e-3, DKP:1e-3, default:0.0}}
-lr: 0.01
+lr: ${default_rate:0.01}

@@ -26,4 +26,4 @@ vars:
   kfac_lr: >-
     ${by_mode:{DRTP:0.03, sDFA:0.03, local:0.03, predsim:0.03, FDFA:0.03,
     default:${by_model:{mlp:0.01, small_mlp:0.01, lstm:0.01, default:0.03}}}}
-lr: ${by_optimizer:{sgd:${vars.kfac_lr}, nag:${vars.kfac_lr}, default:1e-3}}
+lr: ${default_rate:${by_optimizer:{sgd:${vars.kfac_lr}, nag:${vars.kfac_lr}, default:1e-3}}}

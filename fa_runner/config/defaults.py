@@ -11,17 +11,14 @@ from omegaconf import OmegaConf, open_dict
 from fa_runner.config.hydra_compat import create_loader
 from fa_runner.config.interpolation import worked_out
 from fa_runner.config.sources import CONF, YamlSource
-from fa_runner.store.format import GROUPS, settings_of
+from fa_runner.store.format import GROUPS
 
 Config = Mapping[str, Any]
 
-# A rate stays tuned whatever these are, since they change only the rounding or what is measured.
-_HARMLESS = ("alignment.every", "mode.seed", "top_k", "compile", "cuda_graphs", "deterministic")
 
-
-def default_config(config: Config, experiment: str | None = None) -> dict[str, Any]:
+def default_config(config: Config) -> dict[str, Any]:
     """A choice that is not ours has only the options that all choices of its group share."""
-    default = dict(_of_choices(config, experiment))
+    default = dict(_of_choices(config))
     for group in GROUPS:
         if not _has_file(group, config) or _has_other_target(group, config, default):
             default[group] = _shared_options(group) | {"name": config.get(group, {}).get("name")}
@@ -37,34 +34,14 @@ def _has_other_target(group: str, config: Config, default: Config) -> bool:
     return config[group].get("_target_") not in (None, default[group].get("_target_"))
 
 
-def _of_choices(config: Config, experiment: str | None = None) -> dict[str, Any]:
+def _of_choices(config: Config) -> dict[str, Any]:
     choices = []
     for group in GROUPS:
         if _has_file(group, config):
             choices.append(f"{group}={config[group]['name']}")
         elif group in ("dataset", "model"):
             choices.append(f"{group}=custom")
-    if experiment:
-        choices.append(f"experiment={experiment}")
-    return _composed(*choices)
-
-
-def is_tuned(config: Config) -> bool:
-    """Whether this is the very setting for which one of our files has a tuned rate."""
-    return any(_is_tuned_in(config, experiment) for experiment in (None, *_presets_with_rates()))
-
-
-def _is_tuned_in(config: Config, experiment: str | None) -> bool:
-    if experiment:  # most presets are for other data, which is quick to see
-        dataset = _composed(f"experiment={experiment}")["dataset"]["name"]
-        if dataset != config["dataset"]["name"]:
-            return False
-    default = default_config(config, experiment)
-    return default["lr_source"] == "tuned" and _for_rate(default) == _for_rate(config)
-
-
-def _for_rate(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in settings_of(config).items() if key not in _HARMLESS}
+    return composed_config(*choices)
 
 
 def _has_file(group: str, config: Config) -> bool:
@@ -74,12 +51,6 @@ def _has_file(group: str, config: Config) -> bool:
 @cache
 def _choices_of(group: str) -> frozenset[str]:
     return frozenset(path.stem for path in (CONF / group).glob("*.yaml"))
-
-
-@cache
-def _presets_with_rates() -> list[str]:
-    presets = sorted((CONF / "experiment").glob("*.yaml"))
-    return [path.stem for path in presets if b":tuned" in path.read_bytes()]
 
 
 @cache
@@ -94,7 +65,7 @@ def _loader() -> ConfigLoader:
 
 
 @cache
-def _composed(*overrides: str) -> dict[str, Any]:
+def composed_config(*overrides: str) -> dict[str, Any]:
     """A value that the user has to give is None."""
     composed = _loader().load_configuration("config", list(overrides), RunMode.RUN)
     with open_dict(composed):

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from fa_runner.config.rates import default_rate, preset_rate
 from fa_runner.errors import SetupError
 from fa_runner.store.format import GROUPS
 
@@ -53,6 +54,8 @@ def _reads_tokens(model: DictConfig) -> bool:
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("by_inputs", _by_inputs, replace=True)
     OmegaConf.register_new_resolver("by_rule", _by_rule, replace=True)
+    OmegaConf.register_new_resolver("default_rate", default_rate, replace=True)
+    OmegaConf.register_new_resolver("preset_rate", preset_rate, replace=True)
     for group in GROUPS:
         OmegaConf.register_new_resolver(
             f"by_{group}", functools.partial(_by_choice, group), replace=True
@@ -67,6 +70,11 @@ def worked_out(composed: DictConfig) -> dict[str, Any]:
         _restore_own_values(composed[group])
     keys = [key for key in composed if key not in ("hydra", "vars")]
     return _without_left_out({key: _resolved(composed[key]) for key in keys})
+
+
+def as_written(composed: DictConfig, key: str) -> Any:
+    """A value before any resolver has worked on it. None if the key was deleted."""
+    return dict(composed.items_ex(resolve=False, keys=[key])).get(key)
 
 
 def _restore_own_values(options: DictConfig) -> None:

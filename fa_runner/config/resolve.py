@@ -1,6 +1,5 @@
 """From Hydra's composed config to the plain dict that the rest of the package sees."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from fa_runner.config.defaults import is_tuned
-from fa_runner.config.interpolation import worked_out
+from fa_runner.config.interpolation import as_written, worked_out
+from fa_runner.config.rate_source import rate_for_depth, source_in_table, stated_source
 from fa_runner.config.settings import checked
 from fa_runner.errors import SetupError, first_line, listing
 from fa_runner.files import digest_of_file
-from fa_runner.store.format import CHECKPOINT, GROUPS, INCIDENTAL
+from fa_runner.store.format import CHECKPOINT, GROUPS
 from fa_runner.store.runs import read_result
 
 _TRAINING = (
@@ -76,6 +75,32 @@ def run_folder_in(path: Path, key: str = "") -> Path:
 def plain_config(
     composed: DictConfig, choices: Mapping[str, str | None], overrides: Sequence[str]
 ) -> dict[str, Any]:
+    _name_choices(composed, choices)
+    try:
+        config = worked_out(composed)
+    except MissingMandatoryValue as error:
+        raise SetupError(f"{error.full_key} needs a value: add {error.full_key}=…") from None
+    except OmegaConfBaseException as error:
+        raise SetupError(f"Cannot work out {error.full_key}: {first_line(error)}") from None
+    _make_paths_absolute(config)
+    config["lr_source"] = stated_source(
+        as_written(composed, "lr"),
+        config.get("lr_source"),
+        overrides,
+        has_preset=bool(choices.get("experiment")),
+    )
+    pin_init_from(config)
+    checked(config)
+    _settle_mlp_size(config["model"], overrides)
+    _settle_transformers_norm(config["model"])
+    if config["lr_source"] in ("tuned", "borrowed"):
+        config["lr_source"] = source_in_table(config)
+    if config["lr_source"] == "borrowed":
+        config["lr"] = rate_for_depth(config)
+    return config
+
+
+def _name_choices(composed: DictConfig, choices: Mapping[str, str | None]) -> None:
     with open_dict(composed):
         for group in GROUPS:
             if not isinstance(composed.get(group), DictConfig):
@@ -94,12 +119,9 @@ def plain_config(
                     f"{group}.name={name} would only relabel {choices[group]}. Choose it with "
                     f"{group}={name}, or `- override /{group}: {name}` under `defaults:`."
                 )
-    try:
-        config = worked_out(composed)
-    except MissingMandatoryValue as error:
-        raise SetupError(f"{error.full_key} needs a value: add {error.full_key}=…") from None
-    except OmegaConfBaseException as error:
-        raise SetupError(f"Cannot work out {error.full_key}: {first_line(error)}") from None
+
+
+def _make_paths_absolute(config: dict[str, Any]) -> None:
     paths = [(config, "data_dir"), (config, "output_dir")]
     paths += [(config["dataset"], key) for key in ("path", "val_path", "test_path")]
     for owner, key in paths:
@@ -110,36 +132,6 @@ def plain_config(
         names_files = str(options.get("_target_")).endswith((".hf", ".timm", ".text", ".csv"))
         if names_files and isinstance(given, str) and given and Path(given).expanduser().is_dir():
             options[key] = str(Path(given).expanduser().absolute())
-    config["lr_source"] = _rate_source(config, choices, overrides)
-    pin_init_from(config)
-    checked(config)
-    _settle_mlp_size(config["model"], overrides)
-    _settle_transformers_norm(config["model"])
-    if config["lr_source"] == "tuned" and not is_tuned(config):
-        config["lr_source"] = "borrowed"
-    if config["lr_source"] == "borrowed":
-        config["lr"] = _rate_for_depth(config)
-    return config
-
-
-# Each layer's signal depends on all the layers above it. The other rules did worse at a lower rate.
-_SLOWER_AT_DEPTH = ("BP", "FA", "uSF", "frSF", "brSF", "KP", "WM", "PC", "EP", "DTP", "NP")
-
-
-def _rate_for_depth(config: Mapping[str, Any]) -> float:
-    """Our rates are for a few layers. Under them, backprop falls to chance in a deep MLP.
-
-    On MNIST, that began where the roots of the widths summed to about 200, at widths of 32 to 500.
-    """
-    model, rate = config["model"], config["lr"]
-    if model.get("_target_") != "fa_runner.models.mlp" or model.get("init") != "default":
-        return rate
-    widths = model["hidden"] if model["hidden"] is not None else [model["width"]] * model["depth"]
-    size = sum(math.sqrt(width) for width in widths)
-    is_deep = len(widths) > 3 and size > 100 and model.get("norm") != "batch"
-    if is_deep and config["mode"]["name"] in _SLOWER_AT_DEPTH:
-        return float(f"{rate * 100 / size:.2g}")
-    return rate
 
 
 def _settle_transformers_norm(model: dict[str, Any]) -> None:
@@ -164,17 +156,3 @@ def _settle_mlp_size(model: dict[str, Any], overrides: Sequence[str]) -> None:
         model.update(hidden=None, width=width, depth=depth)
     elif model.get("hidden") is None:
         raise SetupError("model=mlp needs model.hidden, or model.width and model.depth.")
-
-
-def _rate_source(
-    config: Mapping[str, Any], choices: Mapping[str, str | None], overrides: Sequence[str]
-) -> str:
-    """A rate that was chosen for one setting is only borrowed by another."""
-    typed = {override.partition("=")[0].lstrip("+~") for override in overrides}
-    source = config.get("lr_source") or "borrowed"
-    if source == "given" or "lr" in typed or any(key.startswith("vars.") for key in typed):
-        return "given"
-    free = {"experiment", "mode", "mode.seed", "alignment.every", "metric", "top_k", "compile"}
-    free |= set() if choices.get("experiment") else {"dataset", "model", "optimizer"}
-    changed = (k for k in typed - free if not (INCIDENTAL.match(k) or k.startswith("hydra")))
-    return "borrowed" if any(changed) else source

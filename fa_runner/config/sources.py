@@ -12,6 +12,7 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fa_runner.config import CONF
 from fa_runner.config.hydra_compat import FileSource, Hydra, create_hydra
 from fa_runner.config.interpolation import OWN_VALUES
 from fa_runner.errors import SetupError, first_line
@@ -49,11 +50,6 @@ def _merged(first: Any, second: Any, path: str) -> Any:
     return first | second | shared
 
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds conf/ inside the package, and a checkout beside it.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-
 class YamlSource(FileSource):
     """Hydra's own reader silently misses a `@package` header that follows a BOM or a comment."""
 
@@ -71,7 +67,7 @@ class YamlSource(FileSource):
         except RecursionError:  # from dotted keys or aliases
             raise SetupError(f"{path} is nested too deeply.") from None
         if "lr" in config and "lr_source" not in config and package == "_global_":
-            config.lr_source = "borrowed" if path.is_relative_to(CONF) else "given"
+            config.lr_source = None  # what an earlier file said was of another rate
         if package is None and config_path.partition("/")[0] in GROUPS:
             config[OWN_VALUES] = {
                 k: v for k, v in config.items_ex(resolve=False) if k != "defaults"

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fa_runner.config import overrides as typed_overrides
 from fa_runner.config.hydra_compat import Hydra, each_combination
-from fa_runner.config.interpolation import register_resolvers
+from fa_runner.config.interpolation import as_written, register_resolvers
 from fa_runner.config.overrides import (
     RATE_SEARCH,
     Interval,
@@ -50,7 +50,7 @@ def asked_folder(master: DictConfig, overrides: Sequence[str], multirun: bool) -
     # Beside output_dir, it still says where a launcher keeps its own files.
     if {key, "output_dir"} <= typed and master.hydra.runtime.choices["hydra/launcher"] == "basic":
         raise SetupError(f"{key} and output_dir mean the same. Give one of them.")
-    given = _as_written(master, kind)["dir"] != _UNSET[kind]
+    given = _hydra_section(master, kind)["dir"] != _UNSET[kind]
     if not given or "output_dir" in typed or (master.output_dir and key not in typed):
         return None
     try:
@@ -67,7 +67,7 @@ def needs_hydras_loop(master: DictConfig) -> bool:
         raise SetupError("Only Hydra's basic sweeper is supported. To search, use search.trials.")
     logs = any(choices[f"hydra/{kind}_logging"] not in ("none", None) for kind in ("job", "hydra"))
     uses_job_folder = hydra.job.chdir or hydra.output_subdir is not None or logs
-    if _as_written(master, "sweep")["subdir"] != "." and not uses_job_folder:
+    if _hydra_section(master, "sweep")["subdir"] != "." and not uses_job_folder:
         raise SetupError("hydra.sweep.subdir has no effect: each run has its folder under runs/.")
     asked = uses_job_folder or hydra.verbose or hydra.callbacks or hydra.job.env_set
     return bool(asked or hydra.sweeper.max_batch_size or choices["hydra/launcher"] != "basic")
@@ -75,11 +75,11 @@ def needs_hydras_loop(master: DictConfig) -> bool:
 
 def shared_environment(master: DictConfig) -> dict[str, str]:
     """The part of `hydra.job.env_set` that is the same for all jobs."""
-    written = _as_written(master, "job")["env_set"]
+    written = _hydra_section(master, "job")["env_set"]
     return {name: str(value) for name, value in written.items() if "${" not in str(value)}
 
 
-def _as_written(master: DictConfig, section: str) -> Any:
+def _hydra_section(master: DictConfig, section: str) -> Any:
     return OmegaConf.to_container(master.hydra[section], resolve=False)
 
 
@@ -187,7 +187,7 @@ def _plan(
         master.output_dir = str(Path(folder).expanduser()) if folder else new_folder
         overrides = [*overrides, f"output_dir={quoted(master.output_dir)}"]
     choices = master.hydra.runtime.choices
-    searches_rate = _as_typed(master, "lr") == "search"
+    searches_rate = as_written(master, "lr") == "search"
     is_sweep = multirun or searches_rate
     if not is_sweep and choices["hydra/launcher"] != "basic":
         raise SetupError("A launcher runs only sweeps. Add -m.")
@@ -215,10 +215,6 @@ def _plan(
     require_tunable(configs[0]["tune"], configs)
     _require_budget(sweep)
     return sweep
-
-
-def _as_typed(master: DictConfig, key: str) -> Any:
-    return dict(master.items_ex(resolve=False, keys=[key])).get(key)
 
 
 def _expand(sweep: Sweep, preset: list[str], most_jobs: Any) -> None:

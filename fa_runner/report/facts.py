@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from fa_runner.config.defaults import default_config, is_tuned
+from fa_runner.config.defaults import default_config
+from fa_runner.config.rate_source import source_in_table
 from fa_runner.store.format import flatten
 from fa_runner.store.runs import Run
 
@@ -45,9 +46,9 @@ def _uses_inner_rule(run: Run) -> bool:
 
 
 def rate_source(run: Run) -> str | None:
-    """A stored claim that the rate was tuned holds only if our files still make it."""
+    """A stored claim that the rate was tuned holds only if the table of rates still makes it."""
     config = run.result["config"]
     as_typed = {**config, "mode": config["mode"] | {"inner": "auto", "error_at": "auto"}}
-    if config.get("lr_source") == "tuned" and not is_tuned(as_typed):
+    if config.get("lr_source") == "tuned" and source_in_table(as_typed) != "tuned":
         return "borrowed"
     return config.get("lr_source")

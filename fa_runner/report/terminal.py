@@ -9,12 +9,14 @@ from fa_runner.report.captions import caption, notes
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.names import RULE
 from fa_runner.report.paper import PaperTable
+from fa_runner.report.search_hint import search_commands
 from fa_runner.report.tables import text_table
 from fa_runner.report.text import one_line, title
 
 Column = list[str]  # its heading, then its cells
 _GAP = 2
 _MOST_NOTES = 12
+_MOST_COMMANDS = 4
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -86,3 +88,13 @@ def _print_below(console: Console, text: str, comparison: Comparison) -> None:
         lines = [*lines[:half], gap, *lines[-half:]]
     for line in lines:
         console.print(line, style="yellow", soft_wrap=not console.is_terminal)
+    _print_search_commands(console, search_commands(comparison))
+
+
+def _print_search_commands(console: Console, commands: list[str]) -> None:
+    if commands:
+        console.print("To search the rates instead of borrowing them:")
+    for command in commands[:_MOST_COMMANDS]:
+        console.print(command, soft_wrap=True)  # a broken line could not be pasted
+    if more := commands[_MOST_COMMANDS:]:
+        console.print(f"… and {len(more)} more. Each is the command in a run's result.json.")
