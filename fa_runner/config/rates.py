@@ -53,18 +53,23 @@ def default_rate(otherwise: float, *, _root_: DictConfig) -> float:
     """`${default_rate:1e-3}`: the table's for this data set, model and optimizer, if it has one."""
     if not OmegaConf.select(_root_, "vars.tuned_rates", default=True):
         return otherwise
-    choices = "-".join(_root_[group].name for group in ("dataset", "model", "optimizer"))
+    choices = "-".join(_choice(_root_, group) for group in ("dataset", "model", "optimizer"))
     # A rule of the user's has no rate here, even under one of our names.
     is_ours = str(_root_.mode.get("_target_")).startswith("fa_runner.")
     for name, entry in rate_table().entries.items():
         if choices in (name, *entry.also_for):
-            return entry.rate(_root_.mode.name if is_ours else _FOR_OTHER_RULES)
+            return entry.rate(_choice(_root_, "mode") if is_ours else _FOR_OTHER_RULES)
     return otherwise
 
 
 def preset_rate(name: str, *, _root_: DictConfig) -> float:
     """`${preset_rate:tour}`: the rule's rate in that entry."""
-    return rate_table().entries[name].rate(_root_.mode.name)
+    return rate_table().entries[name].rate(_choice(_root_, "mode"))
+
+
+def _choice(root: DictConfig, group: str) -> str:
+    """Empty while Hydra is still composing."""
+    return OmegaConf.select(root, f"{group}.name", default="")
 
 
 def is_looked_up(rate_as_written: object) -> bool:
