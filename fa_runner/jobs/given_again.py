@@ -23,7 +23,7 @@ def given_again(
     digests = result_of(folder).get("code", {})
     found = {}
     for group, passed in (("model", model), ("mode", mode)):
-        target = checkpoint["config"][group]["_target_"]
+        target = checkpoint["config"][group].get("_target_")
         if passed is not None and not is_given(target):
             raise SetupError(f"The run's {group} is {target}, so load_model takes no {group}=.")
         if is_given(target) and (group == "model" or checkpoint["own_prediction"]):

@@ -18,6 +18,7 @@ from fa_runner.data.source import IGNORED
 from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError
 from fa_runner.hooks.own_prediction import OwnPrediction
+from fa_runner.jobs.given_again import Code, given_again
 from fa_runner.models.calling import logits_in
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.store.migrations.deferred import has_own_prediction
@@ -72,23 +73,44 @@ class Predictor(nn.Module):
 
 
 @overload
-def load_model(run_folder: str | PathLike[str], *, raw: Literal[False] = False) -> nn.Module: ...
+def load_model(
+    run_folder: str | PathLike[str],
+    *,
+    raw: Literal[False] = False,
+    model: Code | None = None,
+    mode: Code | None = None,
+) -> nn.Module: ...
 @overload
-def load_model(run_folder: str | PathLike[str], *, raw: Literal[True]) -> Predictor: ...
-def load_model(run_folder: str | PathLike[str], *, raw: bool = False) -> nn.Module:
+def load_model(
+    run_folder: str | PathLike[str],
+    *,
+    raw: Literal[True],
+    model: Code | None = None,
+    mode: Code | None = None,
+) -> Predictor: ...
+def load_model(
+    run_folder: str | PathLike[str],
+    *,
+    raw: bool = False,
+    model: Code | None = None,
+    mode: Code | None = None,
+) -> nn.Module:
     """The model of the epoch that the result reports: on the CPU, in eval mode, with no hooks.
 
     An `output_dir` with one run can stand for that run's folder.
     Under a rule with a prediction of its own, calling the model gives that prediction.
 
     With `raw`, it takes data as the files had it, and has `predict`, `encode` and `classes`.
+    `model` and `mode` are those that `compare` was given, if they cannot be found by name.
     This imports and calls the run's `_target_`s, so load only folders that you trust.
     """
-    checkpoint = read_checkpoint(run_folder_in(Path(run_folder)))
-    model = trained_model(checkpoint)
-    if has_own_prediction(checkpoint, partial(instantiate.locate, "mode")):
-        give_own_prediction(model, checkpoint)
-    return (Predictor(model, checkpoint) if raw else model).eval()
+    folder = run_folder_in(Path(run_folder))
+    checkpoint = read_checkpoint(folder)
+    with given_again(folder, checkpoint, model, mode):
+        trained = trained_model(checkpoint)
+        if has_own_prediction(checkpoint, partial(instantiate.locate, "mode")):
+            give_own_prediction(trained, checkpoint)
+    return (Predictor(trained, checkpoint) if raw else trained).eval()
 
 
 def trained_model(checkpoint: Mapping[str, Any]) -> nn.Module:

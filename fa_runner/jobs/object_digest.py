@@ -66,6 +66,7 @@ class ObjectDigest:
     def __init__(self, value: Any, name: str, may_read: bool = False) -> None:
         self.libraries: dict[str, Path] = {}
         self.tensors: list[torch.Tensor] = []
+        self.modules: list[torch.nn.Module] = []
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so no id is used again
         self._names = [name]
@@ -173,6 +174,11 @@ class ObjectDigest:
             self._add(value())
         elif isinstance(value, torch.Tensor):
             self._add_tensor(value)
+        elif isinstance(value, torch.nn.Module):  # one with a parametrization cannot be pickled
+            self.modules.append(value)
+            self._add((kind, _state_of(value)))
+        elif kind.__module__ == "torch._ops" and str(value).startswith("aten."):
+            self._write(str(value))
         elif isinstance(value, np.ndarray) and kind is np.ndarray and not value.dtype.hasobject:
             self._write(value.dtype.descr, value.shape, hashlib.sha256(value.tobytes()).digest())
         else:
@@ -343,6 +349,15 @@ def _is_known_by_name(function: types.FunctionType) -> bool:
     return "<locals>" not in function.__qualname__ and not _is_own_function(
         getattr(function, "__wrapped__", None)
     )
+
+
+def _state_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Without the keys of its hooks, which count all the hooks that the process has had."""
+    state = dict(vars(module))
+    for name, member in state.items():
+        if name.startswith("_") and "_hooks" in name and isinstance(member, dict):
+            state[name] = list(member.values())
+    return state
 
 
 def _is_inert(value: Any) -> bool:

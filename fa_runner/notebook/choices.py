@@ -131,16 +131,16 @@ def _is_plain(value: Any) -> bool:
 
 def _given(value: Any, name: str, is_model: bool) -> GivenCode:
     digest = ObjectDigest(value, name)
-    target = _building_anew(value, name, digest.tensors) if is_model else value
+    target = _building_anew(value, name, digest) if is_model else value
     return GivenCode(target, digest.text, digest.libraries)
 
 
 def _building_anew(
-    build: Callable[..., Any], name: str, existing: list[torch.Tensor]
+    build: Callable[..., Any], name: str, existing: ObjectDigest
 ) -> Callable[..., Any]:
     """Refuses a model with a part that exists already, which each run would go on training."""
-    known = {id(tensor) for tensor in existing}
-    storages = set(map(_storage_of, existing)) - {0}
+    known = {id(part) for part in (*existing.tensors, *existing.modules)}
+    storages = set(map(_storage_of, existing.tensors)) - {0}
     built: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def is_shared(weight: torch.Tensor) -> bool:
@@ -153,8 +153,9 @@ def _building_anew(
         if not isinstance(model, nn.Module):
             raise SetupError(f"{name} gave a {type(model).__name__}, not an nn.Module.")
         shared = [key for key, weight in model.named_parameters() if is_shared(weight)]
-        for key, buffer in model.named_buffers():
-            shared += [key] if "running_" in key and id(buffer) in known else []
+        for prefix, module in model.named_modules():
+            if id(module) in known:
+                shared += [key for key, _ in module.named_buffers(prefix)]
         if shared:
             raise SetupError(
                 f"{name} does not make {shared[0]} anew, so all runs would train the same one. "

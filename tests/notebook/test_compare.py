@@ -102,6 +102,7 @@ def test_a_columns_name_stays_text_and_the_loaded_model_takes_a_frame(compare):
     assert len(fa_runner.load_model(folder, raw=True).predict(FRAME)) == len(FRAME)
 
 
+@pytest.mark.zoo
 def test_own_code_scores_as_it_does_from_files(compare, fa_run, monkeypatch):
     Path("conf/mode").mkdir(parents=True)
     Path("conf/mode/Mine.yaml").write_text("_target_: from_cell.Mine\nlimit: 0.1\ngain: 2.0")
@@ -214,6 +215,35 @@ def test_a_function_is_a_loss_and_a_list_is_swept(compare):
     assert set(runs.status) == {"finished"}
 
 
+def test_load_model_finds_the_unedited_builder_or_asks_for_it(compare, monkeypatch):
+    make_net, rule = executed()
+    edited, _ = executed(CELL.replace("Tanh", "ReLU"))
+    (row,) = compare(rule, model=make_net).runs.itertuples()
+    for defined in (None, edited):
+        monkeypatch.setattr("__main__.make_net", defined, raising=False)
+        with pytest.raises(SetupError, match=r"'make_net'.*load_model\(folder, model=…\)"):
+            fa_runner.load_model(row.folder)
+    with pytest.warns(UserWarning, match="differs from the one that the run had"):
+        fa_runner.load_model(row.folder, model=edited)
+    passed = fa_runner.load_model(row.folder, model=make_net)
+    stored = torch.load(Path(row.folder, "checkpoint.pt"))["best_model"]
+    torch.testing.assert_close(passed.state_dict(), stored)
+    monkeypatch.setattr("__main__.make_net", make_net)
+    assert torch.equal(fa_runner.load_model(row.folder)(X), passed(X))
+
+
+def test_load_model_needs_a_rule_that_predicts(compare):
+    class MyFF(fa_runner.rules.FF):
+        pass
+
+    found = compare(["FF", MyFF], settings={"model.hidden": [8]})
+    folders = found.runs.set_index("mode").folder
+    with pytest.raises(SetupError, match="mode=…"):
+        fa_runner.load_model(folders["MyFF"])
+    own = fa_runner.load_model(folders["MyFF"], mode=MyFF, raw=True)
+    assert torch.equal(own(X), fa_runner.load_model(folders["FF"], raw=True)(X))
+
+
 def state_of_process():
     return {
         "places": (Path.cwd(), list(sys.path), dict(os.environ)),
@@ -253,6 +283,7 @@ def test_it_works_off_the_main_thread_and_never_forks(compare, monkeypatch):
 
 
 NET = nn.Linear(4, 2)
+NORM = nn.BatchNorm1d(4, affine=False)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +293,7 @@ NET = nn.Linear(4, 2)
         ({"model": lambda: NET}, "does not make weight anew"),
         ({"model": lambda: nn.Sequential(NET, nn.Linear(2, 2))}, r"does not make 0\.weight anew"),
         ({"model": functools.cache(lambda: nn.Linear(4, 2, device="cpu"))}, "anew"),
+        ({"model": lambda: nn.Sequential(NORM, nn.Linear(4, 2))}, r"0\.running_mean anew"),
         ({"model": lambda: 1 / 0}, "ZeroDivisionError: division by zero$"),
         ({"modes": [fa_runner.rules.DFA()]}, "name or class"),
         ({"modes": []}, "empty"),

@@ -25,6 +25,7 @@ SPACE = types.SimpleNamespace(rate=15)
 PATTERN = re.compile("x{16}")
 LOG = logging.getLogger("mine")
 ACTIVATION = nn.Tanh
+NORMED = nn.utils.parametrizations.weight_norm(nn.Linear(1, 1, device="meta"), dim=None)
 UNUSED = 99
 
 @dataclasses.dataclass
@@ -75,6 +76,7 @@ class Net(Base):
         super().forward(x)  # a comment
         print(math.pi, random.random(), np.random.rand(), torch.float32, file=sys.stderr)
         used = NAMES, MASK, TABLE, ARRAY, SPACE.rate, PATTERN, LOG, ACTIVATION, Config(), Kind.ONE
+        used += NORMED, torch.ops.aten.sin(x)
         return used, cached(), decorated(), scale(1), bound(1), torch.relu(x), x in {"p", "q"}
 """
 
@@ -89,6 +91,7 @@ def digest(cell, name="Net"):
     ("old", "new"),
     [
         *((str(number), "77") for number in range(11, 30)),
+        ("aten.sin", "aten.cos"),
         ("gamma", "delta"),
         ("nn.Tanh", "nn.ReLU"),
         ("torch.relu", "torch.tanh"),
