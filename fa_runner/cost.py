@@ -70,7 +70,8 @@ class PassCounter(TorchDispatchMode):
     def __init__(self, weights: Iterable[Tensor], is_idle: Callable[[], bool] = bool) -> None:
         super().__init__()
         self.flops = self.peak_bytes = self._held_bytes = 0
-        self._weight_sizes, self._is_idle = {weight.numel() for weight in weights}, is_idle
+        self._weight_sizes = {weight.numel() for weight in weights}
+        self._is_idle = is_idle
         self._origins: dict[int, _Origin] = defaultdict(lambda: _NOTHING)  # by storage
 
     def origin(self, tensor: Tensor) -> _Origin:
@@ -80,11 +81,14 @@ class PassCounter(TorchDispatchMode):
         self._origins |= dict.fromkeys(map(_place, _dense(value)), origin)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, operator = func(*args, **(kwargs or {})), func.overloadpacket
-        given, is_counted = _dense((args, kwargs)), not self._is_idle()
+        result = func(*args, **(kwargs or {}))
+        operator = func.overloadpacket
+        given = _dense((args, kwargs))
+        is_counted = not self._is_idle()
         if is_counted and operator in _FLOPS:
             self.flops += _FLOPS[operator](args, result)
-        name, known = operator.__name__, set(map(_place, given))
+        name = operator.__name__
+        known = set(map(_place, given))
         reads_values = not (name.startswith("new_") or name.endswith("_like"))
         origin = _joined([self.origin(tensor) for tensor in given] * reads_values)
         for tensor in _dense(result):
@@ -130,7 +134,8 @@ def distinct_batch_size(rule: AttachedRule, wanted: int, available: int) -> int:
 
 def count_cost(rule: AttachedRule, train: Callable[[], object], samples: int) -> dict[str, Any]:
     """`train` calls `rule.backward` on so many samples. Nothing is learned from that pass."""
-    weights, passes = _weights(rule), rule.passes
+    weights = _weights(rule)
+    passes = rule.passes
     counter = PassCounter(weights, lambda: passes.is_cutting)
     first, later = _first_block(rule)
     counter.mark([layer.parameters() for layer in later], _Origin.LATER)
@@ -169,7 +174,8 @@ def _weights(rule: AttachedRule) -> list[Tensor]:
 
 def _first_block(rule: AttachedRule) -> tuple[list[Layer], list[Layer]]:
     """The lowest trained layers up to their tap, or else the lowest alone; and the hidden rest."""
-    taps, first = {tap.name for tap in rule.plan.taps}, list[Layer]()
+    taps = {tap.name for tap in rule.plan.taps}
+    first = list[Layer]()
     trained = [ly for ly in rule.plan.flow.called if any(p.requires_grad for p in ly.parameters())]
     for node in rule.plan.flow.nodes:
         if first and node.port and node.port.name in taps:

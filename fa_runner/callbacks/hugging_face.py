@@ -43,7 +43,8 @@ class HuggingFaceCallback(TrainerCallback):
                 f"Trainer makes one plain backward pass, which does not suit {rule.name} as it is "
                 "set up. Use a loop of your own, with rule.backward."
             )
-        self._rule, self._resume_from = rule, resume_from
+        self._rule = rule
+        self._resume_from = resume_from
         self._shifts: bool | None = None  # until a batch has shown it
         self._trainer: Any = None
 
@@ -64,7 +65,8 @@ class HuggingFaceCallback(TrainerCallback):
 
     def on_train_end(self, *args: Any, **others: Any) -> None:
         if trainer := self._trainer:
-            trainer.compute_loss, self._trainer = trainer.compute_loss.args[0], None
+            trainer.compute_loss = trainer.compute_loss.args[0]
+            self._trainer = None
             self._rule.loop.drop_targets()
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
@@ -75,7 +77,8 @@ class HuggingFaceCallback(TrainerCallback):
     def _compute_loss(
         self, compute: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        rule, labels = self._rule, inputs.get("labels")
+        rule = self._rule
+        labels = inputs.get("labels")
         if not (rule.model.training and torch.is_grad_enabled()):
             return compute(model, inputs, *args, **kwargs)
         if labels is not None:
@@ -96,7 +99,8 @@ class HuggingFaceCallback(TrainerCallback):
 
     def _find_shift(self, compute_loss: Callable[[], Tensor], labels: Tensor) -> None:
         """In a trial pass. The error at the logits is negative at the wanted classes."""
-        rule, found = self._rule, []
+        rule = self._rule
+        found = []
         assert rule.plan.readout is not None
 
         def keep(logits: Tensor) -> Tensor:

@@ -42,7 +42,10 @@ class LightningCallback(Callback):
         mask: Callable[[Any], Tensor] | None = None,
     ) -> None:
         require_attached(rule, "LightningCallback")
-        self._rule, self._targets, self._indices, self._mask = rule, targets, indices, mask
+        self._rule = rule
+        self._targets = targets
+        self._indices = indices
+        self._mask = mask
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int

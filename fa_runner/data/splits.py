@@ -97,7 +97,8 @@ class Splits:
         return []
 
     def with_amounts(self, shape: tuple[int, ...]) -> "Splits":
-        train, test = replace(self.train, amounts=shape), replace(self.test, amounts=shape)
+        train = replace(self.train, amounts=shape)
+        test = replace(self.test, amounts=shape)
         return Splits(train, replace(self.val, amounts=shape) if self.val else None, test)
 
 
@@ -123,8 +124,11 @@ class Data:
         if holdout.group not in (AUTOMATIC, INDEPENDENT) and not (source.groups or source.split):
             raise SetupError("This data has no groups, so dataset.group must be auto or none.")
         self._source = source = cut_to_subset(source, holdout)
-        self.title, self.classes, self.holdout = source.title, source.classes, holdout
-        self._notes, self.fingerprint = list(source.notes), _fingerprint(source)
+        self.title = source.title
+        self.classes = source.classes
+        self.holdout = holdout
+        self._notes = list(source.notes)
+        self.fingerprint = _fingerprint(source)
         self._rows, self.split_digest = self._chosen_rows()
         self._whole = source  # with the targets that do not count
         self._seen: dict[str, Tensor] = {}  # by part of the source, what may not be held out
@@ -137,12 +141,14 @@ class Data:
             sizes = (f"{s} {len(self._rows[s]):,}" for s in WORDS if s in self._rows)
             self._notes.append(f"Samples: {', '.join(sizes)}")
 
-        streamed, train = isinstance(source.train, Streamed), self._rows["train"]
+        streamed = isinstance(source.train, Streamed)
+        train = self._rows["train"]
         sample = _STREAMED_SAMPLE if streamed or source.vocabulary else len(source.train)
         with global_streams_restored(torch.device("cpu")):
             seed_global_streams(0, "statistics")
             inputs, targets = next(source.train.read([train[:: max(1, len(train) // sample)]]))
-        self.vocabulary, self.encoding = source.vocabulary, dict(source.encoding or {})
+        self.vocabulary = source.vocabulary
+        self.encoding = dict(source.encoding or {})
         is_scaled = self.vocabulary or "columns" in self.encoding or source.prepared_from
         self.scaling = transforms.Scaling.fit(inputs, bool(standardize) and not is_scaled)
         if inputs.ndim == 4 and (processor or image_size):
@@ -158,7 +164,8 @@ class Data:
         self.stored_as = "floats" if inputs.is_floating_point() else "whole numbers"
         self.target_shape = source.target_shape or tuple(targets.shape[1:])
         self.has_groups = bool(source.groups)
-        self.per_position, self.padded = source.per_position, source.padded
+        self.per_position = source.per_position
+        self.padded = source.padded
         self.is_running_text = source.is_running_text
         amounts = self.target_shape[-1:] if self.per_position else targets.shape[1:]
         self.outputs = len(self.classes) if self.classes else amounts[0]
@@ -207,7 +214,8 @@ class Data:
         return seed if self._source.is_built_in else 0
 
     def split(self, seed: int, device: torch.device) -> Splits:
-        samples, rows = placed(self._source, device), self._rows_for(seed)
+        samples = placed(self._source, device)
+        rows = self._rows_for(seed)
         targets = transforms.target_scaling(self.encoding)
         scalings = self.scaling.to(device), targets and targets.to(device)
         parts = {s: Split(samples[self._holder(s)], rows[s], *scalings) for s in rows}
@@ -222,7 +230,8 @@ class Data:
     ) -> "Data":
         """For weights that were trained on the `lineage`. Nothing `to_avoid` is held out."""
         other = copy.copy(self)
-        other.lineage, other._notes = lineage, list(self._notes)
+        other.lineage = lineage
+        other._notes = list(self._notes)
         if to_avoid:
             seen = traces.seen_in(self._whole, list(self._parts()), to_avoid)
             if self.is_running_text:
@@ -338,7 +347,8 @@ class Data:
             return rows, source.split
         groups = labels = None
         if not source.is_built_in:
-            labels, linked = source.training_labels(), self._linked(parts)
+            labels = source.training_labels()
+            linked = self._linked(parts)
             groups = linked["train"] if linked else None
             rows = self._without_shared(linked, labels) if linked else rows
         for split in ["test"] if source.is_built_in else ["test", "val"]:
@@ -362,10 +372,12 @@ class Data:
         self, linked: dict[str, Tensor], labels: Tensor | None
     ) -> dict[str, Tensor]:
         """Each split's rows, without samples whose copy or group is also in a later split."""
-        rows, later = {}, torch.empty(0, dtype=torch.int64)
+        rows = {}
+        later = torch.empty(0, dtype=torch.int64)
         for split, groups in reversed(linked.items()):
             rows[split] = (~torch.isin(groups, later)).nonzero()[:, 0]
-            later, lost = torch.cat([later, groups]), len(groups) - len(rows[split])
+            later = torch.cat([later, groups])
+            lost = len(groups) - len(rows[split])
             classes = labels if split == "train" and labels is not None else groups[:0]
             are_labels = classes.ndim == 1 and len(classes)
             lacks_class = are_labels and len(classes[rows[split]].unique()) < len(classes.unique())
@@ -390,7 +402,8 @@ class Data:
         groups: Tensor | None = None,
         labels: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        train, fraction = rows["train"], getattr(self.holdout, split)
+        train = rows["train"]
+        fraction = getattr(self.holdout, split)
         count = max(1, round(fraction * len(train)))
         if count >= len(train):
             key = "val_fraction" if split == "val" else "dataset.test_fraction"
@@ -402,9 +415,11 @@ class Data:
     def _target_scales(self, standardize: bool) -> list[dict[str, Any]]:
         """For each number of a target. Those of a map, or along a sequence, share theirs."""
         amounts = self._source.train.targets[self._rows["train"]]
-        width, shape = amounts.shape[1], self.target_shape
+        width = amounts.shape[1]
+        shape = self.target_shape
         own = shape[-1] if self.per_position or len(shape) == 1 else 1
-        mean, scale = torch.zeros(own), torch.ones(own)
+        mean = torch.zeros(own)
+        scale = torch.ones(own)
         if standardize:
             mean, scale = transforms.moments(amounts.reshape(-1, own))
         names: Sequence[str | None] = self._source.target_names or [None] * width

@@ -139,7 +139,8 @@ def _samples(example: Any, flow: Dataflow) -> int | None:
 
 def _tell_batch_from_time(plan: Plan, example: Any, run: Callable[[Any], Dataflow]) -> None:
     """If the example's batch size equals its length, takes the layers' shapes from another size."""
-    layers, readout = plan.flow.called, plan.readout
+    layers = plan.flow.called
+    readout = plan.readout
     shapes = [layer.input_shape or () for layer in layers]
     if not any(len(shape) == 3 and shape[0] == shape[1] == plan.samples for shape in shapes):
         return

@@ -81,7 +81,8 @@ class Family:
 
     def __init__(self, rule: Rule, context: Context) -> None:
         self.rule: Any = rule
-        self.context, self.state = context, context.state
+        self.context = context
+        self.state = context.state
 
     def install(self) -> list[Any]:
         """Place the hooks. Each of the results has `remove()`."""

@@ -71,7 +71,8 @@ class EdgeBlocker:
     @torch.compiler.disable
     def block_from(self, tensor: Tensor) -> bool:
         """Blocks its gradient at the boundaries below it. False if no weight lies between."""
-        behind, sources = self._behind, self._new_nodes(tensor.grad_fn)
+        behind = self._behind
+        sources = self._new_nodes(tensor.grad_fn)
         for node in sorted(sources, key=serial_number):
             blocked = [source in behind for source in sources[node]]
             if any(blocked):
@@ -88,11 +89,15 @@ class EdgeBlocker:
 
     def forget(self) -> None:
         if self.is_watching:
-            self.is_watching, self._boundaries, self._behind, self._seen = False, {}, set(), set()
+            self.is_watching = False
+            self._boundaries = {}
+            self._behind = set()
+            self._seen = set()
 
     def _new_nodes(self, start: Any) -> dict[Any, list[Any]]:
         """The nodes below `start` that no earlier call has met, each with those that it reads."""
-        sources, pending = {}, [start]
+        sources = {}
+        pending = [start]
         while pending:
             node = pending.pop()
             if node is None or node in self._seen or node in self._behind:

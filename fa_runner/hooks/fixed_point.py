@@ -29,7 +29,8 @@ class FixedPointBiases:
             )
         self.sums: dict[str, Tensor] = {}
         self._layers = [ly for ly in plan.layers if ly.bias is not None and ly.bias.requires_grad]
-        self._unit, self._state = 2.0**bits, state
+        self._unit = 2.0**bits
+        self._state = state
         self._running: dict[int, tuple[Tensor, float]] = {}  # by bias: the sum, and a bound on it
 
     def install(self) -> list[Any]:

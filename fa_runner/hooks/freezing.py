@@ -13,7 +13,8 @@ from fa_runner.torch_compat import BatchNorm
 
 class Freezer:
     def __init__(self, context: Context) -> None:
-        self._context, plan = context, context.plan
+        self._context = context
+        plan = context.plan
         self._later: list[Tensor] = []
         self._norms: list[nn.Module] = []
         if (rule := plan.assignment.default).freezes_after is not None:
@@ -38,7 +39,8 @@ class Freezer:
 
     def _normalise(self, norm: nn.Module, forward: Callable[..., Any], /, *args: Any) -> Any:
         """A layer that has been frozen uses its running statistics, and leaves them alone."""
-        training, norm.training = norm.training, norm.training and not self._context.is_shallow
+        training = norm.training
+        norm.training = norm.training and not self._context.is_shallow
         try:
             return forward(*args)
         finally:

@@ -30,7 +30,9 @@ SHARDED = (
 
 class ModelChangeGuard:
     def __init__(self, context: Context) -> None:
-        model, plan, self._state = context.model, context.plan, context.state
+        model = context.model
+        plan = context.plan
+        self._state = context.state
         self._modules = [
             (n, m, type(m), dict(torch_compat.children(m))) for n, m in model.named_modules()
         ]
@@ -103,13 +105,16 @@ class _Value(NamedTuple):
     is_seen: bool = False  # in a call of the model
 
 
-_CONSTANT, _SEEN = _Value(), _Value(is_activation=True, is_seen=True)
+_CONSTANT = _Value()
+_SEEN = _Value(is_activation=True, is_seen=True)
 
 
 class UnseenPassGuard(WeightHooks):
     def __init__(self, context: Context) -> None:
         super().__init__()
-        plan, self._state, self._context = context.plan, context.state, context
+        plan = context.plan
+        self._state = context.state
+        self._context = context
         self._name = plan.assignment.default.name
         idle = all(rule.transports or rule.freezes for rule in plan.assignment.rules())
         layers = [] if idle else plan.detached_layers()
@@ -145,7 +150,8 @@ class UnseenPassGuard(WeightHooks):
     def _unseen_part(self) -> tuple[dict[Any, list[Any]], set[Any]]:
         """The nodes made outside the model, with their sources; and the model's that they read."""
         sources: dict[Any, list[Any]] = {}
-        seen, pending = set(), torch_compat.backward_roots()
+        seen = set()
+        pending = torch_compat.backward_roots()
         while pending:
             node = pending.pop()
             if node in sources or node in seen:
@@ -167,7 +173,8 @@ class UnseenPassGuard(WeightHooks):
     def _has_pass(
         self, sources: dict[Any, list[Any]], operations: dict[Any, str], seen: set[Any]
     ) -> bool:
-        guarded, values = set(self._weights), dict.fromkeys(seen, _SEEN)
+        guarded = set(self._weights)
+        values = dict.fromkeys(seen, _SEEN)
         for node in (node for node in sources if hasattr(node, "variable")):
             weight = node.variable
             values[node] = _Value(frozenset([weight])) if weight in guarded else _CONSTANT
@@ -178,10 +185,8 @@ class UnseenPassGuard(WeightHooks):
             active = [value for value in operands if value.is_activation]
             bare = [value.weights for value in operands if value.weights and value not in active]
             weights = frozenset[Tensor]().union(*(value.weights for value in operands))
-            operation, sides = (
-                operations[node],
-                [n for n in torch_compat.output_shape(node) if n > 1],
-            )
+            operation = operations[node]
+            sides = [n for n in torch_compat.output_shape(node) if n > 1]
             applies = operation in LOOKUPS or (operation in PRODUCTS and len(bare) == 1)
             if _may_mix(operation):
                 unseen = strict and any(not value.is_seen for value in active)

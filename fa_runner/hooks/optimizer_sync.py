@@ -37,7 +37,8 @@ class OptimizerSync:
     _optimizer_hooks: ClassVar[list[Any]] = []
 
     def __init__(self, context: Context, families: Families) -> None:
-        self._own, self._weights = families.parameters(), list(context.model.parameters())
+        self._own = families.parameters()
+        self._weights = list(context.model.parameters())
         self._twins = {f.name: f.layer.weight for f in families.links if f.layer}
         self._unsettled: set[str] = set()
         self._stepped: set[str] = set()
@@ -153,7 +154,8 @@ class OptimizerSync:
                     f"The weights were updated, but not what the rule learns at {listing(idle)}. "
                     "Give the optimizer [*model.parameters(), *rule.parameters()]."
                 )
-        self._versions, self._weights_stepped = (weights, own), False
+        self._versions = (weights, own)
+        self._weights_stepped = False
 
 
 @torch.no_grad()

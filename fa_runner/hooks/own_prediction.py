@@ -15,7 +15,8 @@ class OwnPrediction:
     """From now on `model(x)` is `rule.predict(x)`. The rule stays paused, and trains nothing."""
 
     def __init__(self, rule: AttachedRule) -> None:
-        self._rule, self._is_predicting = rule, False
+        self._rule = rule
+        self._is_predicting = False
         self.obstacle: str | None = None  # why it cannot predict, if it cannot
         rule._state.phase = Phase.PAUSED
         self._visit = ForwardWrap(rule.model, self._predict)

@@ -59,7 +59,8 @@ def at_samples(
 
     `example` is the batch size of the dry run, which tells batch from time where they are equal.
     """
-    samples, sequence = len(values), layer.channel_axis == -1 and len(shape) == 3
+    samples = len(values)
+    sequence = layer.channel_axis == -1 and len(shape) == 3
     fits_second = sequence and shape[1] == samples
     if fits_second and (shape[0] != samples or _is_time_first(layer, example)):
         return values[None, :, None]

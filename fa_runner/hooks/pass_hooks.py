@@ -20,11 +20,14 @@ class PassHooks:
     """They move the phase on, hand the pass its targets, and run the guards."""
 
     def __init__(self, context: Context, families: Families) -> None:
-        self._context, self._state, self._families = context, context.state, families
+        self._context = context
+        self._state = context.state
+        self._families = families
         assignment = context.plan.assignment
         self._name = assignment.default.name
         self._is_backprop = assignment.is_backprop
-        self._guards, self.unseen_passes = ModelChangeGuard(context), UnseenPassGuard(context)
+        self._guards = ModelChangeGuard(context)
+        self.unseen_passes = UnseenPassGuard(context)
         self._first_node = 0
         self._sync = OptimizerSync(context, families) if families.parameters() else None
 
@@ -60,7 +63,9 @@ class PassHooks:
             state.latest.called.clear()
             self._context.checks.raise_failures()
             self._context.losses.share(None)
-        latest, given, state.phase = state.latest, state.next_targets, Phase.FORWARD
+        latest = state.latest
+        given = state.next_targets
+        state.phase = Phase.FORWARD
         if module.training:  # an evaluation leaves the targets for the pass that they are for
             state.next_targets = state.default_targets
         if (
@@ -68,7 +73,9 @@ class PassHooks:
             and (mask := attention_mask(kwargs, self._context.checks)) is not None
         ):
             given = given._replace(mask=mask)
-        latest.given, latest.is_training, latest.dropped = given, module.training, ()
+        latest.given = given
+        latest.is_training = module.training
+        latest.dropped = ()
         self._context.steps.open()
         self._families.begin_pass()
         if self._sync and not state.probing:
@@ -78,7 +85,8 @@ class PassHooks:
         state = self._state
         if was_open := state.in_forward:
             state.phase = Phase.IDLE
-        dropped, state.latest.dropped = state.latest.dropped, ()
+        dropped = state.latest.dropped
+        state.latest.dropped = ()
         if not torch.is_grad_enabled() or in_export():
             return output
         self._context.blocker.forget()

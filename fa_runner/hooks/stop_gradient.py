@@ -27,8 +27,11 @@ class StopGradient:
     def __init__(
         self, taps: list[Tap], context: Context, at_cut: Callable[[str, Tensor], None]
     ) -> None:
-        self._tell, self._context = at_cut, context
-        self._model, self._state, plan = context.model, context.state, context.plan
+        self._tell = at_cut
+        self._context = context
+        self._model = context.model
+        self._state = context.state
+        plan = context.plan
         tapped = set(plan.tapped_nodes())
         self._cuts = {tap.name: cut_behind(tap, context.model, plan.flow, tapped) for tap in taps}
         self._unsealed = [cut for cut in self._cuts.values() if not cut.sealed]
@@ -47,7 +50,8 @@ class StopGradient:
 
     def behind(self, tap: Tap, activity: Tensor, freed: bool) -> Tensor:
         """The tensor that the model goes on with. With `freed`, the activity's graph is gone."""
-        cut, compiling = self._cuts[tap.name], torch.compiler.is_compiling()
+        cut = self._cuts[tap.name]
+        compiling = torch.compiler.is_compiling()
         if not activity.requires_grad:
             return activity
         if compiling and cut.module is None:
@@ -78,7 +82,8 @@ class StopGradient:
         )
 
     def _at_cut(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        state, blocker = self._state, self._context.blocker
+        state = self._state
+        blocker = self._context.blocker
         inputs = calls.first_input(args, kwargs)
         if not state.active or state.phase is Phase.BLOCK:
             return forward(*args, **kwargs)

@@ -37,7 +37,10 @@ class WeightLimits:
                 f"weight_bits and weight_noise cannot reach the weight of {listing(computed)}, "
                 "which is computed from other parameters."
             )
-        self._context, self._bits, self._noise, self._is_applied = context, bits, noise, False
+        self._context = context
+        self._bits = bits
+        self._noise = noise
+        self._is_applied = False
         in_layers = {p for layer in context.plan.layers for p in layer.weight_parameters()}
         self._weights = [
             p for p in context.model.parameters() if p in in_layers or p.squeeze().ndim > 1
@@ -53,7 +56,8 @@ class WeightLimits:
         if self._is_applied:
             yield
             return
-        reference, weights = self._context.reference, [weight.data for weight in self._weights]
+        reference = self._context.reference
+        weights = [weight.data for weight in self._weights]
         generator = stream(self.channel.seed, "weights", device=reference.device)
         if trains and self._noise:
             generator = self.channel.generator(like=reference)

@@ -35,8 +35,11 @@ from fa_runner.training.setup.memory import measure_activations
 from fa_runner.training.setup.model import give_logits
 from fa_runner.training.tasks import LARGE_VOCABULARY
 
-TRAIN_ROWS, TEST_ROWS, WIDTH = 10_000, 5_000, 1024
-_TAPS_AT_ONCE, _BATCH_BYTES = 8, 2**26
+TRAIN_ROWS = 10_000
+TEST_ROWS = 5_000
+WIDTH = 1024
+_TAPS_AT_ONCE = 8
+_BATCH_BYTES = 2**26
 _PENALTIES = np.logspace(-1, 5, 7)
 
 
@@ -125,7 +128,8 @@ def linear_cka(first: Tensor, second: Tensor) -> float:
     """
     if len(first) < 4:
         return math.nan
-    a, b = _centred(first), _centred(second)
+    a = _centred(first)
+    b = _centred(second)
     return float(_hsic(a, b) / (_hsic(a, a) * _hsic(b, b)).sqrt())
 
 
@@ -163,14 +167,10 @@ class _Network:
         data = data.scaled_by(
             Scaling.from_checkpoint(checkpoint), checkpoint["encoding"].get("targets")
         )
-        self._splits, self._per_position = (
-            data.split(settings.seed, torch.device("cpu")),
-            data.per_position,
-        )
-        self._model, example = (
-            trained_model(checkpoint),
-            self._splits.train.head(4 if data.input_shape[0] == 3 else 3)[0],
-        )
+        self._splits = data.split(settings.seed, torch.device("cpu"))
+        self._per_position = data.per_position
+        self._model = trained_model(checkpoint)
+        example = self._splits.train.head(4 if data.input_shape[0] == 3 else 3)[0]
         give_logits(self._model, settings, data.outputs)
         self._padded = data.padded
         self.test_share = data.holdout.test
@@ -189,16 +189,15 @@ class _Network:
         self._model.eval()
 
     def features(self, names: list[str], split_name: str) -> dict[str, Features]:
-        found, seen = {name: Features() for name in names}, dict[str, list[Tensor]]()
+        found = {name: Features() for name in names}
+        seen = dict[str, list[Tensor]]()
 
         def keep(name: str, activity: Tensor) -> Tensor:
             seen.setdefault(name, []).append(activity.detach().clone())
             return activity
 
-        taps, most = (
-            [self.taps[name] for name in names],
-            TRAIN_ROWS if split_name == "train" else TEST_ROWS,
-        )
+        taps = [self.taps[name] for name in names]
+        most = TRAIN_ROWS if split_name == "train" else TEST_ROWS
         with ExitStack() as stack:
             # A tap after a function is found only while autograd is on.
             stack.enter_context(torch.set_grad_enabled(any(tap.port.call for tap in taps)))
@@ -229,15 +228,18 @@ class _Network:
         else:
             units = activity.movedim(1, -1).flatten(0, -2)
         if self._per_position:
-            rows, targets = units, targets.flatten(0, 1)
+            rows = units
+            targets = targets.flatten(0, 1)
             if not targets.is_floating_point():
-                rows, targets = rows[targets != IGNORED], targets[targets != IGNORED]
+                rows = rows[targets != IGNORED]
+                targets = targets[targets != IGNORED]
         elif tap.sequence:  # a recurrent net is read at its last position, and others by their mean
             if real is None:
                 rows = torch.cat([activity.mean(1), activity[:, -1]], 1)
             else:
                 mean = (activity * real[..., None]).sum(1) / real.sum(1, keepdim=True)
-                rows, units = torch.cat([mean, at_last(activity, real)], 1), activity[real]
+                rows = torch.cat([mean, at_last(activity, real)], 1)
+                units = activity[real]
         else:
             rows = Pooled(Site(tap.name, tap.units, 0), WIDTH)(activity)
         features.parts.append((rows[:, :: math.ceil(rows.shape[1] / (4 * WIDTH))].clone(), targets))

@@ -29,7 +29,8 @@ from fa_runner.training.stack import RunStack
 def run_stacks(stacks: Sequence[list[Planned]], display: Display) -> list[Run | None]:
     """None for a job that was not tried. Only an interruption or an unusable folder raises."""
     runs: dict[int, Run] = {}
-    jobs, pending = [job for stack in stacks for job in stack], list(stacks)
+    jobs = [job for stack in stacks for job in stack]
+    pending = list(stacks)
     while pending:
         stack = pending.pop(0)
         settings = checked(stack[0].config)
@@ -55,7 +56,8 @@ def _run_stack(stack: Sequence[Planned], display: Display) -> list[Run]:
     with ExitStack() as everything:
         for planned in stack:
             settings = checked(planned.config)
-            data, device = load_data(settings), machine.choose_device(settings.device)
+            data = load_data(settings)
+            device = machine.choose_device(settings.device)
             own = everything.enter_context(ExitStack())
             job = own.enter_context(Job(planned, settings, data, device, display))
             members.append(OpenJob(job, settings, data, device, close=own.close))
@@ -130,7 +132,8 @@ def _still_training(members: Sequence[OpenJob]) -> list[OpenJob]:
 
 
 def _train_alone(member: OpenJob, display: Display) -> None:
-    loop, schedule = member.loop, Schedule(member.settings.checkpoint_seconds)
+    loop = member.loop
+    schedule = Schedule(member.settings.checkpoint_seconds)
     with _failing([member]):
         if remark := loop.warm_up():
             display.say_once(remark)

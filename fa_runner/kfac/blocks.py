@@ -19,7 +19,8 @@ class Moment:
     """A running mean that is exact from its first value on."""
 
     def __init__(self, name: str, shape: tuple[int, ...], like: Tensor) -> None:
-        self.name, self.shape = name, shape
+        self.name = name
+        self.shape = shape
         self._like = like
         self.mean: Tensor | None = None
         self.inverse: Tensor | None = None
@@ -36,8 +37,10 @@ class Moment:
 
     def commit(self, decay: float, *, may_overflow: bool | Tensor) -> None:
         """A step whose rows were all ignored is left out, as is one that a GradScaler drops."""
-        total, count = self._sum, self.count
-        self._sum, self.count = None, 0.0
+        total = self._sum
+        count = self.count
+        self._sum = None
+        self.count = 0.0
         if total is None or not (isinstance(count, Tensor) or count):
             return
         if world_size() > 1:
@@ -80,7 +83,8 @@ class Factor(Moment):
     """Kept as diagonal blocks of at most `block` rows. With `block=0` it is a multiple of I."""
 
     def __init__(self, name: str, groups: int, size: int, block: int, like: Tensor) -> None:
-        self.groups, self.size = groups, size
+        self.groups = groups
+        self.size = size
         self.blocks = math.ceil(size / block) if block else 0
         self.block = math.ceil(size / self.blocks) if block else 0
         shape = (groups, self.blocks, self.block, self.block) if block else ()
@@ -168,7 +172,8 @@ class KroneckerBlock:
             part = slice(end, end := end + rows.shape[1])
             own = None if shares is None else shares[part]
             if real is not None:
-                rows, own = rows[:, real[part]], None if own is None else own[real[part]]
+                rows = rows[:, real[part]]
+                own = None if own is None else own[real[part]]
             self.forward.add(rows if own is None else rows * own.sqrt()[:, None], mass)
             count = rows.shape[1] if own is None else own.sum()
             self.forward.count = self.forward.count + count * mass
@@ -203,7 +208,8 @@ class KroneckerBlock:
     def parts_are_cheaper(self, rows: int) -> bool:
         if self.forward is None:
             return False
-        a, g = self.forward, self.backward
+        a = self.forward
+        g = self.backward
         apart = rows * (a.size * a.block + g.size * g.block + a.size * g.size)
         return apart < a.size * g.size * (a.block + g.block)
 

@@ -65,8 +65,13 @@ class Collector:
         self.parts: dict[KroneckerBlock, list[tuple[Tensor, Tensor]]] = {}
         self.has_pass = False  # in this step
         self.may_overflow: bool | Tensor = False  # a GradScaler may be at work in this step
-        self._passes, self._readout, self._structure = rule.passes, readout, structure
-        self._loss, self._fisher, self._seed, self._keep_parts = loss, fisher, seed, keep_parts
+        self._passes = rule.passes
+        self._readout = readout
+        self._structure = structure
+        self._loss = loss
+        self._fisher = fisher
+        self._seed = seed
+        self._keep_parts = keep_parts
         self._sampling = False
         self._pass = self._in_backward = _Pass()
         self._calls: Counter[Layer] = Counter()  # in this pass
@@ -93,21 +98,25 @@ class Collector:
     def end_step(self) -> dict[KroneckerBlock, list[tuple[Tensor, Tensor]]]:
         """The input and δ of each block whose gradient is the product of just those two."""
         whole = {block: parts for block, parts in self.parts.items() if self._uses[block] == 1}
-        self.parts, self._uses, self._in_backward = {}, Counter(), _Pass()
+        self.parts = {}
+        self._uses = Counter()
+        self._in_backward = _Pass()
         self.has_pass = self.may_overflow = False
         return whole
 
     @torch.compiler.disable
     def _begin_pass(self, module: nn.Module, args: Any) -> None:
         if self.collecting:
-            self._pass, self._calls = _Pass(), Counter()
+            self._pass = _Pass()
+            self._calls = Counter()
 
     def _at_layer(self, layer: Layer, inputs: Tensor, output: Tensor) -> Listener | None:
         assert isinstance(layer, MatrixLayer)
         if not self._passes.is_training:
             return None
         rows = output.numel() // output.shape[layer.channel_axis]
-        blocks, use = self._blocks[layer], _Use(layer, inputs, output.shape, self._calls[layer])
+        blocks = self._blocks[layer]
+        use = _Use(layer, inputs, output.shape, self._calls[layer])
         kept = [b for b in blocks if self._keep_parts and b.parts_are_cheaper(rows)]
         self._uses.update(blocks if not in_backward() else ())
         if self.collecting and not in_backward():
@@ -150,7 +159,8 @@ class Collector:
     def _collect(self, seen: _Pass, logits: Tensor, loss: LoopLoss) -> None:
         if seen.is_read or not self.collecting:
             return
-        kind, real_errors = self._loss or loss.kind(_SET_LOSS), self._fisher == "empirical"
+        kind = self._loss or loss.kind(_SET_LOSS)
+        real_errors = self._fisher == "empirical"
         lay_out = self._readout.classes_last if kind == "ce" else self._readout.rows
         weights = loss.weights() if real_errors else loss.reading().weights
         samples: float | Tensor
@@ -159,8 +169,10 @@ class Collector:
         if isinstance(weights, Tensor):
             sizes = weights.abs().expand_as(self._readout.rows(logits))
             by_row = sizes.mean(-1)
-            rows, scale = by_row.count_nonzero(), by_row.sum()
-            seen.shares, seen.is_even = by_row * (rows / nonzero(scale)), loss.is_declared
+            rows = by_row.count_nonzero()
+            scale = by_row.sum()
+            seen.shares = by_row * (rows / nonzero(scale))
+            seen.is_even = loss.is_declared
             factors = (sizes * by_row[..., None]).sqrt() * (rows / nonzero(scale))
             factors = lay_out(factors.reshape(logits.shape))
             factors = factors.ne(0).to(factors.dtype) if loss.is_declared else factors
@@ -168,8 +180,10 @@ class Collector:
         else:
             samples = lay_out(logits).shape[:-1].numel()
             scale = abs(float(loss.scale(needed=False)))
-        seen.is_read, seen.mask = True, loss.given.mask
-        self._in_backward, self.has_pass = seen, True
+        seen.is_read = True
+        seen.mask = loss.given.mask
+        self._in_backward = seen
+        self.has_pass = True
         seen.per_example = nonzero(samples) / nonzero(scale)
         if not loss.is_declared:
             seen.mass = scale / nonzero(samples)
@@ -219,9 +233,11 @@ class Collector:
             # Rows that do not count must not change what is drawn for the others.
             counted = factors.ne(0).any(-1)
             with torch.enable_grad():
-                logits, factors = logits[counted], factors[counted]
+                logits = logits[counted]
+                factors = factors[counted]
         values = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
-        self.draws, self._sampling = self.draws + 1, True
+        self.draws = self.draws + 1
+        self._sampling = True
         generator = stream(self._seed, "fisher", self.draws, rank(), device=logits.device)
         errors = (
             (with_random_signs(error, generator) for error in exact_errors(kind, values))

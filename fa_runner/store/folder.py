@@ -122,7 +122,9 @@ class RunFolder:
     """Only the `writer`, which is rank 0, changes anything."""
 
     def __init__(self, path: Path, warn: Callable[[str], None], writer: bool) -> None:
-        self.path, self._warn, self._writer = path, warn, writer
+        self.path = path
+        self._warn = warn
+        self._writer = writer
         self._reserve = path / ".reserve"
         self._warned: set[str] = set()
         self._has_frozen = False

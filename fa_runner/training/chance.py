@@ -124,7 +124,8 @@ def _own_level(task: Task, test: Tensor) -> dict[str, float]:
     targets = test.float() if test.is_floating_point() else test
 
     def merit(guesses: Tensor) -> float:
-        output, truth = _output_for(task, guesses.float()), targets
+        output = _output_for(task, guesses.float())
+        truth = targets
         if isinstance(task, Regression):
             output, truth = task.for_own_metric(output, truth)
         return own.metric.merit(own(output, truth, task.predictions(output)))

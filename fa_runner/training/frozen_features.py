@@ -32,7 +32,9 @@ class Features(NamedTuple):
 class FrozenFeatures:
     def __init__(self, parts: Assembly, settings: Settings, runs: int) -> None:
         """`splits` are those to train on. `runs` is how many share the memory."""
-        self._parts, self._model, self.splits = parts, parts.model, parts.splits
+        self._parts = parts
+        self._model = parts.model
+        self.splits = parts.splits
         self._pieces: dict[tuple[int, bool], list[Piece]] = {}  # by batch size and training mode
         self._port: Port | None = None
         self.remark: str | None = None
@@ -85,7 +87,8 @@ class FrozenFeatures:
 
     def _candidates(self) -> list[Port]:
         """The outputs of the modules before the first that is trained or tapped, last first."""
-        ports, found = [tap.port for tap in self._parts.rule.plan.taps], []
+        ports = [tap.port for tap in self._parts.rule.plan.taps]
+        found = []
         tapped = [f"{port.call.after if port.call else port.module}." for port in ports]
         called = self._record(self._example, [])[0].modules()
         for module in () if has_users_hook(self._model) else called:
@@ -146,7 +149,8 @@ class FrozenFeatures:
 
     @torch.no_grad()
     def _features(self, split: Split, one: Tensor) -> Split:
-        computed, targets = one.new_empty(len(split), *one.shape[1:]), []
+        computed = one.new_empty(len(split), *one.shape[1:])
+        targets = []
         size = max(1, min(_CHUNK, _CHUNK_BYTES // self._parts.activations.largest))
         batches = split.batches(torch.arange(len(split)).split(size))
         for place, (inputs, own_targets) in zip(computed.split(size), batches, strict=True):

@@ -53,9 +53,12 @@ class Loop:
         self, settings: Settings, parts: Assembly, log: Callable[[Record], None], runs: int = 1
     ) -> None:
         """`runs` is how many share the memory."""
-        self.settings, self._log = settings, log
+        self.settings = settings
+        self._log = log
         self.measures = Measures(settings, parts)
-        self.parts, self._runs, self.progress = parts, runs, Progress()
+        self.parts = parts
+        self._runs = runs
+        self.progress = Progress()
         self._since: float | None = None
         self._movement = Movement(parts)
         self._initial_loss = self.measures.probe_loss()
@@ -70,7 +73,8 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        progress, patience = self.progress, self.settings.patience or math.inf
+        progress = self.progress
+        patience = self.settings.patience or math.inf
         if not progress.best:
             return False
         return progress.epoch >= min(self.settings.epochs, progress.best["epoch"] + patience)
@@ -112,7 +116,8 @@ class Loop:
         weights: list[Tensor] = [p for p in parts.model.parameters() if p.requires_grad]
         for inputs, targets, indices, *_ in self.examples():
             with parts.rule.passes.probing(weights), parts.autocast():
-                x, mask = parts.arguments(inputs), parts.task.mask(inputs, targets)
+                x = parts.arguments(inputs)
+                mask = parts.task.mask(inputs, targets)
                 parts.rule.backward(parts.task.loss, x, targets, indices, mask=mask)
         with global_streams_restored(parts.device):
             self.measures.scores(self.splits)
@@ -127,7 +132,8 @@ class Loop:
         self._stop_clock()
         self._do_step = None  # a stack may move the tensors that a compiled one holds
         if self._pending is not None:
-            self._streams, self._pending = global_states(self.parts.device), None
+            self._streams = global_states(self.parts.device)
+            self._pending = None
 
     def start_clock(self) -> None:
         self._since = self._since or time.perf_counter()
@@ -166,7 +172,8 @@ class Loop:
 
     def wants_angles(self, step: int) -> bool:
         """Once the hidden layers have frozen, the result keeps the last angles that there were."""
-        every, last = self.settings.alignment.every, self._last_hidden_step
+        every = self.settings.alignment.every
+        last = self._last_hidden_step
         is_due = every and step <= last and (step % every == 0 or step == last)
         return bool(is_due and self.measures.angle_samples)
 
@@ -177,7 +184,8 @@ class Loop:
 
     def summary(self) -> Record:
         """The entries of result.json for a run that has finished."""
-        progress, best = self.progress, self.progress.best
+        progress = self.progress
+        best = self.progress.best
         scores = [key for key in best if key.startswith(("val/", "test/"))]
         return {
             **{key.replace("/", "_"): best[key] for key in scores},
@@ -208,7 +216,9 @@ class Loop:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self.parts.stateful().items():
             part.load_state_dict(state[name])
-        self.progress, self._pending, self._do_step = Progress(**state["progress"]), None, None
+        self.progress = Progress(**state["progress"])
+        self._pending = None
+        self._do_step = None
         self.parts.rule.state.steps.taken = self.progress.step
         chosen = self.splits.val and self.progress.best
         self._best = {key: state[key] for key in self._scored() if chosen}
@@ -218,7 +228,8 @@ class Loop:
                     f"This run stopped within an epoch, on {len(ranks)} ranks. Go on with as many."
                 )
             sums: Sums = ranks[rank()]["sums"]
-            device, self._streams = self.parts.device, ranks[rank()]["streams"]
+            device = self.parts.device
+            self._streams = ranks[rank()]["streams"]
             self.tally.totals = {
                 k: v.to(device) if isinstance(v, Tensor) else v for k, v in sums.items()
             }
@@ -245,17 +256,20 @@ class Loop:
         self.batches = Batches(self.settings, self.parts, self.splits.train)
 
     def set_epoch(self) -> None:
-        rule, was_shallow = self.parts.rule, self.parts.rule.loop.is_shallow
+        rule = self.parts.rule
+        was_shallow = self.parts.rule.loop.is_shallow
         rule.set_epoch(self.progress.epoch)
         if rule.loop.is_shallow and not was_shallow:
             self._skip_frozen_layers()
 
     def _end_epoch(self, lr: float) -> Record:
-        progress, every = self.progress, self.settings.alignment.every
+        progress = self.progress
+        every = self.settings.alignment.every
         self.parts.rule.synchronize()
         record: Record = {"step": progress.step, "epoch": progress.epoch + 1, "lr": lr}
         record |= self.tally.read("train")
-        self.tally, self._pending = Tally(self.parts.task), None
+        self.tally = Tally(self.parts.task)
+        self._pending = None
         self._score(record)
         logged = (key for key in record if key.startswith("rule/"))
         means = {key.removeprefix("rule/"): record[key] for key in logged}
@@ -273,7 +287,9 @@ class Loop:
         return record
 
     def _score(self, record: Record) -> None:
-        progress, task, splits = self.progress, self.parts.task, self.splits
+        progress = self.progress
+        task = self.parts.task
+        splits = self.splits
         record |= self.measured.pop("scores", None) or self.measures.scores(splits)
         progress.epoch = record["epoch"]
         self._stop_clock()
@@ -319,7 +335,8 @@ class Loop:
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
         for layer, found in angles.items():
             record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}
-        outputs, kinds = self.parts.rule.plan.output_layers, next(iter(angles.values()), {})
+        outputs = self.parts.rule.plan.output_layers
+        kinds = next(iter(angles.values()), {})
         self._log(record | {f"mean_angle/{k}": mean_angle(angles, outputs, k) for k in kinds})
 
 

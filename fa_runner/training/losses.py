@@ -25,7 +25,8 @@ def full_precision(output: Tensor) -> Tensor:
 def _rows(targets: Tensor, output: Tensor, smoothing: float) -> Tensor:
     """Smoothing shares a part of each label out: among the classes, or between no and yes."""
     if targets.is_floating_point():
-        rows, choices = targets.view_as(output), 2
+        rows = targets.view_as(output)
+        choices = 2
     else:
         choices = output.shape[1]
         rows = (targets[:, None] == torch.arange(choices, device=output.device)).to(output.dtype)
@@ -65,7 +66,9 @@ class OwnMetric:
     input: str  # one of _INPUTS
 
     def __call__(self, output: Tensor, targets: Tensor, predictions: Tensor) -> float:
-        names, kind, given = _arguments(self.function), self.input, output
+        names = _arguments(self.function)
+        kind = self.input
+        given = output
         if kind != "outputs":
             given = predictions if kind == "predictions" else _probabilities(output, targets)
         if _TRUTHS.isdisjoint(names):
@@ -112,7 +115,8 @@ def _callable(key: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
     """A class is built with the options; a function gets them at each call."""
     if "_target_" not in spec:
         raise SetupError(f"{key} needs {key}._target_, a class or a function.")
-    target, options = instantiate.locate(key, spec), instantiate.options_of(spec)
+    target = instantiate.locate(key, spec)
+    options = instantiate.options_of(spec)
     if isinstance(target, type):
         return instantiate.call(key, target, **options)
     instantiate.require_fit(key, target, None, None, **options)

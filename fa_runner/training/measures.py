@@ -20,18 +20,22 @@ from fa_runner.training.tasks import Sums, Tally, batch_sums
 
 _COUNTED_BYTES = 2**30  # the most that backprop would hold for the batch whose cost is counted
 # The largest activation of one evaluation batch. On a CPU, larger ones fall out of the cache.
-_CPU_BYTES, _GPU_BYTES = 2**21, 2**26
+_CPU_BYTES = 2**21
+_GPU_BYTES = 2**26
 
 
 class Measures:
     def __init__(self, settings: Settings, parts: Assembly) -> None:
-        self.seed, self.parts = settings.seed, parts
-        train, size = parts.splits.train, settings.batch_size
+        self.seed = settings.seed
+        self.parts = parts
+        train = parts.splits.train
+        size = settings.batch_size
         order = torch.randperm(len(train), generator=stream(self.seed, "probe"))
-        wanted, self.warnings = min(max(2, size), len(train)), list[str]()
+        wanted = min(max(2, size), len(train))
+        self.warnings = list[str]()
         # A model that fits only under its rule has no room for backprop on a whole batch.
         fitting = int(max(0, min(wanted, parts.room_for_angles)))
-        self.angle_samples = fitting * (fitting >= min(2, wanted))
+        self.angle_samples = fitting if fitting >= min(2, wanted) else 0
         if fitting < wanted and settings.alignment.every:
             self.warnings.append(
                 f"Backprop on {wanted} samples may not fit in memory, so "
@@ -45,7 +49,8 @@ class Measures:
         seed_global_streams(self.seed, "probe")
         self.probe = next(train.batches([self._probe_indices]))
         room = _CPU_BYTES if parts.device.type == "cpu" else _GPU_BYTES
-        self.least_batch_size, self.batch_size = size, max(size, room // parts.activations.largest)
+        self.least_batch_size = size
+        self.batch_size = max(size, room // parts.activations.largest)
 
     def scores(self, splits: Splits) -> dict[str, float | None]:
         if world_size() > 1:
@@ -68,7 +73,8 @@ class Measures:
 
     def sums(self, inputs: Tensor, targets: Tensor, kept: list[Any] | None = None) -> Sums:
         """Of one held-out batch. `kept` collects what a user's own metric needs."""
-        parts, task = self.parts, self.parts.task
+        parts = self.parts
+        task = self.parts.task
         with parts.autocast():
             output = parts.rule.predict(parts.arguments(inputs))
         if task.own_metric and kept is not None:
@@ -93,13 +99,16 @@ class Measures:
             return in_degrees(self.angle_tensors(*self.probe))
 
     def angle_tensors(self, x: Tensor, y: Tensor) -> dict[str, dict[str, Tensor | None]]:
-        rule, task = self.parts.rule, self.parts.task
-        rule.loss_scale, mask = 1.0, task.mask(x, y)
+        rule = self.parts.rule
+        task = self.parts.task
+        rule.loss_scale = 1.0
+        mask = task.mask(x, y)
         return angle_tensors(rule, task.loss, x, y, self._probe_indices, mask, self.parts.kfac)
 
     def _evaluate(self, split: Split, prefix: str) -> dict[str, float | None]:
         positions = torch.arange(len(split)).split(self.batch_size)[rank() :: world_size()]
-        tally, kept = Tally(self.parts.task), list[Any]()
+        tally = Tally(self.parts.task)
+        kept = list[Any]()
         for inputs, targets in split.batches(positions) if positions else ():
             tally.add(self.sums(inputs, targets, kept))
         return tally.read(prefix) | self._own_metric(kept, prefix)
@@ -139,7 +148,8 @@ def require_measurable(parts: Assembly) -> None:
 
 def _repeats(parts: Assembly) -> bool:
     """Whether two measurements on one batch give the same gradients."""
-    train, task = parts.splits.train, parts.task
+    train = parts.splits.train
+    task = parts.task
     weights: list[Tensor] = [p for p in parts.model.parameters() if p.requires_grad]
     indices = torch.arange(min(4, len(train)))
     with global_streams_restored(parts.device):

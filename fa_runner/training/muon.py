@@ -33,7 +33,8 @@ class Muon(torch.optim.AdamW):
         eps: float = 1e-8,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, fused=fused)
-        self._momentum, self._least_axes = momentum, 3 if conv_only else 0
+        self._momentum = momentum
+        self._least_axes = 3 if conv_only else 0
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -23,7 +23,8 @@ class RunStack:
     """Advances several loops from the same step. If it raises Unrecordable, they are unchanged."""
 
     def __init__(self, loops: Sequence[Loop]) -> None:
-        self.loops, first = list(loops), loops[0]
+        self.loops = list(loops)
+        first = loops[0]
         if not isinstance(first.splits.train.samples, InMemory):
             raise Unrecordable("its data is streamed")
         for loop in loops:
@@ -37,9 +38,11 @@ class RunStack:
         self._step = RecordedStep([loop.step for loop in loops], first.examples(), first.settings)
         assert self._step.joint is not None
         self._joint = self._step.joint
-        self._tally, self._device = Tally(first.parts.task), first.parts.device
+        self._tally = Tally(first.parts.task)
+        self._device = first.parts.device
         self._since: float | None = None
-        self._starting, self._has_shared = True, False
+        self._starting = True
+        self._has_shared = False
         self._failed: set[Loop] = set()
         if self._device.type == "cuda":
             first.rehearse()
@@ -52,7 +55,8 @@ class RunStack:
         self._since, first = self._since or time.perf_counter(), self.loops[0]
         batches = self._start() if self._starting else [loop.prepare() for loop in self.loops]
         self._tally.add(self._step(batches))
-        step, self._has_shared = first.progress.step + 1, False
+        step = first.progress.step + 1
+        self._has_shared = False
         if first.wants_angles(step):
             self._give("angles", self._measures.angles(self._step.state))
         if not step % len(first.batches.sizes):
@@ -98,7 +102,9 @@ class RunStack:
 
     def _start(self) -> list[StepInput]:
         """A loop that starts or resumes an epoch sets the global stream. Its run keeps a copy."""
-        batches, totals, self._starting = [], [], False
+        batches = []
+        totals = []
+        self._starting = False
         if self.loops[0].progress.step == 0 and self.loops[0].wants_angles(0):
             self._give("angles", self._measures.angles(self._step.state))
         for loop, generator in zip(self.loops, self._step.generators, strict=True):
@@ -122,7 +128,8 @@ class RunStack:
             return
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        share, self._since = (time.perf_counter() - self._since) / len(self.loops), None
+        share = (time.perf_counter() - self._since) / len(self.loops)
+        self._since = None
         for loop, tally in zip(self.loops, self._tally.of_each_run(len(self.loops)), strict=True):
             loop.progress.seconds += share
             loop.tally = tally

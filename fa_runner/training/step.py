@@ -26,13 +26,17 @@ class StepInput(NamedTuple):
 
 class Batches:
     def __init__(self, settings: Settings, parts: Assembly, train: Split) -> None:
-        self._settings, self._parts, self._train = settings, parts, train
+        self._settings = settings
+        self._parts = parts
+        self._train = train
         self.sizes = _sizes(len(train), settings.batch_size, smallest_batch(parts.model))
         self.total = settings.epochs * len(self.sizes)
 
     def of_epoch(self, epoch: int) -> Iterator[StepInput]:
         """This epoch's batches. Starting it seeds the global streams, from which dropout draws."""
-        seed, parts, train = self._settings.seed, self._parts, self._train
+        seed = self._settings.seed
+        parts = self._parts
+        train = self._train
         seed_global_streams(seed, "epoch", epoch, rank())
         mine = self._mine(torch.randperm(len(train), generator=stream(seed, "order", epoch)))
         draws: list[Tensor] = []
@@ -40,7 +44,8 @@ class Batches:
             drawn = augmentation.draw(len(train), stream(seed, "augmentation", epoch))
             draws = self._mine(drawn.to(parts.device))
         batches = zip(train.batches(mine, augmentation, draws), mine, self.sizes, strict=True)
-        ranks, rate = world_size(), self._settings.lr
+        ranks = world_size()
+        rate = self._settings.lr
         for step, ((inputs, targets), indices, size) in enumerate(batches, epoch * len(self.sizes)):
             lr = rate * parts.schedule(step / self.total)
             yield StepInput(inputs, targets, indices, lr, indices.shape[0] * ranks / size)
@@ -73,7 +78,9 @@ def _sizes(samples: int, batch_size: int, least: int) -> list[int]:
 
 class Step:
     def __init__(self, settings: Settings, parts: Assembly) -> None:
-        self.parts, self.lr, self._clip_norm = parts, settings.lr, settings.clip_norm
+        self.parts = parts
+        self.lr = settings.lr
+        self._clip_norm = settings.clip_norm
         self._weights = list(parts.model.parameters())
         self._network: Any = None
         if world_size() > 1 and parts.rule.traits.suits_wrappers:
@@ -92,12 +99,15 @@ class Step:
 
     def gradients(self, batch: StepInput) -> Sums:
         """Fills each `.grad` with what the optimizer is to follow."""
-        parts, task, share = self.parts, self.parts.task, batch.share
+        parts = self.parts
+        task = self.parts.task
+        share = batch.share
         self.clear_gradients()
         parts.rule.loss_scale = share
         loss_fn = task.loss if share == 1 else lambda output, y: task.loss(output, y) * share
         with parts.autocast():
-            inputs, mask = parts.arguments(batch.inputs), task.mask(batch.inputs, batch.targets)
+            inputs = parts.arguments(batch.inputs)
+            mask = task.mask(batch.inputs, batch.targets)
             output, loss = parts.rule.backward(
                 loss_fn, inputs, batch.targets, batch.indices, mask=mask, through=self._network
             )

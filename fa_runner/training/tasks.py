@@ -125,7 +125,9 @@ class Task:
 
 
 class Classification(Task):
-    name, losses, scores = "classification", ("ce", "bce", "mse"), (ACCURACY, LOSS)
+    name = "classification"
+    losses = ("ce", "bce", "mse")
+    scores = (ACCURACY, LOSS)
 
     def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         sums = {"correct": (output.argmax(-1) == targets).sum()}
@@ -182,15 +184,19 @@ class Positions(Classification):
 
 
 class Multilabel(Task):
-    name, losses, scores = "multilabel", ("bce", "mse"), (F1, ACCURACY, LOSS)
+    name = "multilabel"
+    losses = ("bce", "mse")
+    scores = (F1, ACCURACY, LOSS)
 
     def predictions(self, output: Tensor) -> Tensor:
         return output > (0.5 if self.loss_name == "mse" else 0.0)
 
     def sums(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        predicted, present = self.predictions(output), targets > 0
+        predicted = self.predictions(output)
+        present = targets > 0
         wrong = predicted != present
-        hits, correct = (predicted & present).sum(), (~wrong.any(1)).sum()
+        hits = (predicted & present).sum()
+        correct = (~wrong.any(1)).sum()
         return {"hits": hits, "wrong": wrong.sum(), "correct": correct}
 
     def metrics(self, sums: Mapping[str, Any]) -> Scores:
@@ -199,7 +205,9 @@ class Multilabel(Task):
 
 
 class Regression(Task):
-    name, losses, scores = "regression", ("mse", "bce"), (LOSS, R2)
+    name = "regression"
+    losses = ("mse", "bce")
+    scores = (LOSS, R2)
 
     def predictions(self, output: Tensor) -> Tensor:
         return output.sigmoid() if self.loss_name == "bce" else output
@@ -227,7 +235,8 @@ TASKS: dict[str, type[Task]] = {
 
 
 def choose_task(settings: Settings, data: Data, device: torch.device) -> Task:
-    kind, loss = TASKS[data.task], settings.loss
+    kind = TASKS[data.task]
+    loss = settings.loss
     name = loss if isinstance(loss, str) and loss != "auto" else kind.losses[0]
     if name == "ce" and kind is Regression:
         raise SetupError("loss=ce needs classes, and this data has real targets. Use loss=mse.")
@@ -276,7 +285,9 @@ class Tally:
         self.totals: Sums = {}
 
     def add(self, sums: Sums) -> None:
-        totals, rows, loss = self.totals, sums["rows"], torch.as_tensor(sums["loss"])
+        totals = self.totals
+        rows = sums["rows"]
+        loss = torch.as_tensor(sums["loss"])
         before = totals["loss"] if totals else torch.zeros_like(loss)
         for name, value in sums.items():
             if name != "loss":

@@ -37,7 +37,8 @@ class Entry(NamedTuple):
 
 class Activities:
     def __init__(self, family: HeadFamily) -> None:
-        self._family, self._model = family, family.context.model
+        self._family = family
+        self._model = family.context.model
         # Taps after functions, and functional weights, are found only while autograd is on.
         plan = family.context.plan
         self.needs_graph = any(tap.port.call for tap in family.taps) or (
@@ -50,7 +51,8 @@ class Activities:
 
     def layer_sites(self) -> list[Site]:
         """What a per-layer rule has in place of taps."""
-        flow, outputs = self._family.context.plan.flow, self._family.readout.outputs
+        flow = self._family.context.plan.flow
+        outputs = self._family.readout.outputs
         shapes = {node.layer: node.shape for node in flow.nodes}
         return [
             Site(t.layer.name, (t.reading.shape if t.reading else shapes[t.layer])[1:], outputs)
@@ -58,7 +60,8 @@ class Activities:
         ]
 
     def start(self, at_tap: AtTap | None, offsets: Offsets = None, on: bool = True) -> None:
-        self._on, self._at_tap = on, at_tap
+        self._on = on
+        self._at_tap = at_tap
         self._offsets = offsets or {}
         for name in self._offsets:
             require_choice("layer", name, [tap.layer.name for tap in self.layer_taps])
@@ -72,7 +75,8 @@ class Activities:
         return handles + [handle for tap in self.layer_taps for handle in self._hook_layer(tap)]
 
     def install_after(self) -> list[Any]:
-        taps, last = self._family.taps, self._model.get_submodule(self._family.readout.module)
+        taps = self._family.taps
+        last = self._model.get_submodule(self._family.readout.module)
         handles = [hook_port(self._model, t.port, partial(self._change, t.name)) for t in taps]
         return [*handles, hook_output(last, self._keep_logits)]
 
@@ -105,7 +109,8 @@ class Activities:
         if tap.layer.name in self._offsets:
             tensor = tensor + self._offsets[tap.layer.name]
         real = self._family.context.real_rows(tap.layer, tensor)
-        name, state = _next_key(tap.layer.name, self.entries), self._family.state
+        name = _next_key(tap.layer.name, self.entries)
+        state = self._family.state
         self.entries[name] = Entry(tensor, real, tap.layer)
         context = self._family.context
         if context.promises.sees_only_logits or not (state.active and tensor.requires_grad):
@@ -128,7 +133,8 @@ def keeping_products(layers: Sequence[Layer], context: Context) -> Iterator[dict
     found: dict[str, Product] = {}
 
     def keep(layer: MatrixLayer, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-        inputs, outputs = first_input(args, kwargs).detach(), output.detach()
+        inputs = first_input(args, kwargs).detach()
+        outputs = output.detach()
         bias = 0 if layer.bias is None else layer.bias.detach().view(layer.groups, 1, -1)
         rows = [layer.input_rows(inputs), layer.output_rows(outputs) - bias]
         if (real := context.real_rows(layer, outputs)) is not None:
@@ -140,7 +146,8 @@ def keeping_products(layers: Sequence[Layer], context: Context) -> Iterator[dict
         for layer in layers:
             assert isinstance(layer, MatrixLayer)
             if layer.weight.requires_grad:
-                hook, module = partial(keep, layer), layer.module
+                hook = partial(keep, layer)
+                module = layer.module
                 hooks.enter_context(
                     module.register_forward_hook(hook, prepend=True, with_kwargs=True)
                 )

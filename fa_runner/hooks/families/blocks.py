@@ -29,14 +29,20 @@ class Block:
         self, piece: Piece, context: Context, ends: Sequence[Tap | None], mask: Any, entries: Any
     ) -> None:
         """`ends` are the taps at its two ends. `entries` tells `backward` where signals enter."""
-        self._piece, self._context, self._mask, self._entries = piece, context, mask, entries
+        self._piece = piece
+        self._context = context
+        self._mask = mask
+        self._entries = entries
         self._before, self._tap = ends
-        shape, axis = next(iter(piece.inputs)).shape, self._before.batch_axis if self._before else 0
-        self.name, self.input_shape = piece.name, (*shape[:axis], *shape[axis + 1 :])
+        shape = next(iter(piece.inputs)).shape
+        axis = self._before.batch_axis if self._before else 0
+        self.name = piece.name
+        self.input_shape = (*shape[:axis], *shape[axis + 1 :])
         self.parameters = piece.parameters
 
     def __call__(self, inputs: Any) -> Tensor:
-        context, first = self._context, next_serial_number()
+        context = self._context
+        first = next_serial_number()
         if in_transform() and not context.plan.assignment.inner.transports:
             raise SetupError("torch.func would give backprop through a block. Use torch.autograd.")
         if isinstance(inputs, Tensor) and inputs.requires_grad and torch.is_grad_enabled():
@@ -89,7 +95,9 @@ class Block:
 
     def _cut_off(self, inputs: Tensor) -> Tensor:
         """Stops a gradient at another block's output, which it would reach past the rule's tap."""
-        makers, pending, met = self._context.makers, [inputs.grad_fn], set()
+        makers = self._context.makers
+        pending = [inputs.grad_fn]
+        met = set()
         if inputs.grad_fn and makers.of(inputs.grad_fn) in (Maker.BLOCK, Maker.MODEL):
             return inputs.detach()
         while pending:
@@ -107,7 +115,9 @@ class BlockCutter:
     """Cuts the model anew for each batch, so that no Python of the user's is frozen."""
 
     def __init__(self, context: Context, taps: list[Tap]) -> None:
-        self._context, self._taps, self._checked = context, taps, set[object]()
+        self._context = context
+        self._taps = taps
+        self._checked = set[object]()
         self._rest: Piece | None = None  # from the logits to the model's output
         self._statistics: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._streams: Any = None  # their positions before that pass, and their states after it
@@ -116,7 +126,8 @@ class BlockCutter:
         return vars(self) | {"_rest": None, "_statistics": [], "_streams": None}
 
     def cut(self, x: Any, mask: Tensor | None, entries: Any, is_example: bool) -> list[Block]:
-        context, model = self._context, self._context.model
+        context = self._context
+        model = self._context.model
         assert context.plan.readout is not None
         last = context.plan.readout.module
         ports = [tap.port for tap in self._taps] + [Port(last, False, (), False)]
@@ -164,7 +175,8 @@ class BlockCutter:
 
     def _whole_modules(self, ports: list[Port]) -> list[nn.Module]:
         """The layers and the modules without submodules. Larger ones may take a mutable cache."""
-        plan, model = self._context.plan, self._context.model
+        plan = self._context.plan
+        model = self._context.model
         opened = {name for p in ports if p.call for name in (p.module, *p.call.entered)}
         found = [
             module

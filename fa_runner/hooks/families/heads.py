@@ -30,11 +30,14 @@ class HeadLoss:
     """
 
     def __init__(self, loss: LoopLoss, head_loss: LossFunction | None, rows: "_Rows") -> None:
-        self._loss, self._head_loss, self._rows = loss, head_loss, rows
+        self._loss = loss
+        self._head_loss = head_loss
+        self._rows = rows
         self._as_in_loop: dict[Tensor, Tensor] = {}  # by the mean loss that was returned
 
     def __call__(self, logits: Tensor) -> Tensor:
-        loss, readout = self._loss, self._loss.readout
+        loss = self._loss
+        readout = self._loss.readout
         if self._head_loss:
             mean = self._applied(self._head_loss, logits)
             self._as_in_loop[mean] = mean * loss.factor_over(self._head_loss)
@@ -54,7 +57,8 @@ class HeadLoss:
 
     def _suits_function(self) -> bool:
         """Whether `loss_fn` suits this tap's rows, which may be more than the output's."""
-        rows, loss = self._rows, self._loss
+        rows = self._rows
+        loss = self._loss
         as_output = not rows.tap.sequence or (rows.tap.aligned and rows.kept is None)
         if as_output or loss.is_declared:
             return True
@@ -63,7 +67,9 @@ class HeadLoss:
         return loss.reading().kind is None
 
     def _applied(self, function: LossFunction, logits: Tensor) -> Tensor:
-        rows, shape, targets = self._rows, self._loss.like.shape, self._loss.given.targets
+        rows = self._rows
+        shape = self._loss.like.shape
+        targets = self._loss.given.targets
         assert targets is not None
         targets = targets.to(logits.device)
         if not rows.tap.aligned:
@@ -126,7 +132,9 @@ class HeadFamily(TappedFamily):
         return self._learned.get(tap.name, [])
 
     def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Any]:
-        batch, signals, updates = self.batch(loss), [], []
+        batch = self.batch(loss)
+        signals = []
+        updates = []
         for tap, _, activity, _ in values:
             assert activity is not None
             rows = _Rows(tap, activity, loss.given.mask)
@@ -139,7 +147,8 @@ class HeadFamily(TappedFamily):
         return signals + updates
 
     def _teach(self, tap: Tap, visit: Visit, task_loss: HeadLoss) -> list[Tensor | None]:
-        signal, objective = self.rule.signal(visit), self.rule.objective(visit)
+        signal = self.rule.signal(visit)
+        objective = self.rule.objective(visit)
         learned = self.learned_at(tap)
         wanted = [visit.activity, *learned] if signal is None else learned
         found: list[Tensor | None] = [None] * len(wanted)
@@ -149,12 +158,14 @@ class HeadFamily(TappedFamily):
         return found if signal is None else [signal.detach(), *found]
 
     def _visit_of(self, rows: "_Rows", error: Tensor, batch: Batch, task_loss: HeadLoss) -> Visit:
-        name, dtype = rows.tap.name, self.context.reference.dtype
+        name = rows.tap.name
+        dtype = self.context.reference.dtype
         targets = None if batch.targets is None else rows.spread(batch.targets).to(dtype)
         batch = replace(batch, targets=targets, lay_out=rows.for_activity)
         activity = rows.activity.to(dtype).detach().requires_grad_()
         errors = rows.spread(self.readout.rows(error)).to(dtype)
-        head, channel = self.modules.get(name), self.channels[name]
+        head = self.modules.get(name)
+        channel = self.channels[name]
         return Visit(name, activity, head, errors, batch, task_loss, channel)
 
     # A rule differentiates within the backward pass, which the compiler cannot follow.
@@ -165,7 +176,9 @@ class _Rows:
     """A tapped tensor as rows: one for each sample, or for each real position of a sequence."""
 
     def __init__(self, tap: Tap, tapped: Tensor, mask: Tensor | None) -> None:
-        self.tap, self._tapped, self.kept = tap, tapped, None
+        self.tap = tap
+        self._tapped = tapped
+        self.kept = None
         self._real = real_units(tap, tapped.shape, mask)
         if not tap.sequence:
             self.activity = tapped if self._real is None else tapped * self._real

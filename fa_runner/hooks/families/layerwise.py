@@ -28,7 +28,9 @@ class Detacher:
     _call: Callable[..., Tensor]
 
     def __init__(self, layer: Layer, context: Context) -> None:
-        self.layer, self._context, self._state = layer, context, context.state
+        self.layer = layer
+        self._context = context
+        self._state = context.state
 
     def install(self) -> list[Any]:
         return [ForwardWrap(self.layer.module, self._call, innermost=True)]
@@ -74,7 +76,8 @@ class LayerwiseFamily(Family):
         super().__init__(rule, context)
         self._relays: list[_FeedbackLayer] = []
         self._stale = False
-        layers, tap_names = context.plan.relaying_layers(rule), set(context.feedback)
+        layers = context.plan.relaying_layers(rule)
+        tap_names = set(context.feedback)
         if rule.learns_feedback:
             _refuse_computed_weights(rule, layers)
         links: dict[Hashable, Feedback] = {}  # one for each weight, however often it is shared
@@ -139,13 +142,16 @@ class _ThroughFeedback(torch.autograd.Function):
     def forward(
         ctx: Any, output: Tensor, inputs: Tensor, relay: "_FeedbackLayer", real: Tensor | None
     ) -> Tensor:
-        ctx.relay, ctx.shape, ctx.real = relay, inputs.shape, real
+        ctx.relay = relay
+        ctx.shape = inputs.shape
+        ctx.real = real
         ctx.layer = relay.layer.as_last_called()
         return calls.alias(output)
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        relay, shape = ctx.relay, ctx.shape
+        relay = ctx.relay
+        shape = ctx.shape
         refuse_second_derivative(relay.family.rule.name)
         if not torch.compiler.is_compiling():
             relay.family.refresh_if_stale()
@@ -157,10 +163,12 @@ class _ThroughFeedback(torch.autograd.Function):
 class _FeedbackLayer(Detacher):
     def __init__(self, layer: Layer, family: LayerwiseFamily, feedback: Feedback) -> None:
         super().__init__(layer, family.context)
-        self.family, self.feedback = family, feedback
+        self.family = family
+        self.feedback = feedback
 
     def _call(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        state, inputs = self._state, self._live_input(args, kwargs)
+        state = self._state
+        inputs = self._live_input(args, kwargs)
         alone = state.is_stray_call
         if alone:
             self._begin_part()

@@ -40,17 +40,25 @@ class RuleNetwork:
     def __init__(
         self, family: "WholePassFamily", call: Call, x: Any, given: BatchInfo, begin: Any
     ) -> None:
-        self._family, self._context, self._state = family, family.context, family.state
-        self._call, self._x, self._given, self._begin = call, x, given, begin
+        self._family = family
+        self._context = family.context
+        self._state = family.state
+        self._call = call
+        self._x = x
+        self._given = given
+        self._begin = begin
         self.logged: dict[str, Tensor] = {}
         self._entries: dict[str, Entry] = {}
         self._logits: dict[int, Tensor] = {}  # each trace's, as the model laid them out
         self._backwards: dict[Tensor, Backward] = {}  # by those logits
-        self._has_run, self._has_begun, self._calls_at_taps = False, False, 0
+        self._has_run = False
+        self._has_begun = False
+        self._calls_at_taps = 0
         # For the wiring: the `.grad` of each weight that no step has yet reached by autograd.
         seen = self._context.seen.by_autograd or ()
         self._unreached: Any = {p: _stamp(p) for p in family.weights if p not in seen}
-        self.sites, self.outputs = family.sites, family.readout.outputs
+        self.sites = family.sites
+        self.outputs = family.readout.outputs
         self.input_shape = family.input_shape
 
     @property
@@ -138,8 +146,10 @@ class RuleNetwork:
             return self._record(call, x, at_tap, offsets, Maker.OBSERVATION)[0]
 
     def run(self, x: Any, at_tap: AtTap | None = None, offsets: Offsets = None) -> Trace:
-        self._state.next_targets, self._has_run = self._given, True
-        self._has_begun, maker = True, Maker.MODEL_AND_RULE if at_tap else Maker.MODEL
+        self._state.next_targets = self._given
+        self._has_run = True
+        self._has_begun = True
+        maker = Maker.MODEL_AND_RULE if at_tap else Maker.MODEL
         trace, entries = self._record(self._call, x, at_tap, offsets, maker)
         self._entries.clear()
         self._entries |= entries
@@ -160,7 +170,9 @@ class RuleNetwork:
         return self._loss_of(output, self._given.targets)
 
     def losses(self, trace: Trace | Tensor) -> Tensor:
-        loss, logits, targets = self._loop_loss(trace), self._logits_of(trace), self._given.targets
+        loss = self._loop_loss(trace)
+        logits = self._logits_of(trace)
+        targets = self._given.targets
         if loss.reading().kind:
             each = loss.of_samples(self._family.readout.rows(logits))
             return each + (self.loss(trace) - each.mean())  # with any penalty on the weights
@@ -187,7 +199,8 @@ class RuleNetwork:
         return self.scaled(name, signal, weights.flatten(1).sum(1))
 
     def scaled(self, name: str, signal: Tensor, factors: Tensor) -> Tensor:
-        family, laid_out = self._family, None
+        family = self._family
+        laid_out = None
         layer = self._entries[name].layer if family.rule.per_layer else None
         if layer:
             laid_out = at_samples(layer, signal.shape, factors, self._context.plan.samples)
@@ -215,7 +228,8 @@ class RuleNetwork:
 
     def correlate(self, name: str, vector: Tensor, tensor: Tensor) -> Tensor:
         (tap,) = (tap for tap in self._family.taps if tap.name == name)
-        real, dtype = real_units(tap, tensor.shape, self._given.mask), self._context.reference.dtype
+        real = real_units(tap, tensor.shape, self._given.mask)
+        dtype = self._context.reference.dtype
         rows = real.sum() if real is not None and tap.sequence else tensor.numel() // tap.width
         with calls.without_autocast(tensor):
             return tap.correlate(vector.to(dtype), tensor if real is None else tensor * real) / rows
@@ -240,7 +254,8 @@ class RuleNetwork:
 
     def _begin_once(self) -> None:
         if self._begin and not self._has_begun:
-            self._state.next_targets, self._has_begun = self._given, True
+            self._state.next_targets = self._given
+            self._has_begun = True
             self._begin()
 
     def _loss_of(self, output: Any, targets: Tensor | None) -> Tensor:
@@ -256,7 +271,8 @@ class RuleNetwork:
 
     def _output_with(self, trace: Trace | Tensor, logits: Tensor) -> Any:
         """What the model would have returned with other logits."""
-        readout, own = self._family.readout, self._logits_of(trace)
+        readout = self._family.readout
+        own = self._logits_of(trace)
         if readout.gives_output:
             return readout.as_returned(logits)
         output = self._family.cutter.output_for(own) if isinstance(trace, Tensor) else trace.output
@@ -269,9 +285,11 @@ class RuleNetwork:
         if key not in self._backwards:
             with torch.enable_grad():
                 if key.requires_grad:
-                    unchanged, loss = version(logits), self.loss(trace)
+                    unchanged = version(logits)
+                    loss = self.loss(trace)
                 else:
-                    unchanged, logits = 0, key.detach().requires_grad_().clone()
+                    unchanged = 0
+                    logits = key.detach().requires_grad_().clone()
                     loss = self._loss_of(self._output_with(trace, logits), self._given.targets)
             if version(logits) != unchanged:
                 raise RuntimeError(
@@ -285,7 +303,8 @@ class RuleNetwork:
     def _record(
         self, call: Call, x: Any, at_tap: AtTap | None, offsets: Offsets, maker: Maker
     ) -> tuple[Trace, Any]:
-        kept, first = self._family.activities, next_serial_number()
+        kept = self._family.activities
+        first = next_serial_number()
         draws = at_tap and self._family.rule.draws_at_taps
         kept.start(partial(self._with_own_streams, at_tap) if draws else at_tap, offsets)
         torch.clear_autocast_cache()  # which holds the weights as they were before any change

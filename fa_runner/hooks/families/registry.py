@@ -42,7 +42,8 @@ class Families:
     """One `Family` for each rule in the plan, and a `Cut` for each layer that passes no signal."""
 
     def __init__(self, context: Context) -> None:
-        self._context, plan = context, context.plan
+        self._context = context
+        plan = context.plan
         # Taps come first: one on a layer's input has to see it before the layer detaches it.
         rules = dict.fromkeys(
             [*plan.taps.values(), *plan.assignment.rules(), plan.assignment.inner]
@@ -98,7 +99,8 @@ class Families:
 
     def weights_and_feedback(self) -> dict[Layer, tuple[Tensor, Tensor]]:
         """A layerwise rule has a B for each W. Between two taps, W_l stands beside B_lᵀ B_(l−1)."""
-        plan, feedback = self._context.plan, self.feedback
+        plan = self._context.plan
+        feedback = self.feedback
         by_weight = {link.layer.weight_identity: link for link in self.links if link.layer}
         pairs = {
             layer: (layer.weight, by_weight[layer.weight_identity].effective())

@@ -58,7 +58,8 @@ class _Defer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        signal, ctx.deferred.signal = ctx.deferred.signal, None
+        signal = ctx.deferred.signal
+        ctx.deferred.signal = None
         return signal(), None
 
 
@@ -75,10 +76,8 @@ class TappedFamily(Family):
         self.taps = [tap for tap, owner in context.plan.taps.items() if owner is rule]
         self._reached: dict[str, list[Tensor]] = {}
         self._deferred: dict[str, _Deferred] = {}
-        self._stops, self._early = (
-            StopGradient(self.taps, context, self._at_cut),
-            EarlyUpdates(context),
-        )
+        self._stops = StopGradient(self.taps, context, self._at_cut)
+        self._early = EarlyUpdates(context)
 
     def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Any]:
         """Each tap's signal, and then the gradients of what each has `learned_at` it."""
@@ -90,11 +89,13 @@ class TappedFamily(Family):
     def install(self) -> list[Any]:
         model = self.context.model
         at_taps = [hook_port(model, tap.port, partial(self._at_tap, tap)) for tap in self.taps]
-        cuts, last = self._stops.install(), model.get_submodule(self.readout.module)
+        cuts = self._stops.install()
+        last = model.get_submodule(self.readout.module)
         return [*at_taps, *cuts, last.register_forward_hook(self._at_readout)]
 
     def begin_pass(self) -> None:
-        self._reached, self._deferred = {}, {}
+        self._reached = {}
+        self._deferred = {}
         if self.state.latest.is_training and self.taps:
             self._require(self.state.latest.given)
         if self.rule.update_in_forward:
@@ -105,7 +106,9 @@ class TappedFamily(Family):
         return {f"rule {order.index(self.rule)}": self.rule}
 
     def batch(self, loss: LoopLoss) -> Batch:
-        given, readout, targets = loss.given, self.readout, None
+        given = loss.given
+        readout = self.readout
+        targets = None
         self._require(given)
         if self.rule.needs_targets and given.targets is not None:
             targets = loss.given_rows()
@@ -193,8 +196,10 @@ class TappedFamily(Family):
         return calls.map_first_output(output, self._join)
 
     def _join(self, output: Tensor) -> Tensor:
-        reached, self._reached = self._reached, {}
-        taps, tensors = [], []
+        reached = self._reached
+        self._reached = {}
+        taps = []
+        tensors = []
         for tap in self.taps:
             if tap.name not in reached:
                 self._stops.require_skipped(tap)
@@ -226,7 +231,9 @@ class _JoinTaps(torch.autograd.Function):
         given: BatchInfo,
         *tensors: Tensor,
     ) -> Tensor:
-        ctx.family, ctx.taps, ctx.given = family, taps, given
+        ctx.family = family
+        ctx.taps = taps
+        ctx.given = given
         ctx.later = [family._deferred.get(tap.name) for tap in taps]
         ctx.shapes = [(later or t).shape for later, t in zip(ctx.later, tensors, strict=False)]
         activities = tensors[: len(taps)] if family.reads_activities else ()
@@ -238,7 +245,9 @@ class _JoinTaps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, error: Tensor) -> tuple[Tensor | None, ...]:
-        family, state, saved = ctx.family, ctx.family.state, ctx.saved_tensors
+        family = ctx.family
+        state = ctx.family.state
+        saved = ctx.saved_tensors
         refuse_second_derivative(family.rule.name)
         if not (torch.compiler.is_compiling() or state.latest.is_training or state.probing):
             state.next_targets = state.default_targets  # a pass in eval mode has trained after all
@@ -269,7 +278,8 @@ class EarlyUpdates:
     def assumed_loss(self, activity: Tensor) -> LoopLoss:
         """`loss_fn` is asked about made-up logits. Without one, the loss is taken for a mean."""
         if self._loss is None:
-            given, readout = self._context.state.latest.given, self._context.losses.reader.readout
+            given = self._context.state.latest.given
+            readout = self._context.losses.reader.readout
             assert given.targets is not None
             like = activity.new_zeros(()).expand(readout.shape_for(given.targets))
             asks = given.loss_fn is not None and readout.gives_output
@@ -280,7 +290,8 @@ class EarlyUpdates:
     @torch.compiler.disable
     def checked(self, logits: Tensor) -> Tensor:
         """The same logits. Their backward pass raises if the early gradients do not stand."""
-        assumed, self._loss = self._loss, None
+        assumed = self._loss
+        self._loss = None
         if assumed is None or not logits.requires_grad:
             return logits
         parameters = self._context.model.parameters()
@@ -295,7 +306,8 @@ class EarlyUpdates:
 
     @torch.enable_grad()
     def _asked(self, like: Tensor) -> Backward:
-        given, readout = self._context.state.latest.given, self._context.losses.reader.readout
+        given = self._context.state.latest.given
+        readout = self._context.losses.reader.readout
         assert given.loss_fn is not None and given.targets is not None
         dtype = torch.promote_types(like.dtype, torch.float32)
         steps = torch.arange(like.numel(), dtype=dtype, device=like.device).view(like.shape)
@@ -343,9 +355,12 @@ class DirectFamily(TappedFamily):
         source = self.rule.source(rows, self.batch(loss))
         if (counted := loss.counted_rows()) is not None:
             source = source * counted
-        source, signals, updates = calls.as_type(source, error.dtype), [], []
+        source = calls.as_type(source, error.dtype)
+        signals = []
+        updates = []
         for tap, shape, activity, later in values:
-            real, vector = real_units(tap, shape, loss.given.mask), tap.fold(source)
+            real = real_units(tap, shape, loss.given.mask)
+            vector = tap.fold(source)
             if later:
                 later.signal = partial(self._send, tap, vector, shape, real)
             signals.append(error.new_zeros(0) if later else self._send(tap, vector, shape, real))

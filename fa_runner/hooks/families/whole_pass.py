@@ -41,7 +41,8 @@ class WholePassFamily(HeadFamily):
         has_one = len(inputs) == 1 and not self.readout.per_position
         self.input_shape = inputs[0].shape[1:] if has_one else None
         self.fused = fused_recurrences(context.model, context.plan)
-        self.activities, self._has_trained = Activities(self), False
+        self.activities = Activities(self)
+        self._has_trained = False
         self.sites += self.activities.layer_sites()
         self._has_passed_review = False
         self._unreviewed: list[dict[str, Tensor]] = []  # what each step has logged
@@ -67,15 +68,18 @@ class WholePassFamily(HeadFamily):
             super()._require(given)
 
     def train(self, call: Call, inputs: Any, begin: Callable[[], None]) -> tuple[Any, Tensor]:
-        given, targets = self.state.next_targets, self.state.next_targets.targets
+        given = self.state.next_targets
+        targets = self.state.next_targets.targets
         assert targets is not None
         if given.mask is None:
             mask = attention_mask(calls.as_arguments(inputs)[1], self.context.checks)
             given = given._replace(mask=mask)
         self.context.follow_model()
         self.follow_model()
-        network, known = RuleNetwork(self, call, inputs, given, begin), dict(vars(self.rule))
-        outer, self._is_training = self._is_training, True
+        network = RuleNetwork(self, call, inputs, given, begin)
+        known = dict(vars(self.rule))
+        outer = self._is_training
+        self._is_training = True
         try:
             result = self.rule.train(network, inputs, targets)
         finally:

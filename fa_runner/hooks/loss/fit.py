@@ -36,7 +36,8 @@ def residual(kind: str, logits: Tensor, targets: Tensor) -> Tensor:
 def is_multiple(kind: str, logits: Tensor, targets: Tensor, error: Tensor, weight: float) -> bool:
     """A quick test of the usual case, that every row has this weight. It waits for the device."""
     if kind == "mse":
-        ratio, weight = error / (logits - targets), 2 * weight / logits.shape[-1]
+        ratio = error / (logits - targets)
+        weight = 2 * weight / logits.shape[-1]
     else:
         predicted = logits.softmax(-1) if kind == "ce" else logits.sigmoid()
         weight = weight if kind == "ce" else weight / logits.shape[-1]
@@ -61,13 +62,16 @@ class Evidence:
 
     def by_rows(self, shared_by: str | None = None) -> Fit:
         """`shared_by` "all" or "label" says which rows must weigh the same, unless ignored."""
-        r, e = residual(self.kind, self.logits, self.targets), self.error
-        level, noise = self._level(r), max(4e-5, 4 * self.precision.eps)
+        r = residual(self.kind, self.logits, self.targets)
+        e = self.error
+        level = self._level(r)
+        noise = max(4e-5, 4 * self.precision.eps)
         rough = e.abs().max() / r.abs().max()
         underflow = self.precision.tiny / torch.where(rough > 0, rough, self.expected).abs()
         # Least squares, in which an entry counts for less the more of it is rounding.
         trust = r / (level + underflow).clamp(min=torch.finfo(r.dtype).tiny)
-        products, squares = (e * trust).sum(1, True), (r * trust).sum(1, True)
+        products = (e * trust).sum(1, True)
+        squares = (r * trust).sum(1, True)
         present = e.ne(0).any(1, True)
         sums = torch.cat([products, squares * present], 1)
         shared = _ratio(sums.sum(0, True), self.expected)
@@ -94,9 +98,11 @@ class Evidence:
 
     def with_smoothing(self) -> Fit:
         """Cross-entropy with label smoothing ε has e = w (p − 1/C) − w (1 − ε) (t − 1/C)."""
-        present, even = self.error.ne(0).any(1, True), self.targets.mean(1, True)
+        present = self.error.ne(0).any(1, True)
+        even = self.targets.mean(1, True)
         chances = self.logits.softmax(1) * self.targets.sum(1, True)
-        p, t = (chances - even) * present, (self.targets - even) * present
+        p = (chances - even) * present
+        t = (self.targets - even) * present
         overlap = (p * t).sum() / t.square().sum()
         apart = p - overlap * t
         weight = (self.error * apart).sum() / apart.square().sum()
@@ -112,9 +118,11 @@ class Evidence:
         A row's error is (Σq) p − q, with q = u ⊙ t + v. That is linear in the vectors u and v.
         """
         present = self.error.ne(0).any(1, True).double()
-        p, e = self.logits.double().softmax(1), self.error.double()
+        p = self.logits.double().softmax(1)
+        e = self.error.double()
         bases = [self.targets.double() * present, present.expand_as(p)]
-        norms, along = p.square().sum(1, True), (p * e).sum(1, True)
+        norms = p.square().sum(1, True)
+        along = (p * e).sum(1, True)
         blocks = [
             [(a * (norms - p)).T @ b - a.T @ (p * b) + (a * b).sum(0).diag() for b in bases]
             for a in bases
@@ -179,9 +187,11 @@ class Operations:
 
 def operations_between(roots: Sequence[Any], logits: Any) -> Operations:
     """`roots` and `logits` are nodes of autograd's graph."""
-    first, names = serial_number(logits), []
+    first = serial_number(logits)
+    names = []
     leads_there = {logits: False}  # and whether another node has used it
-    later, pending = {}, list(roots)
+    later = {}
+    pending = list(roots)
     while pending:
         node = pending.pop()
         if node is not None and node not in later and serial_number(node) > first:

@@ -32,8 +32,12 @@ class LoopLoss:
     def __init__(
         self, losses: "Losses", given: BatchInfo, like: Tensor, see: Callable[[], Backward] | None
     ) -> None:
-        self._losses, self._reader, self.readout = losses, losses.reader, losses.reader.readout
-        self.given, self.like, self._see = given, like, see
+        self._losses = losses
+        self._reader = losses.reader
+        self.readout = losses.reader.readout
+        self.given = given
+        self.like = like
+        self._see = see
         self._given_rows: Tensor | None = None
         self._reading: Reading | None = None
         self._weights: float | Tensor | None = None
@@ -48,7 +52,8 @@ class LoopLoss:
     def given_rows(self) -> Tensor:
         """The targets that the loop gave, laid out as the rows of the error."""
         if self._given_rows is None:
-            targets, like = self.given.targets, self.like
+            targets = self.given.targets
+            like = self.like
             assert targets is not None
             targets = targets if targets.device == like.device else targets.to(like.device)
             dtype = torch.promote_types(like.dtype, torch.float32)
@@ -58,7 +63,8 @@ class LoopLoss:
     def reading(self) -> Reading:
         """The kind of loss and its rows' weights. If none fits, they are a mean loss's."""
         if self._reading is None:
-            given, reader = self.given, self._reader
+            given = self.given
+            reader = self._reader
             fit = given.targets is not None and self.readout.takes(given.targets, self.like.shape)
             if reader.declared or self._see is None:
                 smoothed = fit and reader.declared and reader.declared.smoothing
@@ -106,7 +112,8 @@ class LoopLoss:
 
     def is_even(self) -> bool:
         """Whether all rows that count have one weight. This waits for the device."""
-        weights, self._gave_scale = self.weights(), True
+        weights = self.weights()
+        self._gave_scale = True
         if not isinstance(weights, Tensor) or self._reader.declared or weights.is_meta:
             return True
         if torch.compiler.is_compiling():
@@ -120,7 +127,8 @@ class LoopLoss:
         kind, _, _, fits = self.reading()
         if self._see is None and kind is None:
             assert self.given.targets is not None
-            kind, fits = "ce" if self.readout.is_labels(self.given.targets) else "mse", True
+            kind = "ce" if self.readout.is_labels(self.given.targets) else "mse"
+            fits = True
         if self._kind is None:
             self._require(fits, "the kind of loss", advice)
         assert kind is not None
@@ -183,7 +191,8 @@ class LoopLoss:
 
     def of_rows(self, logits: Tensor, spread: Callable[[Tensor], Tensor], advice: str) -> Tensor:
         """The mean loss of other logits. `spread` takes the output's rows to theirs."""
-        each, weights = self._of_entries(logits, spread, advice), self.reading().weights
+        each = self._of_entries(logits, spread, advice)
+        weights = self.reading().weights
         if not isinstance(weights, Tensor):
             return each.mean()
         weights = spread(weights).to(logits.dtype)
@@ -200,7 +209,8 @@ class LoopLoss:
         self, logits: Tensor, spread: Callable[[Tensor], Tensor], advice: str
     ) -> Tensor:
         """The mean of a row of these is that row's own loss."""
-        kind, targets = self.kind(advice), spread(self.targets()).to(logits.dtype)
+        kind = self.kind(advice)
+        targets = spread(self.targets()).to(logits.dtype)
         if kind == "bce":
             return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
         if kind == "mse":
@@ -231,7 +241,8 @@ class Losses:
     """Makes the `LoopLoss` of each backward pass on one model."""
 
     def __init__(self, readout: Readout, checks: LateChecks) -> None:
-        self.reader, self.checks = LossReader(readout), checks
+        self.reader = LossReader(readout)
+        self.checks = checks
         self._latest: LoopLoss | None = None
         self._fixed: LoopLoss | None = None
         self.__setstate__({})
@@ -277,7 +288,9 @@ class _AtError(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, losses: Losses, given: BatchInfo, listener: Any
     ) -> Tensor:
-        ctx.losses, ctx.given, ctx.listener = losses, given, listener
+        ctx.losses = losses
+        ctx.given = given
+        ctx.listener = listener
         ctx.save_for_backward(None if losses.reader.declared else logits.clone())
         return alias(logits)
 
@@ -305,7 +318,8 @@ _BY_NUMBER: "weakref.WeakValueDictionary[int, Losses]" = weakref.WeakValueDictio
 def _read_weights(
     logits: Tensor, error: Tensor, targets: Tensor | None, mask: Tensor | None, number: int
 ) -> Tensor:
-    losses, weights = _BY_NUMBER[number], _blank_weights(logits, error)
+    losses = _BY_NUMBER[number]
+    weights = _blank_weights(logits, error)
     loss = losses.at(BatchInfo(targets, None, mask), logits, error, None)
     losses.reader.readout.rows(weights).fill_(1).mul_(loss.weights())
     return weights

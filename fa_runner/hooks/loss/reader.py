@@ -59,8 +59,10 @@ class LossReader:
 
     def assume(self, given: BatchInfo, like: Tensor, targets: Tensor | None) -> Reading:
         """The reading of a mean over the rows with targets. `like` is shaped as the logits."""
-        readout, declared = self.readout, self.declared
-        leading, labels = readout.rows(like).shape[:-1], self._labels(given)
+        readout = self.readout
+        declared = self.declared
+        leading = readout.rows(like).shape[:-1]
+        labels = self._labels(given)
         counted = readout.real_rows(leading, given.mask)
         if labels is not None and labels.shape == leading and (not declared or len(leading) > 1):
             labels = labels.to(like.device)
@@ -110,10 +112,12 @@ class LossReader:
     ) -> Reading | None:
         if self._last is None or not seen.error.numel():
             return None
-        kind, scale = self._last[0] or ("ce" if has_labels else "mse"), self._last[1]
+        kind = self._last[0] or ("ce" if has_labels else "mse")
+        scale = self._last[1]
         if targets is None and kind == "mse":
             return None
-        logits, error = self._as_table(kind, seen.logits), self._as_table(kind, seen.error)
+        logits = self._as_table(kind, seen.logits)
+        error = self._as_table(kind, seen.error)
         own = _inferred(kind, error) if targets is None else self._like(kind, targets, seen)
         if not is_multiple(kind, as_type(logits, own.dtype), own, error, scale / len(error)):
             return None
@@ -161,7 +165,9 @@ class LossReader:
 
     def _candidates(self, operations: Operations, has_labels: bool, inferred: bool) -> list[str]:
         order = ("ce", "bce", "mse") if has_labels else ("mse", "bce", "ce")
-        impossible = ["ce"] * (self.readout.outputs == 1) + ["mse"] * inferred
+        impossible = ["ce"] if self.readout.outputs == 1 else []
+        if inferred:
+            impossible.append("mse")
         return [kind for kind in order if kind in operations.kinds and kind not in impossible]
 
     def _evidence(
@@ -199,7 +205,8 @@ class LossReader:
         return self._as_table(kind, rows if alike else rows.reshape(seen.error.shape))
 
     def _as_rows(self, kind: str, table: Tensor, seen: Backward) -> Tensor:
-        rows, last = self.readout.rows(seen.error), self.readout.classes_last(seen.error)
+        rows = self.readout.rows(seen.error)
+        last = self.readout.classes_last(seen.error)
         if kind != "ce" or last.shape == rows.shape:
             return table.view(*rows.shape[:-1], -1)
         return table.view(*last.shape[:-1], -1).expand(last.shape).movedim(-1, 1).flatten(1)
@@ -210,7 +217,7 @@ def _attempts(evidence: Evidence, operations: Operations, inferred: bool) -> lis
     constant, (rows, classes) = operations.constant_weights, evidence.error.shape
     sharing = {True: None, None: "label", False: "all"}[constant]
     if evidence.kind != "ce":
-        by_entries = [Evidence.by_entries] * bool(constant and classes > 1)
+        by_entries = [Evidence.by_entries] if constant and classes > 1 else []
         return [partial(Evidence.by_rows, shared_by=sharing), *by_entries]
     if operations.picks_labels:
         return [partial(Evidence.by_rows, shared_by=sharing)]

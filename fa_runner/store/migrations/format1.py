@@ -71,7 +71,8 @@ def next_result(result: Record, folder: Path) -> Record:
 
 
 def next_checkpoint(checkpoint: Record, result: Record) -> Record:
-    config, outputs = _config(checkpoint["config"]), checkpoint["outputs"]
+    config = _config(checkpoint["config"])
+    outputs = checkpoint["outputs"]
     lacking: Record = {
         **dict.fromkeys(["vocabulary", "input_whitening", "stored_as", "trained_on", "origin"]),
         "task": "classification" if checkpoint["classes"] else "regression",
@@ -136,22 +137,25 @@ def _without_effect(config: Record) -> list[str]:
 
     rules = [_kind(config, "mode"), *(config.get("mode", {}).get("layers") or {}).values()]
     keys = [f"mode.{key}" for key in set.intersection(*(ignored(str(rule)) for rule in rules))]
-    return sorted(
-        keys + ["dataset.test_fraction"] * (_kind(config, "dataset") in _WITH_OWN_TEST_SET)
-    )
+    if _kind(config, "dataset") in _WITH_OWN_TEST_SET:
+        keys.append("dataset.test_fraction")
+    return sorted(keys)
 
 
 def _was_corrected(result: Record, folder: Path, is_first_commit: bool) -> bool:
     """Whether version 0.2.0 computes something else for this config, or may do so."""
-    config, code = result["config"], result["code"]
-    mode, data = _kind(config, "mode"), _kind(config, "dataset")
+    config = result["config"]
+    code = result["code"]
+    mode = _kind(config, "mode")
+    data = _kind(config, "dataset")
     others = map(str, (config.get("mode", {}).get("layers") or {}).values())
     rules = {rule.lower() for rule in (mode, *others)}
 
     def has_rule(names: set[str]) -> bool:
         return not rules.isdisjoint(map(str.lower, names))
 
-    kfac, task = _kind(config, "preconditioner"), result.get("task", {}).get("name")
+    kfac = _kind(config, "preconditioner")
+    task = result.get("task", {}).get("name")
     is_unfinished = result["status"] != "finished"  # so its result may not say all
     may_be_amounts = task == "regression" or task is None
     reads_loss = kfac or not rules <= set(map(str.lower, _TAKING_ANY_LOSS))
@@ -195,7 +199,8 @@ def _may_own_its_pass(folder: Path) -> bool:
 
 def _own_prediction(checkpoint: Record) -> Record:
     """It was not recorded whether a user's rule has one, nor its state in the best epoch."""
-    state, progress = checkpoint["rule"], checkpoint["progress"]
+    state = checkpoint["rule"]
+    progress = checkpoint["progress"]
     if _ours(checkpoint["config"]["mode"]) or not any(k.startswith("noise at ") for k in state):
         return {"own_prediction": False, "best_rule": None}
     learns = any(key.startswith(("head at ", "rule ")) for key in state)

@@ -38,7 +38,8 @@ def _with_factors_spelled_out(module: fx.GraphModule) -> fx.GraphModule:
             first, second = node.args
             with graph.inserting_before(node):
                 scaled = graph.call_function(operator.mul, (second, node.kwargs["alpha"]))
-            node.args, node.kwargs = (first, scaled), {}
+            node.args = (first, scaled)
+            node.kwargs = {}
     return fx.GraphModule(module, graph)
 
 
@@ -46,7 +47,8 @@ class Captured:
     """One launch for all gradients. The state stays where it is, and the rest is copied in."""
 
     def __init__(self, program: Program, state: Sequence[Tensor], rest: Sequence[Tensor]) -> None:
-        self._rest, self._graph = [tensor.clone() for tensor in rest], torch.cuda.CUDAGraph()
+        self._rest = [tensor.clone() for tensor in rest]
+        self._graph = torch.cuda.CUDAGraph()
         with preserved(state):
             # Kernels are chosen and memory is pooled in the first calls, which cannot be captured.
             side = torch.cuda.Stream()

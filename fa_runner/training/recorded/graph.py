@@ -89,7 +89,8 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
 
 def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> list[Draw]:
     """Changes the graph to take (*state, *its inputs, *draws), and to hold only literal tensors."""
-    graph, draws = module.graph, list[Draw]()
+    graph = module.graph
+    draws = list[Draw]()
     placeholders: dict[object, fx.Node] = {}  # a pass that is repeated draws the same again
     with graph.inserting_before(next(iter(graph.nodes))):
         slots = {_place(t): graph.placeholder(f"state_{i}") for i, t in enumerate(state)}
@@ -106,11 +107,13 @@ def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> lis
                 raise Unrecordable("it uses a tensor that is no weight or buffer")
         elif node.target in _DRAWS:
             first: Any = node.args[0]
-            value, options = first.meta["val"], node.args[1:]
+            value = first.meta["val"]
+            options = node.args[1:]
             like = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device="meta"
             )
-            is_fused, source = node.target is _FUSED_DROPOUT, node.meta["source"]
+            is_fused = node.target is _FUSED_DROPOUT
+            source = node.meta["source"]
             key = node.target, options, like.shape, like.stride(), like.dtype, source
             if key not in placeholders:
                 with graph.inserting_before(body):
@@ -118,9 +121,12 @@ def with_state_as_inputs(module: fx.GraphModule, state: Sequence[Tensor]) -> lis
                 fill: Any = _fused_mask if is_fused else partial(_fill, node.target)
                 draws.append(Draw(partial(fill, options), like, source[0]))
             if is_fused:
-                node.target, node.args = _dropped, (first, placeholders[key], options[0])
+                node.target = _dropped
+                node.args = (first, placeholders[key], options[0])
             else:
-                node.target, node.args, node.kwargs = aten.clone.default, (placeholders[key],), {}
+                node.target = aten.clone.default
+                node.args = (placeholders[key],)
+                node.kwargs = {}
         elif _draws_inside(node):
             name = str(node.target).split(".")[1].strip("_")
             raise Unrecordable(
@@ -251,14 +257,16 @@ def tensors_of(batch: StepInput, parts: Assembly) -> list[Tensor]:
 
 def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
     """Records and checks one step's gradients, and leaves the run as it was."""
-    parts, state = step.parts, state_of(step.parts)
+    parts = step.parts
+    state = state_of(step.parts)
     if world_size() > 1:
         raise Unrecordable("torchrun spreads each run over its ranks")
     if parts.task.own_loss and parts.rule.traits.reads_loss:
         raise Unrecordable("its rule reads the loss anew in each step")
     if parts.kfac:
         raise Unrecordable("K-FAC updates its factors only in some steps")
-    trained, sums = dict[int, Any](), Sums()
+    trained = dict[int, Any]()
+    sums = Sums()
 
     def gradients(*given: Tensor) -> list[Tensor]:
         sums.update(step.gradients(StepInput._make([*given, *batch[len(given) :]])))
@@ -284,7 +292,8 @@ def _repeatable_convolutions() -> Iterator[None]:
     """cuDNN may sum in another order each time, and a gradient can be all rounding."""
     cudnn = torch.backends.cudnn
     before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
+    cudnn.deterministic = True
+    cudnn.benchmark = False
     try:
         yield
     finally:
@@ -296,7 +305,8 @@ def record_pass(
     parts: Assembly, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
 ) -> PassGraph:
     """Records and checks any function of the run's state, and leaves that as it was."""
-    state, expected = state_of(parts), list[Tensor]()
+    state = state_of(parts)
+    expected = list[Tensor]()
 
     def noted(*given: Tensor) -> list[Tensor]:
         results = function(*given)
@@ -304,7 +314,8 @@ def record_pass(
             expected[:] = [*results, *(tensor.detach().clone() for tensor in state)]
         return results
 
-    before, channels = _host_state(), parts.rule.state.channels()
+    before = _host_state()
+    channels = parts.rule.state.channels()
     reads_of_step = parts.rule.state.steps.reads
     try:
         # Blocks are checked against the model in their first step, which reads values.
@@ -358,7 +369,8 @@ def _in_place_only(parts: Assembly) -> Iterator[None]:
     """A graph repeats what is written into a tensor, but not that another takes its place."""
     modules = list(parts.model.modules())
     tables: list[Any] = [table for m in modules for table in (parameters(m), buffers(m))]
-    held, storage = list(map(dict, tables)), [(t, t.data) for t in state_of(parts)]
+    held = list(map(dict, tables))
+    storage = [(t, t.data) for t in state_of(parts)]
     try:
         yield
         now = state_of(parts)

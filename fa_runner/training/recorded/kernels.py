@@ -66,7 +66,8 @@ def _pooling_backward(gradient: Tensor, maps: Tensor) -> Tensor:
     """
     windows = maps.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
     corners = [windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1)]
-    largest, winner = functools.reduce(torch.maximum, corners), torch.full_like(corners[0], 3)
+    largest = functools.reduce(torch.maximum, corners)
+    winner = torch.full_like(corners[0], 3)
     for number in (2, 1, 0):
         winner = torch.where(corners[number] == largest, number, winner)
     numbers = torch.arange(4, dtype=maps.dtype).view(2, 1, 2, 1)

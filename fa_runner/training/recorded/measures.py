@@ -77,7 +77,9 @@ class StackMeasures:
         self, each: Sequence[Measures], splits: Sequence[Splits], measurements: int
     ) -> None:
         """The runs' tensors must not be joined yet. `measurements` counts one run's angles."""
-        self._each, self._splits, first = each, splits, each[0]
+        self._each = each
+        self._splits = splits
+        first = each[0]
         self._parts = parts = first.parts
         self._size = max(first.least_batch_size, 4 * first.batch_size // len(each))
         self._sums: dict[int, _Batched] = {}  # by the batch's size
@@ -105,7 +107,8 @@ class StackMeasures:
             return None
         found: list[dict[str, Any]] = [{} for _ in self._each]
         for name in self._splits[0].held_out:
-            own, tally = [splits.held_out[name] for splits in self._splits], Tally(self._parts.task)
+            own = [splits.held_out[name] for splits in self._splits]
+            tally = Tally(self._parts.task)
             is_shared = all(_is_same(split, own[0]) for split in own)
             readers = [
                 split.batches(self._rows(split)) for split in (own[:1] if is_shared else own)
@@ -120,7 +123,8 @@ class StackMeasures:
     def angles(self, state: Sequence[Tensor]) -> list[Angles] | None:
         if self._angles is None:
             return None
-        device, graph = self._parts.device, self._angles.graph
+        device = self._parts.device
+        graph = self._angles.graph
         generators = [stream(m.seed, "probe", device=device) for m in self._each]
         each = [
             (*m.probe, *graph.drawn((), device, g))

@@ -33,7 +33,8 @@ def take_step(optimizer: torch.optim.Optimizer) -> None:
 
     It also calls the rule's hooks, whose work a recorded step has already done.
     """
-    groups, state = optimizer.param_groups, optimizer.state
+    groups = optimizer.param_groups
+    state = optimizer.state
     stepped = [[p for p in group["params"] if p.grad is not None] for group in groups]
     if not (
         type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
@@ -72,7 +73,8 @@ class JointOptimizer:
                 self._members[parameter] = [(self._own[run], states[run][place]) for run in runs]
         self._inner: Any = object.__new__(type(self._own[0]))
         vars(self._inner).update(vars(self._own[0]))
-        self._inner.param_groups, self._inner.state = list(groups.values()), defaultdict(dict)
+        self._inner.param_groups = list(groups.values())
+        self._inner.state = defaultdict(dict)
         for parameter, members in self._members.items():
             each = [optimizer.state.get(weight, {}) for optimizer, weight in members]
             for key, value in (item for item in each[0].items() if item[1] is not None):

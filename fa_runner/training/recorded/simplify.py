@@ -57,7 +57,8 @@ def _skip_idle_calls(graph: fx.Graph, memory: _Memory) -> None:
             node.replace_all_uses_with(node.args[0])
         elif node.target is aten.ones_like.default and not value.ndim:
             # A backward pass starts from this, and may need nothing else of the loss's value.
-            node.target, node.args = aten.ones.default, ([],)
+            node.target = aten.ones.default
+            node.args = ([],)
             node.kwargs = {"dtype": value.dtype, "device": value.device}
 
 
@@ -101,7 +102,8 @@ def _call_directly(graph: fx.Graph, memory: _Memory) -> None:
             is_spare = first.op == "call_function" and last_readers.get(first) is node
             is_alone = all(memory.owners.get(it) is not first for it in node.args[1:])
             if node.target in _ARITHMETIC and is_spare and is_alone and _form(first) == _form(node):
-                node.op, node.target = "call_method", f"{name}_"
+                node.op = "call_method"
+                node.target = f"{name}_"
             else:
                 node.target = getattr(torch, name)
 

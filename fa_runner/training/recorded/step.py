@@ -35,8 +35,11 @@ class RecordedStep:
         self, steps: Sequence[Step], examples: Sequence[StepInput], settings: Settings
     ) -> None:
         """`examples` are batches of the first run, one of each size, with the usual size first."""
-        first, self._runs = steps[0], len(steps)
-        self._first, self._device, self._compiles = first, first.parts.device, settings.compile
+        first = steps[0]
+        self._runs = len(steps)
+        self._first = first
+        self._device = first.parts.device
+        self._compiles = settings.compile
         self._channels = [step.parts.rule.state.channels() for step in steps]
         if self._runs > 1:
             require_stackable(first.parts.optimizer)
@@ -94,7 +97,8 @@ class RecordedStep:
     @torch.no_grad()
     def _program(self, graph: GradientGraph, settings: Settings, usual: bool) -> Program:
         """An epoch's short last batch is not worth a second recording, or a compilation."""
-        module, compiles = graph.module, settings.compile and usual
+        module = graph.module
+        compiles = settings.compile and usual
         if self.joint and not usual:
             return torch.vmap(module)
         rest = [

@@ -37,7 +37,8 @@ class StartingPoint:
 
     def prepared(self, data: Data, settings: Settings) -> tuple[Data, list[str]]:
         """With that run's scales; and notes."""
-        old, notes = self.checkpoint, []
+        old = self.checkpoint
+        notes = []
         scaling = Scaling.from_checkpoint(old) if self._has_inputs_of(data) else None
         if "processor" in data.encoding:  # it is that run's, and suits images however stored
             scaling = replace(data.scaling, whitening=old["input_whitening"])
@@ -73,9 +74,11 @@ class StartingPoint:
 
     def load_into(self, model: nn.Module, settings: Settings, data: Data) -> list[str]:
         """Returns notes for the user."""
-        old, fresh = self.checkpoint, model.state_dict()
+        old = self.checkpoint
+        fresh = model.state_dict()
         self._require_same_settings(settings, data)
-        weights, notes = old["best_model"], []
+        weights = old["best_model"]
+        notes = []
         other_outputs = (old["classes"], old["outputs"]) != (data.classes, data.outputs)
         rescaled = not (self._has_inputs_of(data) or "processor" in data.encoding)
         if settings.epochs == 0 and (other_outputs or rescaled):
@@ -143,15 +146,20 @@ class StartingPoint:
         """Refuses other options for the model, since the weights fit any activation."""
         old, new = (flatten(c) for c in (self.checkpoint["config"], settings.plain))
         scaled = [bool(config["dataset.standardize"]) for config in (old, new)]
-        keys = ["dataset.whiten_patches", *["dataset.standardize"] * (scaled[0] != scaled[1])]
-        keys += ["dataset.tokenizer"] * all("dataset.tokenizer" in it for it in (old, new))
-        keys += ["mode.name"] * (settings.epochs == 0)
+        keys = ["dataset.whiten_patches"]
+        if scaled[0] != scaled[1]:
+            keys.append("dataset.standardize")
+        if "dataset.tokenizer" in old and "dataset.tokenizer" in new:
+            keys.append("dataset.tokenizer")
+        if settings.epochs == 0:
+            keys.append("mode.name")
         if (
             old["model._target_"] != new["model._target_"]
             and old["model.name"] != new["model.name"]
         ):
             raise SetupError(f"init_from was trained with model={old['model.name']}. Add that.")
-        ours, outputs = new["model._target_"].startswith("fa_runner."), self.checkpoint["outputs"]
+        ours = new["model._target_"].startswith("fa_runner.")
+        outputs = self.checkpoint["outputs"]
         free = {"name", "_target_", *(_FREE_OPTIONS if ours else ["dropout"])}
         if outputs != data.outputs:
             counts = (k for k in new if (old.get(k), new[k]) == (outputs, data.outputs))

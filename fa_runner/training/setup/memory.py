@@ -23,7 +23,8 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 class Budget:
     def __init__(self, settings: Settings) -> None:
         gpu = _gpu_limit(settings)
-        self.is_a_gpus, self._limit = gpu is not None, gpu or host_limit(settings)
+        self.is_a_gpus = gpu is not None
+        self._limit = gpu or host_limit(settings)
         self._needs: dict[str, float] = {}
 
     @property
@@ -85,7 +86,8 @@ class Activations:
 
 def measure_activations(model: nn.Module, example: Tensor) -> Activations:
     """From the input and the modules' outputs, in one pass that leaves no trace."""
-    sizes, kept = [example.nbytes], [example.nbytes]
+    sizes = [example.nbytes]
+    kept = [example.nbytes]
 
     def record(module: nn.Module, args: Any, output: Any) -> None:
         parts = output if isinstance(output, tuple | list) else [output]

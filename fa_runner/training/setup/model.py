@@ -44,13 +44,16 @@ def give_logits(model: nn.Module, settings: Settings, outputs: int) -> None:
 
 def weightless_model(settings: Settings, recipe: Mapping[str, Any]) -> nn.Module | None:
     """The model on the meta device, for measuring its size. None if it cannot be built there."""
-    model, count, limit = None, 0, settings.limits.parameters
+    model = None
+    count = 0
+    limit = settings.limits.parameters
     # A builder that loads weights would warn of each one that it has no memory to go into.
     with contextlib.suppress(Exception), torch.device("meta"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         built = _built(settings, recipe, None)
         give_logits(built, settings, recipe["outputs"])
-        model, count = built, sum(parameter.numel() for parameter in built.parameters())
+        model = built
+        count = sum(parameter.numel() for parameter in built.parameters())
     if count > limit:
         raise SetupError(
             f"The model has {count:,} parameters. Make it smaller, or raise limits.parameters "
