@@ -65,10 +65,10 @@ def test_a_layer_that_is_called_at_each_position_knows_its_direction(steps):
 
 def test_recurrent_layers_know_how_time_is_laid_out():
     x = batch(3, 6)[0]
-    layers = attach(nn.GRU(6, 5, bidirectional=True).double(), "FA", example=x).layers
+    layers = attach(nn.GRU(6, 5, bidirectional=True).double(), "FA", example=x).plan.layers
     assert [(ly.time_major, ly.steps) for ly in layers] == [(1, 0), (0, 1), (1, 0), (0, -1)]
     ours = attach(models.lstm((3, 6), 4, width=5).double(), "FA", example=x)
-    assert [layer.steps for layer in ours.layers] == [1, 0]
+    assert [layer.steps for layer in ours.plan.layers] == [1, 0]
 
 
 class TimeFirst(nn.Module):
@@ -84,5 +84,5 @@ class TimeFirst(nn.Module):
 @pytest.mark.parametrize("output", [None, "head"])
 @pytest.mark.parametrize("length", [3, 5])
 def test_the_batch_is_told_from_time_even_where_they_are_equal(length, output):
-    plan = attach(TimeFirst().double(), "FA", example=batch(length, 6)[0], output=output)._plan
+    plan = attach(TimeFirst().double(), "FA", example=batch(length, 6)[0], output=output).plan
     assert plan.layers[0].input_shape[:2] == (length, plan.samples) != (length, length)

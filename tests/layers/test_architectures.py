@@ -80,7 +80,7 @@ def test_the_poison_does_show_backprop():
     ],
 )
 def test_taps_are_found_at_block_outputs(name, taps):
-    assert [tap.name for tap in Case(name).attach("DFA").taps] == taps
+    assert [tap.name for tap in Case(name).attach("DFA").plan.taps] == taps
 
 
 def test_inside_a_block_the_default_is_fa_and_backprop_is_an_option():

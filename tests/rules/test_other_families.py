@@ -146,7 +146,7 @@ def test_pc_follows_its_equations(net):
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_pcs_error_reaches_the_kth_block_at_step_k_as_rate_to_the_k_times_backprop(net, k):
     """Attaching refuses so few steps. The gradient is taken after the states' last move."""
-    net.attach("PC", rate=0.2)._plan.assignment.default.steps = k
+    net.attach("PC", rate=0.2).plan.assignment.default.steps = k
     found, expected = net.found(), net.backprop()
     assert_same(found[3 - k], [0.2**k * gradient for gradient in expected[3 - k]])
     assert all(gradient is None for pair in found[: 3 - k] for gradient in pair)

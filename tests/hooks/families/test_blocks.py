@@ -101,7 +101,7 @@ def test_chained_blocks_give_the_hooks_gradients(case, inner, monkeypatch):
         lambda f, tap, *rest: signals.setdefault(tap.name, send(f, tap, *rest)),
     )
     hooked = case.attach("DFA", inner=inner)
-    expected, taps = case.gradients(hooked), [tap.name for tap in hooked.taps]
+    expected, taps = case.gradients(hooked), [tap.name for tap in hooked.plan.taps]
     hooked.remove()
     monkeypatch.setattr(Chained, "signals", signals)
     rule = case.attach(Chained, inner=inner, taps=taps)
