@@ -196,9 +196,7 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callabl
     """Inductor alone: `torch.compile` would check its guards in every step."""
     from torch import _inductor
 
-    # By default, a pooled map would be computed again from the large one wherever it is read.
-    options = {"size_asserts": False, "realize_reads_threshold": 2}
-    return _inductor.compile(module, [*inputs], options)
+    return _inductor.compile(module, [*inputs])
 
 
 def argument_names(operator: Any) -> list[str]:
