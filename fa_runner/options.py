@@ -24,6 +24,8 @@ Whole = Annotated[int, Field(ge=0, le=2**62)]
 Count = Annotated[int, Field(ge=1, le=2**62)]
 Text = Annotated[str, Field(min_length=1)]
 Widths = Annotated[Sequence[Count], Field(examples=["[500,500]"])]
+Name = str | int  # of a layer or a column
+ImageSize = Annotated[int, Field(ge=1, le=4096)]
 Depth = Annotated[int, Field(ge=1, le=2000)]
 
 Schema = dict[str, Any]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fa_runner.config.sources import CONF
+from fa_runner.files import CONF
 
 ALL_MODES = sorted(path.stem for path in (CONF / "mode").glob("*.yaml"))
 # FF needs a wider input than the nets here have, and SoftHebb makes its own updates.

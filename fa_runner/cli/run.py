@@ -18,9 +18,10 @@ from fa_runner.cli.failure import exit_status
 from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.overrides import with_nulls
 from fa_runner.config.repeat import Original
-from fa_runner.config.sources import CONF, start_hydra
+from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import Sweep, plan_sweep
 from fa_runner.errors import SetupError
+from fa_runner.files import CONF
 from fa_runner.jobs.process import (
     Terminated,
     importing,

@@ -10,7 +10,8 @@ from omegaconf import OmegaConf, open_dict
 
 from fa_runner.config.hydra_compat import create_loader
 from fa_runner.config.interpolation import worked_out
-from fa_runner.config.sources import CONF, YamlSource
+from fa_runner.config.sources import YamlSource
+from fa_runner.files import CONF
 from fa_runner.store.format import GROUPS
 
 Config = Mapping[str, Any]

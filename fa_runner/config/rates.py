@@ -7,7 +7,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, ConfigDict
 
-from fa_runner.config import CONF
+from fa_runner.files import CONF
 
 TABLE = CONF / "rates.yaml"
 _FOR_OTHER_RULES = "default"

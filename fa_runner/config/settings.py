@@ -14,6 +14,8 @@ from fa_runner.options import (
     Count,
     Depth,
     Fraction,
+    ImageSize,
+    Name,
     NotNegative,
     Positive,
     Text,
@@ -24,8 +26,6 @@ from fa_runner.options import (
 from fa_runner.store.format import GROUPS, flatten, settings_of
 
 Bits = Annotated[int, Field(ge=1, le=32)]
-Name = str | int
-Codes = float | str | list[float | str]
 
 
 class Section(BaseModel):
@@ -71,6 +71,7 @@ class Dataset(Choice):
     crop: Whole
     whiten_patches: Annotated[int, Field(ge=0, le=15)]
     test_fraction: Annotated[float, Field(gt=0, lt=1)]
+    image_size: ImageSize | None = None  # which a published model adds to any data set
 
 
 class Alignment(Section):
@@ -159,31 +160,6 @@ class BuiltInOptions(Section):
     model_config = ConfigDict(extra="ignore")
 
 
-class DatasetOptions(BuiltInOptions):
-    image_size: Annotated[int, Field(ge=1, le=4096)] | None
-    channels: Literal[1, 3] | None
-    workers: Annotated[int, Field(ge=0, le=256)]
-    memory_limit_mb: NotNegative
-    context: Count
-    tokenizer: Text | None
-    text_column: Name | None
-    vocabulary: Annotated[int, Field(ge=2, le=2**22)] | None
-    encoding: Text
-    decimal: Text
-    thousands: Text
-    day_first: bool | None
-    missing: Codes | dict[Name, Codes] | None = Field(
-        description="a list such as [-999], or each column's list as in {age:[-999]}"
-    )
-    sheet: Name | None
-    ignore_label: int | None
-    target: Name | list[Name] = Field(description="a column's name or number, or a list of them")
-    drop: Name | list[Name] | None = Field(description="a list of columns, such as [id]")
-    keep: Name | list[Name] | None = Field(description="a list of columns, such as [year]")
-    train_samples: Annotated[int, Field(ge=1, le=10**7)]
-    test_samples: Annotated[int, Field(ge=1, le=10**7)]
-
-
 class SizeOfMlp(BuiltInOptions):
     """The default rate depends on these, so they are checked before the model is imported."""
 
@@ -222,7 +198,6 @@ class PreconditionerOptions(BuiltInOptions):
 
 
 OPTIONS: dict[str, type[BuiltInOptions]] = {
-    "dataset": DatasetOptions,
     "optimizer": OptimizerOptions,
     "scheduler": SchedulerOptions,
     "preconditioner": PreconditionerOptions,

@@ -12,10 +12,10 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fa_runner.config import CONF
 from fa_runner.config.hydra_compat import FileSource, Hydra, create_hydra
 from fa_runner.config.interpolation import OWN_VALUES
 from fa_runner.errors import SetupError, first_line
+from fa_runner.files import CONF
 from fa_runner.store.format import GROUPS
 
 # The keys of these mappings are names, which may have dots of their own.

@@ -5,10 +5,11 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fa_runner.data import source
@@ -178,7 +179,7 @@ def npz(
     layout: str = "auto",
     splits: Mapping[str, Any] | None = None,
     ignore_label: int | None = None,
-    vocabulary: int | None = None,
+    vocabulary: Annotated[int, Field(ge=2, le=2**22)] | None = None,
     holdout: Holdout = Holdout(),  # noqa: B008
     max_bytes: float = math.inf,
     model_reads: Sequence[str] = (),

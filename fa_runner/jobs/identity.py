@@ -14,10 +14,10 @@ from fa_runner.config import instantiate
 from fa_runner.config.overrides import typed_keys
 from fa_runner.config.resolve import result_of
 from fa_runner.config.settings import Settings
-from fa_runner.config.sources import CONF
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
+from fa_runner.files import CONF
 from fa_runner.jobs.code_digest import code_digests
 from fa_runner.models.published import look_up
 from fa_runner.options import declared

@@ -14,8 +14,8 @@ from torch import nn
 
 from fa_runner.config import instantiate
 from fa_runner.config.given_code import GivenCode, target_for
-from fa_runner.config.sources import CONF
 from fa_runner.errors import SetupError
+from fa_runner.files import CONF
 from fa_runner.jobs.object_digest import ObjectDigest, is_from_library
 from fa_runner.rules.base import Rule
 

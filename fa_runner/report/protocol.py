@@ -61,8 +61,10 @@ def _deciding_keys(comparison: Comparison, text: Callable[[Group], str]) -> list
     """The fewest of the table's keys from which each row's text follows."""
     every = [RULE, *task_keys(comparison), *other_keys(comparison)]
     texts = {group: text(group) for group in comparison.groups}
+    # A row cannot be named by an option that it lacks.
+    shared = [key for key in every if not any(group.ignores(key) for group in texts)]
     for count in (1, 2, 3):
-        for keys in itertools.combinations(every, count):
+        for keys in itertools.combinations(shared, count):
             pairs = {(place_of(group, keys), own) for group, own in texts.items()}
             if len(pairs) == len({place for place, _ in pairs}):
                 return list(keys)

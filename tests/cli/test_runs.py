@@ -15,8 +15,8 @@ from nets import ALL_MODES, MODES, assert_same, in_zoo
 from sklearn.datasets import load_digits
 
 import fa_runner
-from fa_runner.config.sources import CONF
 from fa_runner.data.splits import Data
+from fa_runner.files import CONF
 from fa_runner.training.setup.model import build_model
 
 SMALL = "model.hidden=[32,32]"

@@ -11,7 +11,7 @@ import torch
 from commands import USER_CONF
 
 import fa_runner
-from fa_runner.config.sources import CONF
+from fa_runner.files import CONF
 from fa_runner.store.format import run_name
 
 

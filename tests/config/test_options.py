@@ -13,7 +13,7 @@ from pydantic_core import PydanticUndefined
 
 import fa_runner
 from fa_runner.config.settings import Dataset, Mode, Settings
-from fa_runner.config.sources import CONF
+from fa_runner.files import CONF
 from fa_runner.options import declared
 from fa_runner.rules import PC, SoftHebb
 
@@ -27,7 +27,6 @@ GIVEN = {
 # Where a file chooses among the networks that one function builds, or leaves it to the runner.
 CHOSEN = {"hidden": [500, 500], "update_in_forward": "auto", "norm": "auto"}
 FILES = [path for group in SHARED for path in sorted((CONF / group).glob("*.yaml"))]
-FILES.remove(CONF / "dataset/csv.yaml")
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}={path.stem}")
@@ -61,6 +60,8 @@ def test_a_yaml_file_lists_the_options_of_its_target_with_their_defaults(path):
         ("mode=DTP mode.nudge=auto", "mode.nudge must be a number above 0"),
         ("mode=FF mode.label=extra_input", "Did you mean 'extra_inputs'"),
         ("model=cnn model.kernel=true", "model.kernel must be a whole number"),
+        ("dataset=csv dataset.path=a dataset.target=b dataset.context=0", "dataset.context must"),
+        ("dataset=npz dataset.path=a dataset.vocabulary=1", "dataset.vocabulary must be"),
         ("dataset=synth_regression dataset.train_samples=0", "dataset.train_samples must be"),
     ],
 )

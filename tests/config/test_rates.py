@@ -6,8 +6,8 @@ import shlex
 import pytest
 import yaml
 
-from fa_runner.config import CONF
 from fa_runner.config.rates import TABLE, rate_table, read_table
+from fa_runner.files import CONF
 
 ENTRIES = rate_table().entries
 TINY = ("model.hidden=[6]", "batch_size=700", "alignment.every=0")

@@ -20,7 +20,7 @@ from release.released_b74b44a import with_relative_paths, write_data
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fa_runner.cli.run import main
-from fa_runner.config.sources import CONF
+from fa_runner.files import CONF
 from fa_runner.store.format import mean_angle, settings_of
 
 PINNED = Path(__file__).with_name("pinned.json")

@@ -208,3 +208,12 @@ def test_an_mlp_has_its_sizes_in_either_form(add, paper):
     add(config={"model": {"name": "mlp", "hidden": [8, 8], "width": None, "depth": None}})
     add(config={"model": {"name": "mlp", "hidden": None, "width": 4, "depth": 12}})
     assert paper()[0] == "| Rule | Hidden widths 2×8 | Hidden widths 12×4 |"
+
+
+def test_a_row_is_not_named_by_an_option_that_it_lacks(add, paper):
+    add("BP", lr=0.5)
+    for clip in (2, None):
+        add("DFA", config={"mode": {"name": "DFA", "clip": clip}})
+    add("FA", lr=0.7, config={"mode": {"name": "FA", "clip": 2}})
+    add("FA", config={"mode": {"name": "FA", "clip": None}})
+    assert "0.5 for Backprop; 0.7 for FA (clip 2); 0.1 for the others" in paper()[6]

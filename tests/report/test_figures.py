@@ -9,7 +9,7 @@ import pytest
 import yaml
 from matplotlib.colors import to_rgb
 
-from fa_runner.config.sources import CONF
+from fa_runner.files import CONF
 from fa_runner.report.charts import charts
 from fa_runner.report.comparison import compare
 from fa_runner.report.draw import _STYLE, LOOKS, _draw, styles

@@ -22,14 +22,14 @@ from fa_runner.data.outlines import outlines_of
 from fa_runner.data.source import InMemory, Samples, Source, Streamed, gather, require_room
 from fa_runner.errors import SetupError
 from fa_runner.files import replacing
-from fa_runner.options import NotNegative
+from fa_runner.options import ImageSize, NotNegative
 
 
 def folder(
     path: str,
     data_dir: str,
     *,
-    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None,
+    image_size: ImageSize | None = None,
     channels: Literal[1, 3] | None = None,
     memory_limit_mb: NotNegative = 4096,
     workers: Annotated[int, Field(ge=0, le=256)] = 2,

@@ -51,6 +51,9 @@ def csv(
     return table.as_features(columns, bool(standardize))
 
 
+csv.more_options = Options  # type: ignore[attr-defined]
+
+
 def _subset(rows: Rows, holdout: Holdout) -> Rows:
     labels = rows.targets.values
     sizes = {split: len(part) for split, part in labels.items()}

@@ -3,16 +3,25 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
+from pydantic import Field
 
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, names_a_group
 from fa_runner.data.tables.gaps import Gaps, listed
 from fa_runner.data.tables.read import column_named
 from fa_runner.errors import SetupError, listing, require_choice, suggestion
+from fa_runner.options import Count, Name, Text
 
-Names = str | int | Sequence[str | int]
+Names = Annotated[
+    Name | Sequence[Name], Field(description="a column's name or number, or a list of them")
+]
+_Codes = float | str | Sequence[float | str]
+Missing = Annotated[
+    _Codes | Mapping[Name, _Codes] | None,
+    Field(description="a list such as [-999], or each column's list as in {age:[-999]}"),
+]
 _MARKS = {"auto": None, ".": ".", "point": ".", ",": ",", "comma": ","}
 _TASKS = ("auto", "classification", "regression", "multilabel")
 _FEW = 10
@@ -28,18 +37,18 @@ class Options:
     test_path: str | None = None
     task: str = "auto"
     header: int | bool | str | None = "auto"
-    sheet: str | int | None = None
-    encoding: str = "auto"
+    sheet: Name | None = None
+    encoding: Text = "auto"
     decimal: str = "auto"
     thousands: str = "auto"
     day_first: bool | None = None
-    missing: Any = None
-    drop: Names = ()
-    keep: Names = ()
-    categories: Names = ()
-    text_column: str | int | None = None
-    tokenizer: str | None = None
-    context: int = 128
+    missing: Missing = None
+    drop: Names | None = ()
+    keep: Names | None = ()
+    categories: Names | None = ()
+    text_column: Name | None = None
+    tokenizer: Text | None = None
+    context: Count = 128
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
