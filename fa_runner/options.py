@@ -1,6 +1,7 @@
 """The options of a rule, a model or a data set, which its signature declares.
 
-An option's annotation says what it may hold. That is checked wherever the value comes from.
+An option's annotation says what it may hold. That is checked wherever the value comes from. Python
+does not enforce a bare type, and people write one loosely, so a user's has to state a constraint.
 """
 
 import contextlib
@@ -9,11 +10,13 @@ import inspect
 import json
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from fa_runner.errors import SetupError, suggestion
 
@@ -29,6 +32,7 @@ ImageSize = Annotated[int, Field(ge=1, le=4096)]
 Depth = Annotated[int, Field(ge=1, le=2000)]
 
 Schema = dict[str, Any]
+_CALLS: ContextVar[list[tuple[Any, dict[str, Any]]] | None] = ContextVar("calls", default=None)
 
 
 class Incidental:
@@ -39,6 +43,7 @@ class Incidental:
 class Option:
     annotation: Any
     default: Any  # `inspect.Parameter.empty` if it has to be given
+    is_checked: bool
 
     @property
     def is_incidental(self) -> bool:
@@ -47,17 +52,15 @@ class Option:
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
         """None for a type that no config can hold, such as a module."""
-        # Python does not enforce `int`, and people write it for any number.
-        annotation = float if self.annotation is int else self.annotation
         with contextlib.suppress(PydanticUserError, TypeError):
-            adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+            adapter: TypeAdapter[Any] = TypeAdapter(self.annotation)
             if adapter.pydantic_complete:
                 return adapter
         return None
 
     def check(self, key: str, value: Any) -> None:
         """`key` names it in the message. Objects, such as functions, are let through."""
-        if value is self.default or self.annotation is Any:
+        if value is self.default or not self.is_checked:
             return
         try:
             text = json.dumps(value, default=lambda number: number.tolist())  # NumPy's or torch's
@@ -82,7 +85,8 @@ def declared(target: Callable[..., Any]) -> dict[str, Option]:
         owners = [it.__init__ for it in target.__mro__[:-1] if "__init__" in vars(it)]  # type: ignore[misc]
     options: dict[str, Option] = {}
     for owner in owners:
-        own, passes_on = _signature_of(owner)
+        read = _signature_of if isinstance(owner, Hashable) else _signature_of.__wrapped__
+        own, passes_on = read(owner, is_method=isinstance(target, type))
         options |= {name: option for name, option in own.items() if name not in options}
         if not passes_on:
             break
@@ -90,15 +94,27 @@ def declared(target: Callable[..., Any]) -> dict[str, Option]:
 
 
 @functools.lru_cache(maxsize=256)
-def _signature_of(owner: Any) -> tuple[dict[str, Option], bool]:
+def _signature_of(owner: Any, is_method: bool) -> tuple[dict[str, Option], bool]:
     """Its named parameters, and whether it takes further keywords."""
     options, takes_more = {}, False
-    for name, parameter in inspect.signature(owner).parameters.items():
+    is_ours = str(getattr(owner, "__module__", "")).startswith("fa_runner.")
+    parameters = list(inspect.signature(owner).parameters.values())
+    for parameter in parameters[1:] if is_method else parameters:
         if parameter.kind is parameter.VAR_KEYWORD:
             takes_more = True
-        elif parameter.kind is not parameter.VAR_POSITIONAL and name != "self":
-            options[name] = Option(_annotation(owner, parameter), parameter.default)
+        elif parameter.kind is not parameter.VAR_POSITIONAL:
+            annotation = _annotation(owner, parameter)
+            is_checked = is_ours or _has_constraint(annotation)
+            options[parameter.name] = Option(annotation, parameter.default, is_checked)
     return options, takes_more
+
+
+def _has_constraint(annotation: Any) -> bool:
+    if typing.get_origin(annotation) is Literal:
+        return True
+    if any(isinstance(it, FieldInfo) for it in getattr(annotation, "__metadata__", ())):
+        return True
+    return any(map(_has_constraint, typing.get_args(annotation)))
 
 
 def _annotation(owner: Callable[..., Any], parameter: inspect.Parameter) -> Any:
@@ -122,12 +138,44 @@ def check_options(target: Callable[..., Any], values: Mapping[str, Any], prefix:
 
 
 def checking_options(function: Callable[..., None]) -> Callable[..., None]:
+    @recording_options
     @functools.wraps(function)
     def checked(*arguments: Any, **options: Any) -> None:
         check_options(function, options)
         function(*arguments, **options)
 
     return checked
+
+
+def recording_options(function: Callable[..., None]) -> Callable[..., None]:
+    """For `set_by_subclass`."""
+
+    @functools.wraps(function)
+    def recorded(*arguments: Any, **options: Any) -> None:
+        if (calls := _CALLS.get()) is not None:
+            calls.append((function, options))
+        function(*arguments, **options)
+
+    return recorded
+
+
+def set_by_subclass(kind: type) -> dict[str, Any]:
+    """The options that a class gives its ancestors unasked, as with `options.setdefault`.
+
+    No signature shows them, so it is built once. Each `__init__` has to be `recording_options`.
+    """
+    calls: list[tuple[Any, dict[str, Any]]] = []
+    token = _CALLS.set(calls)
+    with contextlib.suppress(Exception):  # it may need an option
+        kind()
+    _CALLS.reset(token)
+    given: dict[str, Any] = {}
+    named: set[str] = set()
+    for function, options in calls:
+        own = declared(function).keys() - named
+        given |= {name: value for name, value in options.items() if name in own}
+        named |= own
+    return given
 
 
 def refusal(key: str, schema: Schema, value: Any) -> SetupError:

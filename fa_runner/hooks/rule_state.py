@@ -13,6 +13,7 @@ from fa_runner.hooks.preserving import preserving
 from fa_runner.hooks.snapshot import mentions
 from fa_runner.layers.base import Layer
 from fa_runner.rules.feedback import Channel
+from fa_runner.store.migrations.format1 import migrated_rule_state
 
 _STEPS = "step counter"
 
@@ -91,7 +92,9 @@ class RuleState:
             with_stream="generator/draws" in state,
             with_steps=f"{_STEPS}/taken" in state,
         )
-        if differing := sorted(set(state) ^ set(_joined_states(parts))):
+        own = _joined_states(parts)
+        state = migrated_rule_state(state, own)
+        if differing := sorted(set(state) ^ set(own)):
             raise SetupError(
                 f"The state is of another rule, model or taps=[...]: {listing(differing)} differ."
             )

@@ -183,24 +183,23 @@ def require_own_defaults(job: Planned) -> None:
     """The config has a value for every shared option, which would replace a user's default."""
     if not _has_own_mode(job):
         return
-    spec, typed, seen = job.config["mode"], typed_keys(job.overrides), set[str]()
+    spec = job.config["mode"]
     rule = instantiate.locate("mode", spec)
     if rule in BUILT_IN.values() or not (isinstance(rule, type) and issubclass(rule, Rule)):
         return
-    shared = inspect.signature(Rule).parameters
-    for ancestor in rule.__mro__[: rule.__mro__.index(Rule)]:
-        for name, own in inspect.signature(ancestor).parameters.items():
-            if name in seen or name not in shared or own.default is own.empty:
-                continue
-            seen.add(name)
-            key, given = f"mode.{name}", spec.get(name)
-            is_unset = given == _defaults()[key] and key not in typed
-            if is_unset and own.default != shared[name].default:
-                raise SetupError(
-                    f"{rule.__name__} has the default {name}={own.default!r}, and fa-run would "
-                    f"replace it by {given!r}. Put the class's value into the rule's YAML file, or "
-                    f"give {key} on the command line."
-                )
+    defaults = {name: option.default for name, option in declared(rule).items()}
+    defaults |= rule.values_for_ancestors()
+    shared = declared(Rule)
+    for name in (name for name in defaults if name in shared):
+        key = f"mode.{name}"
+        own = defaults[name]
+        is_unset = spec.get(name) == _defaults()[key] and key not in typed_keys(job.overrides)
+        if is_unset and own is not inspect.Parameter.empty and own != shared[name].default:
+            raise SetupError(
+                f"{rule.__name__} has the default {name}={own!r}, and fa-run would replace it by "
+                f"{spec.get(name)!r}. Put the class's value into the rule's YAML file, or give "
+                f"{key} on the command line."
+            )
 
 
 def _has_own_mode(job: Planned) -> bool:

@@ -232,14 +232,14 @@ class ObjectDigest:
             self._write(kind.__module__)
             # A cell may have replaced one of its methods.
             members = (member for base in kind.__mro__ for member in vars(base).items())
-            self._add_mapping({name: it for name, it in members if _is_own_function(it)})
+            self._add_mapping({name: it for name, it in members if is_own_function(it)})
             return
         self._add((type(kind), *kind.__bases__))
         self._add_mapping({name: it for name, it in vars(kind).items() if name not in _RECORDS})
 
     def _add_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if _is_own_function(function):
+        if is_own_function(function):
             self._add_code(code)
             for name, value in self._globals_of(code, function.__globals__):
                 self._add_named(name, value)
@@ -337,7 +337,7 @@ def _version_of_library(value: Any) -> str | None:
     return str(getattr(sys.modules.get(top), "__version__", None)) if is_counted else None
 
 
-def _is_own_function(value: Any) -> bool:
+def is_own_function(value: Any) -> bool:
     """By where it was defined, since a decorator takes over the name of what it wraps."""
     if not isinstance(value, types.FunctionType):
         return False
@@ -346,7 +346,7 @@ def _is_own_function(value: Any) -> bool:
 
 
 def _is_known_by_name(function: types.FunctionType) -> bool:
-    return "<locals>" not in function.__qualname__ and not _is_own_function(
+    return "<locals>" not in function.__qualname__ and not is_own_function(
         getattr(function, "__wrapped__", None)
     )
 

@@ -32,7 +32,7 @@ def stacks_of(jobs: Sequence[Planned], workers: int = 1) -> list[list[Planned]]:
     Under `stack=auto`, stacks are split until each of the `workers` has one.
     """
     kinds = grouped(jobs, lambda job: id(job) if job.config["stack"] == 1 else _kind(job))
-    counts = [-(-len(alike) // _most(alike)) for alike in kinds]
+    counts = [-(-len(alike) // _max_stack_size(alike)) for alike in kinds]
     splittable = [at for at, alike in enumerate(kinds) if alike[0].config["stack"] == "auto"]
     while sum(counts) < workers and splittable:
         largest = max(splittable, key=lambda at: len(kinds[at]) / counts[at])
@@ -57,7 +57,9 @@ def workers_for(jobs: Sequence[Planned], cores: int) -> int:
     sizes = [_size_of(_kind(job)) for job in jobs]
     if not all(sizes) or sum(size.steps for size in sizes if size) < 2 * LEAST_SAVED_STEPS:
         return 1
-    return max(1, min(cores, *(size.fitting // size.paying for size in sizes if size)))
+    return max(
+        1, min(cores, *(size.max_runs_in_memory // size.max_useful_runs for size in sizes if size))
+    )
 
 
 def obstacle_to_stacking(settings: Settings) -> str | None:
@@ -77,21 +79,21 @@ def _kind(job: Planned) -> str:
     return json.dumps({k: v for k, v in job.config.items() if k not in ("seed", "lr")})
 
 
-def _most(alike: Sequence[Planned]) -> int:
+def _max_stack_size(alike: Sequence[Planned]) -> int:
     if (asked := alike[0].config["stack"]) != "auto":
         return asked
     # A run that has ended keeps its place in the stack, so patience would save nothing.
     size = len(alike) > 1 and not alike[0].config["patience"] and _size_of(_kind(alike[0]))
     if not size or not size.can_stack:
         return 1
-    most = min(len(alike), size.paying, size.fitting)
+    most = min(len(alike), size.max_useful_runs, size.max_runs_in_memory)
     return most if (most - 1) * size.steps >= LEAST_SAVED_STEPS else 1
 
 
 class _Size(NamedTuple):
     steps: int
-    paying: int  # up to how many such runs a stack pays
-    fitting: int  # how many fit in the memory limit
+    max_useful_runs: int  # up to how many such runs a stack pays
+    max_runs_in_memory: int  # how many fit in the memory limit
     can_stack: bool
 
 

@@ -1,6 +1,7 @@
 """K-FAC (Martens and Grosse 2015) for any rule."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,7 +65,8 @@ class KFAC:
         self._step_control = step_control
         self._max_kl = max_kl
         self._steps = 0
-        self._structure = find_structure(
+        self._find_structure = partial(
+            find_structure,
             rule.model,
             rule.plan.flow,
             blocks=(
@@ -76,10 +78,10 @@ class KFAC:
         )
         self._untracked = [(n, p) for n, p in rule.model.named_parameters() if not p.requires_grad]
         self._tracked = [p for p in rule.model.parameters() if p.requires_grad]
-        self._collector = Collector(
+        self._make_collector = partial(
+            Collector,
             rule,
             rule.plan.readout,
-            self._structure,
             loss=loss,
             fisher=fisher,
             seed=seed,
@@ -88,6 +90,8 @@ class KFAC:
             and world_size() == 1
             and not rule.traits.sums_biases_exactly,
         )
+        self._structure = self._find_structure()
+        self._collector = self._make_collector(self._structure)
 
     @property
     def structure(self) -> dict[str, str]:
@@ -135,7 +139,13 @@ class KFAC:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = state["moments"]
         if not self._structure.fits(saved):
-            raise SetupError("The saved K-FAC state is of another model or other options.")
+            # A state of version 0.1.0 may have a diagonal where there are factors today.
+            coarser = self._find_structure(native_only=True)
+            if not coarser.fits(saved):
+                raise SetupError("The saved K-FAC state is of another model or other options.")
+            self._collector.remove()
+            self._structure = coarser
+            self._collector = self._make_collector(coarser)
         for moment, part in zip(self._structure.moments(), saved, strict=True):
             moment.load_state_dict(part)
         self._steps = state["steps"]

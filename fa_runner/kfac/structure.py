@@ -52,8 +52,12 @@ def find_structure(
     blocks: tuple[int, int],
     memory_limit_mb: float,
     diagonal: Sequence[str],
+    native_only: bool = False,
 ) -> Structure:
-    """`blocks` are the largest block sizes of A and of G; 0 leaves a factor out."""
+    """`blocks` are the largest block sizes of A and of G; 0 leaves a factor out.
+
+    With `native_only`, the weights of GRUs, RNNs and functions are diagonal.
+    """
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     trainable = {p: name for p, name in names.items() if p.requires_grad}
     for pattern in diagonal:
@@ -63,7 +67,7 @@ def find_structure(
             )
     free = {p for p, n in trainable.items() if not any(fnmatchcase(n, d) for d in diagonal)}
     # The factors of a computed weight are not those of the parameters that take the step.
-    layers = [layer for layer in flow.called if layer.native or not layer.computed]
+    layers = [ly for ly in flow.called if ly.native or not (native_only or ly.computed)]
     others = {p for ly in flow.called if ly not in layers for p in ly.parameters()}
     read = {name for node in flow.nodes for name in node.reads}
     members = _kronecker_members(

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from fa_runner.config import instantiate
 from fa_runner.config.given_code import GivenCode, target_for
 from fa_runner.errors import SetupError
 from fa_runner.files import CONF
-from fa_runner.jobs.object_digest import ObjectDigest, is_from_library
+from fa_runner.jobs.object_digest import ObjectDigest, is_from_library, is_own_function
+from fa_runner.options import declared
+from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.rules.base import Rule
 
 _SET_BY_THE_RUN = ("name", "seed", "loss")
@@ -32,6 +34,8 @@ class Choices:
 
     def name_of(self, group: str, value: Any) -> str:
         if isinstance(value, str) and re.fullmatch(r"[\w-]+", value):
+            if group == "mode":
+                _require_unchanged(BUILT_IN.get(value.lower()))
             return value
         if value is None and group == "preconditioner":
             return "none"
@@ -67,14 +71,20 @@ class Choices:
                 "list, and their options as in settings={'mode.gain': 2}."
             )
         if rule.__module__.startswith("fa_runner.") and rule.name.lower() in _ours("mode"):
+            _require_unchanged(rule)
             return rule.name
         name = self._free_name("mode", rule)
+        shared = declared(Rule)
+        defaults = {
+            name: option.default
+            for name, option in declared(rule).items()
+            if option is not shared.get(name)
+        }
         options = {}
-        for ancestor in reversed(rule.__mro__[: rule.__mro__.index(Rule)]):
-            for option, default in _parameters(vars(ancestor).get("__init__")):
-                is_listed = _is_plain(default) and option not in _SET_BY_THE_RUN
-                if is_listed or f"mode.{option}" in self._keys:
-                    options[option] = default if is_listed else None
+        for option, default in (defaults | rule.values_for_ancestors()).items():
+            is_listed = _is_plain(default) and option not in _SET_BY_THE_RUN
+            if is_listed or f"mode.{option}" in self._keys:
+                options[option] = default if is_listed else None
         return self._written("mode", name, _given(rule, name, is_model=False), options)
 
     def _model(self, build: Any) -> str:
@@ -94,10 +104,13 @@ class Choices:
 
     def _free_name(self, group: str, value: Any) -> str:
         """Never that of one of our choices, whose tuned rates it would get."""
+        bound = []  # so that a partial's name does not depend on its place in a list
         while isinstance(value, functools.partial):
+            bound += [f"{key}_{it}" for key, it in value.keywords.items() if _is_plain(it)]
             value = value.func
         name = getattr(value, "__name__", type(value).__name__)
-        name = group if name == "<lambda>" else re.sub(r"\W", "_", name, flags=re.ASCII)
+        name = "_".join([group if name == "<lambda>" else name, *bound])
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
         if name.lower() in _ours(group):
             name = f"own_{name}"
         taken = {known.lower() for known in self.code}
@@ -116,12 +129,15 @@ def _ours(group: str) -> set[str]:
     return {path.stem.lower() for path in (CONF / group).glob("*.yaml")}
 
 
-def _parameters(function: Any) -> Iterator[tuple[str, Any]]:
-    """Each one's name and default, after `self`."""
-    parameters = list(inspect.signature(function).parameters.values()) if function else []
-    for parameter in parameters[1:]:
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            yield parameter.name, parameter.default
+def _require_unchanged(rule: type[Rule] | None) -> None:
+    """A run of one of our rules is known by the rule's name, and by no digest of its code."""
+    for ancestor in rule.__mro__ if rule else ():
+        for name, member in vars(ancestor).items():
+            if is_own_function(member):
+                raise SetupError(
+                    f"{ancestor.__name__}.{name} has been replaced, so the runs would pass for "
+                    "those of the built-in rule. Restart Python, and override it in a subclass."
+                )
 
 
 def _is_plain(value: Any) -> bool:

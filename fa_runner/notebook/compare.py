@@ -24,6 +24,10 @@ from fa_runner.ranks import world_size
 from fa_runner.report.background import Drawing
 
 Builder = str | Callable[..., Any]
+_ABOUT_LAYOUT = (
+    "Arrays are read as images or vectors of real numbers. For others, give "
+    "dataset.layout=sequence or dataset.layout=tokens, or else a TensorDataset."
+)
 
 
 def compare(
@@ -59,7 +63,12 @@ def compare(
         about_data, held = data_settings(dataset, target, choices)
         overrides = overrides_for(_joined(given, about_data), choices)
         with importable(choices.code), holding(held):
-            return _run(overrides, choices.folder)
+            try:
+                return _run(overrides, choices.folder)
+            except SetupError as error:
+                if about_data.get("dataset") != "npz" or "fails on an example" not in str(error):
+                    raise
+                raise SetupError(f"{error}\n{_ABOUT_LAYOUT}") from error
 
 
 def _joined(*parts: Mapping[str, Any]) -> dict[str, Any]:

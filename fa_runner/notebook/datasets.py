@@ -69,9 +69,13 @@ def _splits(dataset: Any) -> dict[str, Any]:
                 f"dataset needs 'train', and may have 'val' and 'test': {list(splits)}"
             )
         return splits
-    is_two = isinstance(dataset, tuple | list) and len(dataset) == 2
-    if is_two and all(isinstance(part, Dataset) for part in dataset):
-        return {"train": dataset[0], "test": dataset[1]}
+    parts = dataset if isinstance(dataset, tuple | list) else ()
+    if len(parts) == 2 and all(isinstance(part, Dataset) for part in parts):
+        return {"train": parts[0], "test": parts[1]}
+    are_sets = bool(parts) and all(isinstance(part, Dataset) for part in parts)
+    are_frames = len(parts) > 1 and all(isinstance(part, pd.DataFrame) for part in parts)
+    if are_sets or (are_frames and set(parts[0].columns) == set(parts[1].columns)):
+        raise SetupError("Name the splits, as in dataset={'train': …, 'val': …, 'test': …}.")
     return {"train": dataset}
 
 

@@ -30,6 +30,11 @@ def make_rule(mode: Mode, options: Mapping[str, Any]) -> Rule:
         raise SetupError(f"Unknown mode {mode!r}. {suggestion(mode, names)}")
     known = declared(mode)
     for option in options:
+        if option not in known and option in declared(Rule):
+            raise SetupError(
+                f"{mode.name} does not take '{option}'. Its __init__ must take **options, and pass "
+                "them on to that of its base class."
+            )
         if option not in known:
             raise SetupError(f"{mode.name} has no option '{option}'. {suggestion(option, known)}")
     return mode(**options)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.layers.base import Layer
-from fa_runner.options import checking_options
+from fa_runner.options import checking_options, recording_options, set_by_subclass
 from fa_runner.rules.feedback import Distribution, Feedback, Limits
+from fa_runner.streams import global_streams_restored
 
 # The options that every rule accepts, by what they concern.
 DRAWING = frozenset({"distribution", "fan", "gain"})
@@ -51,6 +52,15 @@ class Rule:
         if not vars(cls).keys().isdisjoint({"source", "signal", "objective"}):
             cls.reads_loss = vars(cls).get("reads_loss", True)
 
+    @classmethod
+    def values_for_ancestors(cls) -> dict[str, Any]:
+        """Those that it sets for the options of its ancestors, if it is given none."""
+        if cls.__module__.startswith("fa_runner."):
+            return {}
+        with global_streams_restored(torch.device("cpu")):
+            return set_by_subclass(cls)
+
+    @recording_options
     def __init__(
         self,
         *,

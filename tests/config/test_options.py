@@ -1,7 +1,9 @@
 """A rule, a model or a data set declares its options once, in its signature."""
 
+import dataclasses
 import inspect
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from pydantic_core import PydanticUndefined
 import fa_runner
 from fa_runner.config.settings import Dataset, Mode, Settings
 from fa_runner.files import CONF
-from fa_runner.options import declared
+from fa_runner.options import check_options, declared
 from fa_runner.rules import PC, SoftHebb
 
 SHARED = {"mode": Mode.model_fields, "dataset": Dataset.model_fields, "model": ()}
@@ -85,7 +87,7 @@ from pydantic import Field
 from torch import nn
 
 import fa_runner
-from fa_runner.options import Incidental
+from fa_runner.options import Count, Incidental
 
 if TYPE_CHECKING:
     from nowhere import Thing
@@ -106,7 +108,7 @@ class Scaled(fa_runner.DirectRule):
         return error
 
 
-def net(sizes: tuple[int, int] = (4, 4), gain: int = 1, act: nn.Module = None, thing: Thing = 0):
+def net(sizes: list[Count] = (4,), gain: int = 1, act: nn.Module = None, thing: Thing = 0):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 4), nn.Tanh(), nn.Linear(4, 10))
 """
 
@@ -126,6 +128,16 @@ def test_a_users_class_is_treated_like_ours(fa_run, mine):
     assert "model.sizes must be a list" in fa_run.error(*mine, "+model.sizes=4")
     loose = ("sizes=[2,3]", "gain=0.5", "act={_target_:torch.nn.Tanh}", "thing=any")
     assert fa_run(*mine, *(f"+model.{word}" for word in loose), "dry_run=true").status == 0
+
+
+def test_a_bare_type_of_a_users_is_no_constraint():
+    @dataclasses.dataclass
+    class Builder:  # which cannot be hashed
+        def __call__(self, hidden: tuple[int] = (8,), clip: float = 1.0, last: Literal[0] = 0): ...
+
+    check_options(Builder(), {"hidden": [8, 8], "clip": None})
+    with pytest.raises(fa_runner.SetupError, match="last must be 0"):
+        check_options(Builder(), {"last": 1})
 
 
 def test_an_incidental_option_makes_no_new_run(fa_run, mine):

@@ -143,15 +143,28 @@ def test_an_activation_module_is_tapped_at_its_output_whatever_it_is_made_of():
     assert "forward" not in vars(model)
 
 
-def test_a_state_loads_only_under_the_taps_that_it_names():
-    x = batch(2, 8, 8)[0]
-    taps = ["conv2:input", "fc1:input", "fc2:input"]
-    saved = fa_runner.attach(LeNet(), "DFA", example=x, taps=taps, seed=3).state_dict()
+def test_a_state_from_taps_at_modules_loads_where_its_shape_allows():
+    x, former = batch(2, 8, 8)[0], ["conv2:input", "fc1:input", "fc2:input"]
+    saved = fa_runner.attach(LeNet(), "DFA", example=x, taps=former, seed=3).state_dict()
     with pytest.raises(SetupError, match="another rule, model or taps"):
         fa_runner.attach(LeNet(), "DFA", example=x).load_state_dict(saved)
-    rule = fa_runner.attach(LeNet(), "DFA", example=x, taps=taps)
+
+    class Forked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc0, self.fc1, self.fc2 = nn.Linear(6, 7), nn.Linear(7, 7), nn.Linear(7, 4)
+
+        def forward(self, x):
+            h = F.relu(self.fc0(x))
+            return self.fc2(h + self.fc1(h))
+
+    model, x = Forked().double(), batch()[0]
+    saved = fa_runner.attach(
+        copy.deepcopy(model), "DFA", example=x, taps=["fc0", "fc2:input"], seed=3
+    ).state_dict()
+    rule = fa_runner.attach(model, "DFA", example=x)
     rule.load_state_dict(saved)
-    assert_same(rule.feedback["fc1:input"], saved["fc1:input/matrix"], 0)
+    assert_same(rule.feedback["fc0:relu"], saved["fc0/matrix"], 0)
 
 
 def test_a_tap_after_a_function_survives_a_copy_a_whole_graph_and_removal():

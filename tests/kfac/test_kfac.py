@@ -383,3 +383,31 @@ def test_parameters_may_be_frozen_later():
 def test_a_model_in_place_of_the_rule_is_refused():
     with pytest.raises(SetupError, match="attach"):
         fa_runner.KFAC(mlp())
+
+
+class LastState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.fc = nn.GRU(3, 5, batch_first=True), nn.Linear(5, 2)
+
+    def forward(self, x):
+        return self.fc(self.gru(x)[0][:, -1])
+
+
+def test_a_state_from_when_a_gru_had_no_factors_still_loads():
+    def preconditioned(**options):
+        model = LastState()
+        rule = fa_runner.attach(model, "BP", example=x)
+        return rule, fa_runner.KFAC(rule, loss="ce", warm_start=0, **options)
+
+    x, y = torch.randn(8, 4, 3), torch.arange(8) % 2
+    rule, earlier = preconditioned(diagonal=["gru.*"])
+    rule.backward(F.cross_entropy, x, y)
+    earlier.step()
+    rule, today = preconditioned()
+    assert today.structure != earlier.structure
+    today.load_state_dict(earlier.state_dict())
+    assert today.structure == earlier.structure
+    rule.backward(F.cross_entropy, x, y)
+    today.step()
+    assert all(weight.grad.isfinite().all() for weight in rule.model.parameters())

@@ -335,3 +335,47 @@ def test_a_copy_of_a_module_leaves_it_untrained(compare):
 )
 def test_advice_is_in_pythons_terms(typed, in_python):
     assert reworded(typed) == in_python
+
+
+def test_a_subclass_trains_as_it_builds_itself(compare):
+    make_net, mine = executed()
+
+    class Preset(mine):
+        def __init__(self, **options):
+            super().__init__(**{"limit": 0.01, **options})
+
+    class Fixed(mine):
+        def __init__(self, **options):
+            super().__init__(limit=0.01, **options)
+
+    class Seeded(fa_runner.rules.DFA):
+        def __init__(self, **options):
+            super().__init__(fan="out", **options)
+
+    compare([mine, Preset, Fixed, Seeded], model=make_net, optimizer="sgd")
+    compare(mine, model=make_net, optimizer="sgd", settings={"mode.limit": 0.01}, output_dir="b")
+    results = {result["mode"]: result for result in read_results("out")}
+    (wanted,) = (result["test_loss"] for result in read_results("b"))
+    assert results["Preset"]["test_loss"] == results["Fixed"]["test_loss"] == wanted
+    assert results["Mine"]["test_loss"] != wanted
+    assert results["Seeded"]["config"]["mode"]["fan"] == "out"
+
+
+@pytest.mark.parametrize("mode", ["DFA", fa_runner.rules.DFA])
+def test_a_built_in_rule_that_was_edited_is_refused(compare, monkeypatch, mode):
+    monkeypatch.setattr(fa_runner.rules.DFA, "source", lambda self, error, batch: -error)
+    with pytest.raises(SetupError, match=r"DFA\.source has been replaced"):
+        compare(mode)
+
+
+def test_errors_name_the_remedy(compare):
+    class Closed(fa_runner.rules.DFA):
+        def __init__(self, size=1):
+            super().__init__()
+
+    with pytest.raises(SetupError, match=r"must take \*\*options"):
+        compare(Closed)
+    with pytest.raises(SetupError, match="Name the splits"):
+        compare("BP", dataset=[TensorDataset(X, Y)] * 3)
+    with pytest.raises(SetupError, match=r"'dataset\.layout': 'tokens'"):
+        compare("BP", model=lambda: nn.Embedding(9, 2), dataset=(X.long().clamp(0, 8), Y))

@@ -1,6 +1,7 @@
 """From format 1 to format 2. Version 0.1.0 wrote it at 8573b82, and with more keys at c5607d0."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,20 @@ def next_checkpoint(checkpoint: Record, result: Record) -> Record:
         "group": "auto" if is_built_in else "none",
     }
     return new | {"split": "random", "inherited": None} | _own_prediction(new)
+
+
+def migrated_rule_state(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Taps once stood only at modules. One that has moved takes the B of its place in the order."""
+    before, now = ([key for key in a if key not in b] for a, b in ((saved, own), (own, saved)))
+    if len(before) != len(now):
+        return saved
+    state = {key: value for key, value in saved.items() if key in own}
+    for old, new in zip(before, now, strict=True):
+        (tap, _, part), value = new.rpartition("/"), saved[old]
+        if ":" not in tap or not old.endswith(f"/{part}") or value.numel() != own[new].numel():
+            return saved
+        state[new] = value.reshape(own[new].shape)
+    return state
 
 
 def _config(config: Record) -> Record:

@@ -12,6 +12,7 @@ from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.state import LoopPromises
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.ranks import world_size
+from fa_runner.rules.base import Rule
 from fa_runner.training.tasks import Classification, Task
 
 _PROMISES = LoopPromises(
@@ -31,6 +32,11 @@ def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Tas
     options["seed"] = settings.seed if settings.mode.seed is None else settings.mode.seed
     if is_automatic := options.get("update_in_forward") == "auto":
         options["update_in_forward"] = False
+    if isinstance(mode, type) and issubclass(mode, Rule):
+        # The class passes these on itself, and may not take them a second time.
+        for name, value in mode.values_for_ancestors().items():
+            if isinstance(value, str | float | int | None) and options.get(name, ...) == value:
+                del options[name]
     rule = attach(model, mode, example=example, **options)  # type: ignore[arg-type]
     # K-FAC needs the graph, and the others would be slower or would have to guess the loss.
     needs_graph = settings.plain["preconditioner"].get("_target_") or task.own_loss

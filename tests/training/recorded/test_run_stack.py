@@ -27,7 +27,7 @@ MEMBERS = ((0, 0.02), (1, 0.02), (1, 0.005))  # seed and rate
 # MeZO and NP divide rounding errors by the size of their perturbation.
 OWN = {"MeZO": "mode.epsilon=0.05", "NP": "mode.epsilon=0.05", "CwComp": "dataset.path=three.npz"}
 # So does EP, whose own nudge is very small on a conv net.
-OWN_ON_CNN = OWN | {"EP": "mode.nudge=0.005"}
+OWN_ON_CNN = OWN | {"EP": "mode.nudge=0.02"}
 
 
 @pytest.fixture(scope="module", autouse=True)
