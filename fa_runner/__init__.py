@@ -1,5 +1,6 @@
 """Train a plain PyTorch model with an alternative to backpropagation."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -45,4 +46,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"fa_runner.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fa_runner' has no attribute {name!r}")
-    return getattr(import_module(f"fa_runner.{_HOMES[name]}"), name)
+    state = random.getstate()  # a library draws from this generator as it is imported
+    module = import_module(f"fa_runner.{_HOMES[name]}")
+    random.setstate(state)
+    return getattr(module, name)
