@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from commands import ONE_THREAD, read_results
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +21,7 @@ def test_its_rule_is_the_one_in_the_examples():
         assert FILES[name] == (ROOT / "examples" / name).read_text(encoding="utf-8")
 
 
+@pytest.mark.zoo
 def test_it_leads_to_the_papers_table(tmp_path):
     for name, content in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

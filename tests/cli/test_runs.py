@@ -96,6 +96,7 @@ def test_fa_and_dfa_align_without_becoming_backprop(fa_run):
         assert result["test_accuracy"] > 90
 
 
+@pytest.mark.zoo
 def test_one_seed_gives_every_rule_the_same_weights_split_and_order(fa_run, monkeypatch):
     from fa_runner.training.step import Step
 

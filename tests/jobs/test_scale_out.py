@@ -29,6 +29,7 @@ def table(folder):
         (["hydra/launcher=submitit_local"], []),
     ],
 )
+@pytest.mark.zoo
 def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher, search):
     sweep = [
         "-m",
@@ -50,6 +51,7 @@ def test_a_launcher_gives_the_same_table(fa_run, tmp_path, launcher, search):
 
 
 @pytest.mark.parametrize("modes", ["DFA,KP,F3", *in_zoo("BP,FA,DRTP,DKP,WM,shallow,local,NDFA")])
+@pytest.mark.zoo
 def test_two_ranks_match_one_process(fa_run, tmp_path, modes):
     sweep = [
         "-m",

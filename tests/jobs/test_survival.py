@@ -91,6 +91,7 @@ def test_every_rule_resumes_bit_for_bit(fa_run, monkeypatch, choice):
     assert_same_runs(fa_run(*command, into=stopped.folder).results, fa_run(*command).results)
 
 
+@pytest.mark.zoo
 def test_a_crash_and_a_divergence_still_leave_the_table(fa_run):
     gc.collect()  # what other tests have left
     outcome = fa_run("-m", *TROUBLED, "model.trouble=crash,diverge,none")

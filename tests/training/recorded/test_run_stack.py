@@ -296,6 +296,7 @@ def test_one_graph_is_compiled_for_all_seeds_and_rates(choice, uncompiled):
         *in_zoo(*(f"mode={mode} {CNN}" for mode in ("BP", "FA", "DFA", "local", "NDFA", "PC"))),
     ],
 )
+@pytest.mark.zoo
 def test_inductor_gives_each_rule_the_steps_that_it_takes_without(choice):
     choice += " model.hidden=[10,10] model.activation=tanh"
     (loop,), (plain,) = (
