@@ -71,7 +71,11 @@ def attach(
         require_float32_weights(exact, model.named_parameters())
 
     # What may use backprop needs no hooks, and keeps PyTorch's own kernels.
-    left = {name for name in names if assignment.is_named(name) and assignment[name].transports}
+    left = {
+        name
+        for name in names
+        if assignment.is_named(name) and assignment[name].uses_transposed_weights
+    }
     found, unfused_modules = find_layers(model, left)
     installed: list[Any] = list(unfused_modules)
     for unfused in unfused_modules:

@@ -41,7 +41,9 @@ class ModelChangeGuard:
         detached = plan.detached_layers()
         self._layers = [ly for ly in detached if accounted.isdisjoint(ly.weight_parameters())]
         trained = (ly for ly in plan.layers if ly not in plan.flow.called and plan.taps)
-        self._unplanned = [layer for layer in trained if not plan.assignment[layer.name].relays]
+        self._unplanned = [
+            layer for layer in trained if not plan.assignment[layer.name].is_layerwise
+        ]
         self._is_backprop = plan.assignment.is_backprop
 
     def begin_pass(self) -> None:
@@ -116,7 +118,7 @@ class UnseenPassGuard(WeightHooks):
         self._state = context.state
         self._context = context
         self._name = plan.assignment.default.name
-        idle = all(rule.transports or rule.freezes for rule in plan.assignment.rules())
+        idle = all(rule.uses_transposed_weights or rule.freezes for rule in plan.assignment.rules())
         layers = [] if idle else plan.detached_layers()
         self._weights = list({p: None for layer in layers for p in layer.weight_parameters()})
         self._searched = -1

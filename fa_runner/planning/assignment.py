@@ -52,7 +52,7 @@ class Assignment:
         self._named = {default.name.lower(): default}
         self._patterns = {pattern: self._rule(mode) for pattern, mode in patterns.items()}
         self.inner = self._rule(inner or default.default_inner or "FA")
-        if not self.inner.relays:
+        if not self.inner.is_layerwise:
             raise SetupError(f"inner must be BP or a layerwise rule, not {self.inner.name}.")
         for rule in self._patterns.values():
             if rule.owns_pass and rule is not default:
@@ -78,7 +78,7 @@ class Assignment:
 
     def accepted(self) -> list[str]:
         """The patterns of the parts that use backprop."""
-        return [pattern for pattern, rule in self._patterns.items() if rule.transports]
+        return [pattern for pattern, rule in self._patterns.items() if rule.uses_transposed_weights]
 
     def accept_backprop(self, name: str) -> None:
         self._patterns[name] = self._rule("BP")
@@ -86,11 +86,11 @@ class Assignment:
     def passing(self, name: str) -> Rule:
         """The rule by which a signal that reaches this layer goes on to its input."""
         rule = self[name]
-        return rule if rule.relays else self.inner
+        return rule if rule.is_layerwise else self.inner
 
     @property
     def is_backprop(self) -> bool:
-        return all(rule.transports for rule in self.rules())
+        return all(rule.uses_transposed_weights for rule in self.rules())
 
     @property
     def float32_rule(self) -> Rule | None:
@@ -103,7 +103,9 @@ class Assignment:
     def refused_limits(self) -> list[tuple[Rule, str]]:
         """The hardware limits that are set, each with a rule in which nothing could meet it."""
         # A gradient at a block's input crosses the inner rule's feedback.
-        rules = (r for r in self.rules() if not r.needs_blocks or self.inner.transports)
+        rules = (
+            r for r in self.rules() if not r.needs_blocks or self.inner.uses_transposed_weights
+        )
         return [(r, name) for r in rules for name in sorted(r.refuses) if getattr(r.limits, name)]
 
     def _rule(self, mode: Mode) -> Rule:

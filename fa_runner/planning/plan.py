@@ -52,7 +52,7 @@ class Plan:
         stop = None if self.assignment.default.needs_blocks else tapped.__contains__
         passing = {node.layer for node in downstream(learning, stop)}
         passing |= set(self.layers) - set(self.flow.called)
-        if not any(rule.relays or rule.tapped for rule in self.assignment.rules()):
+        if not any(rule.is_layerwise or rule.tapped for rule in self.assignment.rules()):
             passing = set()
         layers = self.layers
         if all(rule.freezes for rule in self.assignment.rules()):
@@ -60,7 +60,9 @@ class Plan:
             ends = {*self.output_layers, *(layer.name for layer in self.first_layers)}
             layers = [layer for layer in layers if layer.native or layer.name in ends]
         rules = {layer: self.assignment[layer.name] for layer in layers}
-        return [ly for ly, r in rules.items() if r.per_layer or not (r.relays or ly in passing)]
+        return [
+            ly for ly, r in rules.items() if r.per_layer or not (r.is_layerwise or ly in passing)
+        ]
 
     def relaying_layers(self, rule: Rule) -> list[Layer]:
         if all(other.freezes for other in self.assignment.rules()):
@@ -74,7 +76,10 @@ class Plan:
         """The layers whose transposed weights no signal may pass."""
         cut, rules = set(self.cut_layers()), [*self.assignment.rules(), self.assignment.inner]
         relaying = {
-            ly for rule in rules if not rule.transports for ly in self.relaying_layers(rule)
+            ly
+            for rule in rules
+            if not rule.uses_transposed_weights
+            for ly in self.relaying_layers(rule)
         }
         return [layer for layer in self.layers if layer in cut or layer in relaying]
 
@@ -190,7 +195,7 @@ def frozen_parameters(
     # A tied weight learns as the output layer's alone, if no signal passes that layer.
     last = [node for node in flow.nodes if node.weighted and node not in below_output]
     if shared and not all(
-        node.layer and not assignment[node.name].relays and not assignment[node.name].tapped
+        node.layer and not assignment[node.name].is_layerwise and not assignment[node.name].tapped
         for node in last
     ):
         raise SetupError(
@@ -209,7 +214,9 @@ def refuse_hidden_weights(
     # A matrix that the example did not use may be used in any way by another input.
     hidden += [n for n, p in model.named_parameters() if id(p) not in known and n not in seen]
     everything_frozen = all(rule.freezes for rule in assignment.rules())
-    refused = [name for name in dict.fromkeys(hidden) if not assignment[name].transports]
+    refused = [
+        name for name in dict.fromkeys(hidden) if not assignment[name].uses_transposed_weights
+    ]
     if refused and not everything_frozen:
         parts = dict.fromkeys(_widest_part(name, layers, assignment) for name in refused)
         raise SetupError(

@@ -75,7 +75,8 @@ def _parts(model: nn.Module, node: Node) -> Iterator[tuple[str, str, list[Tensor
 def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
     """What reaches each node's output."""
     tapped, cut = plan.tapped_nodes(), set(plan.cut_layers())
-    inner = "backprop" if plan.assignment.inner.transports else plan.assignment.inner.name
+    inner_rule = plan.assignment.inner
+    inner = "backprop" if inner_rule.uses_transposed_weights else inner_rule.name
     arriving: dict[Node, Signals] = {node: {} for node in plan.flow.nodes}
     names = [tap.name for tap in plan.taps]
     is_planned = seen.by_autograd is None and plan.assignment.default.needs_blocks
@@ -97,7 +98,7 @@ def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
             passed = {}
         elif node.layer or node.hidden_weights:
             rule = plan.assignment.passing(node.name)
-            how = "backprop" if rule.transports or not node.layer else rule.name
+            how = "backprop" if rule.uses_transposed_weights or not node.layer else rule.name
             passed = {(f"{how} from", node.name): None}
         for source in node.inputs:
             arriving[source].update(passed)

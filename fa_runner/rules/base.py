@@ -26,8 +26,8 @@ class Rule:
 
     name: ClassVar[str]
     ignores: ClassVar[frozenset[str]] = frozenset()  # shared options that have no effect under it
-    relays: ClassVar[bool] = False  # it says how a layer passes its δ down
-    transports: ClassVar[bool] = False  # and that is through Wᵀ
+    is_layerwise: ClassVar[bool] = False  # it says how a layer passes its δ down
+    uses_transposed_weights: ClassVar[bool] = False  # it passes δ down through Wᵀ
     tapped: ClassVar[bool] = False  # its signals arrive at taps, where the graph is cut
     per_layer: ClassVar[bool] = False  # each layer has a signal of its own, and passes none down
     freezes: ClassVar[bool] = False
@@ -128,7 +128,7 @@ class Rule:
 class LayerwiseRule(Rule):
     """Sends δ to a layer's input through B, where backprop uses W."""
 
-    relays = True
+    is_layerwise = True
     ignores = PROJECTING | TAPPING
 
     def refresh(self, matrix: Tensor, weight: Tensor, feedback: Feedback) -> None:

@@ -43,7 +43,7 @@ class Block:
     def __call__(self, inputs: Any) -> Tensor:
         context = self._context
         first = next_serial_number()
-        if in_transform() and not context.plan.assignment.inner.transports:
+        if in_transform() and not context.plan.assignment.inner.uses_transposed_weights:
             raise SetupError("torch.func would give backprop through a block. Use torch.autograd.")
         if isinstance(inputs, Tensor) and inputs.requires_grad and torch.is_grad_enabled():
             inputs = self._cut_off(inputs)

@@ -66,7 +66,7 @@ class Cut(Detacher):
             f"A gradient at the input of '{self.layer.name}' needs a matrix of the inner rule. Set "
             f"needs_blocks = True in {assignment.default.name}, or say inner='BP'."
         )
-        return inputs if assignment.inner.transports else refusing(inputs, message)
+        return inputs if assignment.inner.uses_transposed_weights else refusing(inputs, message)
 
 
 class LayerwiseFamily(Family):
