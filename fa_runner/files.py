@@ -42,7 +42,7 @@ def digest_of_files(paths: Iterable[Path], besides: bytes) -> str:
     return hashlib.sha256("".join(map(digest_of_file, paths)).encode() + besides).hexdigest()[:16]
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=2**16)
 def _digest(path: Path, *state: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

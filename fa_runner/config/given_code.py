@@ -4,12 +4,12 @@ While a call lasts they are the members of a module, so that a `_target_` can na
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 MODULE = "__notebook__"
@@ -20,6 +20,7 @@ class GivenCode:
     target: Callable[..., Any]
     digest: str
     libraries: Mapping[str, Path] = field(default_factory=dict)  # where those that it uses lie
+    bytecode: Sequence[CodeType] = ()  # of the user's functions that it may call
 
 
 _given: ContextVar[Mapping[str, GivenCode]] = ContextVar("given")

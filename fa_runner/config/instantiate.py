@@ -6,6 +6,7 @@ from typing import Any
 
 import hydra.utils
 
+from fa_runner.config.file_watch import watching_import
 from fa_runner.config.given_code import is_given, name_in
 from fa_runner.config.hydra_compat import import_object
 from fa_runner.config.settings import Settings
@@ -17,7 +18,8 @@ def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
     if not path:
         raise SetupError(f"{group}={spec['name']} needs {group}._target_, a class or a function.")
     try:
-        return import_object(path)
+        with watching_import(str(path)):
+            return import_object(path)
     except (ImportError, ValueError) as error:
         if is_given(path):
             raise SetupError(

@@ -4,9 +4,7 @@ import ast
 import contextlib
 import hashlib
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
@@ -15,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from fa_runner.config import instantiate
+from fa_runner.config.file_watch import lies_in_library
 from fa_runner.config.given_code import given_code, is_given
 from fa_runner.store.format import flatten
 
 # A result records the versions of these, and an upgrade does not make its runs new ones.
 VERSIONED = {"fa_runner", "torch", "torchvision", *sys.stdlib_module_names}
-_LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 # Functions that import a module by its name, and those that may load any file.
 _BY_NAME = {"import_module", "__import__", "get_class", "get_method", "get_object", "run_module"}
 _BY_ANY_MEANS = {"spec_from_file_location", "SourceFileLoader", "run_path", "exec", "locate"}
@@ -42,12 +40,15 @@ def code_digests(config: Mapping[str, Any]) -> dict[str, str]:
     return digests
 
 
-def digest_of_all(digests: Mapping[str, str]) -> str:
+def digest_of_all(digests: Mapping[str, str | None]) -> str:
     return _digest(repr(sorted(digests.items())).encode())
 
 
-def lies_in_library(path: str | Path) -> bool:
-    return any(Path(path).is_relative_to(library) for library in _LIBRARIES)
+def own_modules(spec: Any) -> set[str]:
+    """The names of the modules whose code counts for this part of a config."""
+    targets = [target for target in _own_targets(spec) if not is_given(target)]
+    named = {name for target in targets for name in _with_parents(target)}
+    return named | _reached(targets, spec)[0].keys()
 
 
 def imported_modules(config: Mapping[str, Any]) -> dict[str, Path]:

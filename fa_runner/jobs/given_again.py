@@ -11,6 +11,7 @@ from fa_runner.config.given_code import GivenCode, importable, is_given, name_in
 from fa_runner.config.resolve import result_of
 from fa_runner.errors import SetupError
 from fa_runner.jobs.code_digest import digest_of_all
+from fa_runner.jobs.files_read import digest_without_files
 from fa_runner.jobs.object_digest import ObjectDigest
 
 Code = Callable[..., Any]
@@ -20,14 +21,14 @@ def given_again(
     folder: Path, checkpoint: Mapping[str, Any], model: Code | None, mode: Code | None
 ) -> AbstractContextManager[None]:
     """Inside it, the run's targets can be imported. Only a rule that predicts is needed."""
-    digests = result_of(folder).get("code", {})
+    result = result_of(folder)
     found = {}
     for group, passed in (("model", model), ("mode", mode)):
         target = checkpoint["config"][group].get("_target_")
         if passed is not None and not is_given(target):
             raise SetupError(f"The run's {group} is {target}, so load_model takes no {group}=.")
         if is_given(target) and (group == "model" or checkpoint["own_prediction"]):
-            code = _chosen(group, target, passed, digests.get(group))
+            code = _chosen(group, target, passed, digest_without_files(result, group))
             found[name_in(target)] = GivenCode(code, digest="")
     return importable(found) if found else nullcontext()
 

@@ -19,6 +19,7 @@ from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
 from fa_runner.files import CONF
 from fa_runner.jobs.code_digest import code_digests
+from fa_runner.jobs.files_read import FilesRead, digest_without_files
 from fa_runner.models.published import look_up
 from fa_runner.options import declared
 from fa_runner.planning.assignment import BUILT_IN
@@ -41,11 +42,13 @@ class Identity:
     """`facts` are the entries of result.json that say what runs."""
 
     facts: Result
+    files: FilesRead
 
     @classmethod
     def of(cls, settings: Settings, data: Data) -> "Identity":
         settings, published = settled(settings, data), look_up(settings.plain["model"])
         code, start = code_digests(settings.plain), StartingPoint.of(settings)
+        files = FilesRead(settings.plain, code)
         scales = {target["scale"] for target in data.encoding.get("targets", ())}
         adaptation = Adaptation(published, settings, data, start) if published else None
         idle = keys_without_effect(settings.plain, data)
@@ -62,13 +65,14 @@ class Identity:
                     **({"scaled_targets": True} if scales - {1.0} else {}),
                 },
                 "revisions": revisions_of(settings.plain, _base_rules(settings)),
-                "code": code,
+                "code": files.versions,
                 **({"weights": adaptation.digest()} if adaptation else {}),
                 "no_effect": [*idle, *incidental],
                 **({"incidental": incidental} if incidental else {}),
                 "config": settings.plain,
                 **({"origin": _origin(start, settings, code)} if start else {}),
-            }
+            },
+            files,
         )
 
     @cached_property
@@ -137,7 +141,7 @@ def _recorded_name(folder: Path, changed: int) -> str:
 
 def _origin(start: StartingPoint, settings: Settings, code: Mapping[str, str]) -> Result:
     """Where the weights come from, with a warning if the model's code has changed since."""
-    then = result_of(Path(str(settings.init_from))).get("code", {}).get("model")
+    then = digest_without_files(result_of(Path(str(settings.init_from))), "model")
     targets = {
         config["model"]["_target_"] for config in (start.checkpoint["config"], settings.plain)
     }

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from fa_runner.config.file_watch import following_paths
 from fa_runner.config.settings import Settings
 from fa_runner.config.sweep import Planned
 from fa_runner.data.source import SPLITS
@@ -73,12 +74,15 @@ class Job:
             self._earlier = from_first_rank(lambda: earlier_result(path))
             self._identity.require_continues(self._earlier, path)
             self._announce(self._earlier)
+            stack.enter_context(self._identity.files.watched())
+            self._building = stack.enter_context(ExitStack())
             self._lock = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             if not self.is_done:
+                self._record_files()
                 self._result["peak_memory_mb"] = peak_memory_mb(self._device)
                 self._result["ended"] = datetime.now(UTC).isoformat(timespec="seconds")
                 finished = self._result["status"] == "finished"
@@ -91,12 +95,15 @@ class Job:
 
     def begin(self, stack_id: str | None) -> None:
         self._result["stack_id"] = stack_id
+        self._record_files()
         self._folder.start(self._settings.plain, self._standing)
         self._checkpoint = self._folder.load_checkpoint()
         last_step = self._checkpoint["progress"]["step"] if self._checkpoint else -1
         self._track(self._folder.log_up_to(last_step))
+        self._building.enter_context(following_paths())
 
     def describe(self, parts: Assembly, cost: Record | None) -> None:
+        self._building.close()
         sizes = {name: len(getattr(parts.splits, name) or ()) for name in SPLITS}
         self._result.update(
             data=self._result["data"] | {"sizes": sizes, "unit": self._unit},
@@ -145,6 +152,8 @@ class Job:
         self._new_angle = None
 
     def save(self, loop: Loop, state: Record) -> None:
+        if self._record_files():  # before the checkpoint, since the process may be killed
+            self._folder.update_result(self._standing)
         saved = self._folder.save_checkpoint(state | loop.parts.recipe, loop.parts.frozen)
         self._result["checkpoint_saved"] = saved and loop.finished
 
@@ -153,6 +162,7 @@ class Job:
 
     def fail(self, error: Exception) -> None:
         """Records the error. Under torchrun or on Slurm's signal it is raised again."""
+        self._building.close()
         if type(error).__module__.startswith("submitit."):  # from its handler of Slurm's signal
             self._result["error"] = f"Slurm stopped it. {error} Repeat the command to go on."
             raise error
@@ -165,6 +175,14 @@ class Job:
         self._result.update(status="failed", error=message, traceback=details)
         if world_size() > 1:
             raise error  # the other ranks are waiting in a collective; torchrun ends them
+
+    def _record_files(self) -> bool:
+        """Whether the record has changed."""
+        files = self._identity.files.record(self._earlier)
+        if files == self._result.get("files", {}):
+            return False
+        self._result["files"] = files
+        return True
 
     @property
     def _standing(self) -> Record:

@@ -27,9 +27,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fa_runner.config.file_watch import lies_in_library
 from fa_runner.errors import SetupError
 from fa_runner.files import digest_of_file
-from fa_runner.jobs.code_digest import VERSIONED, lies_in_library
+from fa_runner.jobs.code_digest import VERSIONED
 from fa_runner.layers.kinds import REGISTERED
 
 _PLAIN = (type(None), bool, int, float, complex, type(...), type(NotImplemented), range)
@@ -67,6 +68,7 @@ class ObjectDigest:
         self.libraries: dict[str, Path] = {}
         self.tensors: list[torch.Tensor] = []
         self.modules: list[torch.nn.Module] = []
+        self.bytecode: list[types.CodeType] = []
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so no id is used again
         self._names = [name]
@@ -253,6 +255,7 @@ class ObjectDigest:
         self._add((function.__defaults__, function.__kwdefaults__, vars(function)))
 
     def _add_code(self, code: types.CodeType) -> None:
+        self.bytecode.append(code)
         self._write(code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
         self._write(code.co_varnames, code.co_exceptiontable, code.co_flags & _KINDS_OF_CALL)
         for instruction in dis.get_instructions(code):

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from fa_runner.config.file_watch import following_paths
 from fa_runner.config.instantiate import locate, targets_in
 from fa_runner.config.settings import Settings, checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
-from fa_runner.errors import RefusedLimit, SetupError, first_line
+from fa_runner.errors import RefusedLimit, SetupError, first_line, listing
+from fa_runner.jobs.files_read import forget_reading
 from fa_runner.jobs.identity import WITH_OWN_OPTIONS, Identity, notes_on, require_own_defaults
 from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up_cpu
 from fa_runner.jobs.tracking import require_usable
@@ -34,6 +36,7 @@ class Preflight:
     """Builds each job once before any trains. `run_here` is false on a login node."""
 
     def __init__(self, *, run_here: bool) -> None:
+        forget_reading()
         self._run_here = run_here
         self._tried: set[str] = set()
         self._tries_steps = False
@@ -73,6 +76,7 @@ class Preflight:
         self.about_options += {f"{error.__cause__} It runs without.": None for _, error in refusals}
         origins = (identity.facts.get("origin", {}) for _, identity in identified)
         self.about_options += dict.fromkeys(w for o in origins for w in o.get("warnings", ()))
+        self.about_options += _about_changed_files([identity for _, identity in identified])
         kept: dict[Any, tuple[Planned, Identity]] = {}
         for job, identity in identified:
             kept.setdefault(identity.outcome, (job, identity))
@@ -124,8 +128,9 @@ class Preflight:
             require_own_defaults(job)
             identity = Identity.of(settings, data)
             if not variants <= self._tried:
-                with collected_afterwards():
+                with collected_afterwards(), identity.files.watched():
                     wires = self._build(settings, data, on_cpu)
+                identity.files.require_older_than_unrecorded_runs()
                 self._tried |= variants
                 if shown:
                     self._wirings.append((subject, identity, wires))
@@ -133,7 +138,8 @@ class Preflight:
 
     def _build(self, settings: Settings, data: Data, on_cpu: bool) -> list[dict[str, str]]:
         """Gives the wiring. `on_cpu` says whether the job will run where it is tried."""
-        parts = assemble(settings, data, torch.device("cpu"))
+        with following_paths():
+            parts = assemble(settings, data, torch.device("cpu"))
         try:
             _require_enough_samples(settings, parts)
             wires = parts.wiring()
@@ -145,6 +151,16 @@ class Preflight:
             return wires
         finally:
             parts.rule.remove()
+
+
+def _about_changed_files(identities: Sequence[Identity]) -> list[str]:
+    notes: dict[str, None] = {}
+    for identity in identities:
+        for group, changed in identity.files.changed.items():
+            if changed:
+                files = listing(sorted(changed))
+                notes[f"What the {group} reads has changed, so its runs are new: {files}."] = None
+    return list(notes)
 
 
 def _check_own_options(config: Mapping[str, Any]) -> None:

@@ -77,6 +77,11 @@ def _circumstances(result: Result) -> dict[str, Any]:
         "pretrained weights": result.get("weights"),
         "weights of init_from": settings.pop("init_digest", None),
         **{f"code of {part}": digest for part, digest in result["code"].items()},
+        **{
+            f"content of {path}": digest
+            for record in result.get("files", {}).values()
+            for path, digest in record["digests"].items()
+        },
         **{f"revision of {part}": number for part, number in result["revisions"].items()},
         **settings,
         **{name: result.get(key) for key, name in _OF_THE_MACHINE.items()},

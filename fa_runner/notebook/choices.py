@@ -148,7 +148,7 @@ def _is_plain(value: Any) -> bool:
 def _given(value: Any, name: str, is_model: bool) -> GivenCode:
     digest = ObjectDigest(value, name)
     target = _building_anew(value, name, digest) if is_model else value
-    return GivenCode(target, digest.text, digest.libraries)
+    return GivenCode(target, digest.text, digest.libraries, digest.bytecode)
 
 
 def _building_anew(

@@ -190,6 +190,11 @@ class RunFolder:
             state = {**state, **rest, "frozen": list(frozen)}
         return (self._has_frozen or not frozen) and self._save(CHECKPOINT, state)
 
+    def update_result(self, result: Mapping[str, Any]) -> None:
+        if self._writer:
+            with self._optional(RESULT):
+                write_text(self.path / RESULT, strict_json(result, indent=2))
+
     def finish(self, result: Mapping[str, Any]) -> None:
         if self._writer:
             self._reserve.unlink(missing_ok=True)
