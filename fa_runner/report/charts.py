@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from fa_runner.report.captions import COUNTED, legend_of_marks
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.layout import columns_of, other_keys, swept_keys, task_keys, varied
+from fa_runner.report.layout import columns_of, swept_keys, varied
 from fa_runner.report.names import RULE
 from fa_runner.report.rows import Group, Spread, grouped
 from fa_runner.report.words import value_in_words
@@ -57,8 +57,8 @@ class Panels:
         self._marks = {row.group: row.marks for row in comparison.rows}
         # A sweep of one rule fits into one panel. That of several gets a panel for each value.
         swept = [key for key in swept_keys(comparison) if self._rules_with(key) > 1]
-        self._keys = [key for key in (*task_keys(comparison), *swept) if key not in on_axis]
-        others = other_keys(comparison)
+        self._keys = [key for key in (*comparison.task_keys, *swept) if key not in on_axis]
+        others = comparison.other_keys
         self._of_lines = [RULE, *(key for key in others if key not in (*self._keys, *on_axis))]
 
     def _rules_with(self, key: str) -> int:

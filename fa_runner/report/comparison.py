@@ -15,6 +15,7 @@ from fa_runner.report.names import (
     RULE,
     START,
     Names,
+    adds_to,
     join_subsets,
     place_of,
 )
@@ -57,6 +58,29 @@ class Comparison:
             if key not in self.tuned and not follows(keys, key, self.groups):
                 keys.append(key)
         return keys[1:]
+
+    @cached_property
+    def task_keys(self) -> Sequence[str]:
+        """Rows that differ in one of these are not about the same data and model."""
+        keys = [DATA]
+        for key in OF_THE_SPLIT:
+            if adds_to(keys, key, self.groups):
+                keys.append(key)
+        return [*keys, MODEL]
+
+    @cached_property
+    def other_keys(self) -> Sequence[str]:
+        return self.keys_besides([])
+
+    def keys_besides(self, known: Sequence[str]) -> list[str]:
+        """What it takes to tell the rows apart, besides the rule, the task and the known keys."""
+        keys = [RULE, *self.task_keys, *known]
+        found: list[str] = []
+        # Runs with no validation set have a row for each value of a key that others tune.
+        for key in self.columns:
+            if adds_to([*keys, *found], key, self.groups):
+                found.append(key)
+        return found
 
     def label(self, group: Group) -> str:
         """For a note, in which a rule has the name that fa-run takes."""

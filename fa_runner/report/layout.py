@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.names import DATA, MODEL, OF_THE_SPLIT, RULE, place_of
-from fa_runner.report.rows import Group, grouped, varies
+from fa_runner.report.names import DATA, MODEL, RULE, adds_to, place_of
+from fa_runner.report.rows import Group, grouped
 from fa_runner.report.text import title
 
 _CONTROLS = ("BP", "shallow")
@@ -22,39 +22,20 @@ class Layout:
     values: Sequence[str] | None = None
 
 
-def task_keys(comparison: Comparison) -> list[str]:
-    """Rows that differ in one of these are not about the same data and model."""
-    keys = [DATA]
-    for key in OF_THE_SPLIT:
-        if _adds_to(keys, key, comparison.groups):
-            keys.append(key)
-    return [*keys, MODEL]
-
-
-def other_keys(comparison: Comparison, known: Sequence[str] = ()) -> list[str]:
-    """What it takes to tell the rows apart, besides the rule, the task and the known keys."""
-    keys = [RULE, *task_keys(comparison), *known]
-    found: list[str] = []
-    # Runs with no validation set have a row for each value of a key that others tune.
-    for key in comparison.columns:
-        if _adds_to([*keys, *found], key, comparison.groups):
-            found.append(key)
-    return found
-
-
 def swept_keys(comparison: Comparison) -> list[str]:
     """The other keys that half of the rules or more were run at several values of.
 
     Any that remain make variants of a few rules.
     """
-    others, swept = other_keys(comparison), []
+    others = comparison.other_keys
+    swept = []
     for key in others:
         # A choice is swept with its options, which the other choices lack.
         own = [it for it in others if it == key or key == f"{it.partition('.')[0]}.name"]
-        rest = [*task_keys(comparison), *(it for it in others if it not in own)]
+        rest = [*comparison.task_keys, *(it for it in others if it not in own)]
         groups = [g for g in comparison.groups if g.mode not in _CONTROLS or not g.ignores(key)]
         rules = grouped(groups, lambda group: group.mode)
-        varying = [rows for rows in rules if _adds_to(rest, key, rows)]
+        varying = [rows for rows in rules if adds_to(rest, key, rows)]
         if 2 * len(varying) >= len(rules) and key not in comparison.tuned:
             swept.append(key)
     return swept
@@ -62,10 +43,6 @@ def swept_keys(comparison: Comparison) -> list[str]:
 
 def varied(keys: Sequence[str], groups: Sequence[Group]) -> list[str]:
     return [key for key in keys if len({place_of(group, [key]) for group in groups}) > 1]
-
-
-def _adds_to(keys: Sequence[str], key: str, groups: Sequence[Group]) -> bool:
-    return any(varies(key, alike) for alike in grouped(groups, lambda g: place_of(g, keys)))
 
 
 def axes(comparison: Comparison, layout: Layout) -> tuple[list[str], list[str]]:
@@ -77,15 +54,16 @@ def axes(comparison: Comparison, layout: Layout) -> tuple[list[str], list[str]]:
     if layout.rows is None and layout.columns is None:
         return _usual_axes(comparison)
     given, groups = [*down, *across], comparison.groups
-    for key in (RULE, *task_keys(comparison), *other_keys(comparison, given)):
+    for key in (RULE, *comparison.task_keys, *comparison.keys_besides(given)):
         if key not in given and (key == RULE or varied([key], groups)):
             (across if layout.columns is None else down).append(key)
     return down, across
 
 
 def _usual_axes(comparison: Comparison) -> tuple[list[str], list[str]]:
-    task, swept = task_keys(comparison), swept_keys(comparison)
-    variants = [key for key in other_keys(comparison) if key not in swept]
+    task = list(comparison.task_keys)
+    swept = swept_keys(comparison)
+    variants = [key for key in comparison.other_keys if key not in swept]
     blocks: list[str] = []
     while swept and len(columns_of(comparison.groups, [*task, *swept])) > _MOST_COLUMNS:
         blocks.append(swept.pop(0))

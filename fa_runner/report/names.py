@@ -1,14 +1,13 @@
 """What a comparison calls its rules, data sets, models and settings, and their order."""
 
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from fa_runner.config.defaults import is_replaced
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.facts import SIZES_OF_MLP
-from fa_runner.report.rows import Group, follows, grouped
+from fa_runner.report.rows import Group, follows, grouped, varies
 from fa_runner.report.text import order, title
 from fa_runner.report.words import key_in_words, value_in_words
 from fa_runner.store.format import GROUPS
@@ -35,6 +34,11 @@ def place_of(group: Group, keys: Sequence[str]) -> tuple[Any, ...]:
         group.data if part == "data" else (group.ignores(part), group.settings.get(part))
         for part in parts
     )
+
+
+def adds_to(keys: Sequence[str], key: str, groups: Sequence[Group]) -> bool:
+    """Whether the key tells groups apart that the `keys` do not."""
+    return any(varies(key, alike) for alike in grouped(groups, lambda g: place_of(g, keys)))
 
 
 def join_subsets(groups: Sequence[Group]) -> None:
@@ -90,6 +94,11 @@ def _size_of_mlp(options: Mapping[str, Any], key: str) -> Any:
     return hidden[0] if len(set(hidden)) == 1 else hidden
 
 
+class _DistinctName(NamedTuple):
+    text: str
+    options: list[str]  # the keys whose values the text gives
+
+
 class Names:
     def __init__(
         self,
@@ -140,12 +149,10 @@ class Names:
     def is_in_name(self, group: Group, key: str) -> bool:
         """Whether this option was needed to tell its data set or model from one of that name."""
         owner = f"{key.partition('.')[0]}.name"
-        if owner not in (DATA, MODEL):
+        distinct = self._distinct_name(group, owner)
+        if distinct is None or self.new_name(group, owner):
             return False
-        return (
-            re.search(rf"(\(|, ){re.escape(key_in_words(key))} ", self.value(group, owner))
-            is not None
-        )
+        return key in distinct.options
 
     def order(self, group: Group, keys: Sequence[str]) -> list[Any]:
         places = []
@@ -155,7 +162,11 @@ class Names:
         return places
 
     def _old_name(self, group: Group, key: str) -> str:
-        return self._distinct.get(key, {}).get(place_of(group, [key])) or plain_name(group, key)
+        distinct = self._distinct_name(group, key)
+        return distinct.text if distinct else plain_name(group, key)
+
+    def _distinct_name(self, group: Group, key: str) -> _DistinctName | None:
+        return self._distinct.get(key, {}).get(place_of(group, [key]))
 
     def _new_name(self, *old: str) -> str | None:
         return next((self._renamed[name] for name in old if name in self._renamed), None)
@@ -177,33 +188,39 @@ class Names:
                 raise SetupError(f"--rename: nothing is called '{old}'. {suggestion(old, known)}")
 
 
-def _distinct_names(groups: Sequence[Group], key: str) -> dict[Hashable, str]:
+def _distinct_names(groups: Sequence[Group], key: str) -> dict[Hashable, _DistinctName]:
     """For each data set or model. Those of one name get what tells them apart."""
     each = [alike[0] for alike in grouped(groups, lambda group: place_of(group, [key]))]
     names = {group: plain_name(group, key) for group in each}
+    options: dict[Group, list[str]] = {group: [] for group in each}
     for detail in (_options, _folder, _digest):
         for namesakes in grouped(each, names.__getitem__):
             details = [detail(group, namesakes, key) for group in namesakes]
-            if len(set(details)) > 1:
-                for group, text in zip(namesakes, details, strict=True):
-                    names[group] += f" ({text})" if text else ""
-    return {place_of(group, [key]): name for group, name in names.items()}
+            if len(set(details)) == 1:
+                continue
+            for group, text in zip(namesakes, details, strict=True):
+                names[group] += f" ({text})" if text else ""
+                if detail is _options:
+                    options[group] = _differing_options(group, namesakes, key)
+    return {place_of(group, [key]): _DistinctName(names[group], options[group]) for group in each}
+
+
+def _differing_options(group: Group, namesakes: list[Group], key: str) -> list[str]:
+    if key == START:
+        return []
+    owner = key.removesuffix("name")
+    own = [it for it in group.facts if it.startswith(owner) and not it.endswith("_")]
+    return [it for it in own if len({other.facts.get(it) for other in namesakes}) > 1]
 
 
 def _options(group: Group, namesakes: list[Group], key: str) -> str:
-    owner, parts = key.removesuffix("name"), []
-    for option in group.facts:
+    parts = []
+    for option in _differing_options(group, namesakes, key):
         values = {other.facts.get(option) for other in namesakes}
-        if (
-            option.startswith(owner)
-            and not option.endswith("_")
-            and len(values) > 1
-            and key != START
-        ):
-            words = value_in_words(option, group.facts[option])
-            if len({value_in_words(option, value) for value in values}) < len(values):
-                words = _with_folder(str(group.facts[option]))
-            parts.append(f"{key_in_words(option)} {words}")
+        words = value_in_words(option, group.facts[option])
+        if len({value_in_words(option, value) for value in values}) < len(values):
+            words = _with_folder(str(group.facts[option]))
+        parts.append(f"{key_in_words(option)} {words}")
     return ", ".join(parts)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fa_runner.report import captions
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.layout import Layout, axes, columns_of, swept_keys, task_keys, varied
+from fa_runner.report.layout import Layout, axes, columns_of, swept_keys, varied
 from fa_runner.report.names import DATA, MODEL, RULE, place_of
 from fa_runner.report.protocol import protocol
 from fa_runner.report.rows import Group, Row, Spread, grouped
@@ -135,7 +135,7 @@ def _rivals(
     comparison: Comparison, placed: dict[Place, Row], down: list[str], across: list[str]
 ) -> list[list[Place]]:
     """The places that share a task and the swept settings. Of one rule, the settings compete."""
-    task = task_keys(comparison)
+    task = comparison.task_keys
     if not varied([RULE], comparison.groups):
         return grouped(placed, lambda place: place_of(placed[place].group, task))
     side, beside_rule = (0, across) if RULE in across else (1, down)

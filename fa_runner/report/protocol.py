@@ -12,7 +12,7 @@ import fa_runner
 from fa_runner.config.settings import Mode
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.facts import rate_source
-from fa_runner.report.layout import other_keys, task_keys, varied
+from fa_runner.report.layout import varied
 from fa_runner.report.names import DATA, MODEL, PARTS_OF_NAME, RULE, START, place_of
 from fa_runner.report.rows import Group, Row, extremes, follows, grouped, varies
 from fa_runner.report.words import capitalised, counted, listed, value_in_words
@@ -59,8 +59,8 @@ def who(comparison: Comparison, groups: Sequence[Group]) -> str:
 
 def _deciding_keys(comparison: Comparison, text: Callable[[Group], str]) -> list[str]:
     """The fewest of the table's keys from which each row's text follows."""
-    task = varied(task_keys(comparison), comparison.groups)
-    every = [RULE, *task, *other_keys(comparison)]
+    task = varied(comparison.task_keys, comparison.groups)
+    every = [RULE, *task, *comparison.other_keys]
     texts = {group: text(group) for group in comparison.groups}
     # A row cannot be named by an option that it lacks.
     shared = [key for key in every if not any(group.ignores(key) for group in texts)]
