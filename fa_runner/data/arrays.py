@@ -205,7 +205,7 @@ def npz(
     labels = {split: array.values for split, array in ys.items()}
     for split, mask in masks.items() if y.shape == x.shape and are_whole(y) else ():
         labels[split] = under_mask(labels[split], mask.values, path)
-    reads = [*model_reads, *["tokens"] * (layout == "tokens")]
+    reads = [*model_reads, "tokens"] if layout == "tokens" else model_reads
     targets = encode_targets(labels, task, path, ignore_label, InputForm(*form, reads))
     if targets.per_position:
         layout = _sequence_layout(x, y, layout, path)

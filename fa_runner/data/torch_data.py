@@ -55,9 +55,8 @@ def from_torch(
     tokens = first.ndim == 1 and first.dtype in (torch.int32, torch.int64)
     kind = "tokens" if tokens else {2: "sequence", 3: "images"}.get(first.ndim)
     names_classes = hasattr(_innermost(given["train"]), "classes")
-    form = InputForm(
-        kind, len(first) * (kind in ("tokens", "sequence")), model_reads, names_classes
-    )
+    length = len(first) if kind in ("tokens", "sequence") else 0
+    form = InputForm(kind, length, model_reads, names_classes)
     labels = {split: scan.targets for split, scan in scans.items()}
     targets = encode_targets(labels, task, title, ignore_label, form)
     scans |= {split: scans[split].only(rows) for split, rows in targets.rows.items()}

@@ -109,7 +109,9 @@ def _in_latex(character: str) -> str:
 def markdown_table(rows: Sequence[Sequence[str]], rule: str, caption: str, notes: list[str]) -> str:
     """The cells are Markdown already, and `rule` is the line below the header."""
     header, *body = (f"| {' | '.join(cells)} |" for cells in rows)
-    remarks = [""] * bool(notes) + [f"- {for_markdown(note)}" for note in notes]
+    remarks = [f"- {for_markdown(note)}" for note in notes]
+    if remarks:
+        remarks.insert(0, "")
     return "\n".join([header, rule, *body, "", for_markdown(caption), *remarks, ""])
 
 

@@ -171,7 +171,8 @@ def _value(found: re.Match[str] | None, mark: str) -> float:
     if signs not in ("", "-", "()"):
         return np.nan
     digits = re.sub(rf"[^\d{mark}]", "", found["digits"]).replace(",", ".")
-    return float(f"{'-' * bool(signs)}{digits}{found['exponent'] or ''}")
+    magnitude = float(digits + (found["exponent"] or ""))
+    return -magnitude if signs else magnitude
 
 
 def _chosen(given: pd.Series, readings: dict[str, pd.Series], notation: Notation) -> pd.Series:
