@@ -20,6 +20,7 @@ from fa_runner.streams import stream
 
 FEW_NUMBERS = 256  # in a sample; larger ones are never equal by chance
 AUTOMATIC, INDEPENDENT = "auto", "none"  # the values of dataset.group that name no group
+WORDS = {"train": "training", "val": "validation", "test": "test"}
 _WHO = "patient|subject|participant|speaker|person|customer|user|individual"
 _GROUP_NAME = re.compile(
     rf"(?i:(^|[\W_])(id|uuid|guid)s?$|^id[\W_]|^({_WHO})s?[\W_]?(id|no|nr|num|number|code|name)?$)"
@@ -110,6 +111,38 @@ def hold_out(
     before = sizes.cumsum(0) - sizes
     is_held = ((sizes > 0) & ((before + sizes / 2 <= count) | (before == 0)))[ranks]
     return shuffled[~is_held].sort().values, shuffled[is_held].sort().values
+
+
+def without_shared(
+    linked: Mapping[str, Tensor], labels: Tensor | None, unit: str, part: str
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Each split's positions, without those whose copy or group is in a later split; and notes.
+
+    `linked` has each split's numbers from `linked_samples`, and `labels` are those of training.
+    `unit` and `part` are what the messages call the samples and a split.
+    """
+    kept = {}
+    notes = []
+    later = torch.empty(0, dtype=torch.int64)
+    for split, groups in reversed(list(linked.items())):
+        kept[split] = (~torch.isin(groups, later)).nonzero()[:, 0]
+        later = torch.cat([later, groups])
+        lost = len(groups) - len(kept[split])
+        is_too_few = not len(kept[split])
+        if split == "train" and labels is not None and labels.ndim == 1:
+            is_too_few |= len(labels[kept[split]].unique()) < len(labels.unique())
+        if is_too_few:
+            raise SetupError(
+                f"{lost:,} of {len(groups):,} {WORDS[split]} {unit} have a copy or their group in "
+                f"a held-out {part}, which leaves too few. Split the data anew or, if that is "
+                "meant, set dataset.group=none."
+            )
+        if lost:
+            notes.append(
+                f"Left out: {lost:,} {WORDS[split]} {unit} with a copy or their group in a "
+                f"held-out {part}"
+            )
+    return {split: kept[split] for split in linked}, notes[::-1]
 
 
 def digest_of_split(held: Mapping[str, Tensor], plain: Mapping[str, Tensor]) -> str:

@@ -17,8 +17,8 @@ from sklearn import linear_model, metrics, pipeline, preprocessing
 from torch import Tensor
 
 from fa_runner.config.settings import checked
+from fa_runner.data.batches import Split
 from fa_runner.data.source import IGNORED
-from fa_runner.data.splits import Split
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError
 from fa_runner.graph.ports import hook_port

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fa_runner.data.batches import Split, Splits
 from fa_runner.data.source import IGNORED
-from fa_runner.data.splits import Split, Splits
 from fa_runner.store.format import ACCURACY, F1, LOSS, PERPLEXITY, R2
 from fa_runner.streams import stream
 from fa_runner.training.tasks import Classification, Multilabel, Positions, Regression, Task

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fa_runner.config.instantiate import impure_code
 from fa_runner.config.settings import Settings
+from fa_runner.data.batches import Split, Splits
 from fa_runner.data.source import InMemory
-from fa_runner.data.splits import Split, Splits
 from fa_runner.graph.blocks import Cutter, Piece, Uncuttable
 from fa_runner.graph.dataflow import Port
 from fa_runner.layers.calls import ForwardWrap, has_users_hook, is_watched

@@ -116,7 +116,7 @@ def test_fusing_and_channels_last_change_only_the_rounding(fa_run, monkeypatch):
 
 def test_preparing_several_batches_at_once_changes_nothing(fa_run, monkeypatch):
     together = fa_run(*SMALL, "dataset.crop=1").weights
-    monkeypatch.setattr("fa_runner.data.splits._PREPARED_NUMBERS", 0)
+    monkeypatch.setattr("fa_runner.data.batches._PREPARED_NUMBERS", 0)
     assert_same(together, fa_run(*SMALL, "dataset.crop=1").weights, 0)
 
 

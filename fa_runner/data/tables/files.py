@@ -8,9 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from fa_runner.data.holdout import AUTOMATIC
+from fa_runner.data.holdout import AUTOMATIC, WORDS
 from fa_runner.data.in_memory import is_in_memory
-from fa_runner.data.splits import WORDS
 from fa_runner.data.tables import columns as table_columns
 from fa_runner.data.tables.columns import Column, spelled_like
 from fa_runner.data.tables.formats import Reading

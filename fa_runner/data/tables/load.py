@@ -11,9 +11,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fa_runner.data.holdout import FEW_NUMBERS, Holdout
+from fa_runner.data.holdout import FEW_NUMBERS, WORDS, Holdout
 from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_room
-from fa_runner.data.splits import WORDS
 from fa_runner.data.tables import columns as table_columns
 from fa_runner.data.tables.columns import Column
 from fa_runner.data.tables.files import Rows, read_rows

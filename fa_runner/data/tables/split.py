@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.data import holdout as holdouts
-from fa_runner.data.holdout import INDEPENDENT, Holdout
-from fa_runner.data.splits import WORDS
+from fa_runner.data.holdout import INDEPENDENT, WORDS, Holdout
 from fa_runner.errors import SetupError
 from fa_runner.streams import stream
 
@@ -41,7 +40,8 @@ def split_rows(
     files: Mapping[str, int], likeness: Likeness, labels: Tensor | None, holdout: Holdout
 ) -> Split:
     """`files` says how many of the rows come from each split's own file, in their order."""
-    linked, notes = None, list[str]()
+    linked = None
+    notes: list[str] = []
     if holdout.group != INDEPENDENT:
         digests = holdouts.row_digests(likeness.codes)
         linked, notes = holdouts.linked_samples(digests, likeness.small, likeness.groups)
@@ -54,13 +54,11 @@ def split_rows(
     if len(places) == 3 and not holdout.val:
         del places["val"]
     if linked is not None:
-        places = _without_shared(places, linked, labels)
-        notes += [
-            f"Left out: {files[split] - len(rows):,} {WORDS[split]} rows with a copy or their "
-            "group in a held-out file"
-            for split, rows in places.items()
-            if len(rows) < files[split]
-        ]
+        by_split = {split: linked[rows] for split, rows in places.items()}
+        training_labels = None if labels is None else labels[places["train"]]
+        kept, left_out = holdouts.without_shared(by_split, training_labels, "rows", "file")
+        places = {split: rows[kept[split]] for split, rows in places.items()}
+        notes += left_out
     if "test" not in places:
         places["test"] = places.pop("val")
         notes.append("With no test set, the val set serves as one.")
@@ -83,24 +81,6 @@ def _drawn(
         places["train"], places[name] = holdouts.hold_out(left, sizes[name], linked, labels)
         left = left[~torch.isin(left, places[name])]
     return {name: places[name] for name in sizes}, holdouts.digest_of_split(places, plain)
-
-
-def _without_shared(places: Places, linked: Tensor, labels: Tensor | None) -> Places:
-    """Without the rows whose copy or group is also in a later split."""
-    kept, later = {}, linked[:0]
-    for split, rows in reversed(places.items()):
-        kept[split] = rows[~torch.isin(linked[rows], later)]
-        later = torch.cat([later, linked[rows]])
-        is_too_few = not len(kept[split])
-        if split == "train" and labels is not None and labels.ndim == 1:
-            is_too_few = len(labels[kept[split]].unique()) < len(labels[rows].unique())
-        if is_too_few:
-            raise SetupError(
-                f"{len(rows) - len(kept[split]):,} of {len(rows):,} {WORDS[split]} rows have a "
-                "copy or their group in a held-out file, which leaves too few. Split the data "
-                "anew or, if that is meant, set dataset.group=none."
-            )
-    return {split: kept[split] for split in places}
 
 
 def _with_validation(

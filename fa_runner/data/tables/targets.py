@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from fa_runner.data.splits import WORDS
+from fa_runner.data.holdout import WORDS
 from fa_runner.data.tables.columns import near_twins
 from fa_runner.data.tables.gaps import Gaps
 from fa_runner.data.targets import Targets, UnclearLabel, encode_targets

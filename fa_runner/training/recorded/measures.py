@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.angles import Angles, in_degrees
-from fa_runner.data.splits import Split, Splits
+from fa_runner.data.batches import Split, Splits
 from fa_runner.streams import stream
 from fa_runner.torch_compat import map_leaves, map_tensors
 from fa_runner.training.measures import Measures

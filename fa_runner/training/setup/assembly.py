@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from fa_runner.config import instantiate
 from fa_runner.config.settings import Settings
-from fa_runner.data.splits import Data, Split, Splits
+from fa_runner.data.batches import Split, Splits
+from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Augmentation
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.preconditioner import KFAC

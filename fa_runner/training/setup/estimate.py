@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fa_runner.config.settings import Settings
 from fa_runner.cost import count_cost, distinct_batch_size
-from fa_runner.data.splits import Data, Split, Splits
+from fa_runner.data.batches import Split, Splits
+from fa_runner.data.splits import Data
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup import memory
