@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import io
 import lzma
 import math
 import tarfile
@@ -16,7 +15,7 @@ from typing import Any
 import fsspec
 import numpy as np
 import torch
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -116,31 +115,43 @@ def _windows(tokens: Tensor, context: int, start: tuple[int, ...]) -> InMemory:
     return InMemory(torch.cat([front, inputs], 1), F.pad(targets, (len(start), 0), value=IGNORED))
 
 
-# The first that can decode the file is taken. The detector's `best` may take UTF-8 for cp1252.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_UNMARKED = ("utf-8", "cp1252")  # the first that can decode the file is taken
 _DAMAGED = (EOFError, ValueError, zipfile.BadZipFile, tarfile.TarError, lzma.LZMAError, zlib.error)
 
 
 def read_text(path: str, encoding: Text, growth: int, max_bytes: float) -> tuple[str, list[str]]:
     """With \\n for every line end, and notes. `growth` is as for `require_readable`."""
-    content, notes = _unpacked(path, growth, max_bytes), []
-    if encoding == "auto":
-        found = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
-        fitting = {name for match in found for name in match.could_be_from_charset}
-        encoding = next((name for name in _ENCODINGS if name in fitting), "utf_8")
-        if encoding == "cp1252":
-            notes.append("The file is not UTF-8, and is read as Windows-1252 (dataset.encoding).")
+    content = _unpacked(path, growth, max_bytes)
+    notes = []
     try:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
+        text, used = _decoded(content, encoding)
     except UnicodeError:
-        text = "\0"
+        raise _not_text(path, encoding) from None
     except LookupError:
         raise SetupError(f"Unknown dataset.encoding {encoding!r}.") from None
     if "\0" in text:
-        raise SetupError(
-            f"{path} is not text in {encoding}. Save it as UTF-8, or set dataset.encoding."
-        )
-    return text.removeprefix("\ufeff"), notes
+        raise _not_text(path, encoding)
+    if encoding == "auto" and used == "cp1252":
+        notes.append("The file is not UTF-8, and is read as Windows-1252 (dataset.encoding).")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), notes
+
+
+def _decoded(content: bytes, encoding: str) -> tuple[str, str | None]:
+    """The text and its encoding. `auto` goes by a byte order mark, or else by `_UNMARKED`."""
+    if encoding != "auto":
+        return content.decode(encoding), encoding
+    if not content:
+        return "", None
+    found = UnicodeDammit(content, user_encodings=_UNMARKED)
+    is_guess = found.original_encoding not in (found.detector.sniffed_encoding, *_UNMARKED)
+    if is_guess or found.unicode_markup is None or found.contains_replacement_characters:
+        raise UnicodeError
+    return found.unicode_markup, found.original_encoding
+
+
+def _not_text(path: str, encoding: str) -> SetupError:
+    tried = "UTF-8, UTF-16 or Windows-1252" if encoding == "auto" else encoding
+    return SetupError(f"{path} is not text in {tried}. Save it as UTF-8, or set dataset.encoding.")
 
 
 def _unpacked(path: str, growth: int, max_bytes: float) -> bytes:

@@ -28,8 +28,8 @@ _ALWAYS = ("torch", "torchvision", "numpy", "hydra-core", "wandb")
 _BY_TARGET = {
     "fa_runner.models.hf": ("transformers",),
     "fa_runner.models.timm": ("timm",),
-    "fa_runner.data.csv": ("pandas", "scikit-learn", "charset-normalizer"),
-    "fa_runner.data.text": ("charset-normalizer",),
+    "fa_runner.data.csv": ("pandas", "scikit-learn", "beautifulsoup4"),
+    "fa_runner.data.text": ("beautifulsoup4",),
     "fa_runner.data.folder": ("pillow",),
     "fa_runner.data.digits": ("scikit-learn",),
     "fa_runner.data.synth_classification": ("scikit-learn",),
