@@ -21,7 +21,7 @@ from fa_runner.config.rates import TABLE, Entry, Table, read_table
 from fa_runner.files import write_text
 from fa_runner.report.comparison import compare
 from fa_runner.report.rows import extremes
-from fa_runner.store.format import INCIDENTAL
+from fa_runner.schema import is_incidental
 from fa_runner.store.runs import find_runs
 
 
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     table = read_table(flags.table)
     extra = [word for word in flags.words if "=" in word]
     for key in (word.partition("=")[0] for word in extra):
-        if not INCIDENTAL.match(key) or key.startswith(("seed", "search.", "init_from")):
+        if not is_incidental(key) or key.startswith(("seed", "search.", "init_from")):
             parser.error(f"{key} would change the setting or its search. Edit the entry instead.")
     tunable = [name for name, it in table.entries.items() if it.borrowed and not it.published]
     names = [word for word in flags.words if "=" not in word]

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fa_runner.config.settings import Settings, checked
+from fa_runner.config.settings import checked
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
 from fa_runner.jobs.machine import choose_device, configure
+from fa_runner.schema import Settings
 from fa_runner.training.loop import Loop
 from fa_runner.training.recorded.step import RecordedStep
 from fa_runner.training.setup.assembly import assemble

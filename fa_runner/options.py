@@ -39,6 +39,10 @@ class Incidental:
     """In `Annotated[bool, Incidental]`, it says that an option cannot change a result."""
 
 
+class Fingerprinted:
+    """Says that an option counts only through the fingerprint of the data that it reads."""
+
+
 @dataclass(frozen=True, eq=False)
 class Option:
     annotation: Any
@@ -48,6 +52,10 @@ class Option:
     @property
     def is_incidental(self) -> bool:
         return Incidental in getattr(self.annotation, "__metadata__", ())
+
+    @property
+    def is_fingerprinted(self) -> bool:
+        return Fingerprinted in getattr(self.annotation, "__metadata__", ())
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:

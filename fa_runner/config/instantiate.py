@@ -9,8 +9,8 @@ import hydra.utils
 from fa_runner.config.file_watch import watching_import
 from fa_runner.config.given_code import is_given, name_in
 from fa_runner.config.hydra_compat import import_object
-from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, first_line, suggestion
+from fa_runner.schema import Settings
 
 
 def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:

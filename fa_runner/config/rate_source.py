@@ -7,7 +7,8 @@ from typing import Any
 
 from fa_runner.config.defaults import composed_config
 from fa_runner.config.rates import is_looked_up, rate_table
-from fa_runner.store.format import GROUPS, INCIDENTAL, settings_of
+from fa_runner.schema import is_incidental
+from fa_runner.store.format import GROUPS, settings_of
 
 Config = Mapping[str, Any]
 
@@ -39,7 +40,7 @@ def _leaves_protocol(typed: set[str], has_preset: bool) -> bool:
     free = {"experiment", "mode", *_HARMLESS_IF_PUBLISHED}
     if not has_preset:
         free |= {"dataset", "model", "optimizer"}
-    return not all(INCIDENTAL.match(key) or key.startswith("hydra") for key in typed - free)
+    return not all(is_incidental(key) or key.startswith("hydra") for key in typed - free)
 
 
 def source_in_table(config: Config) -> str:

@@ -17,7 +17,8 @@ from fa_runner.config.resolve import pin_init_from
 from fa_runner.config.settings import checked
 from fa_runner.config.sweep import Composer, Planned, Sweep
 from fa_runner.errors import SetupError, first_line, listing, suggestion
-from fa_runner.store.format import GROUPS, INCIDENTAL, RESULT, flatten
+from fa_runner.schema import is_incidental
+from fa_runner.store.format import GROUPS, RESULT, flatten
 from fa_runner.store.moves import Move
 from fa_runner.store.runs import Run, read_run
 
@@ -92,7 +93,7 @@ class Original:
         if own_key in stored and stored[own_key] == value:
             return
         is_path = _is_path(config, key, value)
-        if not (is_path or (INCIDENTAL.match(key) and not _FIXED.match(key))):
+        if not (is_path or (is_incidental(key) and not _FIXED.match(key))):
             raise SetupError(
                 f"{key} is not a setting of where or how a run is done, so --repeat cannot change "
                 "it.\nTo train another run, start from the command in its result.json."

@@ -1,157 +1,27 @@
-"""What each key may hold. It needs no torch, so a typing error is reported at once.
+"""Checking a config against `schema.py`. It needs no torch, so a typing error is reported at once.
 
 A rule, a model and a data set declare their own options, which are checked once it is imported.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.options import (
     Count,
     Depth,
     Fraction,
-    ImageSize,
-    Name,
     NotNegative,
     Positive,
-    Text,
     Whole,
     Widths,
     refusal,
 )
+from fa_runner.schema import Section, Settings, is_section
 from fa_runner.store.format import GROUPS, flatten, settings_of
-
-Bits = Annotated[int, Field(ge=1, le=32)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True
-    )
-
-
-class Choice(Section):
-    """One of a group's choices. Its other keys are the options of its `_target_`."""
-
-    model_config = ConfigDict(extra="allow")
-    name: Text
-
-
-class Mode(Choice):
-    distribution: Literal["he_uniform", "he_normal", "xavier", "uniform"]
-    fan: Literal["in", "out"]
-    gain: float
-    seed: Whole | None
-    taps: list[Name] | None = Field(examples=["[act1]"])
-    tap_position: Literal["activation", "input"]
-    inner: Text
-    layers: dict[Name, Any] | None = Field(examples=["{fc1:BP}"])
-    backprop: list[Name] = Field(examples=["[gru]"])
-    output: Text | None
-    noise_mean: float
-    noise_std: NotNegative
-    feedback_bits: Bits | None
-    error_bits: Bits | None
-    sparsity: Fraction
-    bias_fraction_bits: Annotated[int, Field(ge=0, le=62)] | None
-    weight_bits: Bits | None = None
-    weight_noise: NotNegative
-    share_feedback: bool
-    error_at: Literal["auto", "output", "features"]
-
-
-class Dataset(Choice):
-    standardize: bool | Literal["inputs"]
-    group: Name
-    flip: bool
-    crop: Whole
-    whiten_patches: Annotated[int, Field(ge=0, le=15)]
-    test_fraction: Annotated[float, Field(gt=0, lt=1)]
-    image_size: ImageSize | None = None  # which a published model adds to any data set
-
-
-class Alignment(Section):
-    every: Whole
-
-
-class Limits(Section):
-    jobs: Positive
-    parameters: Positive
-    memory_mb: Positive | None = None
-
-
-class Search(Section):
-    trials: Count | None = None
-
-
-class Wandb(Section):
-    mode: Literal["auto", "online", "offline", "disabled"]
-    project: str | None = Field(pattern=r"^[^/\\#?%:]+$", description="text without / \\ # ? % :")
-    entity: Text | None
-    tags: list[Name] = Field(examples=["[draft]"])
-
-
-class Settings(Section):
-    """One job. The defaults are in conf/config.yaml, and a key that is left out is null."""
-
-    mode: Mode
-    dataset: Dataset
-    model: Choice
-    optimizer: Choice
-    scheduler: Choice
-    preconditioner: Choice
-
-    lr: Positive
-    lr_source: Literal["tuned", "published", "borrowed", "given"] | None = None
-    epochs: Whole
-    batch_size: Count
-    seed: Whole
-    loss: Literal["auto", "ce", "bce", "mse"] | dict[str, Any] = Field(
-        examples=["{_target_:my.Loss}"]
-    )
-    val_fraction: Fraction
-    subset: Annotated[int, Field(ge=10, le=2**62)] | None = None
-    tune: list[Text] = Field(examples=["[lr]"])
-    clip_norm: Positive | None = None
-    label_smoothing: Fraction
-    patience: Count | None = None
-    top_k: Count | None = None
-    output_lr: Positive | None = None
-    lr_scale: dict[Any, Any] | None = Field(None, examples=["{fc1:0.1}"])
-    metric: dict[str, Any] | None = Field(None, examples=["{_target_:my.metric}"])
-    init_from: Text | None = None
-    init_digest: Text | None = None  # worked out from init_from, and hashed in its place
-
-    device: str = Field(
-        pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N"
-    )
-    precision: Literal["fp32", "tf32", "bf16"]
-    compile: bool
-    cuda_graphs: bool
-    deterministic: bool
-    threads: Annotated[int, Field(ge=1, le=4096)] | None
-    stack: Count | Literal["auto"]
-
-    data_dir: Text
-    output_dir: Text
-    checkpoint_seconds: NotNegative
-    dry_run: bool
-
-    alignment: Alignment
-    limits: Limits
-    search: Search = Field(default_factory=Search)
-    wandb: Wandb
-
-    _plain: dict[str, Any] = PrivateAttr()
-
-    @property
-    def plain(self) -> dict[str, Any]:
-        """The dict that was checked. It is what is hashed, stored, and passed to a `_target_`."""
-        return self._plain
 
 
 class BuiltInOptions(Section):
@@ -205,8 +75,7 @@ OPTIONS: dict[str, type[BuiltInOptions]] = {
 
 
 def _keys_of(name: str, kind: Any) -> list[str]:
-    is_section = isinstance(kind, type) and issubclass(kind, Section)
-    return [f"{name}.{key}" for key in kind.model_fields] if is_section else [name]
+    return [f"{name}.{key}" for key in kind.model_fields] if is_section(kind) else [name]
 
 
 # The dotted keys that belong to no group.

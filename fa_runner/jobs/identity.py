@@ -13,7 +13,6 @@ from omegaconf import OmegaConf
 from fa_runner.config import instantiate
 from fa_runner.config.overrides import typed_keys
 from fa_runner.config.resolve import result_of
-from fa_runner.config.settings import Settings
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
@@ -26,6 +25,7 @@ from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
 from fa_runner.rules.base import Rule
+from fa_runner.schema import Settings
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.revisions import revisions_of
 from fa_runner.store.runs import Run, earlier_result

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 
 from fa_runner.config.file_watch import following_paths
-from fa_runner.config.settings import Settings
 from fa_runner.config.sweep import Planned
 from fa_runner.data.source import SPLITS
 from fa_runner.data.splits import Data
@@ -29,6 +28,7 @@ from fa_runner.jobs.provenance import versions
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.jobs.wiring_notes import wiring_notes
 from fa_runner.ranks import from_first_rank, rank, world_size
+from fa_runner.schema import Settings
 from fa_runner.store.folder import RunFolder, looks_whole
 from fa_runner.store.format import FORMAT
 from fa_runner.store.runs import Run, earlier_result, read_metrics

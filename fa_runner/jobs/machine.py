@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.process import is_guest
+from fa_runner.schema import Settings
 from fa_runner.torch_compat import has_wide_onednn
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

@@ -11,7 +11,7 @@ import torch
 
 from fa_runner.config.file_watch import following_paths
 from fa_runner.config.instantiate import locate, targets_in
-from fa_runner.config.settings import Settings, checked
+from fa_runner.config.settings import checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import RefusedLimit, SetupError, first_line, listing
@@ -22,6 +22,7 @@ from fa_runner.jobs.tracking import require_usable
 from fa_runner.jobs.wiring_notes import Wires, wiring_notes
 from fa_runner.options import check_options
 from fa_runner.ranks import world_size
+from fa_runner.schema import Settings
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.measures import Measures, require_measurable
 from fa_runner.training.setup.assembly import Assembly, assemble

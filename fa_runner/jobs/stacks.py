@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 
 from fa_runner.config.instantiate import impure_code, targets_in
-from fa_runner.config.settings import Settings, checked
+from fa_runner.config.settings import checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.source import InMemory
 from fa_runner.jobs import machine
 from fa_runner.models.sequential import Chain
 from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
+from fa_runner.schema import Settings
 from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.memory import bytes_of

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fa_runner.config.settings import Settings, checked
+from fa_runner.config.settings import checked
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import first_line
@@ -16,6 +16,7 @@ from fa_runner.jobs import machine
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.job import Job, Schedule
 from fa_runner.jobs.stacks import obstacle_to_stacking
+from fa_runner.schema import Settings
 from fa_runner.store.runs import Run
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.loop import Loop, Record

@@ -1,16 +1,14 @@
 """All that can change a run's score, and which of it departs from our defaults."""
 
 import json
-import re
 from typing import Any
 
 from fa_runner.config.defaults import default_config
 from fa_runner.config.rate_source import source_in_table
+from fa_runner.schema import says_where_data_lies
 from fa_runner.store.format import flatten
 from fa_runner.store.runs import Run
 
-# Options of a data set that change neither what is read nor how.
-_WHERE_DATA_LIES = re.compile(r"dataset\.(path|workers|memory_limit_mb|(.*\.)?(root|data_dir))$")
 SIZES_OF_MLP = ("model.hidden", "model.width", "model.depth")
 
 
@@ -19,7 +17,7 @@ def facts_of(run: Run) -> dict[str, Any]:
     config = flatten(run.result["config"])
     facts = dict(run.settings)
     for key, value in config.items():
-        is_idle = key in run.no_effect or _WHERE_DATA_LIES.match(key)
+        is_idle = key in run.no_effect or says_where_data_lies(key)
         if key.startswith("dataset.") and not is_idle:
             facts.setdefault(key, json.dumps(value) if isinstance(value, list | dict) else value)
     for key in SIZES_OF_MLP:  # of which the one form replaces the other

@@ -9,13 +9,13 @@ from pathlib import PurePath
 from typing import Any
 
 import fa_runner
-from fa_runner.config.settings import Mode
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.facts import rate_source
 from fa_runner.report.layout import varied
 from fa_runner.report.names import DATA, MODEL, PARTS_OF_NAME, RULE, START, place_of
 from fa_runner.report.rows import Group, Row, extremes, follows, grouped, varies
 from fa_runner.report.words import capitalised, counted, listed, value_in_words
+from fa_runner.schema import Mode
 from fa_runner.store.format import GROUPS
 from fa_runner.store.runs import Range
 

@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from fa_runner.errors import SetupError
+from fa_runner.schema import is_incidental
 
 FORMAT = 3
 CONFIG, METRICS, RESULT, CHECKPOINT = "config.yaml", "metrics.jsonl", "result.json", "checkpoint.pt"
@@ -23,14 +24,6 @@ MODES = (
     *("PC", "EP", "DTP", "FF", "CwComp", "SoftHebb", "NP", "MeZO", "shallow"),
 )
 
-# Keys that say where or how a run is done and shown, and do not change what it computes. Those that
-# say how a file is read count through the fingerprint of what was read.
-INCIDENTAL = re.compile(
-    r"(seed|device|data_dir|output_dir|dry_run|tune|threads|checkpoint_seconds|limits\..*|wandb\..*"
-    r"|stack|search\..*|init_from|lr_source|dataset\.((val_|test_)?path|workers|memory_limit_mb)"
-    r"|dataset\.(encoding|header|decimal|thousands|day_first|missing(\..*)?|sheet)"
-    r"|dataset\.(.*\.)?(root|data_dir))$"
-)
 # Where these lie does not count, since their contents do: in `weights`, and in the fingerprint.
 _LOCAL_FOLDERS = {
     "model.arch": ("fa_runner.models.hf", "fa_runner.models.timm"),
@@ -53,7 +46,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in flatten(config).items()
-        if not INCIDENTAL.match(key)
+        if not is_incidental(key)
     }
     for key, targets in _LOCAL_FOLDERS.items():
         folder = PureWindowsPath(str(settings.get(key)))  # which reads the paths of any system

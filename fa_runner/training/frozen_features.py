@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.config.instantiate import impure_code
-from fa_runner.config.settings import Settings
 from fa_runner.data.batches import Split, Splits
 from fa_runner.data.source import InMemory
 from fa_runner.graph.blocks import Cutter, Piece, Uncuttable
 from fa_runner.graph.dataflow import Port
 from fa_runner.layers.calls import ForwardWrap, has_users_hook, is_watched
+from fa_runner.schema import Settings
 from fa_runner.torch_compat import buffers
 from fa_runner.training.setup.assembly import Assembly
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fa_runner.config.instantiate import impure_code
-from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
+from fa_runner.schema import Settings
 from fa_runner.store.format import mean_angle
 from fa_runner.streams import (
     global_states,

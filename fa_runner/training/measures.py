@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fa_runner.angles import Angles, angle_tensors, in_degrees
-from fa_runner.config.settings import Settings
 from fa_runner.data.batches import Split, Splits
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
+from fa_runner.schema import Settings
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.estimate import count_on

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fa_runner.config.settings import Settings
 from fa_runner.data.batches import Split
 from fa_runner.ranks import rank, world_size
+from fa_runner.schema import Settings
 from fa_runner.streams import seed_global_streams, stream
 from fa_runner.torch_compat import BatchNorm, keep_compiled_graphs_reusable
 from fa_runner.training.setup.assembly import Assembly

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fa_runner.config.settings import Settings
 from fa_runner.data.source import IGNORED
 from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Scaling, target_scaling
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank
+from fa_runner.schema import Settings
 from fa_runner.store.format import (
     ACCURACY,
     F1,

@@ -14,10 +14,10 @@ from omegaconf import OmegaConf
 from pydantic_core import PydanticUndefined
 
 import fa_runner
-from fa_runner.config.settings import Dataset, Mode, Settings
 from fa_runner.files import CONF
 from fa_runner.options import check_options, declared
 from fa_runner.rules import PC, SoftHebb
+from fa_runner.schema import Dataset, Mode, Settings
 
 SHARED = {"mode": Mode.model_fields, "dataset": Dataset.model_fields, "model": ()}
 # What the runner gives, and what only Python can.

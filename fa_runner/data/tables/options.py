@@ -13,36 +13,23 @@ from fa_runner.data.tables.gaps import Gaps, listed
 from fa_runner.data.tables.read import column_named
 from fa_runner.errors import SetupError, listing, require_choice, suggestion
 from fa_runner.options import Count, Name, Text
+from fa_runner.schema import FileOptions
 
 Names = Annotated[
     Name | Sequence[Name], Field(description="a column's name or number, or a list of them")
-]
-_Codes = float | str | Sequence[float | str]
-Missing = Annotated[
-    _Codes | Mapping[Name, _Codes] | None,
-    Field(description="a list such as [-999], or each column's list as in {age:[-999]}"),
 ]
 _MARKS = {"auto": None, ".": ".", "point": ".", ",": ",", "comma": ","}
 _TASKS = ("auto", "classification", "regression", "multilabel")
 _FEW = 10
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class Options(FileOptions):
     """As docs/data.md describes them."""
 
     path: str
     target: Names
-    val_path: str | None = None
-    test_path: str | None = None
     task: str = "auto"
-    header: int | bool | str | None = "auto"
-    sheet: Name | None = None
-    encoding: Text = "auto"
-    decimal: str = "auto"
-    thousands: str = "auto"
-    day_first: bool | None = None
-    missing: Missing = None
     drop: Names | None = ()
     keep: Names | None = ()
     categories: Names | None = ()

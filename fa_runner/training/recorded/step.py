@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fa_runner.config.instantiate import impure_code, targets_in
-from fa_runner.config.settings import Settings
 from fa_runner.models.sequential import Chain
+from fa_runner.schema import Settings
 from fa_runner.torch_compat import without_autograd
 from fa_runner.training.recorded import graph as graphs
 from fa_runner.training.recorded.batching import has_fused_attention, make_batchable

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
 from fa_runner.models.published import Published
 from fa_runner.models.published.heads import rows_by_name
+from fa_runner.schema import Settings
 from fa_runner.training.setup.init_from import StartingPoint
 
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.config import instantiate
-from fa_runner.config.settings import Settings
 from fa_runner.data.batches import Split, Splits
 from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Augmentation
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.models.published import look_up
+from fa_runner.schema import Settings
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.data import build_augmentation, settled
 from fa_runner.training.setup.estimate import Estimate

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from fa_runner.config import instantiate
-from fa_runner.config.settings import Settings, checked
+from fa_runner.config.settings import checked
 from fa_runner.data.holdout import AUTOMATIC, INDEPENDENT, Holdout
 from fa_runner.data.images.processor import Processor
 from fa_runner.data.source import Source
@@ -18,6 +18,7 @@ from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
 from fa_runner.models.published import Published, look_up
 from fa_runner.models.published.from_transformers import token_needs
+from fa_runner.schema import Settings
 from fa_runner.streams import seed_global_streams
 from fa_runner.training.setup import lineage
 from fa_runner.training.setup.init_from import StartingPoint

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fa_runner.config.settings import Settings
 from fa_runner.cost import count_cost, distinct_batch_size
 from fa_runner.data.batches import Split, Splits
 from fa_runner.data.splits import Data
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.schema import Settings
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.model import (

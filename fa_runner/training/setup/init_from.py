@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from fa_runner.config.resolve import digest_of
-from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.models.published import heads
+from fa_runner.schema import Settings
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.store.format import flatten
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from fa_runner.config.resolve import digest_of
-from fa_runner.config.settings import Settings, checked
+from fa_runner.config.settings import checked
 from fa_runner.data.holdout import INDEPENDENT
 from fa_runner.data.splits import Data
 from fa_runner.data.traces import UNKNOWN, Trace
 from fa_runner.errors import SetupError
+from fa_runner.schema import Settings
 from fa_runner.store.folder import read_checkpoint
 from fa_runner.store.migrations.deferred import lineage_of, training_trace_of
 

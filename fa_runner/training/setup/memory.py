@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.layers.calls import untouched
+from fa_runner.schema import Settings
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.config import instantiate
-from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.models import calling
 from fa_runner.models.published import Published
 from fa_runner.models.published.heads import has_new_output
+from fa_runner.schema import Settings
 from fa_runner.store.format import flatten, output_factor
 from fa_runner.streams import seed_global_streams
 

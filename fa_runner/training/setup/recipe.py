@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from fa_runner.config.settings import Settings
 from fa_runner.data.splits import Data
 from fa_runner.models.published import Published
+from fa_runner.schema import Settings
 from fa_runner.training.setup.init_from import StartingPoint
 
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.config import instantiate
-from fa_runner.config.settings import Settings
 from fa_runner.errors import SetupError
 from fa_runner.hooks.attach import attach
 from fa_runner.hooks.attached import AttachedRule
@@ -13,6 +12,7 @@ from fa_runner.hooks.state import LoopPromises
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.ranks import world_size
 from fa_runner.rules.base import Rule
+from fa_runner.schema import Settings
 from fa_runner.training.tasks import Classification, Task
 
 _PROMISES = LoopPromises(
