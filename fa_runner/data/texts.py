@@ -143,10 +143,12 @@ def _decoded(content: bytes, encoding: str) -> tuple[str, str | None]:
     if not content:
         return "", None
     found = UnicodeDammit(content, user_encodings=_UNMARKED)
-    is_guess = found.original_encoding not in (found.detector.sniffed_encoding, *_UNMARKED)
-    if is_guess or found.unicode_markup is None or found.contains_replacement_characters:
+    text = found.unicode_markup or ""
+    marked = found.detector.sniffed_encoding
+    is_guess = found.original_encoding not in ([marked] if marked else _UNMARKED)
+    if is_guess or (text and found.contains_replacement_characters):
         raise UnicodeError
-    return found.unicode_markup, found.original_encoding
+    return text, found.original_encoding
 
 
 def _not_text(path: str, encoding: str) -> SetupError:

@@ -43,12 +43,13 @@ def test_a_rare_sign_is_read_as_itself(read, encoding):
         (TEXT.encode("utf-16"), {"encoding": "utf-8"}, "dataset.encoding"),
         ("これは、猫です。\n".encode("shift_jis") * 30, {}, "Windows-1252.*dataset.encoding"),
         (TEXT.encode("utf-16-le"), {}, "dataset.encoding"),
+        (TEXT.encode("utf-8-sig").replace(b"line 12", b"\xe9"), {}, "dataset.encoding"),
         (TEXT, {"context": 500}, "dataset.context=500"),
         ("", {}, "fewer than two"),
         (TEXT, {"max_bytes": 1000}, "limits.memory_mb"),
         (TEXT, {"fitted": {"characters": "eiln"}}, "vocabulary lacks"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_text_that_cannot_be_used(read, content, options, message):
     with pytest.raises(SetupError, match=message):
