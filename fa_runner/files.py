@@ -14,6 +14,12 @@ _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
+@functools.cache
+def choices_of(group: str) -> frozenset[str]:
+    """The names of our own files in a group of the config."""
+    return frozenset(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")

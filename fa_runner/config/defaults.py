@@ -11,7 +11,7 @@ from omegaconf import OmegaConf, open_dict
 from fa_runner.config.hydra_compat import create_loader
 from fa_runner.config.interpolation import worked_out
 from fa_runner.config.sources import YamlSource
-from fa_runner.files import CONF
+from fa_runner.files import CONF, choices_of
 from fa_runner.store.format import GROUPS
 
 Config = Mapping[str, Any]
@@ -22,7 +22,8 @@ def default_config(config: Config) -> dict[str, Any]:
     default = dict(_of_choices(config))
     for group in GROUPS:
         if not _has_file(group, config) or _has_other_target(group, config, default):
-            default[group] = _shared_options(group) | {"name": config.get(group, {}).get("name")}
+            shared = written_defaults().get(group, {})
+            default[group] = shared | {"name": config.get(group, {}).get("name")}
     return default
 
 
@@ -46,18 +47,14 @@ def _of_choices(config: Config) -> dict[str, Any]:
 
 
 def _has_file(group: str, config: Config) -> bool:
-    return config.get(group, {}).get("name") in _choices_of(group)
+    return config.get(group, {}).get("name") in choices_of(group)
 
 
 @cache
-def _choices_of(group: str) -> frozenset[str]:
-    return frozenset(path.stem for path in (CONF / group).glob("*.yaml"))
-
-
-@cache
-def _shared_options(group: str) -> dict[str, Any]:
+def written_defaults() -> dict[str, Any]:
+    """config.yaml alone. Under a group it has the options that all choices share."""
     written: Any = OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
-    return written.get(group, {})
+    return written
 
 
 @cache

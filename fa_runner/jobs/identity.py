@@ -4,19 +4,17 @@ import inspect
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from fa_runner.config import instantiate
+from fa_runner.config.defaults import written_defaults
 from fa_runner.config.overrides import typed_keys
 from fa_runner.config.resolve import result_of
 from fa_runner.config.sweep import Planned
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
-from fa_runner.files import CONF
 from fa_runner.jobs.code_digest import code_digests
 from fa_runner.jobs.files_read import FilesRead, digest_without_files
 from fa_runner.models.published import look_up
@@ -168,11 +166,12 @@ def keys_without_effect(config: Mapping[str, Any], data: Data) -> list[str]:
 def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
     """For each job's idle keys that were typed, or that a file set though no job uses them."""
     nowhere = set.intersection(*(set(keys) for _, keys in jobs))
+    defaults = flatten(written_defaults())
     found: dict[str, dict[str, None]] = {}
     for job, keys in jobs:
         typed, values = typed_keys(job.overrides), flatten(job.config)
         for key in keys:
-            in_file = _has_own_mode(job) and values.get(key) != _defaults().get(key)
+            in_file = _has_own_mode(job) and values.get(key) != defaults.get(key)
             if key in typed or (key in nowhere and in_file):
                 group = "mode" if key.startswith("mode.") else "dataset"
                 found.setdefault(key, {})[f"{group}={job.config[group]['name']}"] = None
@@ -197,7 +196,8 @@ def require_own_defaults(job: Planned) -> None:
     for name in (name for name in defaults if name in shared):
         key = f"mode.{name}"
         own = defaults[name]
-        is_unset = spec.get(name) == _defaults()[key] and key not in typed_keys(job.overrides)
+        usual = written_defaults()["mode"][name]
+        is_unset = spec.get(name) == usual and key not in typed_keys(job.overrides)
         if is_unset and own is not inspect.Parameter.empty and own != shared[name].default:
             raise SetupError(
                 f"{rule.__name__} has the default {name}={own!r}, and fa-run would replace it by "
@@ -211,9 +211,3 @@ def _has_own_mode(job: Planned) -> bool:
     if "repeat_of" in job.provenance:
         return False
     return bool(job.config["epochs"] or not job.config["init_from"])
-
-
-@cache
-def _defaults() -> dict[str, Any]:
-    written: Any = OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
-    return flatten(written)

@@ -9,21 +9,16 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from fa_runner.files import CONF
+from fa_runner.files import CONF, choices_of
 
 
 def with_later_options(config: dict[str, Any]) -> dict[str, Any]:
     mode = config.get("mode", {})
-    listed = _listed_options(mode["name"]) if mode.get("name") in _rules() else {}
+    listed = _listed_options(mode["name"]) if mode.get("name") in choices_of("mode") else {}
     if not listed or listed["_target_"] != mode.get("_target_"):
         return config
     lacking = {key: value for key, value in listed.items() if key not in mode}
     return config | {"mode": mode | lacking}
-
-
-@cache
-def _rules() -> frozenset[str]:
-    return frozenset(path.stem for path in (CONF / "mode").glob("*.yaml"))
 
 
 @cache
