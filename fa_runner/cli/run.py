@@ -167,7 +167,7 @@ def _run(arguments: list[str]) -> int:
 
                 repeated = original.run if original else None
                 with contextlib.chdir(working_dir):
-                    return carry_out(hydra, sweep, import_path, drawing, repeated)
+                    return carry_out(hydra, sweep, import_path, drawing, repeated).status
         except KeyboardInterrupt as interruption:
             if started_as:
                 kept = [word for word in arguments if not _FOLDER.match(word)]

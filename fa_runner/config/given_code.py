@@ -21,6 +21,7 @@ class GivenCode:
     digest: str
     libraries: Mapping[str, Path] = field(default_factory=dict)  # where those that it uses lie
     bytecode: Sequence[CodeType] = ()  # of the user's functions that it may call
+    defaults_of: str | None = None  # our rule whose values in a `by_mode` it gets
 
 
 _given: ContextVar[Mapping[str, GivenCode]] = ContextVar("given")
@@ -40,6 +41,11 @@ def name_in(target: str) -> str:
 
 def given_code(target: str) -> GivenCode:
     return _given.get()[name_in(target)]
+
+
+def defaults_of(target: object) -> str | None:
+    code = _given.get({}).get(name_in(str(target))) if is_given(target) else None
+    return code.defaults_of if code else None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import hydra.utils
 
 from fa_runner.config.file_watch import watching_import
 from fa_runner.config.given_code import is_given, name_in
+from fa_runner.config.given_options import from_config
 from fa_runner.config.hydra_compat import import_object
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.schema import Settings
@@ -47,7 +48,10 @@ def options_of(spec: Mapping[str, Any], *leaving_out: str) -> dict[str, Any]:
     kept = {
         key: value for key, value in spec.items() if key not in ("name", "_target_", *leaving_out)
     }
-    return {key: _built(key, value) for key, value in kept.items()}
+    options = {key: _built(key, value) for key, value in kept.items()}
+    if is_given(spec.get("_target_")):
+        return from_config(import_object(spec["_target_"]), options)
+    return options
 
 
 def accepted(target: Callable[..., Any], /, **offered: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from fa_runner.config.given_code import defaults_of
 from fa_runner.config.rates import default_rate, preset_rate
 from fa_runner.errors import SetupError
 from fa_runner.store.format import GROUPS
@@ -20,7 +21,11 @@ _LEFT_OUT = "<no value for this choice>"
 def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
     """`${by_mode:{DFA: 1e-3, default: 1e-4}}`. With no match or default, it sets nothing."""
     by_lower = {str(name).lower(): value for name, value in table.items()}
-    return by_lower.get(_root_[group].get("name", "").lower(), by_lower.get("default", _LEFT_OUT))
+    choice = _root_[group]
+    name = choice.get("name", "")
+    if name.lower() not in by_lower:
+        name = defaults_of(as_written(choice, "_target_")) or name
+    return by_lower.get(name.lower(), by_lower.get("default", _LEFT_OUT))
 
 
 def _by_rule(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.sweep import Sweep
@@ -26,10 +26,15 @@ from fa_runner.report.words import counted
 from fa_runner.store.runs import Run, find_runs
 
 
+class Ending(NamedTuple):
+    status: int
+    folders: Sequence[Path] = ()  # of the sweep's runs
+
+
 def carry_out(
     hydra: Hydra, sweep: Sweep, import_path: list[str], drawing: Drawing, original: Run | None
-) -> int:
-    """The exit status. `original` is the run that the sweep's one job repeats."""
+) -> Ending:
+    """`original` is the run that the sweep's one job repeats."""
     if world_size() > 1 and sweep.launcher != "basic":
         raise SetupError("torchrun cannot be combined with a launcher.")
     config = sweep.jobs[0].config
@@ -58,7 +63,7 @@ def carry_out(
         for subject, wires in preflight.wirings:
             display.say(subject, style="bold")
             display.wiring(wires)
-        return 0
+        return Ending(0)
 
     launcher = Launcher(hydra, sweep, import_path, display)
     Path(config["output_dir"]).mkdir(parents=True, exist_ok=True)
@@ -76,7 +81,7 @@ def carry_out(
     if original and (repeat := launcher.runs[0]):
         display.say("\n".join(["", *comparison_with(original, repeat)]))
     launcher.close()
-    return status
+    return Ending(status, [run.folder for run in launcher.runs if run])
 
 
 def close_sweep(
@@ -86,6 +91,7 @@ def close_sweep(
     output_dir, display = Path(config["output_dir"]), Display()
     found = find_runs([output_dir])
     found.runs = list({run.folder: run for run in (*found.runs, *filter(None, runs))}.values())
+    found.asked_for = [run.folder for run in runs if run]
     if lost := sum(run is None for run in runs):
         found.warnings.append(f"{counted(lost, 'job')} left no result. Repeat the command.")
     if not found.runs:

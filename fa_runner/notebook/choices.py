@@ -4,7 +4,9 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +16,26 @@ from torch import nn
 
 from fa_runner.config import instantiate
 from fa_runner.config.given_code import GivenCode, target_for
+from fa_runner.config.given_options import enum_of, fits_config, in_config
 from fa_runner.errors import SetupError
-from fa_runner.files import CONF
+from fa_runner.files import CONF, choices_of
 from fa_runner.jobs.object_digest import ObjectDigest, is_from_library, is_own_function
 from fa_runner.options import declared
 from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.rules.base import Rule
 
 _SET_BY_THE_RUN = ("name", "seed", "loss")
+_SET_FOR_A_MODEL = ("name", "input_shape", "outputs", "vocabulary", "per_position")
 
 
 class Choices:
-    """`keys` are the settings of the call. `code` collects what the files' targets name."""
+    """`settings` are those of the call. `code` collects what the files' targets name."""
 
-    def __init__(self, folder: Path, keys: list[str]) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder = folder
         self.code: dict[str, GivenCode] = {}
-        self._keys = keys
+        self._settings = settings
+        self._enums: set[tuple[str, type[Enum]]] = set()  # the options that take one, by key
 
     def name_of(self, group: str, value: Any) -> str:
         if isinstance(value, str) and re.fullmatch(r"[\w-]+", value):
@@ -59,6 +64,9 @@ class Choices:
         self.code[name] = _given(value, name, is_model=key == "model._target_")
         return target_for(name)
 
+    def takes_by_name(self, key: str, member: Enum) -> bool:
+        return (key, type(member)) in self._enums and fits_config(member)
+
     def dataset(self, sample: Any, code: GivenCode) -> str:
         """`sample` is the Dataset that it is named after."""
         options = yaml.safe_load((CONF / "dataset" / "custom.yaml").read_bytes())
@@ -80,12 +88,17 @@ class Choices:
             for name, option in declared(rule).items()
             if option is not shared.get(name)
         }
+        for_ancestors = rule.values_for_ancestors()
         options = {}
-        for option, default in (defaults | rule.values_for_ancestors()).items():
-            is_listed = _is_plain(default) and option not in _SET_BY_THE_RUN
-            if is_listed or f"mode.{option}" in self._keys:
-                options[option] = default if is_listed else None
-        return self._written("mode", name, _given(rule, name, is_model=False), options)
+        for option, default in (defaults | for_ancestors).items():
+            fits = _is_plain(default) if option in for_ancestors else fits_config(default)
+            if fits and option not in _SET_BY_THE_RUN:
+                options[option] = in_config(default)
+            elif f"mode.{option}" in self._settings:
+                options[option] = None
+        parent, its_choices = _parent_with_choices(rule)
+        code = replace(_given(rule, name, is_model=False), defaults_of=parent)
+        return self._written("mode", name, code, options, its_choices)
 
     def _model(self, build: Any) -> str:
         if isinstance(build, nn.Module):
@@ -98,35 +111,75 @@ class Choices:
         name = self._free_name("model", build)
         parameters = inspect.signature(build).parameters
         takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
-        asked = [key.split(".")[1] for key in self._keys if key.startswith("model.")]
+        asked = [key.split(".")[1] for key in self._settings if key.startswith("model.")]
         options = {option: None for option in asked if takes_any or option in parameters}
+        # Listed, so that a call which states a default finds the runs of one which does not.
+        for option, parameter in parameters.items():
+            is_keyword = parameter.kind is not parameter.POSITIONAL_ONLY
+            if is_keyword and fits_config(parameter.default) and option not in _SET_FOR_A_MODEL:
+                options[option] = in_config(parameter.default)
         return self._written("model", name, _given(build, name, is_model=True), options)
 
     def _free_name(self, group: str, value: Any) -> str:
         """Never that of one of our choices, whose tuned rates it would get."""
-        bound = []  # so that a partial's name does not depend on its place in a list
-        while isinstance(value, functools.partial):
-            bound += [f"{key}_{it}" for key, it in value.keywords.items() if _is_plain(it)]
-            value = value.func
-        name = getattr(value, "__name__", type(value).__name__)
-        name = "_".join([group if name == "<lambda>" else name, *bound])
-        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        name = _name_of(group, value)
+        listed = self._settings.get(group)
+        rivals = listed if isinstance(listed, list | tuple) else ()
+        has_namesake = any(it is not value and _name_of(group, it) == name for it in rivals)
+        if has_namesake or name == group == "model":  # its place in a list must not count
+            name = f"{name}_{ObjectDigest(value, name).text[:6]}"
         if name.lower() in _ours(group):
             name = f"own_{name}"
         taken = {known.lower() for known in self.code}
         numbered = (f"{name}_{number}" for number in range(2, len(taken) + 3))
         return next(it for it in (name, *numbered) if it.lower() not in taken)
 
-    def _written(self, group: str, name: str, code: GivenCode, options: dict[str, Any]) -> str:
+    def _written(
+        self,
+        group: str,
+        name: str,
+        code: GivenCode,
+        options: dict[str, Any],
+        other_choices: list[Any] | None = None,
+    ) -> str:
         self.code[name] = code
+        for option_name, option in declared(code.target).items():
+            if kind := enum_of(option):
+                self._enums.add((f"{group}.{option_name}", kind))
+        content: dict[str, Any] = {group: options | {"_target_": target_for(name)}}
+        if other_choices:
+            text = "# @package _global_\n" + yaml.safe_dump({"defaults": other_choices} | content)
+        else:
+            text = yaml.safe_dump(content[group])
         path = self.folder / group / f"{name}.yaml"
         path.parent.mkdir(exist_ok=True)
-        path.write_text(yaml.safe_dump(options | {"_target_": target_for(name)}), "utf-8")
+        path.write_text(text, "utf-8")
         return name
 
 
+def _name_of(group: str, value: Any) -> str:
+    bound = []
+    while isinstance(value, functools.partial):
+        bound += [f"{key}_{it}" for key, it in value.keywords.items() if _is_plain(it)]
+        value = value.func
+    name = getattr(value, "__name__", type(value).__name__)
+    name = "_".join([group if name == "<lambda>" else name, *bound])
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
 def _ours(group: str) -> set[str]:
-    return {path.stem.lower() for path in (CONF / group).glob("*.yaml")}
+    return {name.lower() for name in choices_of(group)}
+
+
+def _parent_with_choices(rule: type[Rule]) -> tuple[str | None, list[Any] | None]:
+    """The nearest of our rules whose file chooses in other groups, as KP's does its optimizer."""
+    for ancestor in rule.__mro__:
+        name = getattr(ancestor, "name", None)
+        if ancestor in BUILT_IN.values() and name in choices_of("mode"):
+            written = yaml.safe_load((CONF / "mode" / f"{name}.yaml").read_bytes())
+            if "defaults" in written:
+                return name, written["defaults"]
+    return None, None
 
 
 def _require_unchanged(rule: type[Rule] | None) -> None:

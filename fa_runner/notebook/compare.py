@@ -59,7 +59,7 @@ def compare(
         given = _joined(named, keywords, settings or {})
         if "lr" not in given or lr != "search":
             given = _joined(given, {} if lr is None else {"lr": lr})
-        choices = Choices(Path(folder), list(given))
+        choices = Choices(Path(folder), given)
         about_data, held = data_settings(dataset, target, choices)
         overrides = overrides_for(_joined(given, about_data), choices)
         with importable(choices.code), holding(held):
@@ -90,7 +90,7 @@ def _run(overrides: list[str], config_dir: Path) -> Results:
     sweep.record(invocation(["fa_runner.compare", *overrides], Path.cwd(), []))
     config = sweep.jobs[0].config
     try:
-        carry_out(hydra, sweep, [], Drawing(), None)
+        ending = carry_out(hydra, sweep, [], Drawing(), None)
     except KeyboardInterrupt as interruption:
         interruption.add_note(
             f"To go on, repeat the call with output_dir={config['output_dir']!r}."
@@ -98,4 +98,4 @@ def _run(overrides: list[str], config_dir: Path) -> Results:
         raise
     if config["dry_run"]:
         return Results([])
-    return Results([Path(config["output_dir"])], config["tune"])
+    return Results([Path(config["output_dir"])], config["tune"], ending.folders)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
@@ -70,6 +71,13 @@ def _written(key: str, value: Any, choices: Choices) -> str:
 def _literal(key: str, value: Any, choices: Choices) -> str:
     if key.endswith("._target_"):
         return quoted(choices.target_of(key.lstrip("+"), value))
+    if isinstance(value, Enum) and choices.takes_by_name(key, value):
+        return quoted(value.name)
+    if isinstance(value, Enum):
+        raise SetupError(
+            f"{key} cannot take {value!r}. Give its value, or declare the option with a default "
+            f"or an annotation of {type(value).__name__}."
+        )
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if value is None:

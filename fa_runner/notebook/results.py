@@ -54,8 +54,14 @@ class Results:
     logs. `figures` are by name. Without folders, as after a dry run, all are empty.
     """
 
-    def __init__(self, folders: Sequence[Path], tune: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        tune: Sequence[str] | None = None,
+        asked_for: Sequence[Path] = (),
+    ) -> None:
         found = _runs_under(folders)
+        found.asked_for = list(asked_for)
         self.folders = list(folders)
         self.runs = pd.DataFrame(map(_row_of, found.runs))
         self._runs = found.runs

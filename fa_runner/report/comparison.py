@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from fa_runner.errors import SetupError, listing, suggestion
@@ -119,7 +120,7 @@ def compare(
     comparison = _arranged(selection.chosen(rows, whole.tuned), names, baseline)
     comparison.unfinished = _unfinished(comparison.rows)
     shown = [rival for row in comparison.rows for rival in row.rivals]
-    notes = [*found.warnings, *left_out, *untunable, *about_code(shown)]
+    notes = [*found.warnings, *left_out, *untunable, *about_code(shown, found.asked_for)]
     notes += [note for group, note in about_differences if group in shown]
     for row in comparison.rows:
         label = comparison.label(row.group)
@@ -277,7 +278,9 @@ def _ended(run: Run) -> str:
     return run.result.get("ended") or "~"  # after any date
 
 
-def about_code(groups: list[Group]) -> Iterator[str]:
+def about_code(groups: list[Group], asked_for: Sequence[Path]) -> Iterator[str]:
+    """After an edit is undone, the present version is not the last that ran."""
+    names = {folder.name for folder in asked_for}
     owners = {key.partition(".")[0] for g in groups for key in g.settings if key.endswith("_code_")}
     by_age = sorted(groups, key=lambda g: max(map(_ended, g.runs)))
     for owner in sorted(owners):
@@ -286,7 +289,11 @@ def about_code(groups: list[Group]) -> Iterator[str]:
             versions = [group.shown(f"{owner}._code_") or "none recorded" for group in alike]
             if len(set(versions)) > 1:
                 subject = f"{owner}={alike[0].shown(identity[0])}"
+                asked = [any(run.folder.name in names for run in group.runs) for group in alike]
+                which = f"The last to run was {versions[-1]}"
+                if any(asked):
+                    which = f"The present one is {versions[asked.index(True)]}"
                 yield (
                     f"The code of {subject.rstrip('=')} changed between runs, "
-                    f"so each version has its own rows. The last to run was {versions[-1]}."
+                    f"so each version has its own rows. {which}."
                 )

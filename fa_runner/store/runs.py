@@ -258,6 +258,7 @@ class Found:
     runs: list[Run] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # one for each file that cannot be read
+    asked_for: list[Path] = field(default_factory=list)  # the present command's runs, if any
 
     @property
     def searched_keys(self) -> list[str]:

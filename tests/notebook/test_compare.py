@@ -1,6 +1,7 @@
 """`fa_runner.compare` and `fa_runner.read`, against the same `fa-run` command."""
 
 import copy
+import enum
 import functools
 import gc
 import os
@@ -22,6 +23,8 @@ from torch.utils.data import TensorDataset
 
 import fa_runner
 from fa_runner.errors import SetupError, pasteable
+from fa_runner.jobs.code_digest import digest_of_all
+from fa_runner.jobs.object_digest import ObjectDigest
 from fa_runner.notebook.advice import reworded
 
 _draws = torch.Generator().manual_seed(0)
@@ -213,6 +216,57 @@ def test_a_function_is_a_loss_and_a_list_is_swept(compare):
     runs = compare("BP", model=model, loss=doubled, **swept).runs
     assert sorted(runs.lr) == [0.01, 0.01, 0.1, 0.1]
     assert set(runs.status) == {"finished"}
+
+
+@pytest.mark.parametrize(("parent", "given"), [("KP", {}), ("DKP", {"optimizer": "sgd"})])
+def test_a_subclass_has_its_parents_optimizer_and_decay(compare, parent, given):
+    class Child(getattr(fa_runner.rules, parent)):
+        pass
+
+    runs = compare([parent, Child], settings={"model.hidden": [8]}, **given).runs
+    assert len(runs) == 2
+    assert runs["config.optimizer.weight_decay"].min() > 0
+    assert runs.test_loss.nunique() == 1
+
+
+class Squash(enum.Enum):
+    SOFT = nn.Tanh
+    HARD = nn.ReLU
+
+
+def test_stating_a_default_makes_no_new_run_and_options_keep_their_types(compare):
+    def build(outputs=9, width=3, sizes=(4,), squash=Squash.SOFT):
+        layers = nn.Linear(*(sizes + (width,))), squash.value(), nn.Linear(width, outputs)  # noqa: RUF005
+        return nn.Sequential(*layers)
+
+    class Mine(fa_runner.rules.DFA):
+        def __init__(self, *, bounds=(0, 1), squash=Squash.SOFT, **options):
+            super().__init__(**options)
+            assert (type(bounds), type(squash)) == (tuple, Squash)
+
+    stated = {"model.width": 3, "model.sizes": (4,), "model.squash": Squash.SOFT}
+    stated |= {"mode.bounds": (0, 1), "mode.squash": Squash.SOFT}
+    assert len(compare(Mine, model=build).runs) == 1
+    assert len(compare(Mine, model=build, settings=stated).runs) == 1
+    runs = compare(Mine, model=build, settings={"model.squash": Squash.HARD}).runs
+    folder = runs.set_index("config.model.squash").folder["HARD"]
+    assert isinstance(fa_runner.load_model(folder, model=build)[1], nn.ReLU)
+    with pytest.raises(SetupError, match=r"model\.width cannot take <Squash"):
+        compare(Mine, model=build, settings={"model.width": Squash.HARD})
+
+
+def test_a_lambdas_place_in_the_list_does_not_count(compare):
+    models = [lambda: nn.Linear(4, 2), lambda: nn.Linear(4, 2, bias=False)]
+    for listed in (models, models[::-1], models[1]):
+        assert len(compare("BP", model=listed).runs) == 2
+
+
+def test_an_undone_edit_gives_the_present_version(compare):
+    for cell in (CELL, CELL.replace("Tanh", "ReLU"), CELL):
+        found = compare("BP", model=executed(cell)[0])
+    digest = ObjectDigest(executed()[0], "").text
+    present = digest_of_all({"__notebook__.make_net": digest})
+    assert any(note.endswith(f"The present one is {present[:6]}.") for note in found.notes)
 
 
 def test_load_model_finds_the_unedited_builder_or_asks_for_it(compare, monkeypatch):
