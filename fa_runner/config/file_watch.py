@@ -25,6 +25,7 @@ Digests = dict[str, str | None]  # by path, and None for a file that is not ther
 _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 _OURS = str(Path(fa_runner.files.__file__).parent)
 _SYSTEM = ["/proc", "/sys", "/dev", "/etc", "/usr/share"]
+_NOT_THE_USERS = tuple(f"{Path(folder)}{os.sep}" for folder in (*_LIBRARIES, _OURS, *_SYSTEM))
 _CACHES = {".cache", "__pycache__"}
 _LISTINGS = ("os.listdir", "os.scandir")
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -40,8 +41,12 @@ class Watch:
     is_watched: Callable[[FrameType], bool]
     digests: Digests = field(default_factory=dict)
     written: set[Path] = field(default_factory=set)
+    current: set[str] = field(default_factory=set)  # the paths that this job has looked at
 
     def add(self, path: str) -> None:
+        if path in self.current:
+            return
+        self.current.add(path)
         if _may_be_input(path) and Path(path).absolute() not in self.written:
             self.digests[path] = digest_at(path)
 
@@ -137,9 +142,7 @@ def _is_users_file(path: str) -> bool:
 
 
 def _is_users_place(place: Path) -> bool:
-    if lies_in_library(place) or _CACHES.intersection(place.parts):
-        return False
-    return not any(place.is_relative_to(folder) for folder in (_OURS, *_SYSTEM))
+    return not (_CACHES.intersection(place.parts) or f"{place}{os.sep}".startswith(_NOT_THE_USERS))
 
 
 def _may_be_input(path: str) -> bool:

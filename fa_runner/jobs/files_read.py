@@ -5,6 +5,7 @@ The first version in an `output_dir` has the digest of the code alone.
 """
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -92,7 +93,10 @@ class FilesRead:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        with file_watch.watching(map(self._watch, self._code)):
+        watches = [self._watch(group) for group in self._code]
+        for watch in watches:
+            watch.current.clear()
+        with file_watch.watching(watches):
             yield
 
     def record(self, earlier: Result | None) -> Result:
@@ -123,6 +127,8 @@ class FilesRead:
 
     def _lists_output(self, path: str) -> bool:
         """Whether it is a folder whose names change as runs are stored."""
+        if os.path.isfile(path):  # noqa: PTH113, since Path is slow for thousands of files
+            return False
         place = Path(path).absolute()
         is_inside = place.is_relative_to(self._output_dir / "runs")
         return self._output_dir.is_relative_to(place) or (is_inside and place.is_dir())
@@ -133,8 +139,7 @@ class FilesRead:
             _watches[key] = _new_watch(self._config[group], self._modules[group])
         watch = _watches[key]
         for path in file_watch.named_files(flatten(self._config[group]).values()):
-            if path not in watch.digests:
-                watch.add(path)
+            watch.add(path)
         return watch
 
 
