@@ -139,12 +139,13 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
         raise SetupError(f"Unknown key '{key}'. {suggestion(key, keys)}")
     options = [option for option in known[group] if option not in ("_target_", "name", OWN_VALUES)]
     lists_all = str(known[group].get("_target_")).startswith("fa_runner.data.")
-    raise NoSuchOption(
-        key,
-        f"{group}={rest.hydra.runtime.choices[group]} has no option '{key.partition('.')[2]}'. "
-        + (suggestion(key.partition(".")[2], options) if options else "")
-        + f"\nTo pass its target an argument that is not listed, write +{key}=…" * (not lists_all),
-    )
+    unknown = key.partition(".")[2]
+    message = f"{group}={rest.hydra.runtime.choices[group]} has no option '{unknown}'. "
+    if options:
+        message += suggestion(unknown, options)
+    if not lists_all:
+        message += f"\nTo pass its target an argument that is not listed, write +{key}=…"
+    raise NoSuchOption(key, message)
 
 
 def _is_pretrained(config: DictConfig) -> bool:

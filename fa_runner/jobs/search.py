@@ -166,7 +166,8 @@ def _stored(record: Search) -> Search | None:
 
 
 def count_jobs(rows: Sequence[SearchedRow]) -> int:
-    return sum(len(row.seeds) + (row.budget - 1) * bool(row.intervals) for row in rows)
+    further_trials = sum(row.budget - 1 for row in rows if row.intervals)
+    return further_trials + sum(len(row.seeds) for row in rows)
 
 
 def _changed_by(interval: Interval, sweep: Sweep, job: Planned, preflight: Preflight) -> list[str]:

@@ -81,7 +81,7 @@ def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
     names = [tap.name for tap in plan.taps]
     is_planned = seen.by_autograd is None and plan.assignment.default.needs_blocks
     through_blocks = names if is_planned else seen.through_blocks
-    at_states = " at the rule's states" * bool(through_blocks)
+    at_states = " at the rule's states" if through_blocks else ""
     for node in plan.flow.outputs:
         arriving[node][f"true gradient{at_states}", ""] = None
     for node in reversed(plan.flow.nodes):
@@ -91,7 +91,7 @@ def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
         passed = arriving[node]
         if node in tapped:
             tap = tapped[node]
-            through = f" (by {inner} through a block)" * (tap.name in through_blocks)
+            through = f" (by {inner} through a block)" if tap.name in through_blocks else ""
             signal = plan.taps[tap].signal_name(tap.name == names[-1])
             passed = {(f"{signal}{through} at tap", tap.name): None}
         elif node.layer in cut:

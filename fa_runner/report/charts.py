@@ -206,7 +206,8 @@ def _probes(every: list[Group], panels: Panels) -> Chart:
                 lines.append(Line(group.mode, panels.label(group), points))
             chart.panels.append(Panel(task, label, lines))
     has_floor = any(group.mode == "shallow" for group in probed)
-    chart.caption += " Shallow's layers are untrained, and are the floor." * has_floor
+    if has_floor:
+        chart.caption += " Shallow's layers are untrained, and are the floor."
     return chart
 
 

@@ -244,7 +244,7 @@ class Loop:
     def _compile_model(self, cause: str) -> str:
         ours = not impure_code(self.settings, groups=("model", "mode"))
         part = "Only the model" if ours and self.step.compile_model() else "Nothing"
-        graphs = ", and no CUDA graph is captured" * self.settings.cuda_graphs
+        graphs = ", and no CUDA graph is captured" if self.settings.cuda_graphs else ""
         return f"{part} is compiled{graphs}, because {cause}."
 
     def _skip_frozen_layers(self) -> None:
