@@ -63,7 +63,8 @@ def quiet_transformers() -> Iterator[Any]:
     """The library, without its progress bars and its reports on loading."""
     transformers = library("transformers", "transformers")
     logging = transformers.utils.logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    has_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

@@ -104,7 +104,8 @@ def declared(target: Callable[..., Any]) -> dict[str, Option]:
 @functools.lru_cache(maxsize=256)
 def _signature_of(owner: Any, is_method: bool) -> tuple[dict[str, Option], bool]:
     """Its named parameters, and whether it takes further keywords."""
-    options, takes_more = {}, False
+    options = {}
+    takes_more = False
     is_ours = str(getattr(owner, "__module__", "")).startswith("fa_runner.")
     parameters = list(inspect.signature(owner).parameters.values())
     for parameter in parameters[1:] if is_method else parameters:
@@ -215,8 +216,10 @@ def _in_words(schema: Schema, example: str = "") -> str:
 
 
 def _bounds(schema: Schema) -> str:
-    least, above = schema.get("minimum"), schema.get("exclusiveMinimum")
-    most, below = schema.get("maximum"), schema.get("exclusiveMaximum")
+    least = schema.get("minimum")
+    above = schema.get("exclusiveMinimum")
+    most = schema.get("maximum")
+    below = schema.get("exclusiveMaximum")
     if above is not None:
         if below is not None:
             return f" between {above:g} and {below:g}"

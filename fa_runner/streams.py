@@ -100,7 +100,8 @@ def set_global_states(states: Mapping[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def global_streams_restored(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     accelerated = device.type not in ("cpu", "meta")
     try:
         with torch.random.fork_rng(

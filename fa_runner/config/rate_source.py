@@ -75,7 +75,8 @@ def rate_for_depth(config: Config) -> float:
 
     On MNIST, that began where the roots of the widths summed to about 200, at widths of 32 to 500.
     """
-    model, rate = config["model"], config["lr"]
+    model = config["model"]
+    rate = config["lr"]
     if model.get("_target_") != "fa_runner.models.mlp" or model.get("init") != "default":
         return rate
     widths = model["hidden"] if model["hidden"] is not None else [model["width"]] * model["depth"]

@@ -128,7 +128,8 @@ def _make_paths_absolute(config: dict[str, Any]) -> None:
         if owner.get(key) is not None:
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
     for group, key in (("model", "arch"), ("dataset", "tokenizer")):  # a folder, or a name
-        options, given = config[group], config[group].get(key)
+        options = config[group]
+        given = config[group].get(key)
         names_files = str(options.get("_target_")).endswith((".hf", ".timm", ".text", ".csv"))
         if names_files and isinstance(given, str) and given and Path(given).expanduser().is_dir():
             options[key] = str(Path(given).expanduser().absolute())
@@ -152,7 +153,8 @@ def _settle_mlp_size(model: dict[str, Any], overrides: Sequence[str]) -> None:
         hidden = model.get("hidden") or []
         if len(given) < 2 and (not hidden or ("width" not in given and len(set(hidden)) > 1)):
             raise SetupError(f"With model.hidden={hidden}, give both model.width and model.depth.")
-        width, depth = model.get("width") or hidden[0], model.get("depth") or len(hidden)
+        width = model.get("width") or hidden[0]
+        depth = model.get("depth") or len(hidden)
         model.update(hidden=None, width=width, depth=depth)
     elif model.get("hidden") is None:
         raise SetupError("model=mlp needs model.hidden, or model.width and model.depth.")

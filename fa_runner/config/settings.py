@@ -147,6 +147,8 @@ def _explained(problem: Any, model: type[BaseModel], value: Any, *path: str) -> 
     for name in problem["loc"]:
         if name not in schema.get("properties", ()):
             break
-        schema, value, path = schema["properties"][name], value[name], (*path, name)
+        schema = schema["properties"][name]
+        value = value[name]
+        path = (*path, name)
         schema = sections[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
     return refusal(".".join(path), schema, value)

@@ -127,7 +127,8 @@ def _by_meaning(
 ) -> dict[tuple[str, str], str]:
     keys: dict[tuple[str, str], str] = {}
     for key in sizes:
-        words, split = source.words_of(key.replace("input_ids", "input")), source.split_named(key)
+        words = source.words_of(key.replace("input_ids", "input"))
+        split = source.split_named(key)
         roles = [known[word] for word in words if word in known]
         if len(roles) == 1 and len(words) == 1 + bool(split):
             first = keys.setdefault((roles[0], split or "train"), key)
@@ -169,7 +170,9 @@ def _group_keys(
 
 
 _LAYOUTS = ("auto", "channels_first", "channels_last", "sequence", "tokens")
-_NOTED_RATIO, _REFUSED_RATIO = 4, 30  # between the typical inputs of two splits
+# Between the typical inputs of two splits
+_NOTED_RATIO = 4
+_REFUSED_RATIO = 30
 
 
 def npz(
@@ -190,7 +193,8 @@ def npz(
     (xs, ys, named, masks), unused = read_archive(path, splits, str(holdout.group), max_bytes)
     for split in xs:
         _require_alike(xs[split], ys[split], xs["train"], path)
-    x, y = xs["train"].values, ys["train"].values
+    x = xs["train"].values
+    y = ys["train"].values
     is_masked = any("attention" in mask.key.lower() for mask in masks.values())
     if (vocabulary or model_vocabulary or is_masked) and layout == "auto":
         layout = "tokens"
@@ -198,7 +202,8 @@ def npz(
         layout = _sequence_layout(x, y, layout, path)
     form = _form(x, layout)
     if layout != "tokens":
-        unused, masks = unused + [mask.key for mask in masks.values()], {}
+        unused = unused + [mask.key for mask in masks.values()]
+        masks = {}
     elif masks and (lacking := xs.keys() - masks.keys()):
         raise SetupError(f"{path} has a mask for some splits, but none for {listing(lacking)}.")
     notes = [f"Left out: the arrays {listing(unused, most=8)}"] if unused else []
@@ -262,7 +267,9 @@ def _group_names(groups: Named, inputs: Named, path: str) -> np.ndarray:
 
 
 def _require_alike(inputs: Named, targets: Named, train: Named, path: str) -> None:
-    x, y, first = inputs.values, targets.values, train.values
+    x = inputs.values
+    y = targets.values
+    first = train.values
     if len(x) != len(y):
         raise SetupError(
             f"{path}: {inputs.key} has {len(x)} samples, but {targets.key} has {len(y)}."

@@ -38,7 +38,8 @@ SampleCount = Annotated[int, Field(ge=1, le=10**7)]
 
 def synth_regression(train_samples: SampleCount = 5000, test_samples: SampleCount = 1000) -> Source:
     """Frenkel et al. 2019: 256 inputs from N(μ, 1); target i is cos(mean(x) − π/2 + iπ/9)."""
-    generator, samples = stream(0, "synth_regression"), train_samples + test_samples
+    generator = stream(0, "synth_regression")
+    samples = train_samples + test_samples
     centres = torch.empty(samples, 1).uniform_(-math.pi, math.pi, generator=generator)
     inputs = centres + torch.randn(samples, 256, generator=generator)
     targets = (inputs.mean(1, keepdim=True) - math.pi / 2 + torch.arange(10) * math.pi / 9).cos()
@@ -130,7 +131,8 @@ def _read_idx(path: Path) -> Tensor | None:
 def _download_idx(path: Path, name: str) -> None:
     from torchvision import datasets
 
-    published, archive = getattr(datasets, name), f"{path.name}.gz"
+    published = getattr(datasets, name)
+    archive = f"{path.name}.gz"
     checksum = dict(published.resources)[archive]
     for mirror in published.mirrors:
         try:

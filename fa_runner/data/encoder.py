@@ -141,7 +141,8 @@ class Encoder:
         return pixels_of(picture, form, self._processor)
 
     def _as_stored(self, values: Tensor) -> Tensor:
-        shape, values = self.input_shape, values.to(self.scaling.factor.dtype)
+        shape = self.input_shape
+        values = values.to(self.scaling.factor.dtype)
         if self.encoding.get("deep"):
             values = values / 65535
         elif self.dataset.get("_target_") == "fa_runner.data.digits":

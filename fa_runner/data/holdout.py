@@ -19,7 +19,9 @@ from fa_runner.errors import SetupError
 from fa_runner.streams import stream
 
 FEW_NUMBERS = 256  # in a sample; larger ones are never equal by chance
-AUTOMATIC, INDEPENDENT = "auto", "none"  # the values of dataset.group that name no group
+# The values of dataset.group that name no group
+AUTOMATIC = "auto"
+INDEPENDENT = "none"
 WORDS = {"train": "training", "val": "validation", "test": "test"}
 _WHO = "patient|subject|participant|speaker|person|customer|user|individual"
 _GROUP_NAME = re.compile(
@@ -168,7 +170,8 @@ def identifying(digests: Tensor, inputs: Tensor | None) -> Tensor:
     if inputs is None:
         return torch.ones(total, dtype=torch.bool)
     _, sample, copies = digests.unique(return_inverse=True, return_counts=True)
-    expected, most_values = torch.full((total,), float(total), dtype=torch.float64), 0
+    expected = torch.full((total,), float(total), dtype=torch.float64)
+    most_values = 0
     for column in inputs.flatten(1).T:
         _, value, counts = column.unique(return_inverse=True, return_counts=True)
         expected *= counts[value] / total
@@ -185,8 +188,10 @@ def linked_samples(
 
     `names` has each sample's group.
     """
-    total, notes = len(digests), []
-    keys, is_copy = [], digests.unique(return_counts=True)[1].max() > 1
+    total = len(digests)
+    notes = []
+    keys = []
+    is_copy = digests.unique(return_counts=True)[1].max() > 1
     if is_copy:
         sample = digests.unique(return_inverse=True)[1]
         keys.append(torch.where(identifying(digests, inputs), sample, total + torch.arange(total)))

@@ -8,10 +8,12 @@ _SIDE = 8  # of a thumbnail
 _NUMBERS_AT_ONCE = 2**20
 _NEIGHBOURS = 16
 # An image is a copy of the nearest if that is near, and much nearer than the next.
-_NEAR, _NEARER = 0.25, 0.55
+_NEAR = 0.25
+_NEARER = 0.55
 # If this share of the images are copies, they show how far resizing moves one. Two images that are
 # each other's nearest, and at most so many times as far apart, are then copies too.
-_MANY, _FURTHER = 0.05, 2
+_MANY = 0.05
+_FURTHER = 2
 _ALIKE = 0.05  # two images that are this near each other count as one
 
 
@@ -50,7 +52,8 @@ def _terms(values: Tensor) -> Tensor:
 def pictured_among(thumbnails: Tensor, known: Tensor) -> Tensor:
     """Which images are copies of known ones, at whatever size."""
     others = F.normalize(known.float())
-    rows, best_similarity = [], torch.full((len(others),), -1.0)
+    rows = []
+    best_similarity = torch.full((len(others),), -1.0)
     for some in thumbnails.split(max(1, 16 * _NUMBERS_AT_ONCE // len(others))):
         similarities = F.normalize(some.float()) @ others.T
         best_similarity = torch.maximum(best_similarity, similarities.amax(0))
@@ -97,7 +100,8 @@ def beginnings(steps: Tensor, padding: int) -> tuple[Tensor, Tensor]:
     """
     width = steps.shape[1]
     lasts = [width - 1, *(2**power - 1 for power in range(1, (width - 1).bit_length()))]
-    digests, lengths = [], []
+    digests = []
+    lengths = []
     for some in steps.split(max(1, _NUMBERS_AT_ONCE // width)):
         is_padding, order = (some == padding).sort(dim=1, stable=True)
         terms = _terms(some.gather(1, order)).masked_fill(is_padding, 0)

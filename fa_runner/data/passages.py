@@ -111,6 +111,7 @@ def _among(digests: np.ndarray, known: Iterable[np.ndarray]) -> np.ndarray:
 def _filter(digests: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A test that all these digests pass, and few others."""
     bits = min(len(digests).bit_length() + 4, _MOST_FILTER_BITS)
-    table, shift = np.zeros(2**bits, bool), np.uint64(64 - bits)
+    table = np.zeros(2**bits, bool)
+    shift = np.uint64(64 - bits)
     table[(digests >> shift).view(np.int64)] = True
     return lambda others: table.take((others >> shift).view(np.int64))

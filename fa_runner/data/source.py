@@ -62,7 +62,8 @@ class InMemory:
         for batch in rows.split([len(batch) for batch in batches]):
             inputs, targets = (it.index_select(0, batch) for it in (self.inputs, self.targets))
             if self.sent_to:
-                inputs, targets = inputs.to(self.sent_to), targets.to(self.sent_to)
+                inputs = inputs.to(self.sent_to)
+                targets = targets.to(self.sent_to)
             yield inputs, targets
 
     def only(self, rows: Tensor) -> "InMemory":
@@ -146,7 +147,8 @@ def inputs_of(parts: Mapping[str, Samples]) -> tuple[Tensor, Tensor | None]:
 
 class _Batches(Dataset[Any]):
     def __init__(self, dataset: Any, batches: Sequence[Tensor]) -> None:
-        self._dataset, self._batches = dataset, batches
+        self._dataset = dataset
+        self._batches = batches
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -57,7 +57,9 @@ def encode_targets(
     require_choice("dataset.task", task, TASKS)
     for split, values in splits.items():
         require_finite(values, f"{where}: the {split} targets")
-    train, notes, rows = splits["train"], [], {}
+    train = splits["train"]
+    notes = []
+    rows = {}
     if task == "auto" and _one_for_each_position(train, inputs):
         if inputs.kind in inputs.implied or meant_as_classes(train, ignore_label):
             task = "positions"
@@ -194,7 +196,8 @@ def _labels_if_one_hot(rows: np.ndarray) -> np.ndarray:
 
 def _are_classes(rows: np.ndarray, where: str, are_labels: bool) -> bool:
     if rows.dtype.kind in "USO":
-        distinct, numbers = len(np.unique(rows)), _numbers(rows)
+        distinct = len(np.unique(rows))
+        numbers = _numbers(rows)
         amounts = numbers is not None and (numbers != numbers.round()).any()
         if distinct > 10 and (amounts or distinct > len(rows) // 2):
             kind = "texts" if numbers is None else "numbers stored as text"

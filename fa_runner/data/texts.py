@@ -25,7 +25,8 @@ from fa_runner.data.tokens import Reader, Tokenizer
 from fa_runner.errors import SetupError, first_line, listing
 from fa_runner.options import Count, Text
 
-_BYTES_PER_CHARACTER, _WITH_TOKENIZER = 32, 200
+_BYTES_PER_CHARACTER = 32
+_WITH_TOKENIZER = 200
 
 
 def text(
@@ -51,16 +52,20 @@ def text(
         start = own.start
         if context <= len(start):
             raise SetupError(f"dataset.context={context} leaves no room behind the start token.")
-        tokens, names = _subset(own.running_text(content), holdout, context), own.names
-        unit, kept = "tokens", own.for_encoding()
+        tokens = _subset(own.running_text(content), holdout, context)
+        names = own.names
+        unit = "tokens"
+        kept = own.for_encoding()
         digest = own.digest_with(tokens.numpy().tobytes())
     else:
         content = _subset(content, holdout, context)
         characters = (fitted or {}).get("characters") or "".join(sorted(set(content)))
         if len(characters) < 2:
             raise SetupError(f"{path} has fewer than two different characters.")
-        tokens, names = tokens_of(content, characters, path), list(characters)
-        unit, kept = "characters", {"characters": characters}
+        tokens = tokens_of(content, characters, path)
+        names = list(characters)
+        unit = "characters"
+        kept = {"characters": characters}
         digest = hashlib.sha256(content.encode()).digest()
     sizes = holdout.sizes(len(tokens), unit)
     if sizes["train"] <= context or min(sizes.values()) < 2:
@@ -158,7 +163,8 @@ def _not_text(path: str, encoding: str) -> SetupError:
 
 def _unpacked(path: str, growth: int, max_bytes: float) -> bytes:
     require_readable(path, growth, max_bytes)
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     try:
         with _opened(path) as opened:
             while chunk := opened.read(2**22):

@@ -208,7 +208,8 @@ def under_mask(values: np.ndarray, mask: np.ndarray, where: str) -> np.ndarray:
 def with_vocabulary(source: Source, size: int) -> Source:
     """Targets that are tokens get a class for each of the `size` tokens too."""
     assert source.vocabulary is not None
-    classes, title = source.classes or [], source.title
+    classes = source.classes or []
+    title = source.title
     if source.per_position and classes:
         inputs, targets = next(source.train.read([torch.arange(min(100, len(source.train)))]))
         if _repeat(targets, inputs):

@@ -49,7 +49,8 @@ def from_torch(
         split: _scan(dataset, kept[split], f"the {split} set of {title}")
         for split, dataset in steady.items()
     }
-    train, first = scans["train"], _as_tensor(_pair(steady["train"][0])[0])
+    train = scans["train"]
+    first = _as_tensor(_pair(steady["train"][0])[0])
     if holdout.subset and train.targets.ndim == 1 and train.targets.dtype.kind in "iuU":
         scans = {split: scan.with_targets_of(train) for split, scan in scans.items()}
     tokens = first.ndim == 1 and first.dtype in (torch.int32, torch.int64)
@@ -67,7 +68,8 @@ def from_torch(
         )
 
     def streamed(split: str, dataset: Any) -> Streamed:
-        scan, values = scans[split], targets.values[split]
+        scan = scans[split]
+        values = targets.values[split]
         # A sequence may be cut afresh at each reading, so its targets are read with it.
         fixed = None if targets.per_position else values
         convert = partial(with_ignored, ignore_label=ignore_label) if targets.classes else _as_row
@@ -126,7 +128,8 @@ def _pair(item: Any) -> tuple[Any, Any]:
     inputs = parts.get("input_ids", parts.get("pixel_values"))
     target = parts.get("labels", parts.get("label"))
     if inputs is not None and "attention_mask" in parts:
-        mask, labels = np.asarray(parts["attention_mask"]), np.asarray(target)
+        mask = np.asarray(parts["attention_mask"])
+        labels = np.asarray(target)
         inputs = under_mask(np.asarray(inputs), mask, "The data set")
         if labels.shape == mask.shape and labels.dtype.kind in "iu":
             target = under_mask(labels, mask, "The data set")
@@ -151,7 +154,8 @@ def _changes(dataset: Any, part: int | None = None, seeds: tuple[int, int] = (0,
 
 def _steady_training_set(given: Mapping[str, Any], holdout: Holdout, title: str) -> Any:
     """The training set without its random transform, if it can borrow a held-out set's."""
-    train, held_out = given["train"], [split for split in ("test", "val") if split in given]
+    train = given["train"]
+    held_out = [split for split in ("test", "val") if split in given]
     for split in held_out:
         if _changes(given[split]):
             raise SetupError(
@@ -203,7 +207,8 @@ class _Scan:
 
     def only(self, places: np.ndarray) -> "_Scan":
         inputs = None if self.inputs is None else self.inputs[places]
-        digests, outlines = self.digests[places], self.outlines[places]
+        digests = self.digests[places]
+        outlines = self.outlines[places]
         return _Scan(
             self.rows[places], self.targets[places], digests, outlines, inputs, self.bounds
         )
@@ -216,7 +221,12 @@ class _Scan:
 
 def _scan(dataset: Any, rows: Tensor, name: str) -> _Scan:
     seed_global_streams(0, "reading")
-    targets, digests, small, outlines, bounds, shape = [], [], [], [], [], None
+    targets = []
+    digests = []
+    small = []
+    outlines = []
+    bounds = []
+    shape = None
     for row in rows.tolist():
         item = _pair(dataset[row])
         inputs = _checked(_as_tensor(item[0]), shape, row, name)
@@ -301,8 +311,11 @@ class _Adapted:
         convert: Callable[[np.ndarray], Tensor],
         name: str,
     ) -> None:
-        self._dataset, self._rows, self._name = dataset, rows, name
-        self._targets, self._convert = targets, convert
+        self._dataset = dataset
+        self._rows = rows
+        self._name = name
+        self._targets = targets
+        self._convert = convert
         self._shape: torch.Size | None = None
 
     def __len__(self) -> int:

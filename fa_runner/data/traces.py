@@ -18,8 +18,11 @@ from fa_runner.data.source import IGNORED, Samples, Source, inputs_of
 
 Trace = dict[str, Any]
 UNKNOWN: Trace = {"kind": None}
-TEXT, IMAGES, SEQUENCES = "a running text", "images", "sequences"
-TABLE, VECTORS = "a table", "vectors"
+TEXT = "a running text"
+IMAGES = "images"
+SEQUENCES = "sequences"
+TABLE = "a table"
+VECTORS = "vectors"
 _NO_GROUP = 0
 
 
@@ -36,7 +39,8 @@ def kind_of(source: Source) -> str:
 
 def trace_of(source: Source, rows: Tensor) -> Trace:
     """Of these rows of the training samples."""
-    kind, train = kind_of(source), source.train
+    kind = kind_of(source)
+    train = source.train
     if kind == TEXT:
         return {"kind": kind, "digests": Passages(source.classes or ()).sketch(train.targets)}
     groups = _group_digests(source, ["train"])
@@ -93,7 +97,8 @@ def _copies(source: Source, parts: Mapping[str, Samples], trace: Trace) -> Tenso
 
 def _same_sequences(parts: Mapping[str, Samples], trace: Trace) -> Tensor:
     """Whatever their padding. One that fills the shorter of the two widths may have been cut."""
-    known, width = trace["outlines"], _width(parts["train"])
+    known = trace["outlines"]
+    width = _width(parts["train"])
     each = [
         outlines.beginnings(part.outlines, outlines.padding_of(part.outlines, IGNORED))
         for part in parts.values()

@@ -98,7 +98,8 @@ class Scaling:
 
     def to(self, device: torch.device) -> "Scaling":
         whitening = None if self.whitening is None else self.whitening.to(device)
-        factor, offset = self.factor.to(device), self.offset.to(device)
+        factor = self.factor.to(device)
+        offset = self.offset.to(device)
         return replace(self, factor=factor, offset=offset, whitening=whitening)
 
     def __call__(self, stored: Tensor) -> Tensor:
@@ -118,9 +119,11 @@ class Scaling:
             stored = stored.expand(-1, -1, -1, len(self.factor))
         # One long row of factors per image row is far faster than broadcasting three channels.
         repeats = stored.shape[2] * stored.shape[3] // len(self.factor)
-        factor, offset = self.factor, self.offset
+        factor = self.factor
+        offset = self.offset
         if len(factor) > 1:
-            factor, offset = factor.repeat(repeats), offset.repeat(repeats)
+            factor = factor.repeat(repeats)
+            offset = offset.repeat(repeats)
         images = _scaled(stored.flatten(2), factor, offset).view(stored.shape).permute(0, 3, 1, 2)
         if self.size and images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode="bicubic", antialias=True)

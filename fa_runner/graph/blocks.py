@@ -54,14 +54,18 @@ class _Value:
     """Stands for a tensor in the arguments of a step. `step` is None for a piece's input."""
 
     def __init__(self, piece: "Piece", tensor: Tensor, step: "_Step | None", follows_cut: bool):
-        self.piece, self.shape, self.step, self.follows_cut = piece, tensor.shape, step, follows_cut
+        self.piece = piece
+        self.shape = tensor.shape
+        self.step = step
+        self.follows_cut = follows_cut
 
 
 class _Buffer:
     """Stands for a buffer, which is looked up anew since a copy may have taken its place."""
 
     def __init__(self, table: dict[str, Any], name: str) -> None:
-        self.table, self.name = table, name
+        self.table = table
+        self.name = name
 
 
 @dataclass(eq=False)
@@ -90,7 +94,8 @@ class _Step:
         found = [result] if isinstance(result, Tensor) else list(calls.tensors_in(result))
         alike = len(found) == len(self.results)
         for value, tensor in zip(self.results, found, strict=False):
-            values[value], alike = tensor, alike and tensor.shape == value.shape
+            values[value] = tensor
+            alike = alike and tensor.shape == value.shape
         return alike and (self.answer is None or np.array_equal(result, self.answer))
 
 
@@ -98,7 +103,8 @@ class Piece:
     """The steps from one cut to the next, after which it is named."""
 
     def __init__(self, device: torch.device) -> None:
-        self.name, self.steps = "output", list[_Step]()
+        self.name = "output"
+        self.steps = list[_Step]()
         self.inputs: dict[_Value, Tensor] = {}  # as they were recorded
         self.given: Any = None
         self.output: Any = None
@@ -146,7 +152,9 @@ class Cutter(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, flow: Dataflow, whole: Iterable[nn.Module]) -> None:
         super().__init__()
-        self._model, self._flow, self._whole = model, flow, list(whole)
+        self._model = model
+        self._flow = flow
+        self._whole = list(whole)
         self._device = next(model.parameters()).device
         self._values: Any = WeakTensorKeyDictionary()
         self._pieces: list[Piece] = []
@@ -160,7 +168,8 @@ class Cutter(TorchFunctionMode):
         tables = (buffers(module) for module in self._model.modules())
         self._buffers = {id(t): _Buffer(table, k) for table in tables for k, t in table.items()}
         torch.clear_autocast_cache()
-        self._autocast, interception = self._autocast_now(), self._flow.interception
+        self._autocast = self._autocast_now()
+        interception = self._flow.interception
         with ExitStack() as hooks, torch.enable_grad():
             for handle in self._hooks(ports):
                 hooks.callback(handle.remove)
@@ -178,11 +187,13 @@ class Cutter(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._entered:
             return func(*args, **(kwargs or {}))
-        piece, name = self._pieces[-1], calls.function_name(func)
+        piece = self._pieces[-1]
+        name = calls.function_name(func)
         before = piece.obstacle, piece.has_side_inputs
         step = self._step(func, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
-        step.answer, made = result if name in _READERS else None, list(calls.tensors_in(result))
+        step.answer = result if name in _READERS else None
+        made = list(calls.tensors_in(result))
         if not (made or name in ("setitem", "register_hook") or step.answer is not None):
             piece.obstacle, piece.has_side_inputs = before  # it has only asked for a size or a type
         elif args and (name.startswith("new_") or name.endswith("_like")):  # and so have these
@@ -214,7 +225,8 @@ class Cutter(TorchFunctionMode):
 
     def _run_weight(self, weight: FunctionalWeight, *args: Any) -> Tensor:
         """It is a step of its own, since no interception will be there to find it again."""
-        enclosures, outer = self._flow.interception.enclosures, self._entered[:1]
+        enclosures = self._flow.interception.enclosures
+        outer = self._entered[:1]
         around = [enclosures[m] for module, _ in outer for m in module.modules() if m in enclosures]
         if not any(weight in it.functionals for it in around) and (outer or weight.route):
             name = min(weight.origin.parameters)
@@ -233,7 +245,8 @@ class Cutter(TorchFunctionMode):
         )
 
     def _add(self, step: _Step, result: Any) -> None:
-        piece, follows_cut = self._pieces[-1], any(value.follows_cut for value in step.reads)
+        piece = self._pieces[-1]
+        follows_cut = any(value.follows_cut for value in step.reads)
         self._recompute(step.reads)
         piece.steps.append(step)
         for tensor in calls.tensors_in(result):
@@ -245,7 +258,8 @@ class Cutter(TorchFunctionMode):
         """What takes the place of one argument in a step."""
         if not isinstance(item, Tensor):
             return item
-        piece, value = self._pieces[-1], self._values.get(item)
+        piece = self._pieces[-1]
+        value = self._values.get(item)
         if id(item) in self._buffers:
             table = self._buffers[id(item)].table
             piece.buffer_tables[id(table)] = table
@@ -282,17 +296,20 @@ class Cutter(TorchFunctionMode):
             return self._begin(tensor.detach().requires_grad_().clone())
 
     def _begin(self, inputs: Any) -> Any:
-        piece, follows_cut = Piece(self._device), bool(self._pieces)
+        piece = Piece(self._device)
+        follows_cut = bool(self._pieces)
         for tensor in calls.tensors_in(inputs):
             self._values[tensor] = value = _Value(piece, tensor, None, follows_cut)
             piece.inputs[value] = tensor
         self._pieces.append(piece)
-        piece.given, piece._first_inputs = inputs, self._pieces[0].inputs
+        piece.given = inputs
+        piece._first_inputs = self._pieces[0].inputs
         return inputs
 
     def _end(self, output: Any) -> None:
         piece = self._pieces[-1]
-        piece.output, piece.changes_input = output, any(map(version, piece.inputs.values()))
+        piece.output = output
+        piece.changes_input = any(map(version, piece.inputs.values()))
         piece.draws = any(position(it) != before for it, before in piece.positions.items())
         tables = (buffers(inner) for module in piece.modules() for inner in module.modules())
         piece.buffer_tables |= {id(table): table for table in tables if table}

@@ -46,7 +46,9 @@ def dry_run(
         return run(evaluating, applied | missed) if missed else flow
 
     first = flow = run(set())
-    best, most, evaluating = set[nn.Module](), _reached(model, first), set[nn.Module]()
+    best = set[nn.Module]()
+    most = _reached(model, first)
+    evaluating = set[nn.Module]()
     while more := _owners_of_unreached(model, flow) - evaluating:
         evaluating |= more
         try:
@@ -54,7 +56,8 @@ def dry_run(
         except SetupError:
             break
         if _reached(model, flow) > most and _ends_of(flow) == _ends_of(first):
-            best, most = set(evaluating), _reached(model, flow)
+            best = set(evaluating)
+            most = _reached(model, flow)
     if not evaluating:
         return first
     flow = run(best)  # again, since each pass leaves its shapes in the layers
@@ -166,7 +169,8 @@ def _read_graph(model: nn.Module, marker: Marker, output: Any, lengths: set[int]
         node = nodes[function] = marker.marks.get(function) or Node(operation_of(function))
         if node.operation == f"{CUSTOM}CheckpointFunctionBackward":
             raise SetupError("Re-entrant checkpointing hides layers. Pass use_reentrant=False.")
-        node.shape, node.index = output_shape(function), selected_index(function)
+        node.shape = output_shape(function)
+        node.index = selected_index(function)
         if hasattr(function, "variable"):
             node.parameter = names[id(function.variable)]
         for source, slot in edges[function]:

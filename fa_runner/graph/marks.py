@@ -82,7 +82,8 @@ class Marker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_checkpoints |= checkpoint_in_force()[0] is not None
-        kwargs, frames = kwargs or {}, self._frames
+        kwargs = kwargs or {}
+        frames = self._frames
         if self._in_layer or not frames:
             return func(*args, **kwargs)
         if function_name(func) in _COMPARISONS:
@@ -105,7 +106,8 @@ class Marker(TorchFunctionMode):
         return self._mark(node, result, result) if node and fresh and self._can(result) else result
 
     def _hook_layer(self, layer: Layer) -> None:
-        mark, module = partial(self._mark_layer, layer), layer.module
+        mark = partial(self._mark_layer, layer)
+        module = layer.module
         self._handles.append(module.register_forward_hook(mark, prepend=True, with_kwargs=True))
 
     def _hook_functional(self, layer: Layer, parameter: str) -> None:
@@ -183,11 +185,13 @@ class CallSearch:
         self._after: str | None = None
         self._frames: tuple[Frame, ...] = ()  # at the last return
         self._preceding: dict[str, dict[nn.Module, None]] = {}
-        self._visits, self._ordinals = Counter[str](), Counter[str]()
+        self._visits = Counter[str]()
+        self._ordinals = Counter[str]()
         self._nodes: list[Node] = []
 
     def returned(self, name: str, module: nn.Module, frames: tuple[Frame, ...]) -> None:
-        self._after, self._frames = name, frames
+        self._after = name
+        self._frames = frames
         self._preceding.setdefault(name, {})[module] = None
         self._visits[name] += 1
         self._ordinals.clear()
@@ -210,7 +214,8 @@ class CallSearch:
         assert self._after is not None
         shared = common_start([self._frames, frames])
         entered = tuple(name for name, _ in frames[len(shared) :])
-        visit, ordinal = self._visits[self._after], self._ordinals[function or ""]
+        visit = self._visits[self._after]
+        ordinal = self._ordinals[function or ""]
         call = Call(self._after, (), visit, 0, function, ordinal, entered, False)
         self._nodes.append(Node("port", port=Port.at(result, shared[-1][0], call=call)))
         return self._nodes[-1]
@@ -220,7 +225,8 @@ class CallSearch:
         for node in self._nodes:
             assert node.port and node.port.call
             after = node.port.call.after
-            visits, preceding = self._visits[after], tuple(self._preceding[after])
+            visits = self._visits[after]
+            preceding = tuple(self._preceding[after])
             stepwise = visits > 1 and visits in lengths
             call = replace(node.port.call, preceding=preceding, visits=visits, stepwise=stepwise)
             # Only the model itself is sure to see every visit.

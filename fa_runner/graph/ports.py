@@ -50,7 +50,8 @@ class CallHook:
     """A hook after one call of a function, found by counting its calls since a module returned."""
 
     def __init__(self, module: nn.Module, call: Call, change: Callable[[Tensor], Tensor]) -> None:
-        self.call, self.change = call, change
+        self.call = call
+        self.change = change
         self.spellings = spellings_of(call.function or "")
         self.visits = self.to_come = 0
         self._counter = _counter_of(module)

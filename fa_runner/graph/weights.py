@@ -41,10 +41,14 @@ class WeightSearch:
         applied: Collection[str],
         on_layer: Callable[[Layer, str], None],
     ) -> None:
-        self.origins, self.interception = weight_origin.WeightOrigins(), Interception()
+        self.origins = weight_origin.WeightOrigins()
+        self.interception = Interception()
         self.layers: list[Layer] = []
         self.passed_over: set[str] = set()
-        self._model, self._left, self._applied, self._on_layer = model, left, applied, on_layer
+        self._model = model
+        self._left = left
+        self._applied = applied
+        self._on_layer = on_layer
         self._named = dict(model.named_parameters())
         self._homes: dict[str, weight_origin.Root] = {}
         self._roots: dict[weight_origin.Root, weight_origin.WeightOrigin] = {}
@@ -88,7 +92,8 @@ class WeightSearch:
     def finish(self, native: list[Layer]) -> None:
         """Tell apart the weights that have one name."""
         weights = dict.fromkeys((ly.name, ly.weight_identity) for ly in self.layers)
-        counts, numbers = Counter(name for name, _ in weights), Counter[str]()
+        counts = Counter(name for name, _ in weights)
+        numbers = Counter[str]()
         for name, identity in weights:
             for layer in self.layers:
                 if counts[name] > 1 and (layer.name, layer.weight_identity) == (name, identity):
@@ -100,7 +105,8 @@ class WeightSearch:
     def _add(
         self, product: Product, origin: weight_origin.WeightOrigin, names: list[str]
     ) -> weight_origin.FunctionalWeight:
-        bias, bias_origin = None, self.origins.of(product.bias)
+        bias = None
+        bias_origin = self.origins.of(product.bias)
         if isinstance(product.bias, nn.Parameter) and bias_origin and product.bias.ndim == 1:
             (name,) = bias_origin.parameters
             bias = name, self._homes[name]
@@ -179,7 +185,8 @@ def account_for_parameters(nodes: list[Node], vectors: set[str]) -> None:
         if node.parameter:
             carried[node] = [node.parameter]
             continue
-        names, tables = _gather(node, carried), _gather(node, looked_up)
+        names = _gather(node, carried)
+        tables = _gather(node, looked_up)
         data = [source for source in node.inputs if source not in carried]
         mixing = not node.layer and node.operation in MIXING
         if node.inputs and not (data or mixing or node.weighted):

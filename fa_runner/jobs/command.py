@@ -46,7 +46,8 @@ def carry_out(
         from fa_runner.jobs import search  # Optuna takes a while to import
 
         rows = search.plan_rows(sweep, jobs, preflight)
-        count, lines = search.count_jobs(rows), [row.describe() for row in rows]
+        count = search.count_jobs(rows)
+        lines = [row.describe() for row in rows]
     else:
         count = len(jobs)
         lines = [" ".join([preflight.folder_name(own), *job.varied]) for job, own in jobs]
@@ -88,7 +89,8 @@ def close_sweep(
     config: Mapping[str, Any], runs: Sequence[Run | None], notes: list[str], drawing: Drawing
 ) -> int:
     """The exit status. `runs` holds results in memory, which a full disk cannot have lost."""
-    output_dir, display = Path(config["output_dir"]), Display()
+    output_dir = Path(config["output_dir"])
+    display = Display()
     found = find_runs([output_dir])
     found.runs = list({run.folder: run for run in (*found.runs, *filter(None, runs))}.values())
     found.asked_for = [run.folder for run in runs if run]

@@ -44,8 +44,10 @@ class Identity:
 
     @classmethod
     def of(cls, settings: Settings, data: Data) -> "Identity":
-        settings, published = settled(settings, data), look_up(settings.plain["model"])
-        code, start = code_digests(settings.plain), StartingPoint.of(settings)
+        published = look_up(settings.plain["model"])
+    settings = settled(settings, data)
+        code = code_digests(settings.plain)
+        start = StartingPoint.of(settings)
         files = FilesRead(settings.plain, code)
         scales = {target["scale"] for target in data.encoding.get("targets", ())}
         adaptation = Adaptation(published, settings, data, start) if published else None
@@ -169,7 +171,8 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
     defaults = flatten(written_defaults())
     found: dict[str, dict[str, None]] = {}
     for job, keys in jobs:
-        typed, values = typed_keys(job.overrides), flatten(job.config)
+        typed = typed_keys(job.overrides)
+        values = flatten(job.config)
         for key in keys:
             in_file = _has_own_mode(job) and values.get(key) != defaults.get(key)
             if key in typed or (key in nowhere and in_file):

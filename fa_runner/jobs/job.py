@@ -46,8 +46,11 @@ class Job:
         device: torch.device,
         display: Display,
     ) -> None:
-        self._planned, self._settings, self._device = planned, settled(settings, data), device
-        self._identity, self._display = Identity.of(self._settings, data), display
+        self._planned = planned
+        self._settings = settled(settings, data)
+        self._device = device
+        self._identity = Identity.of(self._settings, data)
+        self._display = display
         self._result = blank_result(self._identity, device) | planned.provenance
         imported = imported_modules(settings.plain)
         self._result["versions"] = versions(settings.plain, data.encoding, imported)
@@ -124,7 +127,8 @@ class Job:
 
     def resume(self, loop: Loop) -> None:
         """From the checkpoint, if there is one."""
-        checkpoint, self._checkpoint = self._checkpoint, None
+        checkpoint = self._checkpoint
+        self._checkpoint = None
         if checkpoint:
             loop.load_state_dict(checkpoint)
             self._result.update(epochs=loop.progress.epoch, checkpoint_saved=loop.finished)
@@ -192,11 +196,13 @@ class Job:
         return self._result
 
     def _announce(self, earlier: Record | None) -> None:
-        path, say = self._folder.path, self._display.say
+        path = self._folder.path
+        say = self._display.say
         heading = " ".join([path.name, *self._planned.varied])
         lost = from_first_rank(lambda: earlier is not None and _lacks_checkpoint(earlier, path))
         if earlier and earlier["status"] in ("finished", "diverged") and not lost:
-            self.is_done, self._result = True, earlier
+            self.is_done = True
+            self._result = earlier
             say(f"{heading}: already {earlier['status']}; skipped")
             if earlier["ranks"] != world_size():
                 say(f"It ran on {earlier['ranks']} ranks, not on {world_size()}.", style="yellow")
@@ -261,7 +267,8 @@ _STEPS_PER_VOTE = 16  # ranks have to agree on a checkpoint, and agreeing stalls
 
 class Schedule:
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._took = seconds, 0.0
+        self._seconds = seconds
+        self._took = 0.0
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int, ends_epoch: bool) -> bool:

@@ -100,7 +100,8 @@ class Launcher:
     def __init__(
         self, hydra: Hydra, sweep: Sweep, import_path: list[str], display: Display
     ) -> None:
-        self._sweep, self._display = sweep, display
+        self._sweep = sweep
+        self._display = display
         self.runs: list[Run | None] = []  # of all the jobs that it was given
         self._loop: HydrasLoop | None = None
         if sweep.through_hydra:
@@ -123,7 +124,8 @@ class Launcher:
     def run(self, jobs: Sequence[Planned]) -> list[Run | None]:
         """Returns when all have ended. None stands for a job that left no result."""
         workers = self._workers(jobs)
-        stacks, found = stacks_of(jobs, workers), list[Run | None]()
+        stacks = stacks_of(jobs, workers)
+        found = list[Run | None]()
         if self._loop is None and workers > 1:
             found += run_on_workers(stacks, workers, self._display)
         elif self._loop is None:

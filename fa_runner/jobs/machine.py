@@ -17,7 +17,8 @@ from fa_runner.jobs.process import is_guest
 from fa_runner.schema import Settings
 from fa_runner.torch_compat import has_wide_onednn
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def choose_device(name: str) -> torch.device:
@@ -108,7 +109,8 @@ def _onednn_keeps_float32() -> bool:
         return False
     torch.set_float32_matmul_precision("medium")
     square = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    exact, product = square.double() @ square.double(), square @ square
+    exact = square.double() @ square.double()
+    product = square @ square
     torch.set_float32_matmul_precision("highest")
     return bool((product - exact).norm() <= 1e-6 * exact.norm())
 

@@ -139,11 +139,14 @@ class ObjectDigest:
 
     def _digest_apart(self, value: Any) -> str:
         """For the members of a set, whose order differs between processes."""
-        whole, seen = self._hash, self._seen
-        self._hash, self._seen = hashlib.sha256(), dict(seen)
+        whole = self._hash
+        seen = self._seen
+        self._hash = hashlib.sha256()
+        self._seen = dict(seen)
         self._add(value)
         digest = self._hash.hexdigest()
-        self._hash, self._seen = whole, seen
+        self._hash = whole
+        self._seen = seen
         return digest
 
     def _add_object(self, value: Any) -> None:

@@ -100,7 +100,8 @@ class Preflight:
                 raise
             limit = error.__cause__.args[1]
             refusals.append((limit, error))
-        key, off = f"mode.{limit}=", None if limit.endswith("_bits") else 0.0
+        key = f"mode.{limit}="
+        off = None if limit.endswith("_bits") else 0.0
         overrides, varied = (
             [o for o in it if not o.startswith(key)] for it in (job.overrides, job.varied)
         )
@@ -111,7 +112,8 @@ class Preflight:
 
     def check(self, job: Planned, shown: bool = True) -> Identity:
         """Loads the job's data, builds its model with the rule attached, and gives its identity."""
-        config, settings = job.config, checked(job.config)
+        config = job.config
+        settings = checked(job.config)
         _check_own_options(config)
         on_cpu = settings.device == "cpu"
         if self._run_here:

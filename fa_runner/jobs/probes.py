@@ -136,7 +136,9 @@ def linear_cka(first: Tensor, second: Tensor) -> float:
 def _hsic(a: Tensor, b: Tensor) -> Tensor:
     """Song et al.'s estimator for centred rows and linear kernels, times n(n − 3)."""
     n = len(a)
-    own_a, own_b = a.square().sum(1), b.square().sum(1)  # the kernels' diagonals
+    # The kernels' diagonals
+    own_a = a.square().sum(1)
+    own_b = b.square().sum(1)
     products = (a.T @ b).square().sum() - n / (n - 2) * (own_a @ own_b)
     return products + own_a.sum() * own_b.sum() / ((n - 1) * (n - 2))
 

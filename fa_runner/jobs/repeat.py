@@ -41,7 +41,8 @@ def comparison_with(original: Run, repeat: Run) -> list[str]:
 
 
 def _about_results(original: Run, repeat: Run) -> list[str]:
-    then, now = original.result, repeat.result
+    then = original.result
+    now = repeat.result
     if original.status != "finished" or repeat.status != "finished":
         return [f"No scores to compare. Stored run: {original.status}. Repeat: {repeat.status}."]
     metrics = (metric.name for metric in repeat.scoring.metrics)
@@ -60,7 +61,8 @@ def _change(then: float, now: float | None) -> str:
 
 
 def _differences(then: Result, now: Result) -> Iterator[str]:
-    old, new = _circumstances(then), _circumstances(now)
+    old = _circumstances(then)
+    new = _circumstances(now)
     for name in new:
         if name in old and old[name] != new[name]:
             yield f"{name}: {old[name]} → {new[name]}"

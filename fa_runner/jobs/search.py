@@ -121,7 +121,8 @@ def _unsearched(settings: dict[str, Any], keys: list[str]) -> list[tuple[str, An
 
 def _continued(row: SearchedRow, identities: list[Identity], sweep: Sweep) -> SearchedRow:
     """A search stays on the seed that began it, and other seeds take its winner."""
-    record, stem = row.record, row.record.path.name.rsplit("-", 2)[0]
+    record = row.record
+    stem = row.record.path.name.rsplit("-", 2)[0]
     for path in sorted(record.path.parent.glob(f"{stem}-s*.json")):
         try:
             earlier = Search.read(path)
@@ -153,7 +154,8 @@ def _set_budget(row: SearchedRow) -> None:
     row.budget = row.record.budget if row.intervals else 0
     stored = _stored(row.record)
     if row.intervals and stored and len(stored.trials) > row.budget:
-        row.budget, row.record.budget = len(stored.trials), stored.budget
+        row.budget = len(stored.trials)
+        row.record.budget = stored.budget
 
 
 def _stored(record: Search) -> Search | None:

@@ -23,7 +23,9 @@ class Tracker:
     _unreachable = False  # one timeout is enough for a whole sweep
 
     def __init__(self, options: Record, directory: Path, warn: Callable[[str], None]) -> None:
-        self._options, self._directory, self._warn = options, directory, warn
+        self._options = options
+        self._directory = directory
+        self._warn = warn
         self._run: Any = None
 
     @property
@@ -81,7 +83,8 @@ class Tracker:
         self._finish({}, exit_code=0)
 
     def _finish(self, summary: Record, exit_code: int) -> None:
-        run, self._run = self._run, None
+        run = self._run
+        self._run = None
         if run:
             with self._guarded("did not close this run"):
                 run.summary.update(dict(summary))
@@ -97,7 +100,8 @@ class Tracker:
     def _init(self, mode: Any, own: Any, **identity: Any) -> None:
         import wandb
 
-        told, options = own.model_fields_set, self._options
+        told = own.model_fields_set
+        options = self._options
         directory = Path(own.root_dir) if "root_dir" in told else self._directory
         # A resumed run logs its history again, and two folders would sync over each other.
         for earlier in directory.glob(f"wandb/offline-run-*-{identity['id']}"):

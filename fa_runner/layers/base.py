@@ -25,8 +25,10 @@ class Layer(ABC):
     def __init__(
         self, name: str, module: nn.Module, weight: str = "weight", bias: str | None = "bias"
     ) -> None:
-        self.name, self.module = name, module
-        self._weight_name, self._bias_name = weight, bias
+        self.name = name
+        self.module = module
+        self._weight_name = weight
+        self._bias_name = bias
         self.input_shape: tuple[int, ...] | None = None  # as the dry run saw it
 
     @property

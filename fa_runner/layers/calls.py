@@ -185,7 +185,8 @@ class ForwardWrap:
         wrapped = vars(module).get("forward")
         if not isinstance(wrapped, WrappedForward):
             wrapped = module.forward = WrappedForward(module)
-        self._wrapped, self._wrapper = wrapped, wrapper
+        self._wrapped = wrapped
+        self._wrapper = wrapper
         wrapped.wrappers.insert(0 if innermost else len(wrapped.wrappers), wrapper)
 
     def remove(self) -> None:

@@ -65,8 +65,10 @@ class _Window(Layer):
     def __init__(self, name: str, module: Any, like: Any = None) -> None:
         super().__init__(name, module)
         self._conv = like or module
-        self.rank, self.groups = len(self._conv.kernel_size), self._conv.groups
-        self.kind, self.channel_axis = f"conv{self.rank}d{self.suffix}", -1 - self.rank
+        self.rank = len(self._conv.kernel_size)
+        self.groups = self._conv.groups
+        self.kind = f"conv{self.rank}d{self.suffix}"
+        self.channel_axis = -1 - self.rank
 
 
 class Conv(_Window, MatrixLayer):

@@ -151,11 +151,13 @@ class FunctionalWeight(nn.Module):
         self, form: Any, origin: WeightOrigin, sources: list[Root], bias: tuple[str, Root] | None
     ) -> None:
         super().__init__()
-        self.form, self.origin = form, origin
+        self.form = form
+        self.origin = origin
         self.route: Form | None = None  # the latest call's map, where each has its own
         self.computed = False
         self.takes_constants = False  # its input may come from the model's own tensors
-        self._sources, self._bias = sources, bias
+        self._sources = sources
+        self._bias = bias
         self._operands: Any = None
         self._applied: Any = None
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 
-_MASKS, _LOGITS = ("attention_mask", "mask"), ("logits", "out")
+_MASKS = ("attention_mask", "mask")
+_LOGITS = ("logits", "out")
 
 
 def take_padding(model: nn.Module) -> None:

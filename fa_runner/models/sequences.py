@@ -41,7 +41,8 @@ class Embedding(nn.Module):
         self.positions = nn.Embedding(steps, width)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        steps, most = inputs.shape[1], self.positions.num_embeddings
+        steps = inputs.shape[1]
+        most = self.positions.num_embeddings
         if steps > most:
             raise ValueError(f"The model reads at most {most} positions, not {steps}.")
         return self.content(inputs) + self.positions(torch.arange(steps, device=inputs.device))
@@ -64,7 +65,8 @@ class CausalAttention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.down(self.up(inputs).relu())
@@ -73,7 +75,9 @@ class FeedForward(nn.Module):
 class Residual(nn.Module):
     def __init__(self, branch: nn.Module, width: int, dropout: float, norm_first: bool) -> None:
         super().__init__()
-        self.branch, self.drop, self.norm = branch, nn.Dropout(dropout), nn.LayerNorm(width)
+        self.branch = branch
+        self.drop = nn.Dropout(dropout)
+        self.norm = nn.LayerNorm(width)
         self.norm_first = norm_first
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -97,7 +101,10 @@ class CausalTransformer(nn.Module):
         self, embed: Embedding, blocks: list[Block], norm: nn.Module, fc: nn.Linear, each: bool
     ) -> None:
         super().__init__()
-        self.embed, self.blocks, self.norm, self.fc = embed, nn.Sequential(*blocks), norm, fc
+        self.embed = embed
+        self.blocks = nn.Sequential(*blocks)
+        self.norm = norm
+        self.fc = fc
         self.per_position = each
 
     def forward(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -151,7 +158,8 @@ class LSTMCell(nn.Module):
         hidden, cell = state
         write, forget, candidate, read = self.gates(torch.cat([inputs, hidden], -1)).chunk(4, -1)
         if self.peepholes is not None:
-            write, forget = write + self.peepholes[0] * cell, forget + self.peepholes[1] * cell
+            write = write + self.peepholes[0] * cell
+            forget = forget + self.peepholes[1] * cell
         cell = forget.sigmoid() * cell + write.sigmoid() * candidate.tanh()
         if self.peepholes is not None:
             read = read + self.peepholes[2] * cell
@@ -171,10 +179,12 @@ class GRUCell(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.width = width
-        self.from_input, self.from_state = nn.Linear(inputs, 3 * width), nn.Linear(width, 3 * width)
+        self.from_input = nn.Linear(inputs, 3 * width)
+        self.from_state = nn.Linear(width, 3 * width)
 
     def forward(self, inputs: Tensor, state: tuple[Tensor]) -> tuple[Tensor]:
-        (hidden,), sizes = state, [2 * self.width, self.width]
+        (hidden,) = state
+        sizes = [2 * self.width, self.width]
         gates, candidate = self.from_input(inputs).split(sizes, -1)
         own_gates, own_candidate = self.from_state(hidden).split(sizes, -1)
         reset, keep = (gates + own_gates).sigmoid().chunk(2, -1)
@@ -230,7 +240,8 @@ class Recurrent(nn.Module):
         super().__init__()
         require_choice("model.init", init, ("default", "pytorch"))
         _, features = steps_and_features(input_shape, vocabulary, f"model={kind}")
-        self.kind, self.per_position = kind, per_position
+        self.kind = kind
+        self.per_position = per_position
         self.embed = nn.Embedding(vocabulary, width) if vocabulary else None
         widths = [width if vocabulary else features] + [width] * (depth - 1)
         cells = [cell(inputs) for inputs in widths]

@@ -43,10 +43,14 @@ class ChainBuilder:
     ) -> None:
         require_choice("model.activation", activation, ACTIVATIONS)
         require_choice("model.norm", norm, ("none", "batch", "layer"))
-        self.shape, self.chain = shape, Chain()
-        self._activation, self._dropout, self._norm = activation, dropout, norm
+        self.shape = shape
+        self.chain = Chain()
+        self._activation = activation
+        self._dropout = dropout
+        self._norm = norm
         self._init = init
-        self._bias, self._input_dropout = bias, input_dropout
+        self._bias = bias
+        self._input_dropout = input_dropout
         self._depth = 0
 
     def conv(self, channels: int, kernel: int, stride: int, padding: int) -> None:
@@ -60,7 +64,8 @@ class ChainBuilder:
         self._resize(self.shape[0], [side // size for side in self.shape[1:]])
 
     def normalize(self) -> None:
-        width, is_map = self.shape[0], len(self.shape) > 1
+        width = self.shape[0]
+        is_map = len(self.shape) > 1
         if self._norm == "batch":
             self._add("norm", nn.BatchNorm2d(width) if is_map else nn.BatchNorm1d(width))
         elif self._norm == "layer":
@@ -266,7 +271,8 @@ def hebb_cnn(
     dropout: Fraction = 0.5,
 ) -> Chain:
     """The net of Journé et al. 2023. Each unit's weights start with a length of about `gain`."""
-    (channels, *sides), chain = image_shape(input_shape, "hebb_cnn"), Chain()
+    (channels, *sides) = image_shape(input_shape, "hebb_cnn")
+    chain = Chain()
     if min(sides) < 8:
         raise SetupError("hebb_cnn halves an image three times, so it needs 8×8 pixels or more.")
     for depth, (kernel, power) in enumerate([(5, 0.7), (3, 1.4), (3, 1.0)], start=1):
@@ -278,7 +284,9 @@ def hebb_cnn(
         chain.add_module(f"conv{depth}", conv)
         chain.add_module(f"act{depth}", Triangle(power))
         chain.add_module(f"pool{depth}", nn.MaxPool2d(4, 2, 1) if depth < 3 else nn.AvgPool2d(2))
-        channels, width, sides = width, 4 * width, [side // 2 for side in sides]
+        channels = width
+        width = 4 * width
+        sides = [side // 2 for side in sides]
     chain.add_module("flatten", nn.Flatten())
     chain.add_module("drop4", nn.Dropout(dropout))
     chain.add_module("fc4", nn.Linear(channels * math.prod(sides), outputs))

@@ -74,7 +74,8 @@ class Plan:
 
     def detached_layers(self) -> list[Layer]:
         """The layers whose transposed weights no signal may pass."""
-        cut, rules = set(self.cut_layers()), [*self.assignment.rules(), self.assignment.inner]
+        cut = set(self.cut_layers())
+        rules = [*self.assignment.rules(), self.assignment.inner]
         relaying = {
             ly
             for rule in rules

@@ -110,11 +110,13 @@ def find_readout(
                 f"output='{output}' must give the model's logits once in a pass, "
                 f"but gives a tensor that is used {len(visits)} times."
             )
-        node, shape = visits[0], visits[0].port.shape
+        node = visits[0]
+        shape = visits[0].port.shape
     elif flow.output_shape is None:
         return None
     else:
-        node, shape = flow.outputs[0], flow.output_shape
+        node = flow.outputs[0]
+        shape = flow.output_shape
     if not shape:
         return None
     last = [node] if node.layer else nearest_weights(node)

@@ -40,7 +40,9 @@ class TapSearch:
         self, flow: Dataflow, readout: Readout, end: Node, shape: tuple[int, ...], flattens: bool
     ) -> None:
         self._flattens = flattens
-        self._flow, self._readout, self._end = flow, readout, end
+        self._flow = flow
+        self._readout = readout
+        self._end = end
         self._leading = shape[:-1] if readout.per_position else shape[:1]
         self._position = {node: index for index, node in enumerate(flow.nodes)}
         self._visits: dict[str, list[Node]] = {}
@@ -89,7 +91,9 @@ class TapSearch:
 
     def _on_trunk(self, position: str) -> Iterator[Tap]:
         seen: set[Node] = set()
-        weights_before, total, merges = {}, 0, set()
+        weights_before = {}
+        total = 0
+        merges = set()
         for node in self._flow.bottlenecks(self._end):
             added = ({node} | upstream([node], seen.__contains__)) - seen
             seen |= added
@@ -134,7 +138,8 @@ class TapSearch:
 
     def _alike(self, first: Node, second: Node) -> bool:
         try:
-            one, other = self._describe([first]), self._describe([second])
+            one = self._describe([first])
+            other = self._describe([second])
         except UnclearBatchAxis:
             raise
         except SetupError:

@@ -31,7 +31,8 @@ class SeenSignals:
 
 
 def describe_wiring(model: nn.Module, plan: Plan, seen: SeenSignals) -> list[Wire]:
-    arriving, rule = _arriving_signals(plan, seen), plan.assignment.default
+    arriving = _arriving_signals(plan, seen)
+    rule = plan.assignment.default
     gives_its_own = rule.owns_pass and not (rule.tapped or rule.per_layer)
     signals: dict[tuple[str, str], Signals] = {}
     for node in plan.flow.nodes:
@@ -74,7 +75,8 @@ def _parts(model: nn.Module, node: Node) -> Iterator[tuple[str, str, list[Tensor
 
 def _arriving_signals(plan: Plan, seen: SeenSignals) -> dict[Node, Signals]:
     """What reaches each node's output."""
-    tapped, cut = plan.tapped_nodes(), set(plan.cut_layers())
+    tapped = plan.tapped_nodes()
+    cut = set(plan.cut_layers())
     inner_rule = plan.assignment.inner
     inner = "backprop" if inner_rule.uses_transposed_weights else inner_rule.name
     arriving: dict[Node, Signals] = {node: {} for node in plan.flow.nodes}

@@ -13,7 +13,8 @@ from fa_runner.report.names import RULE
 from fa_runner.report.rows import Group, Spread, grouped
 from fa_runner.report.words import value_in_words
 
-MOST_PANELS, MOST_LINES = 16, 28
+MOST_PANELS = 16
+MOST_LINES = 28
 
 
 @dataclass
@@ -53,7 +54,8 @@ class Panels:
 
     def __init__(self, comparison: Comparison, on_axis: Sequence[str] = ()) -> None:
         """`on_axis` are the keys that change along a line."""
-        self._comparison, self.on_axis = comparison, on_axis
+        self._comparison = comparison
+        self.on_axis = on_axis
         self._marks = {row.group: row.marks for row in comparison.rows}
         # A sweep of one rule fits into one panel. That of several gets a panel for each value.
         swept = [key for key in swept_keys(comparison) if self._rules_with(key) > 1]
@@ -245,10 +247,12 @@ def score_charts(comparison: Comparison) -> list[Chart]:
 def _by_key(comparison: Comparison, key: str) -> Chart:
     # A tuned key is shown on the validation set, so that nobody picks it by the test score.
     if key in comparison.tuned:
-        split, name = "val", "validation"
+        split = "val"
+        name = "validation"
         groups = [rival.on(row.shared_seeds) for row in comparison.rows for rival in row.rivals]
     else:
-        split, name = "test", "test"
+        split = "test"
+        name = "test"
         groups = comparison.groups
     groups = [g for g in groups if g.score(split)]
     groups = [g for g in groups if g.ignores(key) or _has_place(g.settings.get(key, ""))]

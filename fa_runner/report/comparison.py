@@ -247,7 +247,8 @@ def _add_differences(comparison: Comparison) -> list[tuple[Group, str]]:
                 warning = f"{label} did not train well, so no row is compared with it."
                 warnings.append((row.group, warning))
             elif row.competes:
-                mine, theirs = row.group.score("test"), baseline.score("test")
+                mine = row.group.score("test")
+                theirs = baseline.score("test")
                 row.versus_baseline = mine and theirs and mine.minus(theirs)
             others = [title(key) for key in fixed if varies(key, [row.group, baseline])]
             if "output_lr" in others and row.group.output_rate == baseline.output_rate:

@@ -58,7 +58,8 @@ _DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 4)))
 def styles(modes: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """By label, from each label's mode. Lines of one rule differ in their dashes, then in size."""
     own = sorted(set(modes.values()) - set(LOOKS))
-    colours, markers = itertools.cycle(_OTHER_COLOURS), itertools.cycle(_OTHER_MARKERS)
+    colours = itertools.cycle(_OTHER_COLOURS)
+    markers = itertools.cycle(_OTHER_MARKERS)
     looks = LOOKS | {mode: (next(colours), next(markers), True) for mode in own}
     counts = {mode: itertools.count() for mode in modes.values()}
     found = {}
@@ -89,7 +90,8 @@ _STYLE: Any = {
     "pdf.fonttype": 42,
 }
 # In inches: a column of a two-column paper, and the text of a one-column paper.
-_ONE_PANEL, _SEVERAL_PANELS = 3.25, 5.5
+_ONE_PANEL = 3.25
+_SEVERAL_PANELS = 5.5
 _MANY_POINTS = 10
 # Where a point's name may stand, in printer's points from it. The nearest places come first.
 _OFFSETS = sorted(
@@ -142,7 +144,8 @@ def _draw(chart: Chart) -> Figure:
     legend_lines = 0 if chart.of_points else sum(name.count("\n") + 1 for name in names) / across
     height = rows * panel_height + 0.15 * math.ceil(legend_lines) + 0.15
     figure = Figure((width, height), layout="constrained")
-    by_label, handles = styles(labels), {}
+    by_label = styles(labels)
+    handles = {}
     for index, panel in enumerate(chart.panels):
         first = figure.axes[0] if chart.of_angles and index else None
         axes = figure.add_subplot(rows, columns, index + 1, sharey=first)
@@ -219,7 +222,8 @@ def _plot(
         axes.axhspan(*_band(axes, line.level), color=style["color"], alpha=shade, linewidth=0)
         without_marker: dict[str, Any] = style | {"marker": ""}
         return axes.axhline(line.level.mean, **without_marker)
-    xs, means = [x for x, _ in line.points], [spread.mean for _, spread in line.points]
+    xs = [x for x, _ in line.points]
+    means = [spread.mean for _, spread in line.points]
     every = max(1, len(xs) // 8) if chart.x_label == "epoch" else 1
     if chart.name == "probes" and line.mode == "shallow":
         style = style | {"linestyle": "--"}
@@ -268,7 +272,8 @@ def _x_axis(axes: Axes, chart: Chart, panel: Panel) -> float:
     number = EngFormatter(sep="") if chart.x_axis == "amounts" else _PLAIN
     names = [panel.ticks[int(x)] if panel.ticks else number(x) for x in ticks]
     if any(line.apart for line in panel.lines):
-        ticks, names = [*ticks, null_at], [*names, panel.unset]
+        ticks = [*ticks, null_at]
+        names = [*names, panel.unset]
     axes.set_xticks(ticks, names)
     return null_at
 

@@ -53,7 +53,8 @@ def axes(comparison: Comparison, layout: Layout) -> tuple[list[str], list[str]]:
         raise SetupError(f"{title(twice.pop())} cannot be in both --rows and --columns.")
     if layout.rows is None and layout.columns is None:
         return _usual_axes(comparison)
-    given, groups = [*down, *across], comparison.groups
+    given = [*down, *across]
+    groups = comparison.groups
     for key in (RULE, *comparison.task_keys, *comparison.keys_besides(given)):
         if key not in given and (key == RULE or varied([key], groups)):
             (across if layout.columns is None else down).append(key)

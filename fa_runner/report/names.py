@@ -12,7 +12,9 @@ from fa_runner.report.text import order, title
 from fa_runner.report.words import key_in_words, value_in_words
 from fa_runner.store.format import GROUPS
 
-RULE, DATA, MODEL = "mode.name", "dataset.name", "model.name"
+RULE = "mode.name"
+DATA = "dataset.name"
+MODEL = "model.name"
 START = "init_digest"
 # One name can stand for many files or networks, so these keys count with it.
 PARTS_OF_NAME = {
@@ -57,7 +59,8 @@ def join_subsets(groups: Sequence[Group]) -> None:
 
 def plain_name(group: Group, key: str) -> str:
     """In words, before any renaming. Two data sets or models may have the same."""
-    config, owner = group.runs[0].result["config"], key.removesuffix(".name")
+    config = group.runs[0].result["config"]
+    owner = key.removesuffix(".name")
     value = group.facts.get(key)
     if key == START:
         return _start(group)
@@ -107,7 +110,8 @@ class Names:
         rank: Callable[[str, Group], int],
     ) -> None:
         """`rank` is a group's place among the values of a key that the user has put in order."""
-        self._renamed, self._rank = renamed, rank
+        self._renamed = renamed
+        self._rank = rank
         self._distinct = {key: _distinct_names(groups, key) for key in PARTS_OF_NAME}
         if renamed:
             self._check_renaming(groups)

@@ -53,7 +53,8 @@ class PaperTable:
 
 def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     down, across = axes(comparison, layout)
-    names, row_of = comparison.names, {row.group: row for row in comparison.rows}
+    names = comparison.names
+    row_of = {row.group: row for row in comparison.rows}
     asked: Sequence[str | None] = layout.values or (None,)
     by_name = {name: choose_value(comparison, name) for name in asked}
     values = list(by_name.values())
@@ -73,7 +74,8 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
                 _mark_best(entries, value, comparison.tuned)
 
     labels = [_labels(comparison.rows, value) for value in values]
-    headings, short_headings = [], []
+    headings = []
+    short_headings = []
     for column, value in itertools.product(columns, values):
         label = " or ".join(_labels([row_of[group] for group in column], value))
         last = [label] if sum(map(len, labels)) > 1 or not across else []

@@ -16,9 +16,12 @@ _OPENING = r"""% \input this file, with \usepackage{booktabs}, or compile it alo
   \pagestyle{empty}\def\faRunnerEnd{\end{document}}\begin{document}\fi"""
 
 # In points: a column of a two-column article, and the text of a one-column conference paper.
-_COLUMN, _PAGE = 229, 397
-_PAGE_HEIGHT, _LINE = 550, 12
-_PADDING, _TIGHT_PADDING = 12, 8  # between two columns
+_COLUMN = 229
+_PAGE = 397
+_PAGE_HEIGHT = 550
+_LINE = 12
+_PADDING = 12  # between two columns
+_TIGHT_PADDING = 8
 _FOOTNOTE_SIZE = 0.85  # of the width of 10-point type
 _HEADING = 12  # letters in a line of a long heading
 
@@ -105,7 +108,8 @@ def _tabular(table: PaperTable) -> str:
 def _spans(table: PaperTable) -> Iterator[list[tuple[str, int, int]]]:
     """For each line above the last: what neighbours share, their first column, and their number."""
     for depth in range(1, len(table.headings[0])):
-        level, start = [], len(table.stubs)
+        level = []
+        start = len(table.stubs)
         for shared, columns in itertools.groupby(heading[:depth] for heading in table.headings):
             count = len(list(columns))
             level.append((shared[-1], start, count))

@@ -73,7 +73,8 @@ def _deciding_keys(comparison: Comparison, text: Callable[[Group], str]) -> list
 
 
 def _named_by(comparison: Comparison, groups: Sequence[Group], keys: list[str]) -> str:
-    names, (first, *rest) = comparison.names, keys
+    names = comparison.names
+    (first, *rest) = keys
     parts = []
     for alike in grouped(groups, lambda group: names.of(group, rest)):
         subjects = listed(names.setting(group, first) for group in alike)
@@ -144,9 +145,11 @@ def _sizes(group: Group) -> str:
 
 
 def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
-    names, groups = comparison.names, comparison.groups
+    names = comparison.names
+    groups = comparison.groups
     keys = dict.fromkeys([*_ALWAYS, *(key for g in groups for key in g.facts), "mode.seed"])
-    shared, sentences = [], []
+    shared = []
+    sentences = []
     for key in keys:
         if key in (*shown, *_SAID_APART, *comparison.tuned):
             continue

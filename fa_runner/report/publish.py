@@ -29,7 +29,8 @@ def write_report(
     for pattern in (f"{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")):
         for outdated in (folder / "figures").glob(pattern):
             outdated.unlink(missing_ok=True)
-    figures, wanted = [], charts(comparison)
+    figures = []
+    wanted = charts(comparison)
     for chart, files in zip(wanted, (drawing or Drawing()).render(wanted), strict=True):
         name = re.sub(r"[^\w.-]", "_", chart.name)
         for suffix, content in files.items():

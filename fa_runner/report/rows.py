@@ -223,7 +223,8 @@ def choose_rows(
     def fixed(group: Group) -> frozenset[tuple[str, Any]]:
         return frozenset(item for item in group.settings.items() if item[0] not in tunable)
 
-    rows, notes = [], []
+    rows = []
+    notes = []
     by_folder = {folder: group for group in groups for folder in group.folders}
     located = [
         (search, [by_folder.get(search.folder_of(trial).resolve()) for trial in search.trials])

@@ -27,7 +27,8 @@ class Selection:
 
     def chosen(self, rows: Sequence[Row], tuned: Sequence[str]) -> list[Row]:
         """A rule on which an option has no effect is kept, whatever is asked of that option."""
-        groups, kept = [row.group for row in rows], list(rows)
+        groups = [row.group for row in rows]
+        kept = list(rows)
         for flag, wanted in (("--only", self.only), ("--without", self.without)):
             for typed, values in wanted.items():
                 key = _known_key(flag, typed, groups, tuned)

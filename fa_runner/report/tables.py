@@ -70,7 +70,8 @@ def data_table(comparison: Comparison) -> Table:
     added = [key for key in figures_by_metric if key not in figures]
     records = []
     for row in comparison.rows:
-        group, gap = row.group, row.versus_baseline
+        group = row.group
+        gap = row.versus_baseline
         record: dict[str, Any] = {
             title(key): comparison.names.new_name(group, key)
             or (group.shown(key) if key == "data" else group.settings.get(key))
@@ -157,7 +158,8 @@ def _spread(spread: Spread | None, digits: str, alone: bool = False) -> str:
 
 
 def _difference(row: Row) -> str:
-    gap, digits = row.versus_baseline, row.group.metric.digits
+    gap = row.versus_baseline
+    digits = row.group.metric.digits
     if gap is None:
         return NONE
     return f"{gap.mean:+z{digits}}" + (

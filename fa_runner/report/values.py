@@ -29,7 +29,8 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
         return lambda row: (row.group.angle(kind), metric)
 
     def difference(row: Row) -> tuple[Spread | None, Metric]:
-        metric, other = row.group.metric, comparison.names.rule(comparison.baseline)
+        metric = row.group.metric
+        other = comparison.names.rule(comparison.baseline)
         other = other.lower() if other == "Backprop" else other
         name = f"difference from {other} in test {metric.name}"
         return row.versus_baseline, replace(metric, name=name)

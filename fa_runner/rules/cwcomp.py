@@ -16,7 +16,8 @@ class CwComp(TapRule):
     """
 
     ignores = TapRule.ignores | {"seed"}
-    needs_labels, needs_error = True, False
+    needs_labels = True
+    needs_error = False
 
     def head(self, site: Site) -> None:
         if site.shape[0] < site.outputs:
@@ -26,7 +27,8 @@ class CwComp(TapRule):
             )
 
     def objective(self, visit: Visit) -> Tensor:
-        h, targets = visit.activity, visit.batch.targets
+        h = visit.activity
+        targets = visit.batch.targets
         assert targets is not None
         maps = h.flatten(2) if h.ndim > 2 else h[..., None]
         squares = (maps - maps.detach().amin((1, 2), keepdim=True)).square()

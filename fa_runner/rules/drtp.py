@@ -13,14 +13,16 @@ class DRTP(DirectRule):
     activations, so gradients must be zeroed before the forward pass.
     """
 
-    needs_targets, needs_error = True, False
+    needs_targets = True
+    needs_error = False
     output_sign = -1
 
     def __init__(
         self, *, center_targets: bool = False, update_in_forward: bool = False, **options: Any
     ) -> None:
         super().__init__(**options)
-        self.center_targets, self.update_in_forward = center_targets, update_in_forward
+        self.center_targets = center_targets
+        self.update_in_forward = update_in_forward
 
     def source(self, error: Tensor, batch: Batch) -> Tensor:
         targets = batch.targets

@@ -19,9 +19,11 @@ Steps = Annotated[int, Field(ge=1, le=10**5)]
 class EnergyRule(PassRule):
     """These rules use the transposed weights by definition."""
 
-    needs_blocks, default_inner = True, "BP"
+    needs_blocks = True
+    default_inner = "BP"
     ignores = DRAWING | PROJECTING
-    needs_targets, needs_float32 = False, True
+    needs_targets = False
+    needs_float32 = True
 
 
 class States:
@@ -32,13 +34,16 @@ class States:
     """
 
     def __init__(self, network: Network, x: Any) -> None:
-        self._network, self._blocks = network, network.blocks
+        self._network = network
+        self._blocks = network.blocks
         self.top = len(self._blocks) - 2  # the index of the last state
         self._at_rest: list[tuple[Any, Tensor]] = []  # each block's input and output
         for block in self._blocks:
             self._at_rest.append((x, h := block(x)))
             x = h.detach().requires_grad_()
-        self.output, self.loss, self._batch = network.output(h), network.loss(h), network.batch(h)
+        self.output = network.output(h)
+        self.loss = network.loss(h)
+        self._batch = network.batch(h)
         self.reset(1.0)
 
     def reset(self, nudge: float | Tensor) -> None:
@@ -52,14 +57,17 @@ class States:
 
     def descend(self, index: int, slope: Tensor, rate: float | Tensor = 1.0) -> None:
         self._shifts[index] = _plus(self._shifts[index], slope, -rate)
-        self._calls[index + 1], self._known_errors = None, {}
+        self._calls[index + 1] = None
+        self._known_errors = {}
 
     def slope(self, index: int) -> Tensor:
         """N · ∂F/∂s = ε − ε′J, where ε′ and the Jacobian J are those of the block above.
 
         The state above has to have moved, unless this one is the last.
         """
-        (inputs, output), block, batch = self._call(index + 1), self._blocks[index], self._batch
+        (inputs, output) = self._call(index + 1)
+        block = self._blocks[index]
+        batch = self._batch
         weighs = self._is_weighted(index)
         if index == self.top:
             signal = self._network.error(output).view(output.shape)
@@ -81,7 +89,8 @@ class States:
         It is 1 + σ², with σ the gain that the block above has shown: on the error that it sent
         down, or on the state's move. For the last state, the change of the loss's slope counts.
         """
-        (signal, sent), shift = self._sent[index], self._shifts[index]
+        (signal, sent) = self._sent[index]
+        shift = self._shifts[index]
         if self._is_weighted(index):
             signal = self._blocks[index + 1].per_sample(signal, self._batch)
         squared_gain = length_ratio(sent, signal).square()
@@ -103,7 +112,8 @@ class States:
 
         A state moves by its own ε, and by those below it, which the blocks between magnify.
         """
-        shares, squares = [self.loss.new_zeros(())], 0.0
+        shares = [self.loss.new_zeros(())]
+        squares = 0.0
         for shift, (_, h) in zip(self._shifts, self._at_rest, strict=False):
             assert shift is not None
             length = shift.norm()

@@ -36,7 +36,8 @@ class EP(EnergyRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.steps, self.nudge = steps, nudge
+        self.steps = steps
+        self.nudge = nudge
 
     def prepare(self, network: Network) -> None:
         taps = len(network.sites)
@@ -47,7 +48,9 @@ class EP(EnergyRule):
             )
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
-        states, losses, signals = States(network, x), [], dict[Tensor, Any]()
+        states = States(network, x)
+        losses = []
+        signals = dict[Tensor, Any]()
         ends = []
         size = _suitable_nudge(states) if self.nudge == "auto" else self.nudge
         for nudge in (-size, size):

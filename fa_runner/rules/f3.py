@@ -38,7 +38,8 @@ class F3(DirectRule):
         kind = self.loss or batch.loss.kind(_SET_LOSS)
         delayed = torch.where(stored.isnan(), batch.loss.error_of_zero_output(kind), stored)
         if not batch.probing:
-            own, weights = batch.per_sample(error.to(stored.dtype)), batch.weights
+            own = batch.per_sample(error.to(stored.dtype))
+            weights = batch.weights
             own.nan_to_num_(torch.nan, torch.nan, torch.nan)  # an overflow tells nothing
             if isinstance(weights, Tensor):  # nor does an ignored row
                 own = torch.where(weights == 0, stored, own)
@@ -60,7 +61,8 @@ class F3(DirectRule):
 
     def _grow(self, samples: int, like: Tensor) -> None:
         dtype = torch.promote_types(like.dtype, torch.float32)
-        self._errors, self._fresh = self._errors.to(like.device, dtype), self._fresh.to(like.device)
+        self._errors = self._errors.to(like.device, dtype)
+        self._fresh = self._fresh.to(like.device)
         missing = samples - len(self._errors)
         if missing > 0:
             unseen = self._errors.new_full((missing, *like.shape[1:]), torch.nan)

@@ -26,7 +26,8 @@ class FDFA(PassRule):
 
     def __init__(self, *, feedback_lr: Positive = 1e-4, **options: Any) -> None:
         super().__init__(**options)
-        self.distribution, self.feedback_lr = replace(self.distribution, gain=0.0), feedback_lr
+        self.distribution = replace(self.distribution, gain=0.0)
+        self.feedback_lr = feedback_lr
 
     def prepare(self, network: Network) -> None:
         self.feedback = {site.name: network.draw(site.name, site.shape) for site in network.sites}
@@ -66,7 +67,8 @@ class FDFA(PassRule):
         return {name: network.correlate(name, d.detach(), v) for name, v in noise.items()}
 
     def _step(self, link: Feedback, gradient: Tensor) -> None:
-        state, steps = link.state, link.state["steps"].add_(1).to(gradient.dtype)
+        state = link.state
+        steps = link.state["steps"].add_(1).to(gradient.dtype)
         mean = state["mean"].lerp_(gradient, 0.1) / (1 - 0.9**steps)
         square = state["square"].lerp_(gradient.square(), 0.001) / (1 - 0.999**steps)
         link.matrix.addcdiv_(mean, square.sqrt_().add_(1e-8), value=-self.feedback_lr)

@@ -109,7 +109,9 @@ class Channel:
     """The feedback path to one place in the model, with its hardware limits and random draws."""
 
     def __init__(self, name: str, limits: Limits, seed: int) -> None:
-        self.name, self.limits, self.seed = name, limits, seed
+        self.name = name
+        self.limits = limits
+        self.seed = seed
         self.draws = 0
         self.requests: list[Request] | None = None  # kept while a step is recorded
 
@@ -136,7 +138,8 @@ class Channel:
         return {"seed": torch.tensor(self.seed), "draws": torch.tensor(self.draws)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.seed, self.draws = int(state["seed"]), int(state["draws"])
+        self.seed = int(state["seed"])
+        self.draws = int(state["draws"])
 
 
 class Feedback(Channel):

@@ -12,7 +12,8 @@ from fa_runner.ranks import average_over_ranks
 from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING, Batch
 from fa_runner.rules.pass_rule import Network, PassRule, Trace
 
-PEER_SHARE, PEER_MOMENTUM = 0.03, 0.9
+PEER_SHARE = 0.03
+PEER_MOMENTUM = 0.9
 
 
 class FF(PassRule):
@@ -32,7 +33,10 @@ class FF(PassRule):
     the layers between the first and the last, which learns at `head_lr_scale` times the rate.
     """
 
-    tapped, per_layer, needs_labels, draws_at_taps = False, True, True, False
+    tapped = False
+    per_layer = True
+    needs_labels = True
+    draws_at_taps = False
     ignores = DRAWING | PROJECTING | TAPPING
 
     def __init__(
@@ -44,7 +48,8 @@ class FF(PassRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.threshold, self.head_lr_scale = threshold, head_lr_scale
+        self.threshold = threshold
+        self.head_lr_scale = head_lr_scale
         self.overwrites = label == "first_inputs"
 
     def prepare(self, network: Network) -> None:
@@ -68,7 +73,8 @@ class FF(PassRule):
         means = nn.Module()
         for index, site in enumerate(network.sites):
             means.register_buffer(str(index), torch.full(site.shape[:1], 0.5))
-        self.means, self.read = network.own("means", means), names[1:-1]
+        self.means = network.own("means", means)
+        self.read = names[1:-1]
         if width := sum(math.prod(site.shape) for site in network.sites[1:-1]):
             head = nn.Linear(width, network.outputs, bias=False)
             nn.init.zeros_(head.weight)
@@ -77,7 +83,8 @@ class FF(PassRule):
     def train(self, network: Network, x: Tensor, y: Tensor) -> tuple[Any, Tensor]:
         classes = network.outputs
         logits = self._logits(self._pass(network, network.run, x))
-        loss, batch = network.loss(logits), network.batch(logits)
+        loss = network.loss(logits)
+        batch = network.batch(logits)
         offsets = x.new_empty(len(x)).uniform_(1, classes, generator=network.generator()).long()
         labels = torch.cat([y.flatten(), (y.flatten() + offsets.clamp(max=classes - 1)) % classes])
         shown = labels[:, None] == torch.arange(classes, device=x.device)
@@ -96,7 +103,8 @@ class FF(PassRule):
         self, network: Network, run: Callable[..., Trace], x: Tensor, labels: Tensor | None = None
     ) -> Trace:
         """Without `labels`, it shows each class alike."""
-        rows, classes = x.flatten(1), network.outputs
+        rows = x.flatten(1)
+        classes = network.outputs
         if labels is None:
             labels = x.new_full((len(x), classes), 1 / classes)
         if self.overwrites:

@@ -18,7 +18,8 @@ class Local(TapRule):
         self, *, fixed_head: bool = False, head_inputs: Count = 2048, **options: Any
     ) -> None:
         super().__init__(**options)
-        self.fixed_head, self.head_inputs = fixed_head, head_inputs
+        self.fixed_head = fixed_head
+        self.head_inputs = head_inputs
 
     def head(self, site: Site) -> nn.Module:
         pooled = Pooled(site, self.head_inputs)

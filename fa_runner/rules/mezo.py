@@ -30,12 +30,15 @@ class MeZO(PassRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.epsilon, self.samples = epsilon, samples
+        self.epsilon = epsilon
+        self.samples = samples
 
     @torch.no_grad()
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
-        weights, generator = network.parameters(), network.generator()
-        starts, losses = [], []
+        weights = network.parameters()
+        generator = network.generator()
+        starts = []
+        losses = []
 
         def directions(start: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             generator.set_state(start)

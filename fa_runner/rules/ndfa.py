@@ -24,7 +24,9 @@ class NDFA(TapRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.fixed_head, self.head_width, self.head_inputs = fixed_head, head_width, head_inputs
+        self.fixed_head = fixed_head
+        self.head_width = head_width
+        self.head_inputs = head_inputs
 
     def head(self, site: Site) -> nn.Module:
         pooled = Pooled(site, self.head_inputs)

@@ -26,7 +26,8 @@ class NP(PassRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.epsilon, self.samples = epsilon, samples
+        self.epsilon = epsilon
+        self.samples = samples
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         noise: dict[str, Tensor] = {}
@@ -39,7 +40,8 @@ class NP(PassRule):
         with torch.no_grad():
             for _ in range(self.samples):
                 tried.append((network.losses(network.observe(x, perturb)), dict(noise)))
-        trace, signals = network.run(x), dict[str, Any]()
+        trace = network.run(x)
+        signals = dict[str, Any]()
         unperturbed = network.losses(trace).detach()
         for losses, draws in tried:
             slopes = (losses - unperturbed) / (self.epsilon * len(losses) * self.samples)

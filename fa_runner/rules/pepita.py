@@ -15,10 +15,12 @@ class PEPITA(PassRule):
     output layer gets its true gradient in the second pass.
     """
 
-    tapped, per_layer = False, True
+    tapped = False
+    per_layer = True
     ignores = PROJECTING | TAPPING
     refuses = frozenset()
-    needs_targets, needs_float32 = False, True
+    needs_targets = False
+    needs_float32 = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

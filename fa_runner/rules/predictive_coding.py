@@ -34,7 +34,9 @@ class PC(EnergyRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.steps, self.rate, self.momentum = steps, rate, momentum
+        self.steps = steps
+        self.rate = rate
+        self.momentum = momentum
 
     def prepare(self, network: Network) -> None:
         taps = len(network.sites)
@@ -46,7 +48,8 @@ class PC(EnergyRule):
             )
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
-        states, velocities = States(network, x), dict[int, Tensor]()
+        states = States(network, x)
+        velocities = dict[int, Tensor]()
         rates: dict[int, Any] = {}
         for step in range(self.steps or 0):
             for index in range(max(0, states.top - step), states.top + 1):  # the rest have no error

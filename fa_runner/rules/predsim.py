@@ -37,7 +37,8 @@ class PredSim(Local):
         return nn.ModuleDict({"pred": super().head(site), "sim": sim})
 
     def objective(self, visit: Visit) -> Tensor:
-        features, targets = visit.head["sim"](visit.activity), visit.batch.targets
+        features = visit.head["sim"](visit.activity)
+        targets = visit.batch.targets
         assert targets is not None
         # A map of one position has no deviation, and is a vector already.
         has_positions = math.prod(features.shape[2:]) > 1

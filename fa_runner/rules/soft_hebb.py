@@ -21,9 +21,12 @@ class SoftHebb(PassRule):
     `sharpness` is τ and `rate` is η: one number, or one for each hidden layer.
     """
 
-    tapped, per_layer, needs_products = False, True, True
+    tapped = False
+    per_layer = True
+    needs_products = True
     ignores = DRAWING | PROJECTING | TAPPING | {"seed"}
-    needs_targets, needs_float32 = False, True
+    needs_targets = False
+    needs_float32 = True
 
     def __init__(
         self,
@@ -34,7 +37,8 @@ class SoftHebb(PassRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.freezes_after, self._given = unsupervised_epochs, (sharpness, rate)
+        self.freezes_after = unsupervised_epochs
+        self._given = (sharpness, rate)
 
     def prepare(self, network: Network) -> None:
         if network.input_shape is None:
@@ -62,7 +66,9 @@ class SoftHebb(PassRule):
 
 
 def hebbian_step(layer: Product, sharpness: float, rate: float, shared: bool) -> Tensor:
-    x, u, w = layer.inputs, layer.outputs, layer.matrix
+    x = layer.inputs
+    u = layer.outputs
+    w = layer.matrix
     y = (sharpness * u).softmax(-1)
     winner = u.argmax(-1, keepdim=True)
     y = (-y).scatter_(-1, winner, y.gather(-1, winner))

@@ -60,7 +60,8 @@ class TapRule(Rule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.head_loss, self.update_in_forward = head_loss, update_in_forward
+        self.head_loss = head_loss
+        self.update_in_forward = update_in_forward
 
     def head(self, site: Site) -> nn.Module | None:
         """A network that the rule owns at this tap. Its initial values follow from the seed."""
@@ -99,7 +100,8 @@ class Pooled(nn.Module):
         channels, *sides = site.shape
         while channels * math.prod(sides) > most and math.prod(sides) > 1:
             sides = [math.ceil(side / 2) for side in sides]
-        self.sides, self.width = sides, channels * math.prod(sides)
+        self.sides = sides
+        self.width = channels * math.prod(sides)
 
     def forward(self, rows: Tensor) -> Tensor:
         if list(rows.shape[2:]) == self.sides:

@@ -20,7 +20,8 @@ class DTP(PassRule):
     """
 
     refuses = frozenset({"feedback_bits", "sparsity"})
-    needs_targets, needs_float32 = False, True
+    needs_targets = False
+    needs_float32 = True
 
     def __init__(
         self,
@@ -32,26 +33,33 @@ class DTP(PassRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.nudge, self.noise = nudge, noise
-        self.fixed_inverse, self.inverse_lr_scale = fixed_inverse, inverse_lr_scale
+        self.nudge = nudge
+        self.noise = noise
+        self.fixed_inverse = fixed_inverse
+        self.inverse_lr_scale = inverse_lr_scale
 
     def signal_name(self, is_last_tap: bool) -> str:
         return "DTP (by backprop through the output layer)" if is_last_tap else "DTP"
 
     def prepare(self, network: Network) -> None:
-        sites, self.inverses = {site.name: site for site in network.sites}, {}
+        sites = {site.name: site for site in network.sites}
+        self.inverses = {}
         for below, block, above in zip(*(network.blocks[i:] for i in range(3)), strict=False):
             inverse = inverse_of(sites[block.name], above, sites[below.name], block)
             inverse.requires_grad_(not self.fixed_inverse)
             self.inverses[block.name] = network.own(block.name, inverse, self.inverse_lr_scale)
 
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
-        blocks, outputs = network.blocks, list[Tensor]()
+        blocks = network.blocks
+        outputs = list[Tensor]()
         for block in blocks:
             outputs.append(block(outputs[-1].detach() if outputs else x))
-        logits, h = outputs[-1], [output.detach() for output in outputs[:-1]]
-        loss, batch = network.loss(logits), network.batch(logits)
-        signals, misses = {}, []
+        logits = outputs[-1]
+        h = [output.detach() for output in outputs[:-1]]
+        loss = network.loss(logits)
+        batch = network.batch(logits)
+        signals = {}
+        misses = []
         for index in reversed(range(len(h))):
             block, above = blocks[index : index + 2]
             if above is blocks[-1]:

@@ -26,7 +26,9 @@ class WM(LayerwiseRule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.rate, self.decay, self.samples = mirror_rate, mirror_decay, mirror_samples
+        self.rate = mirror_rate
+        self.decay = mirror_decay
+        self.samples = mirror_samples
 
     def refresh(self, matrix: Tensor, weight: Tensor, feedback: Feedback) -> None:
         layer = feedback.layer

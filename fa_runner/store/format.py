@@ -13,8 +13,12 @@ from fa_runner.errors import SetupError
 from fa_runner.schema import is_incidental
 
 FORMAT = 3
-CONFIG, METRICS, RESULT, CHECKPOINT = "config.yaml", "metrics.jsonl", "result.json", "checkpoint.pt"
-FROZEN, PROBES = "frozen.pt", "probes.json"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+RESULT = "result.json"
+CHECKPOINT = "checkpoint.pt"
+FROZEN = "frozen.pt"
+PROBES = "probes.json"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
 STATUSES = ("finished", "diverged", "failed", "interrupted")
 # In the order of a table's rows: backprop, its relatives, the other families, and the control.
@@ -57,7 +61,8 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def run_name(result: Mapping[str, Any]) -> str:
     """Equal for runs that compute and measure the same: its settings, data, code and revisions."""
-    config, data = result["config"], result["data"]
+    config = result["config"]
+    data = result["data"]
     incidental = result.get("incidental", ())
     settings = {key: value for key, value in settings_of(config).items() if key not in incidental}
     identity = [settings, data["fingerprint"], data["split"], result["code"]]

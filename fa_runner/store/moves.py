@@ -31,11 +31,13 @@ class Move:
 
     def counterpart(self, path: Path) -> Path | None:
         """Where it would be if it had moved along. None if it lies outside of what was moved."""
-        old, new = self.old, self.new
+        old = self.old
+        new = self.new
         while not path.is_relative_to(old):
             if not old.name or old.name != new.name:
                 return None
-            old, new = old.parent, new.parent
+            old = old.parent
+            new = new.parent
         return new / path.relative_to(old)
 
     def followed(self, value: Any) -> Any:

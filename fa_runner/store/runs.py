@@ -196,7 +196,8 @@ class Run:
         if weights := self.result.get("weights"):
             settings["model._weights_"] = weights
         # A rule that was put in the place of one of ours must not appear under that one's name.
-        target, ours = settings.get("mode._target_"), _BUILT_IN_MODES.get(settings["mode.name"])
+        target = settings.get("mode._target_")
+        ours = _BUILT_IN_MODES.get(settings["mode.name"])
         if target and ours and target.rpartition(".")[2].lower() != ours:
             settings["mode.name"] = target
         for key in ("alignment.every", "mode.seed", *self.no_effect):  # measuring changes nothing

@@ -21,7 +21,8 @@ from fa_runner.torch_compat import buffers
 from fa_runner.training.setup.assembly import Assembly
 
 LIMIT_BYTES = 2**33
-_CHUNK, _CHUNK_BYTES = 500, 2**26  # samples, and their largest activation
+_CHUNK = 500  # samples
+_CHUNK_BYTES = 2**26  # their largest activation
 
 
 class Features(NamedTuple):
@@ -119,7 +120,8 @@ class FrozenFeatures:
             return False
         finally:
             self._model.train()
-        (trained,), (evaluated,) = rest.inputs.values(), other.inputs.values()
+        (trained,) = rest.inputs.values()
+        (evaluated,) = other.inputs.values()
         frozen = {not parameter.requires_grad for parameter in first.parameters()}
         if first.draws or frozen != {True} or rest.obstacle or rest.has_side_inputs:
             return False

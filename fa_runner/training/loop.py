@@ -97,7 +97,8 @@ class Loop:
     def warm_up(self) -> str | None:
         """Compiles, and lets cuDNN choose its kernels, off the clock. May return a remark."""
         self.set_epoch()
-        self._do_step, remark = self.step, self._frozen.remark
+        self._do_step = self.step
+        remark = self._frozen.remark
         lay_out_state_as_weights(self.parts.optimizer)
         compiles = self.settings.compile and self.settings.epochs
         if compiles or replay_pays(self.settings, self.step, self.batches.total):
@@ -252,7 +253,8 @@ class Loop:
         with self.parts.autocast():
             self._frozen = FrozenFeatures(self.parts, self.settings, self._runs)
         self.progress.seconds += 0 if self._since else time.perf_counter() - began
-        self.parts.arguments, self.splits = self._frozen.arguments, self._frozen.splits
+        self.parts.arguments = self._frozen.arguments
+        self.splits = self._frozen.splits
         self.batches = Batches(self.settings, self.parts, self.splits.train)
 
     def set_epoch(self) -> None:

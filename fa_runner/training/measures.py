@@ -84,7 +84,8 @@ class Measures:
 
     def probe_loss(self) -> Tensor:
         """On the training batch that the angles have."""
-        parts, (inputs, targets) = self.parts, self.probe
+        parts = self.parts
+        (inputs, targets) = self.probe
         with (
             parts.rule.state.preserved(),
             global_streams_restored(parts.device),

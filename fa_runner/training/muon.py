@@ -62,7 +62,8 @@ class Muon(torch.optim.AdamW):
             [self.state[parameter][key] for parameter in parameters]
             for key in ("exp_avg", "exp_avg_sq", "step")
         )
-        gradients, (beta1, beta2) = [parameter.grad for parameter in parameters], group["betas"]
+        gradients = [parameter.grad for parameter in parameters]
+        (beta1, beta2) = group["betas"]
         shared = {
             k: group[k] for k in ("fused", "amsgrad", "lr", "weight_decay", "eps", "maximize")
         }

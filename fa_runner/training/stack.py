@@ -52,7 +52,8 @@ class RunStack:
 
         If the shared step raises, that is no one run's error, and the loops cannot go on.
         """
-        self._since, first = self._since or time.perf_counter(), self.loops[0]
+        self._since = self._since or time.perf_counter()
+        first = self.loops[0]
         batches = self._start() if self._starting else [loop.prepare() for loop in self.loops]
         self._tally.add(self._step(batches))
         step = first.progress.step + 1

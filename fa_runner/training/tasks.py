@@ -145,7 +145,9 @@ class Classification(Task):
 class Positions(Classification):
     """A class at each position. A row is a position whose target is not ignored."""
 
-    name, losses, scores = "positions", ("ce",), (PERPLEXITY, ACCURACY, LOSS)  # type: ignore[assignment]
+    name = "positions"
+    losses = ("ce",)  # type: ignore[assignment]
+    scores = (PERPLEXITY, ACCURACY, LOSS)  # type: ignore[assignment]
 
     def rows(self, targets: Tensor) -> Tensor:
         return (targets != IGNORED).sum()

@@ -81,7 +81,8 @@ def survey(paths: Sequence[Path]) -> tuple[ImageForm, list[str]]:
     sizes: Counter[tuple[int, int]] = Counter()
     depths: Counter[bool] = Counter()
     notes: list[str] = []
-    grey, deep = True, False
+    grey = True
+    deep = False
     for path in paths[:: max(1, len(paths) // _SURVEYED)]:
         with _opened(path) as image:
             sizes[image.height, image.width] += 1

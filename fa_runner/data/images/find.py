@@ -42,7 +42,8 @@ class Tree:
 
 
 def read_tree(path: Path, above: tuple[Path, ...] = ()) -> Tree:
-    tree, real = Tree(path), path.resolve()
+    tree = Tree(path)
+    real = path.resolve()
     if any(real == earlier or real in earlier.parents for earlier in above):
         raise SetupError(f"The link {path} leads back to {real}, in a loop. Remove it.")
     try:
@@ -68,7 +69,8 @@ def read_tree(path: Path, above: tuple[Path, ...] = ()) -> Tree:
 
 def omissions(root: Tree, used: list[Path]) -> list[str]:
     """Notes on what is under `root` and not used, and on what is used twice."""
-    taken, notes = set(used), []
+    taken = set(used)
+    notes = []
     unused = Counter(f.path for f in root.walk() for path in f.own_images if path not in taken)
     if unused:
         places = listing(map(str, unused))
@@ -165,7 +167,8 @@ def _is_unlabelled(tree: Tree, classes: Collection[str]) -> bool:
 
 def _listed_classes(tree: Tree, classes: Collection[str]) -> dict[str, list[Path]]:
     """From a file whose lines name an image and then its class, as Tiny ImageNet's does."""
-    images, others = tree.images(), (path for part in tree.walk() for path in part.other_files)
+    images = tree.images()
+    others = (path for part in tree.walk() for path in part.other_files)
     for path in (path for path in others if path.suffix.lower() in (".txt", ".csv", ".tsv")):
         lines = path.read_text("utf-8-sig", errors="replace").replace('"', "").splitlines()
         rows = (re.split(r"\s*[\t,;]\s*" if re.search("[\t,;]", ln) else " ", ln) for ln in lines)

@@ -41,10 +41,12 @@ def folder(
     """With a `processor`, the samples are what it gives."""
     if not Path(path).is_dir():
         raise SetupError(f"dataset.path={path} is not a folder.")
-    root, cache_dir = read_tree(Path(path)), Path(data_dir) / "cache"
+    root = read_tree(Path(path))
+    cache_dir = Path(data_dir) / "cache"
     found = find_classes(root, splits)
     classes = sorted(found["train"])
-    paths, labels = {}, {}
+    paths = {}
+    labels = {}
     for split, images in found.items():
         paths[split] = [path for name in classes for path in images.get(name, ())]
         labels[split] = torch.tensor(

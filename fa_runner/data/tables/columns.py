@@ -133,7 +133,8 @@ def encode_cells(rows: pd.DataFrame, columns: list[Column]) -> np.ndarray:
     """Gaps are NaN among numbers, and "" in text. A rare or new category gives zeros."""
     from sklearn.preprocessing import OneHotEncoder
 
-    inputs, at = np.empty((len(rows), width_of(columns)), np.float32), 0
+    inputs = np.empty((len(rows), width_of(columns)), np.float32)
+    at = 0
     for column in columns:
         cells = rows[column["name"]]
         if "categories" in column:

@@ -125,7 +125,8 @@ def _separator(text: str, lines: list[str], quoting: Any) -> tuple[str | None, i
         return max(Counter(width for width in found if width > 1).values(), default=0)
 
     if quoting == csv.QUOTE_NONE:
-        best, found = "\t", [line.count("\t") + 1 for line in lines]
+        best = "\t"
+        found = [line.count("\t") + 1 for line in lines]
     else:
         by_mark = {mark: widths(mark, _filled_lines(text)) for mark in _SEPARATORS}
         best, found = max(by_mark.items(), key=lambda item: agreeing(item[1]))
@@ -175,7 +176,8 @@ def _numbered_by_line(
 ) -> tuple[pd.DataFrame, list[str]]:
     """Each row under the line on which it starts, from 1, and a note on those that go on."""
     columns = int(cells.notna().sum(axis=1).quantile(0.9, interpolation="higher"))
-    breaks, suspects = np.zeros(len(cells), int), []
+    breaks = np.zeros(len(cells), int)
+    suspects = []
     for _, column in cells.items():
         for row, cell in enumerate(column.tolist()):
             if isinstance(cell, str) and "\n" in cell:

@@ -101,13 +101,16 @@ class _File:
     targets: pd.DataFrame
 
     def __init__(self, table: Table, roles: Roles, gaps: Gaps) -> None:
-        self.table, self.roles, self.gaps = table, roles, gaps
+        self.table = table
+        self.roles = roles
+        self.gaps = gaps
         totals = table_columns.labelled_totals(table.rows, roles.inputs)
         self.rows = table.rows.drop(totals)
         self._left_out = {"with no text": totals[:0], "of totals": totals}
         for name in roles.texts:
             empty = self.rows.index[gaps.emptied(self.rows[name]) == ""]
-            self.rows, self._left_out["with no text"] = self.rows.drop(empty), empty
+            self.rows = self.rows.drop(empty)
+            self._left_out["with no text"] = empty
 
     def read(self, names: list[str], as_text: list[str], notation: Notation, task: str) -> None:
         """Each of these columns, and each target, holds numbers if it looks so."""
@@ -153,7 +156,8 @@ class _File:
         ]
 
     def _take(self, names: list[str], task: str) -> None:
-        targets, numbers = self.roles.targets, self.numbers.columns
+        targets = self.roles.targets
+        numbers = self.numbers.columns
         if len(targets) == 1 and targets[0] not in numbers and task != "regression":
             self.gaps.refuse_classes(self.rows[targets[0]])
         values = pd.DataFrame(
@@ -170,14 +174,16 @@ class _File:
         self.values = values.loc[self.targets.index, names]
 
     def _require_kind(self, name: str, theirs: Numbers) -> None:
-        own, cells = self.numbers, self.rows[name]
+        own = self.numbers
+        cells = self.rows[name]
         given = cells[~self.gaps.among_numbers(cells)]
         kind = "dates" if name in theirs.times else "numbers"
         if name not in own.columns or (len(given) and (name in own.times) != (kind == "dates")):
             words = given[pd.to_numeric(given, errors="coerce").isna()]
             odd = words if len(words) and kind == "numbers" else given
             raise self.gaps.unreadable(odd, f"{kind} in the training file")
-        unit, their_unit = own.units.get(name), theirs.units.get(name)
+        unit = own.units.get(name)
+        their_unit = theirs.units.get(name)
         if unit and their_unit and unit != their_unit:
             raise SetupError(
                 f"The column '{name}' is in {unit} here, and in {their_unit} in the training file."
@@ -207,7 +213,8 @@ def _about(split: str, note: str) -> str:
 def _table_like(train: Table, path: str, reading: Reading, roles: Roles) -> Table:
     """Under the training file's names for its columns."""
     table = read_table(path, reading, roles.targets)
-    own, theirs = list(table.rows), list(train.rows)
+    own = list(table.rows)
+    theirs = list(train.rows)
     if not train.has_header and len(own) != len(theirs):
         raise SetupError(
             f"{path} has {len(own)} columns and the training file {len(theirs)}. Without a header "
@@ -251,14 +258,16 @@ def _candidates(
 
 def _left_out(train: _File, names: list[str], group: str | None, is_fixed: bool) -> dict[str, str]:
     """The columns that are no inputs, and why. If the inputs are fixed, they are these `names`."""
-    roles, known = train.roles, train.rows.columns
+    roles = train.roles
+    known = train.rows.columns
     if is_fixed:
         reason = "not the text" if roles.texts else "new to the model"
         reasons = dict.fromkeys(known.difference(names + roles.targets), reason)
     else:
         reasons = {}
         for name in (name for name in names if name not in roles.inputs):
-            is_first, is_time = name == known[0] and len(names) > 1, name in train.numbers.times
+            is_first = name == known[0] and len(names) > 1
+            is_time = name in train.numbers.times
             if why := table_columns.reason_to_leave_out(train.values[name], is_first, is_time):
                 reasons[name] = why
     reasons |= dict.fromkeys(roles.dropped, "by dataset.drop")

@@ -194,7 +194,8 @@ def _typed(code: Code) -> str:
 def _standing_apart(values: pd.Series) -> list[int]:
     found, counts = np.unique(values.dropna(), return_counts=True)
     for end, rest in ((0, slice(1, None)), (-1, slice(-1))) if len(found) > _FEW else ():
-        code, others = found[end], found[rest]
+        code = found[end]
+        others = found[rest]
         nines = bool(re.fullmatch(r"-?99+\.0", str(code)))
         if code % 1 or not (nines or (code < 0 and end == 0 and counts[end] > 2)):
             continue

@@ -79,7 +79,8 @@ class _Samples:
     max_bytes: float
 
     def as_features(self, fitted: list[Column] | None, standardize: bool) -> Source:
-        rows, features = self.rows, self.rows.features
+        rows = self.rows
+        features = self.rows.features
         codes = torch.tensor(np.stack([pd.factorize(cells)[0] for _, cells in features.items()], 1))
         split = self._split(codes, codes if codes.shape[1] <= FEW_NUMBERS else None)
         columns = fitted or [
@@ -98,7 +99,8 @@ class _Samples:
         )
 
     def as_tokens(self, tokenizer: Tokenizer, context: int, as_written: bool) -> Source:
-        rows, name = self.rows, self.rows.features.columns[0]
+        rows = self.rows
+        name = self.rows.features.columns[0]
         assert rows.texts is not None
         require_room(24 * len(rows.texts) * context, self.max_bytes, self.path)
         texts = {_place(*where): text for where, text in rows.texts.items()}
@@ -135,7 +137,8 @@ class _Samples:
         return split_rows(self._files, Likeness(codes, small, groups), classes, self.holdout)
 
     def _source(self, inputs: Tensor, split: Split, notes: list[str], **details: Any) -> Source:
-        rows, labels = self.rows, self._labels
+        rows = self.rows
+        labels = self._labels
         sizes = ", ".join(f"{name} {len(at):,}" for name, at in split.places.items())
         groups = None
         if rows.groups is not None:

@@ -71,7 +71,9 @@ def read_numbers(
 
     If numbers are `expected`, a few values with a unit are not taken for categories.
     """
-    amounts, times, gaps = {}, {}, notation.gaps
+    amounts = {}
+    times = {}
+    gaps = notation.gaps
     for name, cells in rows.items():
         given = cells[~gaps.among_numbers(cells)]
         try:
@@ -181,7 +183,8 @@ def _chosen(given: pd.Series, readings: dict[str, pd.Series], notation: Notation
         return first
     if notation.decimal:
         return readings[notation.decimal]
-    marked, usual = given[first != others[0]], notation.usual_decimal
+    marked = given[first != others[0]]
+    usual = notation.usual_decimal
     # Nobody who writes 4.200 for 4.2 would write 950 without decimals.
     is_mixed = usual and usual in marked.iloc[0] and (first[first == others[0]].abs() >= 10).any()
     if usual and not is_mixed:

@@ -52,7 +52,8 @@ class Options(FileOptions):
         for key, value in (("decimal", self.decimal), ("thousands", self.thousands)):
             if value not in _MARKS:
                 raise SetupError(f"dataset.{key} must be auto, point or comma, not {value!r}.")
-        mark, grouping = _MARKS[self.decimal], _MARKS[self.thousands]
+        mark = _MARKS[self.decimal]
+        grouping = _MARKS[self.thousands]
         if mark and mark == grouping:
             raise SetupError("dataset.decimal and dataset.thousands must differ.")
         return mark or (grouping and {".": ",", ",": "."}[grouping])

@@ -31,7 +31,8 @@ class Table(NamedTuple):
 def read_table(path: str, reading: Reading, expected: Sequence[str | int]) -> Table:
     """The names of the `expected` columns show which line is the header."""
     grid = read_grid(path, reading)
-    cells, notes = grid.cells.apply(tidied), list(grid.notes)
+    cells = grid.cells.apply(tidied)
+    notes = list(grid.notes)
     filled = (cells.notna() & (cells != "")).sum(axis=1)
     written = cells.index[(filled > 0) | (cells.notna().sum(axis=1) > 1)]
     cells = cells[filled > 0]
@@ -69,10 +70,12 @@ def _below_header(
 ) -> tuple[list[str], pd.DataFrame, pd.Series]:
     """The columns' names, the rows, and which of those repeat the header."""
     if line is None:
-        header, rows = cells.iloc[0].dropna(), cells
+        header = cells.iloc[0].dropna()
+        rows = cells
         names = [str(place) for place in range(len(header))]
     else:
-        header, rows = cells.loc[line].dropna(), cells.loc[line + 1 :]
+        header = cells.loc[line].dropna()
+        rows = cells.loc[line + 1 :]
         names = [" ".join(name.split()) for name in header]
     if len(longer := rows.index[(rows.iloc[:, len(names) :].fillna("") != "").any(axis=1)]):
         raise too_many_cells(path, f"line {longer[0]} has more than {len(names)} cells")
@@ -136,7 +139,8 @@ def _header_line(
         raise SetupError(f"dataset.header cannot be {header!r}. {_SET_HEADER}")
     top = cells.iloc[:SAMPLED_LINES].fillna("")
     line = int(next((n for n in top.index if 2 * filled[n] > width), top.index[0]))
-    row, below = top.loc[line], top.loc[line + 1 :]
+    row = top.loc[line]
+    below = top.loc[line + 1 :]
     wanted = {_key(name) for name in targets if isinstance(name, str)}
     naming = [n for n, found in top.iterrows() if wanted & set(map(_key, found))]
     if line in naming:

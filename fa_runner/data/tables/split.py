@@ -76,7 +76,8 @@ def _drawn(
     shuffled = torch.randperm(total, generator=stream(0, "table split"))
     parts = zip(sizes, shuffled.split(list(sizes.values())), strict=True)
     plain = {name: part.sort().values for name, part in parts}
-    places, left = {}, shuffled.flip(0)
+    places = {}
+    left = shuffled.flip(0)
     for name in list(sizes)[:0:-1]:
         places["train"], places[name] = holdouts.hold_out(left, sizes[name], linked, labels)
         left = left[~torch.isin(left, places[name])]

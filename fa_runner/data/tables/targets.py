@@ -34,7 +34,8 @@ def table_targets(
     files: Mapping[str, pd.DataFrame], names: list[str], task: str, gaps: Gaps
 ) -> Targets:
     """`files` has what `labelled` gave for each split. The training file decides the task."""
-    where, known = f"The target '{listing(names)}'", files["train"].columns
+    where = f"The target '{listing(names)}'"
+    known = files["train"].columns
     for split, columns in files.items():
         if len(unknown := columns.columns.difference(known)):
             raise SetupError(

@@ -91,7 +91,8 @@ class Activities:
     def _keep(self, tap: Tap, activity: Tensor) -> Tensor:
         if self._on:
             real = real_units(tap, activity.shape, self._family.state.latest.given.mask)
-            self.activities[tap.name], self.entries[tap.name] = activity, Entry(activity, real)
+            self.activities[tap.name] = activity
+            self.entries[tap.name] = Entry(activity, real)
         return activity
 
     def _change(self, name: str, activity: Tensor) -> Tensor:

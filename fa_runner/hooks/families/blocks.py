@@ -140,7 +140,8 @@ class BlockCutter:
                     *pieces, self._rest = cutter.cut(x, ports)
                     self._streams = before, streams.global_states(context.reference.device)
                     self._statistics = [(own, dict(own)) for own in map(buffers, model.modules())]
-                pieces[-1].name, taps = "output", {tap.name: tap for tap in self._taps}
+                pieces[-1].name = "output"
+                taps = {tap.name: tap for tap in self._taps}
                 ends = [None, *(taps[piece.name] for piece in pieces[:-1]), None]
                 blocks = [
                     Block(p, context, ends[i:][:2], mask, entries) for i, p in enumerate(pieces)
@@ -168,7 +169,8 @@ class BlockCutter:
 
     def advance_streams(self) -> bool:
         """So do the global random streams. False if something else has drawn from them since."""
-        (before, after), device = self._streams, self._context.reference.device
+        (before, after) = self._streams
+        device = self._context.reference.device
         if is_unmoved := streams.global_positions(device) == before:
             streams.set_global_states(after, device)
         return is_unmoved
@@ -194,7 +196,8 @@ class BlockCutter:
         if kind in self._checked:
             return
         for block, following in zip(blocks, pieces[1:], strict=True):
-            x, (wanted,) = block(x), following.inputs.values()
+            x = block(x)
+            (wanted,) = following.inputs.values()
             slack = max(1e-3, 4 * torch.finfo(x.dtype).eps) * wanted.norm()
             if not (following.changes_input or x.is_meta) and (x - wanted).norm() > slack:
                 raise Uncuttable(f"block '{block.name}' gives other values when it runs again")

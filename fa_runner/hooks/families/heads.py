@@ -104,7 +104,8 @@ class HeadFamily(TappedFamily):
 
     def own(self, name: str, module: nn.Module) -> None:
         """A head, or another module that is trained and saved with the rule."""
-        self.modules[name], self._placed = module, None
+        self.modules[name] = module
+        self._placed = None
         self.follow_model()
 
     def follow_model(self) -> None:

@@ -214,7 +214,8 @@ class LossReader:
 
 def _attempts(evidence: Evidence, operations: Operations, inferred: bool) -> list[Attempt]:
     """The fits to try, simplest first. Rows differ in weight only if the graph shows constants."""
-    constant, (rows, classes) = operations.constant_weights, evidence.error.shape
+    constant = operations.constant_weights
+    (rows, classes) = evidence.error.shape
     sharing = {True: None, None: "label", False: "all"}[constant]
     if evidence.kind != "ce":
         by_entries = [Evidence.by_entries] if constant and classes > 1 else []

@@ -98,7 +98,8 @@ class Interception:
         mode = active or _Mode(self)
         for root, origin in enclosure.roots.items():
             mode.origins.assign(getattr(*root, None), origin)
-        outer, mode.checkpoint = mode.checkpoint, checkpoint_in_force()
+        outer = mode.checkpoint
+        mode.checkpoint = checkpoint_in_force()
         try:
             with nullcontext() if active else mode:
                 return call()
@@ -124,7 +125,9 @@ class Interception:
 class _Mode(TorchFunctionMode):
     def __init__(self, interception: Interception) -> None:
         super().__init__()
-        self.interception, self.origins, self.muted = interception, WeightOrigins(), False
+        self.interception = interception
+        self.origins = WeightOrigins()
+        self.muted = False
         self.checkpoint: object = None  # as the innermost enclosure was entered
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -89,7 +89,8 @@ class Routed:
 
 
 class _RoutedLayer(Layer):
-    kind, routed = "linear, routed", True
+    kind = "linear, routed"
+    routed = True
     _route: Callable[..., Tensor]
 
     def as_last_called(self) -> Layer:
@@ -113,7 +114,8 @@ class _RoutedLayer(Layer):
 class _Contracted(Layer):
     def __init__(self, name: str, module: nn.Module, form: Contraction) -> None:
         super().__init__(name, module)
-        self.kind, self._form = form.function, form
+        self.kind = form.function
+        self._form = form
         if form.function == "einsum" and "->" in form.axes:
             operands, output = form.axes.replace(" ", "").split("->")
             inputs = operands.split(",")[form.weight_first]
@@ -167,12 +169,14 @@ def weighted_products(
     if reader is None or kwargs.get("out") is not None:
         return
     for product in reader(*args, **{k: value for k, value in kwargs.items() if k != "out"}):
-        origin, other = origins.of(product.weight), origins.of(product.inputs)
+        origin = origins.of(product.weight)
+        other = origins.of(product.inputs)
         if origin is None and product.weight.ndim > 1 and not (other and other.parameters):
             yield from _routed(product, product.form, origins)
         if origin and origin.transposes is not None and isinstance(product.form, Dense):
             # `x @ w.T` applies w, so that B has the shape of w.
-            weight, base = origin.transposes, origins.of(origin.transposes)
+            weight = origin.transposes
+            base = origins.of(origin.transposes)
             if base and (base.is_root or not product.declared):
                 product = product._replace(weight=weight, form=Dense(not product.form.transposed))
                 origin = replace(base, within=origin.within)

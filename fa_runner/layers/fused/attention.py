@@ -42,11 +42,16 @@ class UnfusedAttention(UnfusedForward):
         batched = query.ndim == 3
         q, k, v = self._project(query, key, value)
         if not batched:
-            q, k, v = q[None], k[None], v[None]
+            q = q[None]
+            k = k[None]
+            v = v[None]
         elif not attention.batch_first:
-            q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+            q = q.transpose(0, 1)
+            k = k.transpose(0, 1)
+            v = v.transpose(0, 1)
         mask = self._mask(attn_mask, key_padding_mask, q)
-        k, v = self._extend(k, attention.bias_k), self._extend(v, attention.bias_v)
+        k = self._extend(k, attention.bias_k)
+        v = self._extend(v, attention.bias_v)
         if mask is not None:
             mask = F.pad(mask, (0, k.shape[1] - mask.shape[-1]))
         q, k, v = (t.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for t in (q, k, v))
@@ -70,7 +75,8 @@ class UnfusedAttention(UnfusedForward):
     def in_place_of(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is not F.multi_head_attention_forward:
             return None
-        attention, given = self.module, signature(func).bind(*args, **kwargs).arguments
+        attention = self.module
+        given = signature(func).bind(*args, **kwargs).arguments
         weights = [given.get(name) for name in (*_PARAMETERS, *_SEPARATE_WEIGHTS)]
         settings = given["num_heads"], given["add_zero_attn"], given["dropout_p"]
         own = attention.num_heads, attention.add_zero_attn, attention.dropout

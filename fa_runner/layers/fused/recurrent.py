@@ -25,7 +25,8 @@ def _lstm(drive: Tensor, recurrent: Tensor, state: State) -> State:
 
 def _gru(drive: Tensor, recurrent: Tensor, state: State) -> State:
     width = 2 * state[0].shape[-1]
-    (gates, new), (past_gates, past) = drive.split(width, -1), recurrent.split(width, -1)
+    (gates, new) = drive.split(width, -1)
+    (past_gates, past) = recurrent.split(width, -1)
     reset, keep = (gates + past_gates).sigmoid().chunk(2, -1)
     candidate = (new + reset * past).tanh()
     return (candidate + keep * (state[0] - candidate),)
@@ -62,7 +63,8 @@ class UnfusedCell(UnfusedForward):
         if hx is None:
             hx = (input.new_zeros(*input.shape[:-1], cell.hidden_size),) * (1 + has_cell(cell))
         state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
-        drive, recurrent = self.projections["weight_ih"], self.projections["weight_hh"]
+        drive = self.projections["weight_ih"]
+        recurrent = self.projections["weight_hh"]
         state = step_of(cell)(drive(input), recurrent(state[0]), state)
         return state if has_cell(cell) else state[0]
 
@@ -98,7 +100,8 @@ class UnfusedRecurrence(UnfusedForward):
         if func not in _KERNELS or kwargs:
             return None
         packed = isinstance(args[3], list | tuple)
-        start, weights = args[1 + packed], args[2 + packed]
+        start = args[1 + packed]
+        weights = args[2 + packed]
         if not self.holds(weights):
             return None
         start = (start,) if isinstance(start, Tensor) else tuple(start)
@@ -149,10 +152,13 @@ class UnfusedRecurrence(UnfusedForward):
     def _sweep(
         self, suffix: str, data: Tensor, sizes: list[int], state: State
     ) -> tuple[Tensor, State]:
-        order, step, outputs = _order(suffix), step_of(self.module), []
+        order = _order(suffix)
+        step = step_of(self.module)
+        outputs = []
         recurrent = self.projections[f"weight_hh_{suffix}"]
         for drive in self.projections[f"weight_ih_{suffix}"](data).split(sizes)[::order]:
-            active, all_active = len(drive), len(drive) == len(state[0])
+            active = len(drive)
+            all_active = len(drive) == len(state[0])
             new = state if all_active else tuple(part[:active] for part in state)
             new = step(drive, recurrent(new[0]), new)
             if self.module.proj_size:

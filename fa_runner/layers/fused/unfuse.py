@@ -29,7 +29,9 @@ class Projection(nn.Module):
 
     def __init__(self, owner: nn.Module, weight: str, bias: str | None) -> None:
         super().__init__()
-        self.owner, self.weight_name, self.bias_name = owner, weight, bias
+        self.owner = owner
+        self.weight_name = weight
+        self.bias_name = bias
 
     @property
     def weight(self) -> Tensor:
@@ -47,7 +49,8 @@ class UnfusedForward(ABC):
     """Replaces a module's `forward` by the same arithmetic, done through `Projection`s."""
 
     def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module = name, module
+        self.name = name
+        self.module = module
         self.layers: list[Layer] = []
         self.projections: dict[str, nn.Module] = {}
         self.overridden = False  # the module is of a subclass with its own `forward`

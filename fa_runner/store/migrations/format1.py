@@ -107,7 +107,8 @@ def migrated_rule_state(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Map
         return saved
     state = {key: value for key, value in saved.items() if key in own}
     for old, new in zip(before, now, strict=True):
-        (tap, _, part), value = new.rpartition("/"), saved[old]
+        (tap, _, part) = new.rpartition("/")
+        value = saved[old]
         if ":" not in tap or not old.endswith(f"/{part}") or value.numel() != own[new].numel():
             return saved
         state[new] = value.reshape(own[new].shape)

@@ -19,10 +19,12 @@ def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> 
             # Pooling only moves a gradient about, so its sum can be taken where it is smaller.
             gradient = node.args[0]
             summed = gradient.args[0] if gradient.target is _POOLING_BACKWARD else gradient
-            node.target, node.args = _convolution_backward, (summed, *node.args)
+            node.target = _convolution_backward
+            node.args = (summed, *node.args)
     for node in _large(module, _POOLING_BACKWARD) if for_compiler else ():
         if _tiles(node.args[1].meta["val"], *node.args[2:6]):
-            node.target, node.args = _pooling_backward, node.args[:2]
+            node.target = _pooling_backward
+            node.args = node.args[:2]
     for node in () if for_compiler else _large(module, aten.tanh.default):
         values = node.args[0].meta["val"]
         is_plain = values.dtype == torch.float32 and values.is_contiguous()

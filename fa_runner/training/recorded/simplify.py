@@ -84,7 +84,10 @@ def _make_constants_once(module: fx.GraphModule, memory: _Memory) -> None:
     for node in list(module.graph.nodes):
         if node.target in _CONSTANTS and memory.is_private(node):
             setattr(module, node.name, node.target(*node.args, **node.kwargs))
-            node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
+            node.op = "get_attr"
+            node.target = node.name
+            node.args = ()
+            node.kwargs = {}
         elif node.target in _ARITHMETIC and isinstance(node.args[1], float):
             tensor, number = node.args
             if tensor.meta["val"].dtype == torch.float32:  # to which each call would round it

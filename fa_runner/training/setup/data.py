@@ -32,7 +32,8 @@ _unseen: "weakref.WeakKeyDictionary[Data, tuple[object, Data]]" = weakref.WeakKe
 
 def load_data(settings: Settings) -> Data:
     """No held-out sample is one that the weights of `init_from` were trained on."""
-    options, published = settings.dataset, look_up(settings.plain["model"])
+    options = settings.dataset
+    published = look_up(settings.plain["model"])
     holdout = {"test": options.test_fraction, "val": settings.val_fraction, "group": options.group}
     start = StartingPoint.of(settings)
     if not start:
@@ -92,7 +93,8 @@ def _loaded_after(
     start: StartingPoint, settings: Settings, holdout: dict[str, Any], published: Published | None
 ) -> Data:
     """The data that the starting point had is split as it was then. Other data keeps its groups."""
-    old, asked = start.checkpoint, holdout["group"]
+    old = start.checkpoint
+    asked = holdout["group"]
     earlier = old["holdout"]
     is_new_group = asked not in (AUTOMATIC, INDEPENDENT) or earlier["group"] == INDEPENDENT
     earlier = earlier | ({"group": asked} if is_new_group else {})
