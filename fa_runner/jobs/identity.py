@@ -45,7 +45,7 @@ class Identity:
     @classmethod
     def of(cls, settings: Settings, data: Data) -> "Identity":
         published = look_up(settings.plain["model"])
-    settings = settled(settings, data)
+        settings = settled(settings, data)
         code = code_digests(settings.plain)
         start = StartingPoint.of(settings)
         files = FilesRead(settings.plain, code)
