@@ -1,6 +1,5 @@
 """Where configs are found, and how their files are read."""
 
-import codecs
 import copy
 import functools
 import re
@@ -11,6 +10,7 @@ import yaml
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml.reader import Reader, ReaderError
 
 from fa_runner.config.hydra_compat import FileSource, Hydra, create_hydra
 from fa_runner.config.interpolation import OWN_VALUES
@@ -77,17 +77,14 @@ class YamlSource(FileSource):
 
 @functools.lru_cache(maxsize=256)
 def _parse(path: Path, content: bytes, group: str) -> tuple[DictConfig, str | None]:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = _text_of(path, content)
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
         # YAML takes it for a letter, so it would show as some other fault.
         if space := re.search(r"^(?:[ ]*|[^#'\"\n]*[:-])\xa0", text, re.MULTILINE):
             number = text.count("\n", 0, space.start()) + 1
             raise SetupError(f"{path}, line {number} has a no-break space. Type a plain one.")
         _require_shallow(path, text)
         config = OmegaConf.create(text)
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8. Save it in that encoding.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SetupError(f"{path}{line} is not valid YAML: {error.problem}.") from None
@@ -107,6 +104,16 @@ def _parse(path: Path, content: bytes, group: str) -> tuple[DictConfig, str | No
         return OmegaConf.create(nested(written, place)), package
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
+
+
+def _text_of(path: Path, content: bytes) -> str:
+    """PyYAML's reader keeps the BOM, and marks the end with a NUL."""
+    try:
+        return Reader(content).prefix(len(content)).strip("\ufeff\0")
+    except ReaderError as error:
+        raise SetupError(
+            f"{path} is not plain text in UTF-8. Save it in that encoding ({first_line(error)})."
+        ) from None
 
 
 def _require_shallow(path: Path, text: str) -> None:

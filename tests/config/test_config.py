@@ -177,6 +177,7 @@ def test_the_yaml_and_python_defaults_agree(configs):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: f"# café\n\n{text}".encode(),
         lambda text: text.partition("\n")[2].encode(),
     ],
@@ -213,6 +214,14 @@ def test_a_broken_yaml_is_explained(fa_run, tmp_path, text, message):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "bad.yaml").write_text(text, encoding="utf-8")
     assert message in fa_run.error("--config-dir", str(tmp_path), "experiment=bad")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_a_yaml_in_another_encoding_is_refused(fa_run, tmp_path, encoding):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "bad.yaml").write_text("# café\nlr: 0.1\n", encoding=encoding)
+    message = fa_run.error("--config-dir", str(tmp_path), "experiment=bad")
+    assert "bad.yaml is not plain text in UTF-8" in message
 
 
 def test_dotted_keys_in_a_file_mean_what_they_do_on_the_command_line(configs, tmp_path):
