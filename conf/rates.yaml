@@ -5,6 +5,7 @@
 #                  signal depends on all the layers above it. The others did worse at a lower rate.
 #
 # An entry is named after a preset, or after the data set, model and optimizer whose default it is.
+# A preset takes its rates from the entry of its name, so its file has no lr.
 #
 # settings   The arguments of fa-run under which its rates count as tuned or published.
 #            Under any other setting they are borrowed.

@@ -20,7 +20,6 @@ mode:
 optimizer:
   conv_only: ${by_optimizer:{muon:true}}
   weight_decay: ${by_mode:{KP:1.0, default:0.1}}
-lr: ${preset_rate:best_cifar10}
 # DRTP's signal never shrinks, and at the full rate it spoils the filters and the norms.
 lr_scale: ${by_model:{wide_cnn:${by_mode:{DRTP:{conv*:0.1, norm*:0}, default:null}}}}
 label_smoothing: 0.1

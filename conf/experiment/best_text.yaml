@@ -7,7 +7,6 @@ defaults:
 
 model:
   depth: ${by_model:{gru:2}}
-lr: ${preset_rate:best_text}
 batch_size: 32
 epochs: 4
 

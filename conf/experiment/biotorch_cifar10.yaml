@@ -13,7 +13,6 @@ optimizer:
   weight_decay: 1e-4
 scheduler:
   milestones: ${by_scheduler:{multistep:[0.4,0.6,0.8]}}
-lr: ${preset_rate:biotorch_cifar10}
 batch_size: 128
 epochs: 250
 

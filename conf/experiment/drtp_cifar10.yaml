@@ -10,4 +10,3 @@ dataset:
   flip: false
 batch_size: 100
 epochs: 200
-lr: ${preset_rate:drtp_cifar10}

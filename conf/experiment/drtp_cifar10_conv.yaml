@@ -5,4 +5,3 @@ defaults:
 model:
   spec: ${by_model:{topology:CONV_64_3_1_1_CONV_256_3_1_1_FC_1000_FC_1000_FC_10}}
   init: ${by_model:{topology:pytorch}}
-lr: ${preset_rate:drtp_cifar10_conv}

@@ -7,7 +7,6 @@ defaults:
 model:
   spec: ${by_model:{topology:FC_500_FC_10}}
 epochs: 30
-lr: ${preset_rate:drtp_cifar10_short}
 
 hydra:
   sweeper:

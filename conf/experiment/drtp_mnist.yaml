@@ -10,4 +10,3 @@ dataset:
   standardize: false
 batch_size: 60
 epochs: 100
-lr: ${preset_rate:drtp_mnist}

@@ -4,4 +4,3 @@ defaults:
 
 model:
   spec: ${by_model:{topology:CONV_32_5_1_2_FC_1000_FC_10}}
-lr: ${preset_rate:drtp_mnist_conv}

@@ -4,4 +4,3 @@ defaults:
 
 model:
   freeze_conv: ${by_model:{topology:true, cnn:true, lenet:true}}
-lr: ${preset_rate:drtp_mnist_conv_frozen}

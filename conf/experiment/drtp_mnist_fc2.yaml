@@ -4,4 +4,3 @@ defaults:
 
 model:
   spec: ${by_model:{topology:FC_1000_FC_1000_FC_10}}
-lr: ${preset_rate:drtp_mnist_fc2}

@@ -18,7 +18,6 @@ mode:
   gain: >-
     ${by_mode:{DFA:${times:${batch_size},${by_dataset:{synth_regression:5, default:10}}},
     sDFA:${batch_size}, DRTP:${batch_size}, default:1}}
-lr: ${preset_rate:drtp_synthetic}
 batch_size: 50
 epochs: 500
 alignment:

@@ -15,7 +15,6 @@ mode:
   noise: ${by_mode:{DTP:0.0837}}
   # The inverses learn at 1.96e-3.
   inverse_lr_scale: ${by_mode:{DTP:6.95}}
-lr: ${preset_rate:dtp_mnist}
 batch_size: 128
 epochs: 100
 val_fraction: 0.0833

@@ -10,7 +10,6 @@ model:
   hidden: ${by_model:{mlp:[800,800]}}
   activation: ${by_model:{mlp:relu}}
   norm: ${by_model:{mlp:batch}}
-lr: ${preset_rate:fdfa_mnist}
 batch_size: 64
 epochs: 100
 val_fraction: 0

@@ -20,7 +20,6 @@ mode:
   head_lr_scale: ${by_mode:{FF:10.0}}
 optimizer:
   weight_decay: 3e-4
-lr: ${preset_rate:ff_mnist}
 lr_scale: ${by_model:{mlp:{fc4:10}}}
 batch_size: 100
 epochs: 20

@@ -15,7 +15,6 @@ model:
 scheduler:
   after: ${by_scheduler:{stepwise:[50,75,89,94]}}
   gamma: ${by_scheduler:{stepwise:0.25}}
-lr: ${preset_rate:local_mnist}
 batch_size: 128
 epochs: 100
 val_fraction: 0

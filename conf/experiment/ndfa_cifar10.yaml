@@ -11,7 +11,6 @@ dataset:
 mode:
   # Behind the flattening, predsim's second head would be a 5760 × 5760 matrix, not a convolution.
   tap_position: ${by_mode:{predsim:activation, default:input}}
-lr: ${preset_rate:ndfa_cifar10}
 lr_scale: >-
   ${by_model:{small_cnn:${by_mode:{BP:null, default:{conv*:0.1, norm*:0.1}}}}}
 batch_size: 64

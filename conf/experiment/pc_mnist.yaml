@@ -19,7 +19,6 @@ optimizer:
   # pcx's loss is 5 times the mean squared error, and its epsilon is 1e-8.
   eps: ${by_optimizer:{adamw:2e-9}}
 loss: mse
-lr: ${preset_rate:pc_mnist}
 batch_size: 128
 epochs: 25
 val_fraction: 0

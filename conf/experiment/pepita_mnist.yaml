@@ -18,7 +18,6 @@ model:
 scheduler:
   after: ${by_scheduler:{stepwise:[60,90]}}
   gamma: ${by_scheduler:{stepwise:0.1}}
-lr: ${preset_rate:pepita_mnist}
 batch_size: 64
 epochs: 100
 val_fraction: 0

@@ -9,7 +9,6 @@ defaults:
 model:
   hidden: ${by_model:{mlp:[800,800]}}
   activation: ${by_model:{mlp:relu}}
-lr: ${preset_rate:photonic_mnist}
 batch_size: 64
 epochs: 50
 val_fraction: 0

@@ -23,7 +23,6 @@ model:
 scheduler:
   milestones: ${by_scheduler:{multistep:[0.2,0.35,0.5,0.6,0.7,0.8,0.9]}}
   gamma: ${by_scheduler:{multistep:0.5}}
-lr: ${preset_rate:softhebb_cifar10}
 batch_size: 10
 epochs: 21
 

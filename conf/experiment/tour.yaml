@@ -5,7 +5,6 @@ defaults:
 
 model:
   hidden: ${by_model:{mlp:[16,16,16]}}
-lr: ${preset_rate:tour}
 
 hydra:
   sweeper:

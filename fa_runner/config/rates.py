@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from fa_runner.files import CONF
 
 TABLE = CONF / "rates.yaml"
+_PRESETS = (CONF / "experiment").resolve()
 _FOR_OTHER_RULES = "default"
 
 
@@ -60,6 +61,16 @@ def default_rate(otherwise: float, *, _root_: DictConfig) -> float:
         if choices in (name, *entry.also_for):
             return entry.rate(_choice(_root_, "mode") if is_ours else _FOR_OTHER_RULES)
     return otherwise
+
+
+def preset_lookup(path: Path) -> str | None:
+    """The `lr` of one of our presets, if the table has rates under its name."""
+    if path.parent.resolve() != _PRESETS:
+        return None
+    entry = rate_table().entries.get(path.stem)
+    if entry is None or not (entry.tuned or entry.published or entry.borrowed):
+        return None
+    return f"${{preset_rate:{path.stem}}}"
 
 
 def preset_rate(name: str, *, _root_: DictConfig) -> float:

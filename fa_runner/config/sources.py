@@ -14,6 +14,7 @@ from yaml.reader import Reader, ReaderError
 
 from fa_runner.config.hydra_compat import FileSource, Hydra, create_hydra
 from fa_runner.config.interpolation import OWN_VALUES
+from fa_runner.config.rates import preset_lookup
 from fa_runner.errors import SetupError, first_line
 from fa_runner.files import CONF
 from fa_runner.store.format import GROUPS
@@ -66,6 +67,9 @@ class YamlSource(FileSource):
             config = copy.deepcopy(config)
         except RecursionError:  # from dotted keys or aliases
             raise SetupError(f"{path} is nested too deeply.") from None
+        # Set in the preset's own place, so that a file that builds on it inherits or replaces it.
+        if "lr" not in config and (lookup := preset_lookup(path)):
+            config.lr = lookup
         if "lr" in config and "lr_source" not in config and package == "_global_":
             config.lr_source = None  # what an earlier file said was of another rate
         if package is None and config_path.partition("/")[0] in GROUPS:

@@ -101,6 +101,11 @@ def test_a_users_preset(configs, own_file, content, typed, expected):
     assert rate_of(configs, *folder, "experiment=mine", *typed) == expected
 
 
+def test_a_users_preset_takes_no_rate_from_ours_of_the_same_name(configs, own_file):
+    folder = own_file("experiment/drtp_mnist", "epochs: 3")
+    assert rate_of(configs, *folder, "experiment=drtp_mnist") == (0.003, "borrowed")
+
+
 def test_the_rate_in_a_users_rule_beats_the_table(configs, own_file):
     content = "# @package _global_\nmode:\n  _target_: mine.Rule\nlr: 0.07"
     assert rate_of(configs, *own_file("mode/mine", content), "mode=mine") == (0.07, "given")
