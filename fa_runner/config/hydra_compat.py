@@ -7,19 +7,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import hydra.utils
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobRuntime
@@ -36,9 +32,7 @@ __all__ = [
     "HydrasLoop",
     "create_hydra",
     "create_loader",
-    "each_combination",
     "hydra_restored",
-    "import_object",
 ]
 
 
@@ -149,14 +143,5 @@ def create_loader(source: type[FileSource], folder: Path) -> ConfigLoader:
 
 
 def _search_path(source: type[FileSource], folder: Path) -> ConfigSearchPath:
-    SourcesRegistry.instance().register(source)
+    Plugins.instance().register(source)
     return create_config_search_path(f"{source.scheme()}://{folder}")
-
-
-def each_combination(overrides: list[Override]) -> list[list[str]]:
-    return BasicSweeper.split_arguments(overrides, None)[0]
-
-
-def import_object(path: str) -> Any:
-    """Unlike `hydra.utils.get_object`, this logs no error of its own."""
-    return hydra.utils._locate(path)

@@ -1,6 +1,7 @@
 """Building what a `_target_` in the config names, and whether its code may be recorded."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import hydra.utils
 from fa_runner.config.file_watch import watching_import
 from fa_runner.config.given_code import is_given, name_in
 from fa_runner.config.given_options import from_config
-from fa_runner.config.hydra_compat import import_object
 from fa_runner.errors import SetupError, first_line, suggestion
 from fa_runner.schema import Settings
 
@@ -20,7 +20,7 @@ def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
         raise SetupError(f"{group}={spec['name']} needs {group}._target_, a class or a function.")
     try:
         with watching_import(str(path)):
-            return import_object(path)
+            return _import_quietly(path)
     except (ImportError, ValueError) as error:
         if is_given(path):
             raise SetupError(
@@ -31,6 +31,20 @@ def locate(group: str, spec: Mapping[str, Any]) -> Callable[..., Any]:
             f"Cannot import {group}._target_={path}: {first_line(error.__cause__ or error)}.\n"
             "Install its package, or put it in this folder, in the --config-dir or on PYTHONPATH."
         ) from error
+
+
+def _import_quietly(path: str) -> Any:
+    """Hydra logs the error before it raises it, which would show it twice."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger = logging.getLogger("hydra.utils")
+    logger.addFilter(drop)
+    try:
+        return hydra.utils.get_object(path)
+    finally:
+        logger.removeFilter(drop)
 
 
 def targets_in(value: Any) -> Iterator[str]:
@@ -50,7 +64,7 @@ def options_of(spec: Mapping[str, Any], *leaving_out: str) -> dict[str, Any]:
     }
     options = {key: _built(key, value) for key, value in kept.items()}
     if is_given(spec.get("_target_")):
-        return from_config(import_object(spec["_target_"]), options)
+        return from_config(_import_quietly(spec["_target_"]), options)
     return options
 
 

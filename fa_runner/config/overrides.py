@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.interpolation import OWN_VALUES
@@ -125,11 +125,12 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         if isinstance(error, SetupError):
             raise
-        unknown = re.match(r"Could not override '([^']+)'\.\nTo append", str(error))
-        if not unknown:
-            cause = f": {first_line(error.__cause__)}" if error.__cause__ else ""
-            raise SetupError(first_line(error) + cause) from None
-    key = unknown[1]
+        key = _unknown_key(error, overrides)
+        if key is None:
+            message = first_line(error)
+            if error.__cause__:
+                message = f"{message.rstrip('.')}: {first_line(error.__cause__)}"
+            raise SetupError(message) from None
     rest = compose(hydra, [o for o in overrides if not o.startswith(f"{key}=")], mode)
     known: Any = OmegaConf.to_container(rest)
     group = key.partition(".")[0]
@@ -146,6 +147,15 @@ def compose(hydra: Hydra, overrides: list[str], mode: RunMode) -> DictConfig:
     if not lists_all:
         message += f"\nTo pass its target an argument that is not listed, write +{key}=…"
     raise NoSuchOption(key, message)
+
+
+def _unknown_key(error: Exception, overrides: list[str]) -> str | None:
+    """The typed key that the config lacks, if that is the error's cause."""
+    cause = error.__cause__
+    if not isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        return None
+    keys = (override.partition("=")[0] for override in overrides)
+    return next((key for key in keys if f"{key}.".startswith(f"{cause.full_key}.")), None)
 
 
 def _is_pretrained(config: DictConfig) -> bool:

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fa_runner.config import overrides as typed_overrides
-from fa_runner.config.hydra_compat import Hydra, each_combination
+from fa_runner.config.hydra_compat import Hydra
 from fa_runner.config.interpolation import as_written, register_resolvers
 from fa_runner.config.overrides import (
     RATE_SEARCH,
@@ -230,7 +230,7 @@ def _expand(sweep: Sweep, preset: list[str], most_jobs: Any) -> None:
     listed = [o for o in given if not o.is_hydra_override() and not is_searched(o)]
     listed += parsed(composer.parser, [i.override(i.at(0.5)) for i in sweep.intervals])
     _require_size(listed, most_jobs)
-    each = each_combination(listed)
+    each = _each_combination(listed)
     common = set(each[0]).intersection(*each)
     try:
         jobs = [Planned(composer.config(j), j, [o for o in j if o not in common]) for j in each]
@@ -240,6 +240,19 @@ def _expand(sweep: Sweep, preset: list[str], most_jobs: Any) -> None:
         raise
     # Jobs come out the same where a swept variable does not concern them.
     sweep.jobs = list({repr(job.config): job for job in jobs}.values())
+
+
+def _each_combination(overrides: list[Override]) -> list[list[str]]:
+    """In the order of Hydra's basic sweeper. The last override of a key wins."""
+    choices = {}
+    for override in overrides:
+        key = override.get_key_element()
+        if override.is_sweep_override():
+            values = list(override.sweep_string_iterator())
+        else:
+            values = [override.get_value_element_as_str()]
+        choices[key] = [f"{key}={value}" for value in values]
+    return [list(combination) for combination in itertools.product(*choices.values())]
 
 
 def _give_default_budget(sweep: Sweep) -> None:

@@ -31,6 +31,7 @@ def choosing(preset):
         ("+model.hiden=[3]", "Did you mean 'hidden'"),
         ("model.activation=rleu", "Did you mean 'relu'"),
         ("mode.center_targets=true", "mode=DFA has no option"),
+        ("wandb={foo:1}", "Key 'foo' is not in"),
         ("lr=abc", "lr must be a number above 0, not 'abc'"),
         ("lr=nan", "lr must be"),
         ("lr=", "lr must be"),
