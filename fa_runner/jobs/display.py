@@ -25,7 +25,8 @@ class Display:
         self._errors = _console(quiet, stderr=True)
         self._bar: progress.Progress | None = None
         self.brief = brief
-        self._epochs, self._spoke_at = 0, time.monotonic()
+        self._epochs = 0
+        self._spoke_at = time.monotonic()
         self._said: set[str] = set()
         self._runs = self._ended = self._running = 0  # of the sweep
         self._skipped = 0  # of those that have ended, the ones that took no time
@@ -94,19 +95,23 @@ class Display:
     @contextlib.contextmanager
     def on_runs(self, count: int) -> Iterator[None]:
         """While one run, or a stack of them, is at work."""
-        self._running, self._has_trained = count, False
+        self._running = count
+        self._has_trained = False
         self._show(0, description="")
         yield
         self._ended += count
-        self._skipped += count * (not self._has_trained)
+        if not self._has_trained:
+            self._skipped += count
 
     def training(self, epochs: int, steps: int) -> Callable[[int], None]:
         """Gives the function to call with the number of steps that are done."""
-        self._epochs, self._has_trained = epochs, True
+        self._epochs = epochs
+        self._has_trained = True
         return lambda step: self._show(step / max(1, steps))
 
     def epoch(self, record: Mapping[str, Any], scoring: Scoring, angle: float | None) -> None:
-        epoch, score = record["epoch"], scoring.score
+        epoch = record["epoch"]
+        score = scoring.score
         parts = [f"epoch {epoch}/{self._epochs}"]
         if "train/loss" in record:
             parts.append(f"train loss {record['train/loss']:.4g}")
@@ -134,9 +139,13 @@ class Display:
     def from_worker(self, stack: int, runs: int, lines: Sequence[Any]) -> None:
         """A stack has ended there. A line is its text, its style, and whether it is said once."""
         for text, style, once in lines:
-            self.say_once(text) if once else self.say(text, style)
+            if once:
+                self.say_once(text)
+            else:
+                self.say(text, style)
         self._ended += runs
-        self._skipped += runs * (self._in_workers.pop(stack, None) is None)
+        if self._in_workers.pop(stack, None) is None:
+            self._skipped += runs
 
     def result(self, result: Mapping[str, Any]) -> None:
         if result["status"] != "finished":
@@ -169,13 +178,15 @@ class Display:
 
     @property
     def _which_runs(self) -> str:
-        first, last = self._ended + 1, self._ended + self._running
+        first = self._ended + 1
+        last = self._ended + self._running
         return f"run{f' {first}' if first == last else f's {first}–{last}'} of {self._runs}"
 
     def _show(self, share: float, **fields: Any) -> None:
         """The time left is that of the runs so far, for each that is still to do."""
         if self._bar:
-            (task,), done = self._bar.tasks, self._ended + share * self._running
+            (task,) = self._bar.tasks
+            done = self._ended + share * self._running
             if (worked := done - self._skipped) > 0:
                 seconds = (task.elapsed or 0) / worked * max(0, self._runs - done)
                 fields["left"] = f"{timedelta(seconds=round(seconds))} left"

@@ -23,7 +23,9 @@ from fa_runner.training.setup.memory import bytes_of
 
 # A stack saves Python's time in each step. With more bytes than these, its tensors leave a CPU's
 # cache, and a GPU no longer waits for Python.
-_CPU_BYTES, _GPU_BYTES, _MOST_RUNS = 2**25, 2**29, 32
+_CPU_BYTES = 2**25
+_GPU_BYTES = 2**29
+_MOST_RUNS = 32
 LEAST_SAVED_STEPS = 1000  # which pay for the recording
 
 

@@ -2,6 +2,8 @@
 
 A small step is mostly Python and short kernels, which threads cannot share out. A result does not
 depend on which worker takes its stack.
+
+`ProcessPoolExecutor` would end all workers when one is killed, and it passes on no progress.
 """
 
 import contextlib
@@ -44,7 +46,8 @@ def run_on_workers(
         with importing(), contextlib.suppress(Exception):  # once, and not in each worker
             import wandb  # noqa: F401
     context = multiprocessing.get_context("fork")
-    taken, processes = context.Value("i", 0), dict[Any, Any]()
+    taken = context.Value("i", 0)  # how many stacks the workers have begun
+    processes: dict[Any, Any] = {}
     found: list[list[Run | None]] = [[None] * len(stack) for stack in stacks]
     try:
         for _ in range(min(len(stacks), workers)):
@@ -86,9 +89,13 @@ class _Messenger(Display):
 
     def __init__(self, pipe: Connection, place: int, first_run: int, runs: int) -> None:
         super().__init__(quiet=True, brief=True)
-        self._pipe, self._place, self._ended, self._runs = pipe, place, first_run, runs
+        self._pipe = pipe
+        self._place = place
+        self._ended = first_run
+        self._runs = runs
         self.lines: list[tuple[str, str | None, bool]] = []
-        self._reported_at, self._line = 0.0, ""
+        self._reported_at = 0.0
+        self._line = ""
 
     def say(self, text: str, style: str | None = None) -> None:
         self.lines.append((text, style, False))
@@ -115,7 +122,8 @@ def _work(stacks: Sequence[list[Planned]], taken: Any, pipe: Connection, display
     try:
         while True:
             with taken.get_lock():
-                place, taken.value = taken.value, taken.value + 1
+                place = taken.value
+                taken.value += 1
             if place >= len(stacks):
                 break
             messenger = _Messenger(pipe, place, *display.count_from(sum(map(len, stacks[:place]))))
