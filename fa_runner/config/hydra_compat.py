@@ -57,7 +57,8 @@ class HydrasLoop:
     ) -> None:
         self._config = config = hydra.compose_config("config", overrides, RunMode.MULTIRUN, True)
         config.hydra.mode = RunMode.MULTIRUN if multirun else RunMode.RUN
-        self._multirun, self._callbacks = multirun, Callbacks(config)
+        self._multirun = multirun
+        self._callbacks = Callbacks(config)
         context = HydraContext(hydra.config_loader, self._callbacks)
         self._launcher = Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=task, config=config

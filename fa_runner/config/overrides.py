@@ -199,7 +199,9 @@ class Interval:
         if override.input_line == RATE_SEARCH:
             return cls("lr", 1e-4, 1e-1, log=True, whole=False, grows=True)
         sweep: Any = override.value()
-        low, high, line = sweep.start, sweep.end, override.input_line
+        low = sweep.start
+        high = sweep.end
+        line = override.input_line
         if override.key_or_group in ("seed", "mode.seed"):
             raise SetupError(f"{line}: seeds are averaged, not searched. List them.")
         if unknown := sorted(sweep.tags - {"log"}):

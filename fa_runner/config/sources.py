@@ -31,7 +31,9 @@ def nested(content: dict[Any, Any], package: str = "") -> dict[Any, Any]:
         path = f"{package}.{key}" if package else str(key)
         head, dot, rest = str(key).partition(".")
         if dot:
-            key, value, path = head, {rest: value}, path.removesuffix(f".{rest}")
+            key = head
+            value = {rest: value}
+            path = path.removesuffix(f".{rest}")
         # Below an option of a group, a mapping is the target's own business.
         ours = dot or path in (*GROUPS, "vars") or path.partition(".")[0] == "hydra"
         if isinstance(value, dict) and ours and path not in _BY_NAME:

@@ -41,7 +41,8 @@ _TRIALS_PER_KEY = 10
 def asked_folder(master: DictConfig, overrides: Sequence[str], multirun: bool) -> str | None:
     """`hydra.run.dir` or `hydra.sweep.dir`, if it is to stand for `output_dir`."""
     kind, other = ("sweep", "run") if multirun else ("run", "sweep")
-    key, typed = f"hydra.{kind}.dir", typed_keys(overrides)
+    key = f"hydra.{kind}.dir"
+    typed = typed_keys(overrides)
     if f"hydra.{other}.dir" in typed and key not in typed:
         raise SetupError(
             f"hydra.{other}.dir has no effect {'with' if multirun else 'without'} -m. "
@@ -62,7 +63,8 @@ def asked_folder(master: DictConfig, overrides: Sequence[str], multirun: bool) -
 
 def needs_hydras_loop(master: DictConfig) -> bool:
     """Whether anything is asked for that Hydra does around each job. It is slower than ours."""
-    hydra, choices = master.hydra, master.hydra.runtime.choices
+    hydra = master.hydra
+    choices = master.hydra.runtime.choices
     if choices["hydra/sweeper"] != "basic":
         raise SetupError("Only Hydra's basic sweeper is supported. To search, use search.trials.")
     logs = any(choices[f"hydra/{kind}_logging"] not in ("none", None) for kind in ("job", "hydra"))
