@@ -25,6 +25,14 @@ entries:
     tuned: {BP: 0.003, FA: 0.003, DFA: 0.003, sDFA: 0.003, DRTP: 0.01, shallow: 0.003, predsim: 0.01,
       PEPITA: 0.01, DTP: 0.003, SoftHebb: 0.01, NP: 0.003, MeZO: 0.003}
     borrowed: {default: 0.003}
+  mnist-mlp-plain_sgd:
+    settings: ['dataset=mnist model=mlp optimizer=plain_sgd model.hidden=[500,500] model.activation=tanh
+        scheduler=linear epochs=10 batch_size=128']
+    also_for: [fashion_mnist-mlp-plain_sgd]
+    note: Version 0.3.0 chose the rates of MeZO by `search`.
+    search: lr=3e-4,6e-4,1.2e-3
+    tuned: {MeZO: 0.0006}
+    borrowed: {default: 0.1}
   mnist-mlp-adam:
     settings: ['dataset=mnist model=mlp optimizer=adam model.hidden=[500,500] model.activation=tanh
         scheduler=linear epochs=10 batch_size=128']
@@ -56,6 +64,13 @@ entries:
       FDFA: 0.00118, PEPITA: 0.00118, local: 0.00118, predsim: 0.00293, DTP: 0.00118, SoftHebb: 0.155,
       NP: 0.000422, MeZO: 0.00293, shallow: 0.155}
     borrowed: {PC: 0.00293, FF: 0.00293, CwComp: 0.0099, default: 0.00118}
+  mnist-small_mlp-plain_sgd:
+    settings: ['dataset=mnist model=small_mlp optimizer=plain_sgd model.hidden=[128,128] model.activation=tanh
+        scheduler=linear epochs=10 batch_size=128']
+    note: Version 0.3.0 chose the rates of MeZO by `search`.
+    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
+    tuned: {MeZO: 0.00118}
+    borrowed: {default: 0.1}
   mnist-small_mlp-adamw:
     settings: ['dataset=mnist model=small_mlp optimizer=adamw model.hidden=[128,128] model.activation=tanh
         scheduler=linear epochs=10 batch_size=128']
@@ -74,6 +89,13 @@ entries:
       FDFA: 0.000422, PEPITA: 0.00118, local: 0.00118, predsim: 0.00118, DTP: 0.000422, SoftHebb: 0.107,
       NP: 0.000422, MeZO: 0.00293, shallow: 0.0528}
     borrowed: {PC: 0.000422, CwComp: 0.00534, default: 0.00118}
+  fashion_mnist-small_mlp-plain_sgd:
+    settings: ['dataset=fashion_mnist model=small_mlp optimizer=plain_sgd model.hidden=[128,128]
+        model.activation=tanh scheduler=linear epochs=10 batch_size=128']
+    note: Version 0.3.0 chose the rates of MeZO by `search`.
+    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
+    tuned: {MeZO: 0.00118}
+    borrowed: {default: 0.1}
   fashion_mnist-small_mlp-adamw:
     settings: ['dataset=fashion_mnist model=small_mlp optimizer=adamw model.hidden=[128,128]
         model.activation=tanh scheduler=linear epochs=10 batch_size=128']

@@ -158,7 +158,9 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
         if isinstance(value, Tensor | list | tuple)
         and any(not isinstance(tensor, nn.Parameter) for tensor in tensors_in(value))
     }
-    return torch_compat.parameters(module) | torch_compat.buffers(module) | plain
+    # A scripted module's tables are no dicts.
+    tables = torch_compat.parameters(module), torch_compat.buffers(module), plain
+    return {name: value for table in tables for name, value in table.items()}
 
 
 def _layer_name(parameters: list[str]) -> str:

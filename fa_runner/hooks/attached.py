@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fa_runner.errors import SetupError
 from fa_runner.hooks.context import Context, Family
@@ -14,6 +15,7 @@ from fa_runner.hooks.families.registry import Families
 from fa_runner.hooks.fixed_point import FixedPointBiases
 from fa_runner.hooks.float32 import Float32Guard
 from fa_runner.hooks.freezing import Freezer
+from fa_runner.hooks.in_place import InPlaceStep
 from fa_runner.hooks.loop_link import Indices, LoopLink
 from fa_runner.hooks.observer import PassObserver
 from fa_runner.hooks.pass_hooks import PassHooks
@@ -148,11 +150,13 @@ class AttachedRule:
         *,
         mask: Tensor | None = None,
         through: Callable[..., Any] | None = None,
+        optimizer: Optimizer | None = None,
     ) -> tuple[Any, Tensor]:
         """One training pass under any rule. It adds to each `.grad`, and returns (output, loss).
 
         `x` is a tensor, a tuple or a dict. `through` is a wrapper to call in the model's place,
         such as DistributedDataParallel; without one, this averages the gradients over any ranks.
+        With an `optimizer` it also takes that one's step, and leaves no `.grad`.
         """
         state = self._state
         earlier = state.next_targets
@@ -163,6 +167,7 @@ class AttachedRule:
                 f"Under {self.name} the output layer learns after epoch {freezes_after}. "
                 "Call rule.set_epoch(epoch) before each epoch, counting from 0."
             )
+        step = InPlaceStep(optimizer) if optimizer and not state.probing else None
         if earlier.targets is y:
             indices = earlier.indices if indices is None else indices
             mask = earlier.mask if mask is None else mask
@@ -173,14 +178,18 @@ class AttachedRule:
         begin = self._pass_hooks.begin_without_call
         self._context.steps.open()
         precision = self._float32.applied() if self._float32 and not plain else nullcontext()
+        state.in_place = step if self.traits.steps_in_place else None
         try:
             with precision, self._limited_weights(trains=True):
                 output, loss = train(self._families.main, calls.caller(network), x, begin)
         finally:
             state.next_targets = state.default_targets
+            state.in_place = None
         self._context.steps.close()
         if through is None and not state.probing:
             average_gradients(self.model.parameters())
+        if step:
+            step.step_the_rest()
         return output, loss.detach()
 
     def predict(self, x: Any) -> Any:

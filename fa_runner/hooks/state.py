@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fa_runner import torch_compat
+from fa_runner.hooks.in_place import InPlaceStep
 from fa_runner.layers.base import Layer
 
 LossFunction = Callable[[Any, Tensor], Tensor]
@@ -80,6 +81,7 @@ class PassState:
     phase: Phase = Phase.IDLE
     latest: Pass = field(default_factory=Pass)
     probe: Probe | None = None  # set during a measurement, from which nothing may be learned
+    in_place: InPlaceStep | None = None  # set while a rule may step each weight at once
     is_cutting: bool = False  # the model runs only to be cut into blocks, or to check them
     next_targets: BatchInfo = NOTHING  # by `set_targets`, for the next training pass
     default_targets: BatchInfo = NOTHING  # what `next_targets` goes back to after each pass

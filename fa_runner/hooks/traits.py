@@ -24,6 +24,7 @@ class Traits:
         self.has_own_prediction = main.has_own_prediction() or limits_weights
         self.has_unreached_layers = plan.flow.may_skip or len(plan.layers) > len(plan.flow.called)
         self.limits_weights = limits_weights
+        self.steps_in_place = main.steps_in_place and not limits_weights
         self.sums_biases_exactly = sums_biases_exactly
 
     @property

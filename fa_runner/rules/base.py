@@ -42,7 +42,10 @@ class Rule:
     reads_loss: ClassVar[bool] = True  # false saves keeping the logits for the backward pass
     default_inner: ClassVar[str | None] = None  # without one it is FA, with a warning
     refuses: ClassVar[frozenset[str]] = frozenset()  # hardware limits that have no meaning for it
+    # It gives each weight its whole gradient in one `add_gradient`, after its last pass.
+    steps_in_place: ClassVar[bool] = False
     update_in_forward = False
+    keeps_dropout = True
     freezes_after: int | None = None  # so many epochs, after which only the output layer learns
 
     def __init_subclass__(cls) -> None:

@@ -1,9 +1,9 @@
-from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from fa_runner.options import Positive
 from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING
@@ -21,47 +21,92 @@ class MeZO(PassRule):
     tapped = needs_targets = False
     ignores = DRAWING | PROJECTING | TAPPING
     needs_float32 = True
+    steps_in_place = True
 
     def __init__(
         self,
         *,
         epsilon: Positive = 1e-3,
         samples: Annotated[int, Field(ge=1, le=10**4)] = 1,
+        dropout: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self.epsilon = epsilon
         self.samples = samples
+        self.keeps_dropout = dropout
 
     @torch.no_grad()
     def train(self, network: Network, x: Any, y: Tensor) -> tuple[Any, Tensor]:
         weights = network.parameters()
         generator = network.generator()
-        starts = []
+        positions = [generator.get_state()]  # where each sample's z begins in the stream
         losses = []
-
-        def directions(start: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-            generator.set_state(start)
-            return ((w, w.new_empty(w.shape).normal_(generator=generator)) for w in weights)
-
-        # Subtracting εz again would not give every bit back. The gradients take this copy's place.
-        kept: dict[Tensor, Tensor] = {w: w.clone() for w in weights}
-        try:
-            for sample in range(self.samples):
-                starts.append(generator.get_state())
-                for epsilon in (self.epsilon, -self.epsilon):
-                    for w, z in directions(starts[-1]):
-                        w.copy_(kept[w]).add_(z, alpha=epsilon)
-                    is_last = sample == self.samples - 1 and epsilon < 0
+        for sample in range(self.samples):
+            direction = _Direction(weights, generator, positions[sample])
+            for epsilon in (self.epsilon, -self.epsilon):
+                is_last = sample == self.samples - 1 and epsilon < 0
+                with network.replacing(partial(direction.moved, epsilon)):
                     trace = network.run(x) if is_last else network.observe(x)
                     losses.append(network.loss(trace))
-                    output = trace.output if is_last else None
-                    del trace  # or the next pass would hold these logits beside its own
-        finally:
-            for w in weights:
-                w.copy_(kept.pop(w))
-        for start, up, down in zip(starts, losses[::2], losses[1::2], strict=True):
-            slope = (up - down) / (2 * self.epsilon * self.samples)
-            for w, z in directions(start):
-                network.add_gradient(w, z.mul_(slope))
+                output = trace.output if is_last else None
+                del trace  # or the next pass would hold these logits beside its own
+            if sample < self.samples - 1:
+                positions.append(direction.position_before(len(weights)))
+
+        pairs = zip(losses[::2], losses[1::2], strict=True)
+        slopes = [(up - down) / (2 * self.epsilon * self.samples) for up, down in pairs]
+        for weight in weights:
+            network.add_gradient(weight, _next_gradient(weight, slopes, generator, positions))
         return output, torch.stack(losses).mean()
+
+
+class _Direction:
+    """One z. Its parts follow each other in the stream, and a pass may ask in any order."""
+
+    def __init__(
+        self, weights: list[nn.Parameter], generator: torch.Generator, start: Tensor
+    ) -> None:
+        self._weights = weights
+        self._places: dict[Tensor, int] = {weight: place for place, weight in enumerate(weights)}
+        self._generator = generator
+        self._positions = [start]
+
+    def moved(self, epsilon: float, weight: Tensor) -> Tensor:
+        z = self._part(self._places[weight])
+        if weight.is_contiguous():
+            return z.mul_(epsilon).add_(weight)
+        return weight.add(z, alpha=epsilon)  # which keeps a kernel's memory layout
+
+    def position_before(self, place: int) -> Tensor:
+        while len(self._positions) <= place:
+            self._part(len(self._positions) - 1)
+        return self._positions[place]
+
+    def _part(self, place: int) -> Tensor:
+        self._generator.set_state(self.position_before(place))
+        z = _normal_like(self._weights[place], self._generator)
+        if place + 1 == len(self._positions):
+            self._positions.append(self._generator.get_state())
+        return z
+
+
+def _next_gradient(
+    weight: Tensor, slopes: list[Tensor], generator: torch.Generator, positions: list[Tensor]
+) -> Tensor:
+    """Σ slope · z over the samples. It moves each sample's position on to the next weight."""
+
+    def term(sample: int) -> Tensor:
+        generator.set_state(positions[sample])
+        z = _normal_like(weight, generator)
+        positions[sample] = generator.get_state()
+        return z.mul_(slopes[sample])
+
+    gradient = term(0)
+    for sample in range(1, len(slopes)):
+        gradient.add_(term(sample))
+    return gradient
+
+
+def _normal_like(weight: Tensor, generator: torch.Generator) -> Tensor:
+    return weight.new_empty(weight.shape).normal_(generator=generator)

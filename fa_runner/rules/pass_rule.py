@@ -1,6 +1,7 @@
 """Rules that need more than one forward and one backward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -102,7 +103,10 @@ class Network(Protocol):
         """A number of this step. fa-run records its mean over each epoch as `rule/<name>`."""
 
     def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        """Add a gradient that autograd has not made."""
+        """Add a gradient that autograd has not made. Under `steps_in_place` it is used up."""
+
+    def replacing(self, replacement: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+        """Inside, `replacement(w)` stands for each trained weight w. It is made at each use."""
 
     def update(self, parameter: Tensor, step: Tensor) -> None:
         """Add a step at once, past the optimizer. The angles take −step for the gradient."""

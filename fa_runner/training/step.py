@@ -88,8 +88,10 @@ class Step:
             self._network = DistributedDataParallel(parts.model, find_unused_parameters=unused)
 
     def __call__(self, batch: StepInput) -> Sums:
-        sums = self.gradients(batch)
         self.set_rate(batch.lr)
+        if self.parts.steps_in_place:
+            return self.gradients(batch, self.parts.optimizer)
+        sums = self.gradients(batch)
         self.parts.optimizer.step()
         return sums
 
@@ -97,8 +99,8 @@ class Step:
         for group in self.parts.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1)
 
-    def gradients(self, batch: StepInput) -> Sums:
-        """Fills each `.grad` with what the optimizer is to follow."""
+    def gradients(self, batch: StepInput, optimizer: torch.optim.Optimizer | None = None) -> Sums:
+        """Fills each `.grad` with what the optimizer is to follow, or has one step at once."""
         parts = self.parts
         task = self.parts.task
         share = batch.share
@@ -109,7 +111,13 @@ class Step:
             inputs = parts.arguments(batch.inputs)
             mask = task.mask(batch.inputs, batch.targets)
             output, loss = parts.rule.backward(
-                loss_fn, inputs, batch.targets, batch.indices, mask=mask, through=self._network
+                loss_fn,
+                inputs,
+                batch.targets,
+                batch.indices,
+                mask=mask,
+                through=self._network,
+                optimizer=optimizer,
             )
         if parts.kfac:
             parts.kfac.step()

@@ -28,6 +28,7 @@ GIVEN = {
 }
 # Where a file chooses among the networks that one function builds, or leaves it to the runner.
 CHOSEN = {"hidden": [500, 500], "update_in_forward": "auto", "norm": "auto"}
+CHOSEN |= {"dropout": False}  # MeZO's, which `attach` leaves to the model's mode
 FILES = [path for group in SHARED for path in sorted((CONF / group).glob("*.yaml"))]
 
 

@@ -91,6 +91,15 @@ def test_every_rule_resumes_bit_for_bit(fa_run, monkeypatch, choice):
     assert_same_runs(fa_run(*command, into=stopped.folder).results, fa_run(*command).results)
 
 
+def test_mezo_in_place_resumes_bit_for_bit_and_keeps_no_state(fa_run, monkeypatch):
+    command = ("mode=MeZO", "model.hidden=[1100,1100]", "subset=200", "epochs=2", "lr=1e-4")
+    command += ("checkpoint_seconds=0",)
+    stop_at(monkeypatch, 5, KeyboardInterrupt)
+    stopped = fa_run(*command)
+    assert read_checkpoint(stopped.results[0])["optimizer"]["state"] == {}
+    assert_same_runs(fa_run(*command, into=stopped.folder).results, fa_run(*command).results)
+
+
 @pytest.mark.zoo
 def test_a_crash_and_a_divergence_still_leave_the_table(fa_run):
     gc.collect()  # what other tests have left

@@ -24,6 +24,8 @@ from fa_runner.store.migrations import format2, migrated_result
 from fa_runner.store.runs import Run
 
 CORRECTED = ["pc", "ep", "ff", "cwcomp", "dkp", "deep", "tuned_encoder", "tuned_vision"]
+# These take the upgrade step, since their defaults have changed.
+AS_BEFORE = dict.fromkeys(["mezo", "tuned_decoder"], "optimizer=adam mode.dropout=true")
 OUTPUTS = json.loads((STORED / "outputs.json").read_bytes())
 SOME_CHECKPOINT = read_checkpoint(read_results(STORED / "finished" / "bp")[0])
 every_command = pytest.mark.parametrize("name", COMMANDS)
@@ -41,7 +43,8 @@ def run_on_its_data(fa_run, tmp_path, repeats_count):
 def rerun(run_on_its_data, tmp_path):
     def run(name, state):
         shutil.copytree(STORED / state / name, tmp_path / "old")
-        return run_on_its_data(*SHARED, *COMMANDS[name].split(), into=tmp_path / "old")
+        words = [*COMMANDS[name].split(), *AS_BEFORE.get(name, "").split()]
+        return run_on_its_data(*SHARED, *words, into=tmp_path / "old")
 
     return run
 

@@ -19,6 +19,8 @@ from fa_runner.hooks.families.activities import (
     keeping_products,
 )
 from fa_runner.hooks.families.blocks import Block
+from fa_runner.hooks.families.replaced_weights import Replacement, replacing, used_out_of_sight
+from fa_runner.hooks.in_place import MOST_WAITING_BYTES
 from fa_runner.hooks.loss.loop_loss import LoopLoss
 from fa_runner.hooks.loss.reader import Backward
 from fa_runner.hooks.padding import at_samples, real_units
@@ -105,7 +107,10 @@ class RuleNetwork:
         if gradient.shape != parameter.shape:
             raise SetupError(f"A gradient of {gradient.shape} does not fit {parameter.shape}.")
         self._begin_once()
-        gradient = torch.empty_like(parameter).copy_(gradient.detach())
+        in_place = self._state.in_place
+        gradient = gradient.detach()
+        if not (in_place and _can_use_up(gradient, parameter)):
+            gradient = torch.empty_like(parameter).copy_(gradient)
         if self._state.probe:
             self._state.probe.add(parameter, gradient)
         elif parameter.requires_grad:
@@ -113,6 +118,17 @@ class RuleNetwork:
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
             self._unreached |= {parameter: _stamp(parameter)} if is_unreached else {}
             self._context.seen.own.add(parameter)
+            if in_place:
+                in_place.note_gradient(parameter)
+                self._unreached.pop(parameter, None)
+
+    def replacing(self, replacement: Replacement) -> contextlib.AbstractContextManager[None]:
+        family = self._family
+        if family.weights_out_of_sight is None:
+            with self._state.having(is_cutting=True), torch.no_grad():
+                make_pass = partial(self.observe, self._x)
+                family.weights_out_of_sight = used_out_of_sight([*family.weights], make_pass)
+        return replacing([*self.parameters()], family.weights_out_of_sight, replacement)
 
     @torch.no_grad()
     def update(self, parameter: Tensor, step: Tensor) -> None:
@@ -303,6 +319,8 @@ class RuleNetwork:
     def _record(
         self, call: Call, x: Any, at_tap: AtTap | None, offsets: Offsets, maker: Maker
     ) -> tuple[Trace, Any]:
+        if self._state.in_place:
+            self._state.in_place.require_unstepped()
         kept = self._family.activities
         first = next_serial_number()
         draws = at_tap and self._family.rule.draws_at_taps
@@ -334,6 +352,12 @@ class RuleNetwork:
             activity.device, streams.position_of_global_stream(), self._calls_at_taps
         ):
             return at_tap(name, activity)
+
+
+def _can_use_up(gradient: Tensor, parameter: Tensor) -> bool:
+    """A large gradient is stepped with at once, so a copy would only double it."""
+    is_alike = gradient.stride() == parameter.stride() and gradient.dtype == parameter.dtype
+    return is_alike and gradient.nbytes >= MOST_WAITING_BYTES
 
 
 def _stamp(parameter: Tensor) -> tuple[int, int] | None:

@@ -92,6 +92,8 @@ def _config(config: Record) -> Record:
     new = dict(config)
     if config.get("mode", {}).get("_target_") == "fa_runner.rules.FF":
         new["mode"] = config["mode"] | {"label": "first_inputs"}
+    if config.get("mode", {}).get("_target_") == "fa_runner.rules.MeZO":
+        new["mode"] = config["mode"] | {"dropout": True}
     model = config.get("model", {})
     kind = str(model.get("_target_")).removeprefix("fa_runner.models.")
     if kind in (*_CHAINS, "lstm", "gru") and model.get("init", "default") == "default":

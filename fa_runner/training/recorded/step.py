@@ -124,5 +124,7 @@ def replay_pays(settings: Settings, step: Step, steps: int) -> bool:
     parts = step.parts
     named = (targets_in(settings.plain[group]) for group in ("model", "mode", "loss"))
     ours = all(name.startswith("fa_runner.") for names in named for name in names)
+    if parts.steps_in_place:  # a replay would hold every gradient
+        return False
     is_chain = isinstance(parts.model, Chain)
     return ours and is_chain and parts.device.type == "cpu" and steps >= LEAST_STEPS

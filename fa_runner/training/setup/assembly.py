@@ -29,7 +29,13 @@ from fa_runner.training.setup.model import (
     give_logits,
 )
 from fa_runner.training.setup.recipe import frozen_weights, recipe_of
-from fa_runner.training.setup.rule import attach_rule, build_kfac, check_decay, require_suitable
+from fa_runner.training.setup.rule import (
+    attach_rule,
+    build_kfac,
+    check_decay,
+    require_suitable,
+    steps_in_place,
+)
 from fa_runner.training.tasks import Task, choose_task
 
 
@@ -39,6 +45,7 @@ class Assembly:
     rule: AttachedRule
     kfac: KFAC | None
     optimizer: torch.optim.Optimizer
+    steps_in_place: bool  # the rule calls the optimizer, weight by weight
     schedule: Callable[[float], float]
     task: Task
     splits: Splits
@@ -121,6 +128,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         rule,
         kfac,
         optimizer,
+        steps_in_place(settings, rule),
         _build_schedule(settings),
         task,
         splits,

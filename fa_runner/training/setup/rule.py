@@ -7,6 +7,7 @@ from fa_runner.config import instantiate
 from fa_runner.errors import SetupError
 from fa_runner.hooks.attach import attach
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.in_place import MOST_WAITING_BYTES
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.state import LoopPromises
 from fa_runner.kfac.preconditioner import KFAC
@@ -23,6 +24,8 @@ _PROMISES = LoopPromises(
     reviews_epochs=True,
     keeps_float32=True,  # bf16 products are permitted only on a CPU that was seen not to use them
 )
+# The optimizers that are known to step a weight without regard to the others.
+_WEIGHT_BY_WEIGHT = {f"torch.optim.{name}" for name in ("SGD", "Adam", "AdamW", "RMSprop")}
 
 
 def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> AttachedRule:
@@ -75,6 +78,17 @@ def require_suitable(rule: AttachedRule, task: Task, settings: Settings) -> None
             f"Under {rule.name} the output layer learns only after epoch {after}, so "
             f"epochs must be above that, not {settings.epochs}."
         )
+
+
+def steps_in_place(settings: Settings, rule: AttachedRule) -> bool:
+    """Whether each weight is stepped as soon as its gradient is known, which is then freed.
+
+    A model whose gradients would all wait for one call of the optimizer gains nothing by it.
+    """
+    trained = sum(weight.nbytes for weight in rule.model.parameters() if weight.requires_grad)
+    needs_all = settings.clip_norm or settings.plain["preconditioner"].get("_target_")
+    is_separable = settings.plain["optimizer"]["_target_"] in _WEIGHT_BY_WEIGHT and not needs_all
+    return rule.traits.steps_in_place and is_separable and trained > MOST_WAITING_BYTES
 
 
 def check_decay(
