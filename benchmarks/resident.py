@@ -16,7 +16,7 @@ from benchmarks.timing import at_most, report
 from benchmarks.workloads import Bench, results_in
 
 _ENCODER = "distilbert/distilbert-base-uncased"
-_WORDS = ["the", "film", "was", "good", "but", "long", "and", "we", "saw", "a", "dull", "story", "with", "great", "music"]
+_WORDS = ("the", "film", "was", "good", "but", "long", "and", "dull", "with", "great", "music")
 
 
 class Use(NamedTuple):
