@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.timing import at_most, interleaved, report
 from benchmarks.workloads import Bench, command, first_batch, results_in, run_epoch
 from fa_runner.models.vision import ResidualBlock
-from fa_runner.training.measures import cost_of
+from fa_runner.training.run_cost import cost_of
 from fa_runner.training.setup.data import load_data
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks import peers
 from benchmarks.timing import at_least, at_most, interleaved, report
 from benchmarks.workloads import Bench, first_batch, one_step, recorded_step, run_epoch
-from fa_runner.training.measures import cost_of
+from fa_runner.training.run_cost import cost_of
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.model import build_model
 

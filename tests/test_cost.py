@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fa_runner
 from fa_runner import models
 from fa_runner.cost import count_cost
-from fa_runner.training.measures import cost_of
+from fa_runner.training.run_cost import cost_of
 from fa_runner.training.setup.data import load_data
 
 CPU = torch.device("cpu")

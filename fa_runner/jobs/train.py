@@ -20,8 +20,8 @@ from fa_runner.schema import Settings
 from fa_runner.store.runs import Run
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.loop import Loop, Record
-from fa_runner.training.measures import cost_of
 from fa_runner.training.recorded.check import Unrecordable
+from fa_runner.training.run_cost import cost_of
 from fa_runner.training.setup.assembly import assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.stack import RunStack

@@ -1,4 +1,4 @@
-"""What is measured beside the training: held-out scores, angles, and the cost of a pass."""
+"""What is measured beside the training: held-out scores and angles."""
 
 import math
 from collections.abc import Iterator
@@ -10,16 +10,13 @@ from torch import Tensor
 
 from fa_runner.angles import Angles, angle_tensors, in_degrees
 from fa_runner.data.batches import Split, Splits
-from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.schema import Settings
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
-from fa_runner.training.setup.assembly import Assembly, assemble
-from fa_runner.training.setup.estimate import count_on
+from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.tasks import Sums, Tally, batch_sums
 
-_COUNTED_BYTES = 2**30  # the most that backprop would hold for the batch whose cost is counted
 # The largest activation of one evaluation batch. On a CPU, larger ones fall out of the cache.
 _CPU_BYTES = 2**21
 _GPU_BYTES = 2**26
@@ -167,15 +164,3 @@ def _repeats(parts: Assembly) -> bool:
     if first.keys() != second.keys():
         return False
     return not any((first[w] - second[w]).norm() > 1e-5 * first[w].norm() + 1e-7 for w in first)
-
-
-def cost_of(settings: Settings, data: Data, parts: Assembly) -> dict[str, Any]:
-    """In float32 and on the CPU, since other kernels keep other tensors."""
-    with global_streams_restored(parts.device):
-        own = parts if parts.device.type == "cpu" else assemble(settings, data, torch.device("cpu"))
-        samples = max(2, min(settings.batch_size, _COUNTED_BYTES // own.activations.total))
-        try:
-            return count_on(own.rule, own.task, own.splits.train, samples, own.device)
-        finally:
-            if own is not parts:
-                own.rule.remove()

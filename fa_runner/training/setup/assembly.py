@@ -54,6 +54,7 @@ class Assembly:
     bf16: bool
     tf32: bool
     activations: memory.Activations
+    step_bytes: int  # about the most that one step holds, with the weights
     own_bytes: float  # all that it needs but the data
     spare_bytes: float
     room_for_angles: float  # in samples
@@ -137,6 +138,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         bf16=settings.precision == "bf16",
         tf32=settings.precision == "tf32",
         activations=estimate.activations,
+        step_bytes=estimate.step_bytes,
         own_bytes=estimate.own_bytes,
         spare_bytes=estimate.budget.spare,
         room_for_angles=estimate.room_for_angles,

@@ -32,6 +32,7 @@ class Estimate:
     """Its methods are called in their order. Each raises SetupError if the job cannot fit."""
 
     activations: memory.Activations
+    step_bytes: int
     room_for_angles: float  # in samples
 
     def __init__(self, settings: Settings, data: Data, task: Task, device: torch.device) -> None:
@@ -79,6 +80,7 @@ class Estimate:
         spare_for_angles = budget.spare + self._batch_size * largest - 3 * self._weights
         self.room_for_angles = spare_for_angles / (_ANGLES_OVER_BACKPROP * self.activations.total)
         budget.count(_ACTIVATIONS, self._batch_size * held)
+        self.step_bytes = round(self.own_bytes)
 
     @property
     def own_bytes(self) -> float:
