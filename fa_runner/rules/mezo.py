@@ -56,8 +56,13 @@ class MeZO(PassRule):
 
         pairs = zip(losses[::2], losses[1::2], strict=True)
         slopes = [(up - down) / (2 * self.epsilon * self.samples) for up, down in pairs]
+        streams = [torch.Generator(generator.device).set_state(start) for start in positions]
         for weight in weights:
-            network.add_gradient(weight, _next_gradient(weight, slopes, generator, positions))
+            gradient = _normal_like(weight, streams[0]).mul_(slopes[0])
+            for stream, slope in zip(streams[1:], slopes[1:], strict=True):
+                gradient.add_(_normal_like(weight, stream).mul_(slope))
+            network.add_gradient(weight, gradient)
+            del gradient
         return output, torch.stack(losses).mean()
 
 
@@ -71,6 +76,7 @@ class _Direction:
         self._places: dict[Tensor, int] = {weight: place for place, weight in enumerate(weights)}
         self._generator = generator
         self._positions = [start]
+        self._next: int | None = None  # the place at which the generator stands
 
     def moved(self, epsilon: float, weight: Tensor) -> Tensor:
         z = self._part(self._places[weight])
@@ -84,28 +90,13 @@ class _Direction:
         return self._positions[place]
 
     def _part(self, place: int) -> Tensor:
-        self._generator.set_state(self.position_before(place))
+        if place != self._next:
+            self._generator.set_state(self.position_before(place))
         z = _normal_like(self._weights[place], self._generator)
+        self._next = place + 1
         if place + 1 == len(self._positions):
             self._positions.append(self._generator.get_state())
         return z
-
-
-def _next_gradient(
-    weight: Tensor, slopes: list[Tensor], generator: torch.Generator, positions: list[Tensor]
-) -> Tensor:
-    """Σ slope · z over the samples. It moves each sample's position on to the next weight."""
-
-    def term(sample: int) -> Tensor:
-        generator.set_state(positions[sample])
-        z = _normal_like(weight, generator)
-        positions[sample] = generator.get_state()
-        return z.mul_(slopes[sample])
-
-    gradient = term(0)
-    for sample in range(1, len(slopes)):
-        gradient.add_(term(sample))
-    return gradient
 
 
 def _normal_like(weight: Tensor, generator: torch.Generator) -> Tensor:

@@ -106,7 +106,7 @@ class Network(Protocol):
         """Add a gradient that autograd has not made. Under `steps_in_place` it is used up."""
 
     def replacing(self, replacement: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
-        """Inside, `replacement(w)` stands for each trained weight w. It is made at each use."""
+        """Inside, `replacement(w)` stands for each trained weight w, and autograd is off."""
 
     def update(self, parameter: Tensor, step: Tensor) -> None:
         """Add a step at once, past the optimizer. The angles take −step for the gradient."""

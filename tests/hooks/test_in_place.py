@@ -111,7 +111,9 @@ class Doubling(fa_runner.PassRule):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_every_use_of_a_weight_gets_its_replacement():
+@pytest.mark.parametrize("small", [0, 2**22])
+def test_every_use_of_a_weight_gets_its_replacement(monkeypatch, small):
+    monkeypatch.setattr("fa_runner.hooks.families.replaced_weights.MOST_WAITING_BYTES", small)
     model, x, y = Unusual(), torch.randn(5, 6, 4), torch.arange(5) % 3
     before = copy.deepcopy(model.state_dict())
     twin = Unusual()

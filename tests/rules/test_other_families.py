@@ -389,7 +389,9 @@ def test_np_follows_its_equations(net):
     assert_same(net.found(), [*hidden, net.backprop()[3]])
 
 
-def test_mezo_follows_its_equations_and_gives_every_bit_of_the_weights_back(net):
+@pytest.mark.parametrize("small", [0, 2**22])
+def test_mezo_follows_its_equations_and_gives_every_bit_back(net, monkeypatch, small):
+    monkeypatch.setattr("fa_runner.hooks.families.replaced_weights.MOST_WAITING_BYTES", small)
     before, generator, expected = copy.deepcopy(net), first_stream(), 0
     for _ in range(2):
         z, losses = [normal(p, generator) for p in net.model.parameters()], []

@@ -19,7 +19,7 @@ from fa_runner.hooks.families.activities import (
     keeping_products,
 )
 from fa_runner.hooks.families.blocks import Block
-from fa_runner.hooks.families.replaced_weights import Replacement, replacing, used_out_of_sight
+from fa_runner.hooks.families.replaced_weights import Replacement, replacing, to_overwrite
 from fa_runner.hooks.in_place import MOST_WAITING_BYTES
 from fa_runner.hooks.loss.loop_loss import LoopLoss
 from fa_runner.hooks.loss.reader import Backward
@@ -124,11 +124,11 @@ class RuleNetwork:
 
     def replacing(self, replacement: Replacement) -> contextlib.AbstractContextManager[None]:
         family = self._family
-        if family.weights_out_of_sight is None:
+        if family.overwritten_weights is None:
             with self._state.having(is_cutting=True), torch.no_grad():
                 make_pass = partial(self.observe, self._x)
-                family.weights_out_of_sight = used_out_of_sight([*family.weights], make_pass)
-        return replacing([*self.parameters()], family.weights_out_of_sight, replacement)
+                family.overwritten_weights = to_overwrite([*family.weights], make_pass)
+        return replacing([*self.parameters()], family.overwritten_weights, replacement)
 
     @torch.no_grad()
     def update(self, parameter: Tensor, step: Tensor) -> None:

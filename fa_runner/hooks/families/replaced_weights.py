@@ -1,16 +1,18 @@
 """`network.replacing`: passes with other values for the weights, and no copy of the model.
 
 Each function that is given a weight gets its replacement, which is freed when that function has
-returned. The weights themselves are not written to, so they lose no bit.
+returned. A weight that is overwritten instead gets its bits back from a copy.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fa_runner.hooks.in_place import MOST_WAITING_BYTES
 from fa_runner.layers.calls import function_name
 
 Replacement = Callable[[Tensor], Tensor]
@@ -64,8 +66,15 @@ def _reads_values(func: Any) -> bool:
     return not (is_about_form or name in _READS_NO_VALUE)
 
 
-def used_out_of_sight(weights: list[Tensor], make_pass: Callable[[], object]) -> set[Tensor]:
-    """Those that no torch function is given. TorchScript or an extension may still read them."""
+def to_overwrite(weights: list[Tensor], make_pass: Callable[[], object]) -> set[Tensor]:
+    """The weights that have to hold their replacement themselves.
+
+    Those are the ones that no torch function is given, since TorchScript or an extension may still
+    read them. In a small model it is all of them, because watching each function takes a fifth of
+    its step.
+    """
+    if sum(weight.nbytes for weight in weights if weight.requires_grad) <= MOST_WAITING_BYTES:
+        return set(weights)
     with _AtEachUse(weights, lambda weight: weight) as seen:
         make_pass()
     return {weight for weight in weights if id(weight) not in seen.used}
@@ -73,15 +82,18 @@ def used_out_of_sight(weights: list[Tensor], make_pass: Callable[[], object]) ->
 
 @contextmanager
 def replacing(
-    weights: list[Tensor], out_of_sight: set[Tensor], replacement: Replacement
+    weights: list[Tensor], overwritten: set[Tensor], replacement: Replacement
 ) -> Iterator[None]:
-    """Those `out_of_sight` hold their replacement for the whole time."""
-    originals = {weight: weight.data for weight in weights if weight in out_of_sight}
-    try:
-        for weight in originals:
-            weight.data = replacement(weight)
-        with _AtEachUse((it for it in weights if it not in originals), replacement):
-            yield
-    finally:
-        for weight, data in originals.items():
-            weight.data = data
+    originals: dict[Tensor, Tensor] = {}
+    others = [weight for weight in weights if weight not in overwritten]
+    with torch.no_grad():
+        try:
+            for weight in weights:
+                if weight in overwritten:
+                    originals[weight] = weight.clone()
+                    weight.copy_(replacement(weight))
+            with _AtEachUse(others, replacement) if others else nullcontext():
+                yield
+        finally:
+            for weight, original in originals.items():
+                weight.copy_(original)

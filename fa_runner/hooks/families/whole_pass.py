@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fa_runner import streams
 from fa_runner.errors import SetupError
 from fa_runner.hooks.context import Call, Context
-from fa_runner.hooks.dropout import without_dropout
+from fa_runner.hooks.dropout import WithoutDropout
 from fa_runner.hooks.families.activities import (
     Activities,
     fused_recurrences,
@@ -49,7 +49,7 @@ class WholePassFamily(HeadFamily):
         self._unreviewed: list[dict[str, Tensor]] = []  # what each step has logged
         self._is_training = False  # inside the rule's `train`
         self.weights = list(context.model.parameters())
-        self.weights_out_of_sight: set[Tensor] | None = None  # found for `network.replacing`
+        self.overwritten_weights: set[Tensor] | None = None  # found for `network.replacing`
         self.cutter = BlockCutter(context, self.taps)
         network = RuleNetwork(self, calls.caller(context.model), context.example, NOTHING, None)
         with streams.separate_streams(context.reference.device, context.seed, "prepare"):
@@ -64,7 +64,7 @@ class WholePassFamily(HeadFamily):
         kept = self.activities
         handles = [*kept.install_before(), *super().install(), *kept.install_after()]
         if not self.rule.keeps_dropout:
-            handles.append(without_dropout(self.context.model))
+            handles += WithoutDropout(self.context.model).install()
         return handles
 
     def _require(self, given: BatchInfo) -> None:
