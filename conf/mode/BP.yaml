@@ -1,1 +1,2 @@
 _target_: fa_runner.rules.BP
+checkpoint: false

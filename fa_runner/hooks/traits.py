@@ -15,6 +15,7 @@ class Traits:
         self._plan = plan
         self._rules = list(rules)
         self.is_backprop = plan.assignment.is_backprop
+        self.recomputes_blocks = main.checkpoint
         self.owns_pass = main.owns_pass
         self.freezes_after = main.freezes_after
         self.needs_labels = main.needs_labels

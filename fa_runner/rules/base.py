@@ -45,6 +45,7 @@ class Rule:
     # It gives each weight its whole gradient in one `add_gradient`, after its last pass.
     steps_in_place: ClassVar[bool] = False
     update_in_forward = False
+    checkpoint = False  # it runs each block again in the backward pass
     keeps_dropout = True
     freezes_after: int | None = None  # so many epochs, after which only the output layer learns
 

@@ -135,7 +135,8 @@ class Step:
 
     def compile_model(self) -> bool:
         """For a step that cannot be compiled whole. False if not even this can be done."""
-        if not self.parts.rule.traits.suits_wrappers:
+        traits = self.parts.rule.traits
+        if traits.recomputes_blocks or not traits.suits_wrappers:
             return False
         torch.compiler.reset()  # or the models of a sweep would use up its cache
         keep_compiled_graphs_reusable()

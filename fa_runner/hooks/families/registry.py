@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from fa_runner.errors import SetupError
 from fa_runner.graph.dataflow import Node, downstream, upstream
 from fa_runner.hooks.context import Context, Family, Stateful
+from fa_runner.hooks.families.backprop import BackpropFamily
 from fa_runner.hooks.families.heads import HeadFamily
 from fa_runner.hooks.families.layerwise import Cut, LayerwiseFamily
 from fa_runner.hooks.families.tapped import DirectFamily
@@ -19,7 +20,7 @@ from fa_runner.rules.pass_rule import PassRule
 from fa_runner.rules.tap_rule import TapRule
 
 FAMILIES: dict[type[Rule], type[Family]] = {
-    BP: Family,
+    BP: BackpropFamily,
     Shallow: Family,
     LayerwiseRule: LayerwiseFamily,
     DirectRule: DirectFamily,

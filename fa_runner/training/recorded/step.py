@@ -45,6 +45,8 @@ class RecordedStep:
             require_stackable(first.parts.optimizer)
         if cause := impure_code(settings):
             raise Unrecordable(cause)
+        if first.parts.rule.traits.recomputes_blocks:
+            raise Unrecordable("a recording would keep the activations that checkpoint frees")
         if settings.precision == "tf32" and first.parts.rule.traits.owns_pass:
             raise Unrecordable("a recording would use TF32 in the passes that have to do without")
         traced = [graphs.record_gradients(first, example) for example in examples]
@@ -125,6 +127,8 @@ def replay_pays(settings: Settings, step: Step, steps: int) -> bool:
     named = (targets_in(settings.plain[group]) for group in ("model", "mode", "loss"))
     ours = all(name.startswith("fa_runner.") for names in named for name in names)
     if parts.steps_in_place:  # a replay would hold every gradient
+        return False
+    if parts.rule.traits.recomputes_blocks:
         return False
     is_chain = isinstance(parts.model, Chain)
     return ours and is_chain and parts.device.type == "cpu" and steps >= LEAST_STEPS

@@ -1,0 +1,124 @@
+"""Checkpointed backprop against the plain one."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import fa_runner
+from fa_runner.errors import SetupError
+from fa_runner.models.sequential import cnn, mlp
+from fa_runner.models.vision import resnet, vit
+
+SHAPE = (3, 8, 8)
+
+
+class Restless(nn.Module):
+    """It reads and changes all kinds of state."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.utils.spectral_norm(nn.Linear(8, 8))
+        self.calls = 0
+
+    def forward(self, earlier):
+        self.calls += 1
+        return torch.tanh(self.fc(sum(earlier)) * random.random() / self.calls)
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Restless() for _ in range(3))
+        self.out = nn.Linear(8, 4)
+
+    def forward(self, x):
+        earlier = [x.mean((1, 2))]
+        for block in self.blocks:
+            earlier.append(block(earlier))
+        return self.out(earlier[-1])
+
+
+def passed(model, x, **options):
+    model = copy.deepcopy(model)
+    fa_runner.attach(model, "BP", example=x, **options)
+    torch.manual_seed(1)
+    random.seed(1)
+    # torch's count for it ignores a convolution's groups.
+    uncounted = {torch.ops.aten.convolution_backward: lambda *_, **__: 0}
+    with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
+        output = model(**x).logits if isinstance(x, dict) else model(x)
+        output.square().mean().backward()
+    results = [weight.grad for weight in model.parameters()]
+    results += [*model.buffers(), torch.rand(1), random.random()]
+    return results, counter.get_total_flops()
+
+
+def assert_same_but_recomputed(model, x):
+    plain, plain_flops = passed(model, x)
+    again, flops = passed(model, x, checkpoint=True)
+    torch.testing.assert_close(again, plain, rtol=0, atol=0)
+    assert 1.1 * plain_flops < flops <= 2 * plain_flops
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: mlp(SHAPE, 4, hidden=[16, 16], norm="batch", dropout=0.3),
+        lambda: cnn(SHAPE, 4, channels=[4, 4], hidden=[8], dropout=0.3),
+        lambda: resnet(SHAPE, 4, depth=8, width=4),
+        lambda: vit(SHAPE, 4, width=8, depth=2, dropout=0.3),
+        Dense,
+    ],
+)
+def test_gradients_statistics_and_random_streams_are_those_of_plain_backprop(build):
+    assert_same_but_recomputed(build(), torch.randn(6, *SHAPE))
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama"])
+def test_hugging_face_models_with_padding_and_a_cache(family):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=20, intermediate_size=32, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    mask = torch.arange(7) < torch.tensor([[7], [4], [5]])
+    tokens = torch.randint(20, (3, 7))
+    assert_same_but_recomputed(model, {"input_ids": tokens, "attention_mask": mask})
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("name", ["resnet18", "densenet121", "efficientnet_b0", "convnext_tiny"])
+def test_models_of_torchvision_and_timm(name):
+    import timm
+    import torchvision
+
+    for model in (torchvision.models.get_model(name), timm.create_model(name)):
+        assert_same_but_recomputed(model, torch.randn(2, 3, 32, 32))
+
+
+class Flat(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.hidden = hidden
+        self.out = nn.Linear(8, 4)
+
+    def forward(self, x):
+        x = x.clone()
+        x += F.relu(self.hidden(x))
+        return self.out(x)
+
+
+def test_what_cannot_be_recomputed_is_refused_by_name():
+    x = torch.randn(6, 8)
+    with pytest.raises(SetupError, match=r"cannot cut Flat into blocks.*hidden"):
+        passed(Flat(nn.Linear(8, 8)), x, checkpoint=True)
+    with pytest.raises(SetupError, match=r"block 'hidden\.0' again.*in place"):
+        passed(Flat(nn.Sequential(nn.Linear(8, 8))), x, checkpoint=True)
+    with pytest.raises(SetupError, match="no other rule"):
+        passed(Flat(nn.Linear(8, 8)), x, checkpoint=True, layers={"out": "FA"})
