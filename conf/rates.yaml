@@ -47,6 +47,10 @@ entries:
       was chosen for an earlier form of the rule.
     tuned: {BP: 0.001, FA: 0.001, DFA: 0.003, DRTP: 0.001, shallow: 0.003}
     borrowed: {CwComp: 0.003, default: 0.001}
+  cifar10-cnn-plain_sgd:
+    settings: [dataset=cifar10 model=cnn optimizer=plain_sgd scheduler=linear epochs=8 batch_size=100]
+    note: MeZO's is the best of four on the validation split, with subset=4000 epochs=2.
+    borrowed: {MeZO: 0.001, default: 0.1}
   text-transformer-adam:
     settings: [dataset=text model=transformer optimizer=adam dataset.path=data/tinyshakespeare.txt]
     note: Chosen on Tiny Shakespeare's validation split. Which rates were tried, and for how
