@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fa_runner.hooks import padding
 from fa_runner.hooks.edges import EdgeBlocker
+from fa_runner.hooks.features import FeatureGradient
 from fa_runner.hooks.loss.loop_loss import Losses
 from fa_runner.hooks.state import LateChecks, LoopPromises, Makers, PassState
 from fa_runner.hooks.steps import StepCounter
@@ -36,6 +37,8 @@ class Context:
         self.seed = seed
         self.state = PassState()
         self.feedback: dict[str, Feedback] = {}
+        reader = plan.feature_reader
+        self.features = FeatureGradient(reader, self.state) if reader else None
         self.blocker = EdgeBlocker()
         self.makers = Makers()
         self.checks = LateChecks()

@@ -54,6 +54,8 @@ class VectorLinear(Linear):
 
 
 _INPUT_GRADIENTS = (grad.conv1d_input, grad.conv2d_input, grad.conv3d_input)
+_WEIGHT_GRADIENTS = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)
+_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 
@@ -83,17 +85,37 @@ class Conv(_Window, MatrixLayer):
 
     def input_gradient(self, delta: Tensor, shape: torch.Size, matrix: Tensor) -> Tensor:
         conv = self._conv
-        plain_padding = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
-        if not plain_padding or len(shape) != self.rank + 2:
-            return super().input_gradient(delta, shape, matrix)
-        return _INPUT_GRADIENTS[self.rank - 1](
-            shape, matrix, delta, conv.stride, conv.padding, conv.dilation, conv.groups
-        )
+        if len(shape) == self.rank + 1:
+            return self.input_gradient(delta[None], torch.Size((1, *shape)), matrix)[0]
+        adjoint = _INPUT_GRADIENTS[self.rank - 1]
+        if (padding := self._even_zeros()) is not None:
+            return adjoint(shape, matrix, delta, conv.stride, padding, conv.dilation, conv.groups)
+        padded, unpad = torch.func.vjp(self._padded, delta.new_zeros(shape))[:2]
+        at_padded = adjoint(padded.shape, matrix, delta, conv.stride, 0, conv.dilation, conv.groups)
+        return unpad(at_padded)[0]
+
+    def weight_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
+        conv = self._conv
+        if inputs.ndim == self.rank + 1:
+            return self.weight_gradient(delta[None], inputs[None])
+        window = conv.stride, 0, conv.dilation, conv.groups
+        adjoint = _WEIGHT_GRADIENTS[self.rank - 1]
+        return adjoint(self._padded(inputs), self.weight.shape, delta, *window)
+
+    def _even_zeros(self) -> list[int] | None:
+        """The padding of each axis, if it is zeros and the same at both ends."""
+        sides = padding_of(self._conv)
+        is_even = sides[::2] == sides[1::2]
+        return list(sides[::-2]) if is_even and self._conv.padding_mode == "zeros" else None
+
+    def _padded(self, inputs: Tensor) -> Tensor:
+        conv = self._conv
+        mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+        return F.pad(inputs, padding_of(conv), mode=mode)
 
     def input_rows(self, inputs: Tensor) -> Tensor:
         conv = self._conv
-        mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-        patches = F.pad(inputs, padding_of(conv), mode=mode)
+        patches = self._padded(inputs)
         if patches.ndim == self.rank + 1:
             patches = patches[None]
         windows = zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)
@@ -111,6 +133,13 @@ class ConvTranspose(_Window):
         conv = self._conv
         geometry = (conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation)
         return _TRANSPOSED[self.rank - 1](inputs, matrix, None, *geometry)
+
+    def input_gradient(self, delta: Tensor, shape: torch.Size, matrix: Tensor) -> Tensor:
+        conv = self._conv
+        window = conv.stride, conv.padding, conv.dilation, conv.groups
+        gradient = _CONVOLUTIONS[self.rank - 1](delta, matrix, None, *window)
+        # An `output_padding` that is not below the stride leaves further positions.
+        return gradient[tuple(slice(size) for size in shape)]
 
 
 class Description(NamedTuple):

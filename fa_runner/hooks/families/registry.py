@@ -58,7 +58,9 @@ class Families:
 
     def install(self) -> list[Any]:
         parts: list[Family | Cut] = [*self.by_rule.values(), *self.cuts]
-        return [handle for part in parts for handle in part.install()]
+        handles = [handle for part in parts for handle in part.install()]
+        features = self._context.features
+        return handles + features.install() if features else handles
 
     def begin_pass(self) -> None:
         self.follow_model()

@@ -333,8 +333,8 @@ class DirectFamily(TappedFamily):
         self.reads_activities = rule.learns_feedback
         # Taps that share a B would draw their noise in another order.
         self.defers = not (rule.learns_feedback or (rule.share_feedback and rule.limits.noisy))
-        self._last = context.plan.feature_reader if rule.projects_features else None
-        width = self._last.as_matrix(self._last.weight).shape[-1] if self._last else None
+        self._features = context.features if rule.projects_features else None
+        width = self._features.matrix.shape[-1] if self._features else None
         drawn: dict[object, Feedback] = {}
         for tap in self.taps:
             key = tap.units if rule.share_feedback else tap
@@ -350,8 +350,8 @@ class DirectFamily(TappedFamily):
 
     def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Tensor]:
         rows = self.readout.rows(error)
-        if self._last:
-            rows = rows @ self._last.as_matrix(self._last.weight.detach())[0].to(rows.dtype)
+        if self._features:
+            rows = self._features.of(rows)
         source = self.rule.source(rows, self.batch(loss))
         if (counted := loss.counted_rows()) is not None:
             source = source * counted
