@@ -1,6 +1,6 @@
 """Memory, fixed costs, and growth with the size of the work."""
 
-import functools
+import dataclasses
 import itertools
 import json
 import shutil
@@ -8,45 +8,48 @@ import statistics
 import time
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from benchmarks.timing import at_most, interleaved, report
+from benchmarks.timing import at_most, interleaved
 from benchmarks.workloads import Bench, command, first_batch, results_in, run_epoch
-from fa_runner.models.vision import ResidualBlock
-from fa_runner.training.run_cost import cost_of
-from fa_runner.training.setup.data import load_data
+from fa_runner.training.loop import Loop
 
 
 def costs(bench: Bench) -> None:
-    """`cost` on resnet56 at batch 64, beside torch's profiler and checkpointed backprop."""
+    """`cost.step_bytes` on resnet56 at batch 64, beside torch's profiler."""
     colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}", "device=cpu")
-    held: dict[str, float] = {}
-    for name in ("BP", "checkpointed BP", "DFA", "DRTP", "local"):
-        loop = bench.loop(f"mode={name.split()[-1]}", *colour, "model=resnet56", "batch_size=64")
-        parts = loop.parts
-        for block in parts.model if name == "checkpointed BP" else ():
-            if isinstance(block, ResidualBlock):
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        cost = cost_of(loop.settings, load_data(loop.settings), parts)
-        held[name], batch = 64 * cost["activation_bytes"] / 1e6, first_batch(loop)
-        with torch.profiler.profile(profile_memory=True) as profile:
-            loop.step.gradients(batch)
-        events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
-        sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    activations: dict[str, float] = {}
+    for name in ("BP", "FA", "DFA", "DRTP", "local", "PC mode.steps=2", "MeZO"):
+        loop = bench.loop(*f"mode={name}".split(), *colour, "model=resnet56", "batch_size=64")
+        cost = loop.parts.cost.as_result()
+        profiled = _profiled_step_bytes(loop)
+        activations[name] = 64 * cost["activation_bytes"]
         detail = (
-            f"{held[name]:.1f} MB; the profiler has {max(itertools.accumulate(sizes)) / 1e6:.1f}"
+            f"{cost['step_bytes'] / 1e6:.1f} MB against {profiled / 1e6:.1f}, with "
+            f"{activations[name] / 1e6:.1f} of activations; {cost['flops'] / 1e6:.0f} MFLOP"
         )
-        detail += f", with the weights' gradients; {cost['flops'] / 1e6:.0f} MFLOP per sample"
-        what, ratio = f"{name}'s activations over BP's", held[name] / held["BP"]
-        if limit := {"DRTP": 0.2, "local": 0.2}.get(name):
-            at_most(what, ratio, limit, detail)
-        else:
-            report(what, f"{ratio:.2f}", "", None, detail)
+        gap = 100 * abs(cost["step_bytes"] / profiled - 1)
+        at_most(f"{name}: `step_bytes` differs from the profiler by", gap, 10, detail, "%")
+    for name in ("DRTP", "local"):
+        at_most(f"{name}'s activations over BP's", activations[name] / activations["BP"], 0.2, "")
+
+
+def _profiled_step_bytes(loop: Loop) -> int:
+    """Of two real steps, since the first makes the optimizer's state, and what they are given."""
+    batch = first_batch(loop)
+    given = [batch.inputs, batch.targets]
+    for part in (loop.parts.model, loop.parts.rule):
+        given += part.state_dict().values()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loop.step(batch)
+        loop.step(batch)
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return sum(tensor.nbytes for tensor in given) + max(itertools.accumulate(sizes))
 
 
 def counting(bench: Bench) -> None:
     loop = bench.loop("dataset=mnist")
-    count = functools.partial(cost_of, loop.settings, load_data(loop.settings), loop.parts)
+    count = dataclasses.replace(loop.parts.cost).as_result  # a copy, which has not yet counted
     first = interleaved({"": count}, rounds=1, warm_up=0)[""]
     run = loop.settings.epochs * interleaved({"": lambda: run_epoch(loop)}, rounds=2)[""]
     detail = f"{1e3 * first:.0f} ms in {run:.0f} s"

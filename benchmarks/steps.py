@@ -10,8 +10,6 @@ from torch import nn
 from benchmarks import peers
 from benchmarks.timing import at_least, at_most, interleaved, report
 from benchmarks.workloads import Bench, first_batch, one_step, recorded_step, run_epoch
-from fa_runner.training.run_cost import cost_of
-from fa_runner.training.setup.data import load_data
 from fa_runner.training.setup.model import build_model
 
 DEEP = ("dataset=mnist", "model.hidden=[1000,1000,1000,1000]", "batch_size=256")
@@ -116,7 +114,7 @@ def conv(bench: Bench) -> None:
     loops = {name: bench.loop(*shared, f"compile={name}") for name in ("false", "true")}
     rivals = {name: recorded_step(loop) for name, loop in loops.items()}
     settings, parts = loops["false"].settings, loops["false"].parts
-    flops = settings.batch_size * cost_of(settings, load_data(settings), parts)["flops"]
+    flops = settings.batch_size * parts.cost.as_result()["flops"]
     square = torch.randn(2048, 2048, device=parts.device)
     rivals |= {"product": lambda: square @ square, "Adam": parts.optimizer.step}
     eager, compiled, product, adam = interleaved(rivals, rounds=21, calls=3).values()

@@ -3,24 +3,27 @@
 A dispatch mode sees every operation of the forward and the backward pass, under any rule. From them
 it adds up the products, follows each new tensor until it is freed, and notes what each result was
 computed from. That last tells what the first block's gradient has had to wait for.
+
+A second pass, on another number of samples, tells the activations from what has a weight's size:
+only they grow with the batch. So a few samples are enough to count a batch of any size.
 """
 
-import itertools
 import math
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fa_runner.allocations import Allocations, dense, place_of, powers_of_growth
+from fa_runner.graph.dataflow import Node, upstream
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.in_place import MOST_WAITING_BYTES
 from fa_runner.layers.base import Layer
-from fa_runner.layers.calls import tensors_in
-from fa_runner.torch_compat import TorchDispatchMode
 
 aten = torch.ops.aten
 
@@ -64,57 +67,54 @@ _NOTHING = _Origin(0)
 _WAITS = {_Origin.BACKWARD: "backward", _Origin.OUTPUT: "output", _Origin.LATER: "later layers"}
 
 
-class PassCounter(TorchDispatchMode):
-    """Tensors with as many entries as one of the `weights` count as weights, not as activations."""
+@dataclass(frozen=True)
+class PassCost:
+    flops: int  # for one sample
+    activation_bytes: int  # for one sample
+    peak_bytes: int  # of all that the pass allocates, for the whole batch
+    rule_bytes: int
+    waits_for: str
+    reached: set[Tensor]  # the weights that get a gradient
 
-    def __init__(self, weights: Iterable[Tensor], is_idle: Callable[[], bool] = bool) -> None:
+
+class _PassCounter(Allocations):
+    def __init__(self, is_idle: Callable[[], bool]) -> None:
         super().__init__()
-        self.flops = self.peak_bytes = self._held_bytes = 0
-        self._weight_sizes = {weight.numel() for weight in weights}
+        self.flops = 0
+        self.rule_bytes = 0
+        self.gradient_origins: dict[Tensor, _Origin] = defaultdict(lambda: _NOTHING)  # by weight
         self._is_idle = is_idle
         self._origins: dict[int, _Origin] = defaultdict(lambda: _NOTHING)  # by storage
-
-    def origin(self, tensor: Tensor) -> _Origin:
-        return self._origins.get(_place(tensor), _NOTHING)
+        self._waiting: list[Tensor] = []
 
     def mark(self, value: Any, origin: _Origin) -> None:
-        self._origins |= dict.fromkeys(map(_place, _dense(value)), origin)
+        self._origins |= dict.fromkeys(map(place_of, dense(value)), origin)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        operator = func.overloadpacket
-        given = _dense((args, kwargs))
-        is_counted = not self._is_idle()
-        if is_counted and operator in _FLOPS:
+    def note(self, operator: Any, args: Any, given: list[Tensor], result: Any) -> None:
+        if operator in _FLOPS and not self._is_idle():
             self.flops += _FLOPS[operator](args, result)
         name = operator.__name__
-        known = set(map(_place, given))
-        reads_values = not (name.startswith("new_") or name.endswith("_like"))
-        origin = _joined([self.origin(tensor) for tensor in given] * reads_values)
-        for tensor in _dense(result):
-            if _place(tensor) not in known:
-                self._follow(tensor)
-            self._origins[_place(tensor)] |= origin
-        return result
+        if name.startswith("new_") or name.endswith("_like"):  # these read no values
+            return
+        origin = _joined([self._origin(tensor) for tensor in given])
+        for tensor in dense(result):
+            self._origins[place_of(tensor)] |= origin
 
-    def _follow(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        size = storage.nbytes() * (tensor.numel() not in self._weight_sizes)
-        self._held_bytes += size
-        self.peak_bytes = max(self.peak_bytes, self._held_bytes)
-        weakref.finalize(storage, self._release, _place(tensor), size)
-
-    def _release(self, place: int, size: int) -> None:
-        self._held_bytes -= size
+    def forget(self, place: int) -> None:
         self._origins.pop(place, None)
 
+    def note_gradient(self, weight: Tensor, gradient: Tensor) -> None:
+        self.gradient_origins[weight] |= _joined([self._origin(it) for it in dense(gradient)])
 
-def _dense(value: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(value) if tensor.layout == torch.strided]
+    def use_up(self, weight: Tensor, gradient: Tensor) -> None:
+        """Holds a gradient as long as a step in place does."""
+        self.note_gradient(weight, gradient)
+        self._waiting.append(gradient)
+        if sum(waiting.nbytes for waiting in self._waiting) >= MOST_WAITING_BYTES:
+            self._waiting.clear()
 
-
-def _place(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage())
+    def _origin(self, tensor: Tensor) -> _Origin:
+        return self._origins.get(place_of(tensor), _NOTHING)
 
 
 def _joined(origins: list[_Origin]) -> _Origin:
@@ -125,51 +125,100 @@ def _joined(origins: list[_Origin]) -> _Origin:
     return joined | _Origin.BACKWARD if is_sent_down else joined
 
 
-def distinct_batch_size(rule: AttachedRule, wanted: int, available: int) -> int:
-    """A size near `wanted` that divides no weight's, so that no activation passes for a weight."""
-    sizes = {tensor.numel() for tensor in _weights(rule)}
-    candidates = itertools.chain(range(wanted, 1, -1), range(wanted + 1, available + 1))
-    return next((n for n in candidates if all(size % n for size in sizes)), wanted)
+def count_pass(
+    rule: AttachedRule,
+    pass_on: Callable[[int], Callable[[], object]],
+    samples: int,
+    batch_size: int,
+    *,
+    in_place: bool = False,
+) -> PassCost:
+    """The cost at `batch_size`, from passes on at most three or `samples`, which teach nothing.
+
+    `pass_on(n)` gives a function that calls `rule.backward` on n samples.
+    """
+    other_samples = 3 if samples == 2 else 2
+    other = _counted(rule, pass_on(other_samples), in_place)
+    counter = _counted(rule, pass_on(samples), in_place)
+    powers = powers_of_growth(counter.made, other.made, samples / other_samples)
+    scale = batch_size / samples
+    sizes = [made.size * scale**power for made, power in zip(counter.made, powers, strict=True)]
+    activations = [size if power else 0 for size, power in zip(sizes, powers, strict=True)]
+    further_sample = (counter.flops - other.flops) / (samples - other_samples)
+    flops = counter.flops + further_sample * (batch_size - samples)
+    return PassCost(
+        flops=round(flops / batch_size),
+        activation_bytes=round(counter.peak(activations) / batch_size),
+        peak_bytes=counter.peak(sizes),
+        rule_bytes=counter.rule_bytes,
+        waits_for=_waits_for(rule, counter.gradient_origins),
+        reached=set(counter.gradient_origins),
+    )
 
 
-def count_cost(rule: AttachedRule, train: Callable[[], object], samples: int) -> dict[str, Any]:
-    """`train` calls `rule.backward` on so many samples. Nothing is learned from that pass."""
-    weights = _weights(rule)
+def _counted(rule: AttachedRule, train: Callable[[], object], in_place: bool) -> _PassCounter:
     passes = rule.passes
-    counter = PassCounter(weights, lambda: passes.is_cutting)
-    first, later = _first_block(rule)
+    counter = _PassCounter(lambda: passes.is_cutting)
+    _, later = _first_block(rule)
     counter.mark([layer.parameters() for layer in later], _Origin.LATER)
     marks = dict.fromkeys(later, _Origin.LATER)
     marks |= {
         layer: _Origin.OUTPUT for layer in rule.plan.layers if layer.name in rule.plan.output_layers
     }
+    trained = [w for w in (*rule.model.parameters(), *rule.state.tensors()) if w.requires_grad]
     with ExitStack() as stack:
         for layer, origin in marks.items():
             hook = layer.module.register_forward_hook(
                 lambda _, __, output, origin=origin: counter.mark(output, origin), prepend=True
             )
             stack.enter_context(hook)
-        gradients = stack.enter_context(
-            rule.passes.probing([w for w in weights if w.requires_grad])
-        )
+        use_up = counter.use_up if in_place else None
+        gradients = stack.enter_context(passes.probing(trained, use_up=use_up))
         with _without_fused_recurrence(rule.model), counter:
             train()
-        rule_bytes = rule.state.held_bytes()
-    signals = (gradients[p] for layer in first for p in layer.parameters() if p in gradients)
-    origins = [counter.origin(gradient) for gradient in signals]
+        counter.rule_bytes = rule.state.held_bytes()
+    while gradients:
+        counter.note_gradient(*gradients.popitem())
+    return counter
+
+
+def _waits_for(rule: AttachedRule, gradient_origins: dict[Tensor, _Origin]) -> str:
+    first, _ = _first_block(rule)
+    origins = [gradient_origins.get(p, _NOTHING) for layer in first for p in layer.parameters()]
     if rule.traits.is_backprop and first[0].name not in rule.plan.output_layers:
         origins.append(_Origin.BACKWARD)
     waits = (name for kind, name in _WAITS.items() if any(kind in origin for origin in origins))
-    return {
-        "flops": round(counter.flops / samples),
-        "activation_bytes": round(counter.peak_bytes / samples),
-        "rule_bytes": rule_bytes,
-        "waits_for": next(waits, "nothing"),
-    }
+    longest = next(waits, None)
+    if longest == "backward" or not _goes_back_in_time(rule):
+        return longest or "nothing"
+    return f"{longest}, back through time" if longest else "back through time"
 
 
-def _weights(rule: AttachedRule) -> list[Tensor]:
-    return [*rule.model.parameters(), *rule.model.buffers(), *rule.state.tensors()]
+def _goes_back_in_time(rule: AttachedRule) -> bool:
+    """Whether a tap's signal reaches earlier steps of its block, since no tap stands between."""
+    flow = rule.plan.flow
+    taps = {tap.name for tap in rule.plan.taps}
+
+    def is_tap(node: Node) -> bool:
+        return node.port is not None and node.port.name in taps
+
+    for tap in rule.plan.taps:
+        block = upstream(flow.visits(tap.name)[-1:], is_tap)
+        calls = [node for node in block if node.layer]
+        layers = {node.layer for node in calls if node.layer}
+        if not any(p.requires_grad for layer in layers for p in layer.parameters()):
+            continue
+        if tap.over_time and len(calls) > len(layers):
+            return True
+        # A recurrent layer reads its own earlier output.
+        for node in calls if len(calls) > len(layers) else ():
+            if any(earlier.layer is node.layer for earlier in upstream([node], is_tap)):
+                return True
+        # A spiking neuron's potential follows from its earlier one.
+        for node in block & flow.thresholded:
+            if upstream([node], lambda it: is_tap(it) or it.weighted) & flow.thresholded:
+                return True
+    return False
 
 
 def _first_block(rule: AttachedRule) -> tuple[list[Layer], list[Layer]]:

@@ -1,10 +1,12 @@
 """`cost`, against counts by hand and against torch's profiler."""
 
 import copy
+import dataclasses
 
 import pytest
+import snntorch
 import torch
-from loops import loop_on, settings_for
+from loops import loop_on
 from nets import ALL_MODES, assert_same
 from torch import nn
 from torch.nn import functional as F
@@ -12,9 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fa_runner
 from fa_runner import models
-from fa_runner.cost import count_cost
-from fa_runner.training.run_cost import cost_of
-from fa_runner.training.setup.data import load_data
+from fa_runner.cost import count_pass
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:.* no tap of their own")
@@ -25,7 +25,11 @@ def counted(model, mode, x, y=None, **options):
     rule = fa_runner.attach(model, mode, example=x[:3], **options)
     rule.set_epoch(0)
     rule.loss_scale = 1
-    return count_cost(rule, lambda: rule.backward(F.cross_entropy, x, y, range(len(x))), len(x))
+
+    def pass_on(samples):
+        return lambda: rule.backward(F.cross_entropy, x[:samples], y[:samples], range(samples))
+
+    return vars(count_pass(rule, pass_on, len(x), len(x)))
 
 
 def dense():
@@ -58,8 +62,9 @@ def test_the_cost_equals_a_count_by_hand(build, mode):
         "shallow": (a + b + 2 * c, 0, "output"),
     }[mode]
     cost = counted(model, mode, x, **({"steps": 3} if mode == "PC" else {}))
-    del cost["activation_bytes"]
-    assert cost == {"flops": 2 * products, "rule_bytes": 4 * numbers, "waits_for": waits_for}
+    assert cost["flops"] == 2 * products
+    assert cost["rule_bytes"] == 4 * numbers
+    assert cost["waits_for"] == waits_for
 
 
 WAITS_FOR = {
@@ -71,10 +76,10 @@ WAITS_FOR = {
 
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_what_each_rule_waits_for_is_read_from_its_pass_which_changes_nothing(mode):
-    settings = settings_for(f"mode={mode}", "model.hidden=[10,10]", "model.norm=batch")
     parts = loop_on(CPU, f"mode={mode}", "model.hidden=[10,10]", "model.norm=batch").parts
     before = copy.deepcopy([parts.model.state_dict(), parts.rule.state_dict()])
-    random_state, cost = torch.get_rng_state(), cost_of(settings, load_data(settings), parts)
+    random_state = torch.get_rng_state()
+    cost = dataclasses.replace(parts.cost).as_result()
     assert mode in WAITS_FOR[cost["waits_for"]].split()
     assert_same([parts.model.state_dict(), parts.rule.state_dict()], before, 0, equal_nan=True)
     assert torch.get_rng_state().equal(random_state)
@@ -142,14 +147,94 @@ def profiled_peak(step):
 def test_the_activations_agree_with_the_profiler(mode):
     model, x = models.resnet((3, 32, 32), 4, depth=20, width=4), torch.randn(13, 3, 32, 32)
     y, options = torch.arange(13) % 4, {"steps": 10} if mode == "PC" else {}
+    cost = counted(copy.deepcopy(model), mode, x, y, **options)
     rule = fa_runner.attach(model, mode, example=x[:3], **options)
-    cost = count_cost(rule, step := lambda: rule.backward(F.cross_entropy, x, y), 13)
-    assert 13 * cost["activation_bytes"] == pytest.approx(profiled_peak(step), rel=0.1)
+    profiled = profiled_peak(lambda: rule.backward(F.cross_entropy, x, y))
+    assert 13 * cost["activation_bytes"] == pytest.approx(profiled, rel=0.1)
+
+
+WIDE = "model.hidden=[500,500,500] batch_size=400"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        *(f"mode={mode} {WIDE}" for mode in ("BP", "FA", "DFA", "local", "predsim")),
+        f"mode=PC mode.steps=3 {WIDE}",
+        f"mode=BP optimizer=sgd {WIDE}",
+        "mode=BP model.hidden=[300,300] batch_size=64 preconditioner=kfac",
+        "mode=MeZO model.hidden=[1030,1030,1030] batch_size=8",
+    ],
+)
+def test_a_steps_bytes_agree_with_the_profiler(overrides, monkeypatch):
+    """They are counted from a part of the batch, so weights and gradients must not be multiplied."""
+    monkeypatch.setattr("fa_runner.training.setup.step_cost._COUNTED_BYTES", 2**20)
+    loop = loop_on(CPU, *overrides.split())
+    parts = loop.parts
+    counted_bytes = parts.cost.as_result()["step_bytes"]
+    batch = loop.examples()[0]
+    given = [batch.inputs, *parts.model.state_dict().values(), *parts.rule.state_dict().values()]
+    # The first step makes the optimizer's state, and the second holds it throughout.
+    profiled = profiled_peak(lambda: [loop.step(batch) for _ in range(2)])
+    assert counted_bytes == pytest.approx(profiled + sum(t.nbytes for t in given), rel=0.1)
+
+
+class Spiking(nn.Module):
+    """At batch 8, each of its activations has the size of a weight."""
+
+    def __init__(self, leak):
+        super().__init__()
+        self.leak = leak
+        self.first = nn.Linear(8, 16)
+        self.neurons = snntorch.Leaky(beta=0.9) if leak else nn.Tanh()
+        self.last = nn.Linear(16, 4)
+
+    def forward(self, x):
+        membrane = torch.zeros(len(x), 16)
+        total = 0
+        for row in x.unbind(1):
+            if self.leak:
+                spikes, membrane = self.neurons(self.first(row), membrane)
+            else:
+                spikes = self.neurons(self.first(row))
+            total = total + self.last(spikes)
+        return total
+
+
+def test_a_spiking_nets_history_is_counted():
+    cost = counted(Spiking(leak=True), "BP", torch.randn(8, 20, 8))
+    assert cost["activation_bytes"] >= 20 * 16 * 4
+
+
+@pytest.mark.parametrize(
+    ("mode", "leak", "waits_for"),
+    [
+        ("DFA", True, "output, back through time"),
+        ("local", True, "back through time"),
+        ("BP", True, "backward"),
+        ("DFA", False, "output"),
+    ],
+)
+def test_a_signal_that_follows_the_membrane_back_in_time_is_told(mode, leak, waits_for):
+    assert counted(Spiking(leak), mode, torch.randn(8, 5, 8))["waits_for"] == waits_for
+
+
+@pytest.mark.parametrize(
+    ("overrides", "waits_for"),
+    [
+        ("mode=DFA model=lstm", "output, back through time"),
+        ("mode=DFA model=lstm mode.inner=BP", "output, back through time"),
+        ("mode=local model=gru", "back through time"),
+        ("mode=MeZO model=gru", "output"),
+        ("mode=DFA model=transformer", "output"),
+    ],
+)
+def test_a_signal_that_goes_back_through_a_recurrent_layer_is_told(overrides, waits_for):
+    assert cost_under(*overrides.split())["waits_for"] == waits_for
 
 
 def cost_under(*overrides):
-    settings = settings_for(*overrides)
-    return cost_of(settings, load_data(settings), loop_on(CPU, *overrides).parts)
+    return loop_on(CPU, *overrides).parts.cost.as_result()
 
 
 def test_by_default_the_rules_hold_no_more_than_they_have_to(monkeypatch):

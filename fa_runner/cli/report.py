@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     paper.add_argument(
         "--value",
         type=_keys,
-        help="one or more of test_<metric>, val_<metric>, vs_<baseline>, lr, flops, "
+        help="one or more of test_<metric>, val_<metric>, vs_<baseline>, lr, flops, step_bytes, "
         "activation_bytes, rule_bytes, gradient_angle, delta_angle, weight_angle and "
         "preconditioned_angle (default: the test score)",
     )

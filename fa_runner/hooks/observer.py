@@ -33,10 +33,15 @@ class PassObserver:
             yield
 
     @contextmanager
-    def probing(self, inputs: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
-        """Inside, `backward` puts the gradients of `inputs` into this dict, and changes nothing."""
+    def probing(
+        self, inputs: list[Tensor], use_up: Callable[[Tensor, Tensor], None] | None = None
+    ) -> Iterator[dict[Tensor, Tensor]]:
+        """Inside, `backward` puts the gradients of `inputs` into this dict, and changes nothing.
+
+        Or `use_up` gets each weight with its gradient, as the optimizer does in a step in place.
+        """
         state = self._state
-        probe = Probe(inputs)
+        probe = Probe(inputs, use_up=use_up)
         changed = {"probe": probe, "latest": replace(state.latest, called=Counter())}
         # Restoring the random streams gives every probe the same dropout masks.
         with (

@@ -47,8 +47,12 @@ class Probe:
 
     inputs: list[Tensor]
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)
+    use_up: Callable[[Tensor, Tensor], None] | None = None  # gets each, and then none is kept
 
     def add(self, tensor: Tensor, gradient: Tensor) -> None:
+        if self.use_up:
+            self.use_up(tensor, gradient)
+            return
         earlier = self.gradients.get(tensor)
         self.gradients[tensor] = gradient if earlier is None else earlier + gradient
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import joblib
 import torch
 
 from fa_runner.errors import SetupError, first_line
@@ -40,9 +41,16 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def usable_threads() -> int:
+    """PyTorch's own number knows nothing of a container's CPU quota."""
+    return min(torch.get_num_threads(), joblib.cpu_count())
+
+
 def configure(settings: Settings, device: torch.device) -> None:
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    elif not is_guest() and (threads := usable_threads()) < torch.get_num_threads():
+        torch.set_num_threads(threads)
     deterministic = settings.deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

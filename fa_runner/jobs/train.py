@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -21,8 +22,7 @@ from fa_runner.store.runs import Run
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.loop import Loop, Record
 from fa_runner.training.recorded.check import Unrecordable
-from fa_runner.training.run_cost import cost_of
-from fa_runner.training.setup.assembly import assemble
+from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.stack import RunStack
 
@@ -105,12 +105,19 @@ def train(members: Sequence[OpenJob], display: Display) -> None:
 def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
     job = member.job
     job.begin(stack_id)
-    parts = assemble(member.settings, member.data, member.device)
-    try:
-        cost = cost_of(member.settings, member.data, parts)
-    except Exception as error:  # if the pass itself is at fault, the first step will say so
-        cost = None
-        parts.notes.append(f"The cost could not be counted: {first_line(error)}")
+    if member.device.type == "cpu":
+        parts = assemble(member.settings, member.data, member.device)
+        cost, notes = _cost_of(parts)
+    else:
+        # Other kernels keep other tensors, so the cost is the CPU's on every machine. That model
+        # is gone before the real one is built.
+        parts = assemble(member.settings, member.data, torch.device("cpu"))
+        cost, notes = _cost_of(parts)
+        parts.rule.remove()
+        del parts
+        gc.collect()
+        parts = assemble(member.settings, member.data, member.device)
+    parts.notes += notes
     job.describe(parts, cost)
 
     def log(record: Record) -> None:
@@ -119,6 +126,14 @@ def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
 
     member.loop = Loop(member.settings, parts, log, runs)
     job.resume(member.loop)
+
+
+def _cost_of(parts: Assembly) -> tuple[dict[str, Any] | None, list[str]]:
+    """With the notes for the user."""
+    try:
+        return parts.cost.as_result(), []
+    except Exception as error:  # if the pass itself is at fault, the first step will say so
+        return None, [f"The cost could not be counted: {first_line(error)}"]
 
 
 def _still_training(members: Sequence[OpenJob]) -> list[OpenJob]:

@@ -21,6 +21,7 @@ import torch
 
 from fa_runner.config.sweep import Planned
 from fa_runner.jobs.display import Display
+from fa_runner.jobs.machine import usable_threads
 from fa_runner.jobs.process import importing, is_guest
 from fa_runner.jobs.train import run_stacks
 from fa_runner.store.runs import Run
@@ -35,7 +36,7 @@ def available_workers() -> int:
     A caller's process may have any threads, as a notebook's kernel does.
     """
     can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
-    return torch.get_num_threads() if can_fork and not is_guest() else 1
+    return usable_threads() if can_fork and not is_guest() else 1
 
 
 def run_on_workers(

@@ -98,6 +98,11 @@ class KFAC:
         """The approximation that each layer or lone parameter gets."""
         return self._structure.describe()
 
+    @property
+    def held_bytes(self) -> int:
+        """Of the factors, their inverses, and a step's sums."""
+        return round(self._structure.megabytes() * 2**20)
+
     @torch.no_grad()
     def step(self) -> None:
         for name, parameter in self._untracked:

@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -49,10 +48,12 @@ def _serve(pipe: Connection, other_end: Connection) -> None:
     other_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(Exception):  # the parent will meet the same error, and can report it
+        import joblib
+
         from fa_runner.report import draw
 
         draw.load_backends()
         charts = pipe.recv()
-        workers = max(1, min(len(charts), len(os.sched_getaffinity(0))))
+        workers = max(1, min(len(charts), joblib.cpu_count()))
         with multiprocessing.get_context("fork").Pool(workers) as pool:
             pipe.send(pool.map(draw.render, charts, chunksize=1))

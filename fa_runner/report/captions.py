@@ -1,14 +1,21 @@
 """The words under a table that say how to read it. Those on its training are in protocol.py."""
 
+from collections.abc import Sequence
+
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.layout import varied
 from fa_runner.report.marks import KINDS
 from fa_runner.report.names import DATA, MODEL
 from fa_runner.report.protocol import protocol
+from fa_runner.report.rows import Group
 from fa_runner.report.text import one_line
 from fa_runner.report.words import counted, listed
 
-COUNTED = "Costs are of one training pass, without the optimizer, any K-FAC or the angles."
+COUNTED = (
+    "Arithmetic is that of one training pass, without the optimizer, any K-FAC or the angles. "
+    "A step's memory is the most that it holds for a whole batch: weights, gradients, the "
+    "optimizer's state, the rule's own and activations."
+)
 STACKED = "*"
 
 
@@ -25,9 +32,15 @@ def caption(comparison: Comparison) -> str:
             "which trained together, and is less than one run takes alone."
         )
     if any(group.cost for group in groups):
-        sentences.append(f"MFLOP and activations are for one sample. {COUNTED}")
+        sentences.append(f"MFLOP are for one sample. {COUNTED}")
+        sentences.append(uncounted_memory(groups))
     sentences.append(protocol(comparison, comparison.columns))
     return one_line(" ".join(filter(None, sentences)))
+
+
+def uncounted_memory(groups: Sequence[Group]) -> str:
+    is_missing = any(group.cost and "step_bytes" not in group.cost for group in groups)
+    return "Runs from before version 0.3 have no count of a step's memory." if is_missing else ""
 
 
 def shared_task(comparison: Comparison) -> str:

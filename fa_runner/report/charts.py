@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fa_runner.report.captions import COUNTED, legend_of_marks
+from fa_runner.report.captions import COUNTED, legend_of_marks, uncounted_memory
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.layout import columns_of, swept_keys, varied
 from fa_runner.report.names import RULE
@@ -214,22 +214,16 @@ def _probes(every: list[Group], panels: Panels) -> Chart:
 
 
 def _by_cost(every: list[Group], panels: Panels) -> Chart:
-    caption = "The test score against cost. Memory is a batch's activations and the rule's own."
-    chart = Chart("score-by-cost", f"{caption} {COUNTED}", "", "amounts", of_points=True)
-
-    def memory(group: Group) -> float:
-        activations = group.cost["activation_bytes"] * group.settings["batch_size"]
-        return activations + group.cost["rule_bytes"]
-
-    counted = [group for group in every if group.cost]
-    axes: dict[str, Callable[[Group], float]] = {
-        "FLOPs per sample": lambda group: group.cost["flops"],
-        "memory (bytes)": memory,
-    }
-    for task, groups in panels.of(chart, counted):
-        for label, place in axes.items() if len(groups) > 1 else ():
-            scored = ((group, score) for group in groups if (score := group.score("test")))
-            lines = [Line(g.mode, panels.label(g), [(place(g), score)]) for g, score in scored]
+    caption = f"The test score against cost. {COUNTED} {uncounted_memory(every)}"
+    chart = Chart("score-by-cost", caption.strip(), "", "amounts", of_points=True)
+    axes = {"FLOPs per sample": "flops", "memory of a step (bytes)": "step_bytes"}
+    for task, groups in panels.of(chart, [group for group in every if group.cost]):
+        for label, key in axes.items():
+            counted = [group for group in groups if key in group.cost]
+            if len(counted) < 2:
+                continue
+            scored = ((group, score) for group in counted if (score := group.score("test")))
+            lines = [Line(g.mode, panels.label(g), [(g.cost[key], score)]) for g, score in scored]
             metric = groups[0].metric
             falls = not metric.higher_is_better
             chart.panels.append(Panel(task, f"test {metric.label}", lines, None, falls, label))

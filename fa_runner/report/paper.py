@@ -211,6 +211,8 @@ def _caption(
         sentences = [f"{subject}."]
     if any(costs):
         sentences.append(captions.COUNTED)
+    if any(COSTS["step_bytes"].label in own for own in labels):
+        sentences.append(captions.uncounted_memory(groups))
     if any(label.endswith(f" {LOSS.name}") for own in labels for label in own):
         sentences.append(captions.regression_loss(comparison))
     if any(cell.was_tested for cell in cells):

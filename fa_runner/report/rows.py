@@ -145,8 +145,8 @@ class Group:
 
     @property
     def cost(self) -> dict[str, Any]:
-        """It is the same for all seeds, and empty for runs that have not counted it."""
-        return next(filter(None, (run.result.get("cost") for run in self.finished)), {})
+        """It is the same for all seeds. Older runs have counted less of it, or nothing."""
+        return max((run.result.get("cost") or {} for run in self.finished), key=len, default={})
 
     def over_runs(self, value: Callable[[Run], float | None]) -> Spread | None:
         """Runs that differ only in their feedback's seed count as one seed."""

@@ -48,8 +48,7 @@ def text_table(comparison: Comparison) -> Table:
         "K-FAC angle °": lambda row: _spread(row.group.angle("preconditioned"), ".1f", alone=True),
         "s/epoch": _seconds,
         "MFLOP": partial(_cost, "flops"),
-        "activations kB": partial(_cost, "activation_bytes"),
-        "rule kB": partial(_cost, "rule_bytes"),
+        "step MB": partial(_cost, "step_bytes"),
         "waits for": lambda row: row.group.cost.get("waits_for", NONE),
     }
     columns = {
@@ -147,7 +146,7 @@ def _seconds(row: Row) -> str:
 
 
 def _cost(key: str, row: Row) -> str:
-    return amount(row.group.cost[key] / COST_UNITS[key]) if row.group.cost else NONE
+    return amount(row.group.cost[key] / COST_UNITS[key]) if key in row.group.cost else NONE
 
 
 def _spread(spread: Spread | None, digits: str, alone: bool = False) -> str:

@@ -38,7 +38,7 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
     def cost(key: str) -> Value:
         def of_row(row: Row) -> tuple[Spread | None, Metric]:
             return Spread.of(
-                [row.group.cost[key] / COST_UNITS[key]] if row.group.cost else []
+                [row.group.cost[key] / COST_UNITS[key]] if key in row.group.cost else []
             ), COSTS[key]
 
         return of_row

@@ -137,10 +137,11 @@ R2 = Metric("r2", higher_is_better=True, digits=".3f")
 
 COSTS = {
     "flops": Metric("arithmetic", False, "MFLOP per sample"),
+    "step_bytes": Metric("memory of a step", False, "MB"),
     "activation_bytes": Metric("activation memory", False, "kB per sample"),
     "rule_bytes": Metric("rule's own memory", False, "kB"),
 }
-COST_UNITS = {"flops": 1e6, "activation_bytes": 1e3, "rule_bytes": 1e3}
+COST_UNITS = {"flops": 1e6, "step_bytes": 1e6, "activation_bytes": 1e3, "rule_bytes": 1e3}
 
 
 def top_accuracy(k: int) -> Metric:

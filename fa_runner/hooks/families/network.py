@@ -109,7 +109,8 @@ class RuleNetwork:
         self._begin_once()
         in_place = self._state.in_place
         gradient = gradient.detach()
-        if not (in_place and _can_use_up(gradient, parameter)):
+        is_used_at_once = in_place or (self._state.probe and self._state.probe.use_up)
+        if not (is_used_at_once and _can_use_up(gradient, parameter)):
             gradient = torch.empty_like(parameter).copy_(gradient)
         if self._state.probe:
             self._state.probe.add(parameter, gradient)

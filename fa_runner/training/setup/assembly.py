@@ -36,6 +36,7 @@ from fa_runner.training.setup.rule import (
     require_suitable,
     steps_in_place,
 )
+from fa_runner.training.setup.step_cost import StepCost
 from fa_runner.training.tasks import Task, choose_task
 
 
@@ -54,7 +55,7 @@ class Assembly:
     bf16: bool
     tf32: bool
     activations: memory.Activations
-    step_bytes: int  # about the most that one step holds, with the weights
+    cost: StepCost
     own_bytes: float  # all that it needs but the data
     spare_bytes: float
     room_for_angles: float  # in samples
@@ -62,6 +63,14 @@ class Assembly:
     frozen: list[str]  # the weights of a published model that never change
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
     arguments: Callable[[Tensor], Any] = lambda inputs: inputs  # from a batch to the model's input
+
+    @functools.cached_property
+    def step_bytes(self) -> int:
+        """The most that one step holds, with the weights; or a rough figure if its pass fails."""
+        try:
+            return self.cost.step_bytes
+        except Exception:  # if the pass itself is at fault, the first step will say so
+            return round(self.own_bytes)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if not self.bf16:
@@ -120,16 +129,20 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     estimate.before_reserving(rule, splits.train)
     rule.state.reserve(len(splits.train))
 
-    estimate.before_training(rule, splits, example)
     kfac = build_kfac(settings, rule, task)
     optimizer = build_optimizer(settings, rule, device)
     notes += check_decay(rule, optimizer, settings)
+    in_place = steps_in_place(settings, rule)
+    cost = StepCost(
+        settings, rule, task, splits.train, estimate.activations, kfac, optimizer, in_place, device
+    )
+    estimate.before_training(cost, splits)
     return Assembly(
         model,
         rule,
         kfac,
         optimizer,
-        steps_in_place(settings, rule),
+        in_place,
         _build_schedule(settings),
         task,
         splits,
@@ -138,7 +151,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         bf16=settings.precision == "bf16",
         tf32=settings.precision == "tf32",
         activations=estimate.activations,
-        step_bytes=estimate.step_bytes,
+        cost=cost,
         own_bytes=estimate.own_bytes,
         spare_bytes=estimate.budget.spare,
         room_for_angles=estimate.room_for_angles,

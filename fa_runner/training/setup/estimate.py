@@ -1,14 +1,12 @@
 """Counting what each part of a job needs, before that part is built."""
 
 import contextlib
-import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fa_runner.cost import count_cost, distinct_batch_size
 from fa_runner.data.batches import Split, Splits
 from fa_runner.data.splits import Data
 from fa_runner.hooks.attached import AttachedRule
@@ -19,24 +17,27 @@ from fa_runner.training.setup.model import (
     weightless_model,
 )
 from fa_runner.training.setup.rule import attach_rule
+from fa_runner.training.setup.step_cost import StepCost
 from fa_runner.training.tasks import Task
 
 _DATA = "the data"
+_WEIGHTS = "the weights, with gradients and the optimizer's state"
 _FEEDBACK = "the feedback"
 _ACTIVATIONS = "the activations of batch_size samples"
 # Angles hold backprop's graph and two δ for each layer, and the limit knows nothing of the process.
 _ANGLES_OVER_BACKPROP = 6
+# A step is counted only if so many times the weights and the layers' outputs would not fit.
+_SURELY_ENOUGH = 32
 
 
 class Estimate:
     """Its methods are called in their order. Each raises SetupError if the job cannot fit."""
 
     activations: memory.Activations
-    step_bytes: int
     room_for_angles: float  # in samples
 
     def __init__(self, settings: Settings, data: Data, task: Task, device: torch.device) -> None:
-        self.budget = memory.Budget(settings)
+        self.budget = memory.Budget(settings, data.held_bytes)
         self._settings = settings
         self._data = data
         self._task = task
@@ -47,8 +48,7 @@ class Estimate:
             self.budget.count(_DATA, self._data.held_bytes)
         self._weightless = weightless_model(self._settings, recipe)
         self._weights = memory.bytes_of(self._weightless.parameters()) if self._weightless else 0
-        what = "the weights, with gradients and the optimizer's state"
-        self.budget.count(what, 4 * self._weights)
+        self.budget.count(_WEIGHTS, self._weights)
 
     def before_attaching(self, model: nn.Module, example: Tensor, train: Split) -> None:
         self.activations = memory.measure_activations(model, example)
@@ -62,42 +62,40 @@ class Estimate:
             self.budget.count(_FEEDBACK, size)
 
     def before_reserving(self, rule: AttachedRule, train: Split) -> None:
-        self.budget.count(_FEEDBACK, memory.feedback_bytes(rule))
+        self._feedback = memory.feedback_bytes(rule)
+        self.budget.count(_FEEDBACK, self._feedback)
         for what, size in rule.state.working_memory(len(train)).items():
             self.budget.count(what, size)
 
-    def before_training(self, rule: AttachedRule, splits: Splits, example: Tensor) -> None:
+    def before_training(self, step: StepCost, splits: Splits) -> None:
         budget = self.budget
         task = self._task
         if task.own_metric:
             held_out = max(len(splits.test), len(splits.val or ()))
             budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
-        held = self.activations.total
+        # The counting holds the gradients too, so they have to fit before it starts.
+        trained = memory.bytes_of(p for p in step.rule.model.parameters() if p.requires_grad)
+        gradients = 0 if step.steps_in_place else trained
+        budget.count(_WEIGHTS, step.weight_bytes + gradients)
+        outputs = self._batch_size * self.activations.total
+        needs = {
+            _WEIGHTS: step.weight_bytes + 3 * gradients,
+            _FEEDBACK: self._feedback + 3 * memory.bytes_of(step.rule.parameters()),
+            _ACTIVATIONS: outputs,
+        }
+        if _SURELY_ENOUGH * (step.weight_bytes + outputs) > budget.spare:
+            with contextlib.suppress(Exception):  # if the pass is at fault, the first step says so
+                rest = step.step_bytes - step.activation_bytes - step.rule_bytes
+                needs = {_WEIGHTS: rest, _ACTIVATIONS: step.activation_bytes}
         largest = self.activations.largest
-        if self._batch_size * (held - largest) > budget.spare:
-            cost = count_on(rule, task, splits.train, len(example), self._device)
-            held = min(held, cost["activation_bytes"])
-        spare_for_angles = budget.spare + self._batch_size * largest - 3 * self._weights
+        spare_for_angles = budget.spare + self._batch_size * largest - 5 * self._weights
         self.room_for_angles = spare_for_angles / (_ANGLES_OVER_BACKPROP * self.activations.total)
-        budget.count(_ACTIVATIONS, self._batch_size * held)
-        self.step_bytes = round(self.own_bytes)
+        budget.count_all(needs)
 
     @property
     def own_bytes(self) -> float:
         """All that the job needs but the data."""
         return self.budget.total_but(_DATA)
-
-
-def count_on(
-    rule: AttachedRule, task: Task, train: Split, samples: int, device: torch.device
-) -> dict[str, Any]:
-    """The cost of a pass on about so many samples."""
-    samples = distinct_batch_size(rule, min(samples, len(train)), len(train))
-    indices = torch.arange(samples)
-    with global_streams_restored(device):
-        x, y = next(train.batches([indices]))
-        step = functools.partial(rule.backward, task.loss, x, y, indices, mask=task.mask(x, y))
-        return count_cost(rule, step, samples)
 
 
 def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> int:

@@ -3,10 +3,10 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +17,29 @@ from fa_runner.hooks.attached import AttachedRule
 from fa_runner.layers.calls import untouched
 from fa_runner.schema import Settings
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# What the process held before its first model, without the data. It is read only once, because the
+# allocator keeps memory that earlier jobs have freed, and later ones use that again.
+_held_at_first: dict[str, int] = {}
 
 
 class Budget:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, data_bytes: float) -> None:
         gpu = _gpu_limit(settings)
         self.is_a_gpus = gpu is not None
-        self._limit = gpu or host_limit(settings)
         self._needs: dict[str, float] = {}
+        self._advice = "Make it smaller, or raise limits.memory_mb."
+        if gpu or settings.limits.memory_mb:
+            self._limit = gpu or host_limit(settings)
+            return
+        if not _held_at_first:
+            held = _held_by_process()
+            _held_at_first.update({key: max(0, round(held[key] - data_bytes)) for key in held})
+        limit = min(_host_limits(), key=lambda it: it.size - _held_at_first.get(it.counts, 0))
+        self._limit = limit.size - _held_at_first.get(limit.counts, 0)
+        self._advice = (
+            f"That is what {limit.name} leaves of {_mb(limit.size)}, beside the process itself. "
+            "Make the job smaller, or set limits.memory_mb to overrule this check."
+        )
 
     @property
     def spare(self) -> float:
@@ -36,13 +50,16 @@ class Budget:
 
     def count(self, what: str, size: float) -> None:
         """In place of any earlier figure for the same thing."""
-        self._needs[what] = size
+        self.count_all({what: size})
+
+    def count_all(self, needs: Mapping[str, float]) -> None:
+        self._needs |= needs
         if self.spare < 0:
             largest = sorted(self._needs.items(), key=lambda need: -need[1])[:3]
             shares = "; ".join(f"{name} {_mb(size)}" for name, size in largest if size)
             raise SetupError(
                 f"This job needs {_mb(sum(self._needs.values()))} or more ({shares}), and the "
-                f"limit is {_mb(self._limit)}. Make it smaller, or raise limits.memory_mb."
+                f"limit is {_mb(self._limit)}. {self._advice}"
             )
 
 
@@ -50,16 +67,57 @@ def host_limit(settings: Settings) -> float:
     """In bytes: `limits.memory_mb`, or else what this process is allowed."""
     if settings.limits.memory_mb:
         return settings.limits.memory_mb * 2**20
-    limits = [math.inf]
+    return min(limit.size for limit in _host_limits())
+
+
+class _Limit(NamedTuple):
+    name: str
+    size: float
+    counts: str  # the line of /proc/self/status with what the process has used of it
+
+
+def _host_limits() -> list[_Limit]:
+    limits = [_Limit("the cgroup", cgroup_limit(), "RssAnon")]
     with contextlib.suppress(ImportError):  # Windows has neither
         import resource
 
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-        limits += [resource.getrlimit(k)[0] for k in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_bytes()))
-    return min(limit for limit in limits if limit > 0)
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        limits += [
+            _Limit("the machine", physical, "RssAnon"),
+            _Limit("ulimit -d", resource.getrlimit(resource.RLIMIT_DATA)[0], "VmData"),
+            _Limit("ulimit -v", resource.getrlimit(resource.RLIMIT_AS)[0], "VmSize"),
+        ]
+    return [limit for limit in limits if limit.size > 0]
+
+
+def cgroup_limit(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> float:
+    """The least limit of the process's cgroup and those above it, under version 1 or 2."""
+    limits = [math.inf]
+    for line in _lines_of(membership):
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = PurePosixPath(path.lstrip("/"))
+        for group in (own, *own.parents):
+            values = _lines_of(root / controllers / group / name)
+            limits += [int(value) for value in values if value.isdigit()]  # or else it is "max"
+    return min(limits)
+
+
+def _held_by_process() -> dict[str, int]:
+    lines = (line.split() for line in _lines_of(Path("/proc/self/status")) if line.endswith(" kB"))
+    return {name.rstrip(":"): 1024 * int(size) for name, size, *_ in lines if size.isdigit()}
+
+
+def _lines_of(path: Path) -> list[str]:
+    """Empty where the system has no such file."""
+    try:
+        return path.read_text("utf-8", errors="replace").splitlines()
+    except OSError:
+        return []
 
 
 def _gpu_limit(settings: Settings) -> float | None:
@@ -116,8 +174,8 @@ class NothingAllocated(TorchFunctionMode):
 
 
 def feedback_bytes(rule: AttachedRule) -> int:
-    """A checkpoint copies all of it, and what is learned has a gradient and two moments."""
-    return 2 * bytes_of(rule.state_dict().values()) + 3 * bytes_of(rule.parameters())
+    """A measurement copies all of it, to put it back afterwards."""
+    return 2 * bytes_of(rule.state_dict().values())
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:

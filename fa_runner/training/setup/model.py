@@ -145,6 +145,14 @@ def build_optimizer(
             for factor in sorted({1.0, *factors.values()})
             if (members := [p for p in group["params"] if factors.get(p, 1.0) == factor])
         ]
+    return optimizer_for(settings, groups, device)
+
+
+def optimizer_for(
+    settings: Settings, groups: list[dict[str, Any]], device: torch.device
+) -> torch.optim.Optimizer:
+    spec = settings.plain["optimizer"]
+    build = instantiate.locate("optimizer", spec)
     fused = instantiate.accepted(build, fused=True) if device.type in ("cpu", "cuda") else {}
     options = fused | instantiate.options_of(spec)
     try:

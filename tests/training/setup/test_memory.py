@@ -24,7 +24,7 @@ def test_evaluation_batches_are_sized_by_the_widest_layer(tmp_path):
         ("mode=F3", "(F3's stored errors 27 MB"),
         ("mode=WM mode.mirror_samples=1000000000", "(the noise of mode.mirror_samples"),
         ("batch_size=3000 model.hidden=[1000,4]", "(the activations of batch_size samples"),
-        ("model.hidden=[2000]", "(the weights"),
+        ("mode=BP model.hidden=[2000]", "(the weights"),
         ("limits.memory_mb=0.1", "d.npz needs about"),
     ],
 )
