@@ -11,6 +11,7 @@ calls the real module with its hooks. Sizes and branches are those of the record
 serves only inputs of that shape, and raises if its input would have taken another branch.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -54,7 +55,8 @@ class _Value:
     """Stands for a tensor in the arguments of a step. `step` is None for a piece's input."""
 
     def __init__(self, piece: "Piece", tensor: Tensor, step: "_Step | None", follows_cut: bool):
-        self.piece = piece
+        # In a cycle, the piece's inputs would outlast their step until the collector came.
+        self.piece = weakref.ref(piece)
         self.shape = tensor.shape
         self.step = step
         self.follows_cut = follows_cut
@@ -269,12 +271,12 @@ class Cutter(TorchFunctionMode):
             piece.obstacle = f"{item.grad_fn.name()} is applied outside any module of its own"
         if value is None:
             return item
-        if value.piece is not piece:
+        if (earlier := value.piece()) and earlier is not piece:
             piece.has_side_inputs = True
             if not item.requires_grad:  # such as a mask
                 return item
             if value.follows_cut:
-                piece.obstacle = f"a tensor of block '{value.piece.name}' skips the next tap"
+                piece.obstacle = f"a tensor of block '{earlier.name}' skips the next tap"
         reads.append(value)
         return value
 
@@ -282,7 +284,7 @@ class Cutter(TorchFunctionMode):
         """Repeats what an earlier piece made from weights alone, such as an attention bias."""
         piece = self._pieces[-1]
         for value in reads:
-            is_earlier = value.piece is not piece and not value.follows_cut
+            is_earlier = value.piece() is not piece and not value.follows_cut
             if is_earlier and value.step and value.step not in piece.steps:
                 self._recompute(value.step.reads)
                 piece.steps.append(value.step)
