@@ -167,7 +167,7 @@ WIDE = "model.hidden=[500,500,500] batch_size=400"
     ],
 )
 def test_a_steps_bytes_agree_with_the_profiler(overrides, monkeypatch):
-    """They are counted from a part of the batch, so weights and gradients must not be multiplied."""
+    """Only a part of the batch is counted, and the weights must not be multiplied with it."""
     monkeypatch.setattr("fa_runner.training.setup.step_cost._COUNTED_BYTES", 2**20)
     loop = loop_on(CPU, *overrides.split())
     parts = loop.parts

@@ -36,8 +36,11 @@ def weights(results):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has workers")
-@pytest.mark.parametrize(("has_gpu", "workers"), [(False, 4), (True, 1)])
-def test_nothing_is_forked_on_a_machine_with_a_gpu(monkeypatch, has_gpu, workers):
+@pytest.mark.parametrize(
+    ("has_gpu", "quota", "workers"), [(False, 8, 4), (True, 8, 1), (False, 1, 1)]
+)
+def test_nothing_is_forked_beyond_the_cpu_quota_or_with_a_gpu(monkeypatch, has_gpu, quota, workers):
+    monkeypatch.setattr("joblib.cpu_count", lambda: quota)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_gpu)
     assert available_workers() == workers

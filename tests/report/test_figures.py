@@ -109,7 +109,7 @@ def test_a_sweep_of_width_and_depth_has_a_line_for_each_width(add, drawn):
 
 def test_figures_of_all_rules_fit_a_column_and_no_labels_collide(add, drawn):
     for index, (mode, gain) in enumerate(itertools.product(MODES, (1e-5, 1.1e-5, 1.2e-5, 0.5))):
-        cost = {"flops": 1e6 + index, "activation_bytes": index, "rule_bytes": 0, "waits_for": ""}
+        cost = {"flops": 1e6 + index, "step_bytes": 8 * index, "rule_bytes": 0, "waits_for": ""}
         add(mode, lr=gain, val=gain, test=index / 2, config={"batch_size": 8}, cost=cost)
     for name in ("score-by-lr", "score-by-cost"):
         with matplotlib.rc_context(_STYLE):

@@ -1,5 +1,6 @@
 """paper.md and paper.tex."""
 
+import csv
 import itertools
 import re
 import shutil
@@ -185,6 +186,19 @@ def test_any_mode_can_be_the_baseline(grid, paper, report, tmp_path, capsys):
 def test_no_difference_is_bold_since_the_baseline_may_be_the_best(grid, paper):
     lines = paper("--value", "test_accuracy,vs_bp")
     assert lines[3] == "| DFA | **72.50 ± 0.71** | 2.00 ± 0.00 | 97.50 ± 0.71 | −1.00 ± 0.00 |"
+
+
+def test_a_steps_memory_is_shown_only_for_the_runs_that_have_counted_it(add, paper, tmp_path):
+    older = {"flops": 5e8, "activation_bytes": 2e6, "rule_bytes": 0, "waits_for": "output"}
+    add("BP", 0, cost=older)
+    add("BP", 1, cost=older | {"step_bytes": 321e6})
+    add("DFA", 0, cost=older)
+    paper("--value", "step_bytes")
+    table = (tmp_path / "paper.tex").read_text(encoding="utf-8")
+    assert table.count("321") == 1
+    assert "have no count of a step" in table
+    with (tmp_path / "comparison.csv").open(encoding="utf-8") as rows:
+        assert [row["step_bytes"] for row in csv.DictReader(rows)] == ["321000000.0", ""]
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
