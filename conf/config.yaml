@@ -47,6 +47,7 @@ dry_run: false
 
 alignment:
   every: 500
+  samples: null
 
 search:
   trials: null

@@ -1,7 +1,10 @@
 """How far a rule's updates point from backprop's."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,27 +58,104 @@ def angle_tensors(
         return rule.backward(loss_fn, inputs, targets, indices, mask=mask)
 
     gradients, deltas, weight_angles = _measure(rule, train)
+    updates = {"gradient": gradients}
+    if preconditioner:
+        updates["preconditioned"] = preconditioner.precondition(gradients)
     with rule.paused():
-        true_gradients, true_deltas, _ = _measure(rule, train, with_weights=False)
-    preconditioned = preconditioner.precondition(gradients) if preconditioner else None
-    angles = {}
-    for layer in rule.plan.flow.called:
-        true_gradient = _of_weight(layer, true_gradients)
-        angles[layer.name] = {
-            "gradient": _angle(_of_weight(layer, gradients), true_gradient),
-            "delta": _angle(deltas.get(layer), true_deltas.get(layer)),
-            "weight": weight_angles.get(layer),
+        angles = _Comparison(rule, updates, deltas).with_backprop(train)
+    kinds = ["gradient", "delta", "weight", *list(updates)[1:]]
+    return {
+        layer.name: dict.fromkeys(kinds) | found | {"weight": weight_angles.get(layer)}
+        for layer, found in angles.items()
+    }
+
+
+class _Comparison:
+    """Takes each angle as soon as backprop has its side, so that backprop's results never pile up.
+
+    Only those of a layer with several uses, or with several parameters, wait for the pass to end.
+    """
+
+    def __init__(
+        self,
+        rule: AttachedRule,
+        updates: Mapping[str, Mapping[Tensor, Tensor]],
+        deltas: dict[Layer, list[Tensor]],
+    ) -> None:
+        self._rule = rule
+        self._updates = updates  # the rule's, by the kind of angle
+        self._deltas = deltas  # the rule's, for each use of a layer
+        self._true_deltas: dict[Layer, list[Tensor]] = {}
+        self._uses = Counter[Layer]()
+        self._layers = rule.plan.flow.called
+        self._angles: dict[Layer, dict[str, Tensor | None]] = {ly: {} for ly in self._layers}
+
+    def with_backprop(self, train: Callable[[], object]) -> dict[Layer, dict[str, Tensor | None]]:
+        alone = self._layers_by_sole_weight()
+        with ExitStack() as stack:
+            watcher = Watcher(self._layers, self._listen)
+            stack.callback(watcher.remove)
+            for weight, layers in alone.items():
+                stack.enter_context(weight.register_hook(partial(self._on_gradient, layers)))
+            with self._rule.passes.probing(_inputs(watcher, self._layers)) as gradients:
+                train()
+        compared = {layer for layers in alone.values() for layer in layers}
+        for layer in self._layers:
+            if layer not in compared:
+                self._compare_gradients(layer, _of_weight(layer, gradients))
+            if uses := self._true_deltas.pop(layer, None):
+                self._compare_deltas(layer, _joined(uses))
+        return self._angles
+
+    def _layers_by_sole_weight(self) -> dict[Tensor, list[Layer]]:
+        """The trained parameters that are the whole weight of each layer that has them."""
+        users: dict[Tensor, list[Layer]] = {}
+        for layer in self._layers:
+            for weight in layer.weight_parameters():
+                users.setdefault(weight, []).append(layer)
+        return {
+            weight: layers
+            for weight, layers in users.items()
+            if weight.is_leaf and weight.requires_grad
+            if all(len(layer.weight_parameters()) == 1 for layer in layers)
         }
-        if preconditioned is not None:
-            after = _of_weight(layer, preconditioned)
-            angles[layer.name]["preconditioned"] = _angle(after, true_gradient)
-    return angles
+
+    def _on_gradient(self, layers: list[Layer], gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        for layer in layers:
+            self._compare_gradients(layer, gradient.flatten())
+        return gradient.new_zeros(()).expand_as(gradient)  # which autograd keeps in its place
+
+    def _listen(self, layer: Layer, _: Tensor, output: Tensor) -> Listener | None:
+        if self._rule.passes.is_looking or layer not in self._deltas:
+            return None
+        self._uses[layer] += 1
+        if len(self._deltas[layer]) == 1:
+            return partial(self._on_delta, layer)
+        return _keeping(self._true_deltas.setdefault(layer, []), output)
+
+    def _on_delta(self, layer: Layer, delta: Tensor) -> None:
+        if self._uses[layer] == 1:  # as under the rule, or the two do not line up
+            self._compare_deltas(layer, delta.flatten())
+
+    def _compare_deltas(self, layer: Layer, true_delta: Tensor | None) -> None:
+        self._angles[layer]["delta"] = _angle(_joined(self._deltas[layer]), true_delta)
+
+    def _compare_gradients(self, layer: Layer, true_gradient: Tensor | None) -> None:
+        for kind, gradients in self._updates.items():
+            self._angles[layer][kind] = _angle(_of_weight(layer, gradients), true_gradient)
 
 
 def _of_weight(layer: Layer, gradients: Mapping[Tensor, Tensor]) -> Tensor | None:
     """A computed weight is updated through all of its parameters together."""
-    parts = [gradients[p].flatten() for p in layer.weight_parameters() if p in gradients]
-    return torch.cat(parts) if parts else None
+    return _joined([gradients[p] for p in layer.weight_parameters() if p in gradients])
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor | None:
+    if len(parts) == 1:
+        return parts[0].flatten()
+    return torch.cat([part.flatten() for part in parts]) if parts else None
 
 
 def _number(degrees: Tensor | float | None) -> float | None:
@@ -101,28 +181,33 @@ def _length(tensor: Tensor) -> Tensor:
 
 
 def _measure(
-    rule: AttachedRule, train: Callable[[], object], with_weights: bool = True
-) -> tuple[dict[Tensor, Tensor], dict[Layer, Tensor], dict[Layer, Tensor | None]]:
+    rule: AttachedRule, train: Callable[[], object]
+) -> tuple[dict[Tensor, Tensor], dict[Layer, list[Tensor]], dict[Layer, Tensor | None]]:
+    """The rule's gradients, its δ for each use of a layer, and the weights' angles."""
     deltas: dict[Layer, list[Tensor]] = {}
     passes = rule.passes
 
     def listen(layer: Layer, _: Tensor, output: Tensor) -> Listener | None:
-        if passes.is_looking:
-            return None
-        # A use that no signal reaches keeps its zeros, so that both passes line up.
-        delta = torch.zeros_like(output, memory_format=torch.contiguous_format)
-        deltas.setdefault(layer, []).append(delta)
-        return delta.copy_
+        return None if passes.is_looking else _keeping(deltas.setdefault(layer, []), output)
 
     layers = rule.plan.flow.called
-    parameters = list({p: None for ly in layers for p in ly.parameters() if p.requires_grad})
     watcher = Watcher(layers, listen)
     try:
-        with rule.passes.probing([*parameters, watcher.anchor]) as gradients:
+        with passes.probing(_inputs(watcher, layers)) as gradients:
             train()
-            pairs = rule.state.weights_and_feedback() if with_weights else {}
+            pairs = rule.state.weights_and_feedback()
             weight_angles = {layer: _angle(*pair) for layer, pair in pairs.items()}
     finally:
         watcher.remove()
-    joined = {layer: torch.cat([use.flatten() for use in uses]) for layer, uses in deltas.items()}
-    return gradients, joined, weight_angles
+    return gradients, deltas, weight_angles
+
+
+def _keeping(uses: list[Tensor], output: Tensor) -> Listener:
+    """A use that no signal reaches keeps its zeros, so that both passes line up."""
+    uses.append(torch.zeros_like(output, memory_format=torch.contiguous_format))
+    return uses[-1].copy_
+
+
+def _inputs(watcher: Watcher, layers: list[Layer]) -> list[Tensor]:
+    parameters = {p: None for layer in layers for p in layer.parameters() if p.requires_grad}
+    return [*parameters, watcher.anchor]

@@ -81,6 +81,7 @@ class Dataset(Choice):
 
 class Alignment(Section):
     every: Whole
+    samples: Annotated[int, Field(ge=2, le=2**62)] | None = None
 
 
 class Limits(Section):

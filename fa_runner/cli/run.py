@@ -63,6 +63,7 @@ settings:
   data_dir                 where data sets are downloaded to (data)
   output_dir               a new folder under outputs/; give an old one to continue it
   alignment.every          steps between measurements of the angles; 0 is off
+  alignment.samples        samples for the angles; by default, what a step has room for
   wandb.mode               auto, online, offline, disabled
   search.trials            how many settings each row tries (10 for lr=search)
   stack                    the most runs of a sweep that train at once (auto)

@@ -13,7 +13,15 @@ from fa_runner.store.format import GROUPS, settings_of
 Config = Mapping[str, Any]
 
 # These change only the rounding or what is measured.
-_HARMLESS = ("alignment.every", "mode.seed", "top_k", "compile", "cuda_graphs", "deterministic")
+_HARMLESS = (
+    "alignment.every",
+    "alignment.samples",
+    "mode.seed",
+    "top_k",
+    "compile",
+    "cuda_graphs",
+    "deterministic",
+)
 # A published rate was not chosen by a run's own metric.
 _HARMLESS_IF_PUBLISHED = (*_HARMLESS, "metric")
 # Not those that only carry an option to the swept choices that have it.

@@ -84,7 +84,8 @@ class Identity:
     def outcome(self) -> Hashable:
         """Equal for jobs that compute and measure the same."""
         seeds = Run(Path(), self.facts).seeds
-        return frozenset(self.settings.items()), seeds, self.facts["config"]["alignment"]["every"]
+        alignment = self.facts["config"]["alignment"]
+        return frozenset(self.settings.items()), seeds, alignment["every"], alignment.get("samples")
 
     @cached_property
     def name(self) -> str:

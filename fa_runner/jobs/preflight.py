@@ -228,9 +228,11 @@ def _try_step(settings: Settings, parts: Assembly, on_cpu: bool) -> None:
         if on_cpu and parts.task.own_metric:
             Measures(settings, parts).scores(parts.splits)
         step = Step(settings, parts)
-        step.gradients(StepInput(inputs, targets, torch.arange(len(targets)), settings.lr, 1.0))
-        if bytes_of(parts.model.parameters()) <= _TRIAL_BYTES:
-            parts.optimizer.step()
+        batch = StepInput(inputs, targets, torch.arange(len(targets)), settings.lr, 1.0)
+        if parts.steps_in_place or bytes_of(parts.model.parameters()) <= _TRIAL_BYTES:
+            step(batch)
+        else:
+            step.gradients(batch)
     except FloatingPointError:
         pass  # to diverge is a result
     except Exception as error:

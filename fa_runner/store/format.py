@@ -52,6 +52,8 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in flatten(config).items()
         if not is_incidental(key)
     }
+    if settings.get("alignment.samples") is None:  # as in the runs that were stored without the key
+        settings.pop("alignment.samples", None)
     for key, targets in _LOCAL_FOLDERS.items():
         folder = PureWindowsPath(str(settings.get(key)))  # which reads the paths of any system
         if folder.root and settings.get(f"{key.partition('.')[0]}._target_") in targets:

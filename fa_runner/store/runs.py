@@ -200,7 +200,8 @@ class Run:
         ours = _BUILT_IN_MODES.get(settings["mode.name"])
         if target and ours and target.rpartition(".")[2].lower() != ours:
             settings["mode.name"] = target
-        for key in ("alignment.every", "mode.seed", *self.no_effect):  # measuring changes nothing
+        # Measuring changes nothing.
+        for key in ("alignment.every", "alignment.samples", "mode.seed", *self.no_effect):
             settings.pop(key, None)
         return {
             key: json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -159,9 +159,13 @@ class Loop:
         progress = self.progress
         progress.step += 1
         self.parts.rule.state.steps.taken = progress.step  # a recorded step does not count itself
-        if self.wants_angles(progress.step):
+        ends_epoch = not progress.step % len(self.batches.sizes)
+        wants_angles = self.wants_angles(progress.step)
+        if self._do_step is self.step and (wants_angles or ends_epoch):
+            self.step.clear_gradients()  # which makes room for the measurements
+        if wants_angles:
             self._measure_angles()
-        return None if progress.step % len(self.batches.sizes) else self._end_epoch(batch.lr)
+        return self._end_epoch(batch.lr) if ends_epoch else None
 
     def keep_pace(self, step: int) -> None:
         """In place of `complete`, for a run that has failed and only holds its place in a stack."""
@@ -193,6 +197,7 @@ class Loop:
             "best_epoch": best["epoch"],
             "angles": progress.angles,
             "initial_angles": progress.initial_angles,
+            "angle_samples": self.measures.angle_samples if progress.angles else 0,
             "chance": chance_of(self.parts.task, self.parts.splits),
             "initial_loss": float(self._initial_loss),
             "moved": self._movement.by_layer() if progress.step else {},

@@ -14,6 +14,7 @@ from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.schema import Settings
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
+from fa_runner.training.angle_samples import angle_samples
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.tasks import Sums, Tally, batch_sums
 
@@ -29,23 +30,11 @@ class Measures:
         train = parts.splits.train
         size = settings.batch_size
         order = torch.randperm(len(train), generator=stream(self.seed, "probe"))
-        wanted = min(max(2, size), len(train))
-        self.warnings = list[str]()
-        # A model that fits only under its rule has no room for backprop on a whole batch.
-        fitting = int(max(0, min(wanted, parts.room_for_angles)))
-        self.angle_samples = fitting if fitting >= min(2, wanted) else 0
-        if fitting < wanted and settings.alignment.every:
-            self.warnings.append(
-                f"Backprop on {wanted} samples may not fit in memory, so "
-                + (
-                    f"the angles are of {fitting}."
-                    if self.angle_samples
-                    else "there are no angles."
-                )
-            )
-        self._probe_indices = order[: max(2, fitting)]
-        seed_global_streams(self.seed, "probe")
-        self.probe = next(train.batches([self._probe_indices]))
+        self.angle_samples, remark = angle_samples(settings, parts)
+        self.warnings = [remark] if remark and settings.alignment.every else []
+        self._loss_indices = order[: max(2, size)]
+        self._probe_indices = order[: max(2, self.angle_samples)]
+        self.probe = self._training_batch(self._probe_indices)
         room = _CPU_BYTES if parts.device.type == "cpu" else _GPU_BYTES
         self.least_batch_size = size
         self.batch_size = max(size, room // parts.activations.largest)
@@ -80,9 +69,11 @@ class Measures:
         return batch_sums(task, output, task.held_out_loss(output, targets), targets)
 
     def probe_loss(self) -> Tensor:
-        """On the training batch that the angles have."""
+        """On a fixed training batch, however many samples the angles have."""
         parts = self.parts
-        (inputs, targets) = self.probe
+        inputs, targets = self.probe
+        if len(self._loss_indices) != len(self._probe_indices):
+            inputs, targets = self._training_batch(self._loss_indices)
         with (
             parts.rule.state.preserved(),
             global_streams_restored(parts.device),
@@ -103,6 +94,10 @@ class Measures:
         rule.loss_scale = 1.0
         mask = task.mask(x, y)
         return angle_tensors(rule, task.loss, x, y, self._probe_indices, mask, self.parts.kfac)
+
+    def _training_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        seed_global_streams(self.seed, "probe")
+        return next(self.parts.splits.train.batches([indices]))
 
     def _evaluate(self, split: Split, prefix: str) -> dict[str, float | None]:
         positions = torch.arange(len(split)).split(self.batch_size)[rank() :: world_size()]

@@ -58,7 +58,6 @@ class Assembly:
     cost: StepCost
     own_bytes: float  # all that it needs but the data
     spare_bytes: float
-    room_for_angles: float  # in samples
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     frozen: list[str]  # the weights of a published model that never change
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
@@ -154,7 +153,6 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         cost=cost,
         own_bytes=estimate.own_bytes,
         spare_bytes=estimate.budget.spare,
-        room_for_angles=estimate.room_for_angles,
         recipe=recipe,
         frozen=frozen_weights(model) if published else [],
         notes=notes,

@@ -24,8 +24,6 @@ _DATA = "the data"
 _WEIGHTS = "the weights, with gradients and the optimizer's state"
 _FEEDBACK = "the feedback"
 _ACTIVATIONS = "the activations of batch_size samples"
-# Angles hold backprop's graph and two δ for each layer, and the limit knows nothing of the process.
-_ANGLES_OVER_BACKPROP = 6
 # A step is counted only if so many times the weights and the layers' outputs would not fit.
 _SURELY_ENOUGH = 32
 
@@ -34,7 +32,6 @@ class Estimate:
     """Its methods are called in their order. Each raises SetupError if the job cannot fit."""
 
     activations: memory.Activations
-    room_for_angles: float  # in samples
 
     def __init__(self, settings: Settings, data: Data, task: Task, device: torch.device) -> None:
         self.budget = memory.Budget(settings, data.held_bytes)
@@ -87,9 +84,6 @@ class Estimate:
             with contextlib.suppress(Exception):  # if the pass is at fault, the first step says so
                 rest = step.step_bytes - step.activation_bytes - step.rule_bytes
                 needs = {_WEIGHTS: rest, _ACTIVATIONS: step.activation_bytes}
-        largest = self.activations.largest
-        spare_for_angles = budget.spare + self._batch_size * largest - 5 * self._weights
-        self.room_for_angles = spare_for_angles / (_ANGLES_OVER_BACKPROP * self.activations.total)
         budget.count_all(needs)
 
     @property
