@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,11 @@ from fa_runner.jobs.tracking import Tracker
 from fa_runner.jobs.wiring_notes import wiring_notes
 from fa_runner.ranks import from_first_rank, rank, world_size
 from fa_runner.schema import Settings
-from fa_runner.store.folder import RunFolder, looks_whole
+from fa_runner.store.checkpoints import looks_whole
+from fa_runner.store.folder import RunFolder
 from fa_runner.store.format import FORMAT
 from fa_runner.store.runs import Run, earlier_result, read_metrics
-from fa_runner.training.loop import Loop, Record
+from fa_runner.training.loop import ONLY_FOR_STEPS, SCORED, Loop, Record
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.data import settled
 
@@ -57,7 +59,7 @@ class Job:
         self._tracker = Tracker(settings.plain["wandb"], Path(settings.output_dir), display.warn)
         self._unit = "windows" if data.is_running_text else "samples"
         self._earlier: Record | None = None
-        self._checkpoint: Record | None = None
+        self._has_checkpoint = False
         self._new_angle: float | None = None  # measured in this epoch
         self.is_done = False  # already, in an earlier command
 
@@ -89,7 +91,11 @@ class Job:
                 self._result["peak_memory_mb"] = peak_memory_mb(self._device)
                 self._result["ended"] = datetime.now(UTC).isoformat(timespec="seconds")
                 finished = self._result["status"] == "finished"
-                self._folder.finish(self._result if finished else self._standing)
+                is_written = self._folder.finish(self._result if finished else self._standing)
+                # Not before the result is safe, since nothing can resume from the best epoch alone.
+                if finished and is_written and self._folder.keep_only_best():
+                    self._result["checkpoint_saved"] = True
+                    self._folder.finish(self._result)
             self._tracker.close(self._result)
         if not self.is_done and error[0] is None:
             if self._result.get("stacked", 1) > 1:  # its heading is far above
@@ -100,9 +106,9 @@ class Job:
         self._result["stack_id"] = stack_id
         self._record_files()
         self._folder.start(self._settings.plain, self._standing)
-        self._checkpoint = self._folder.load_checkpoint()
-        last_step = self._checkpoint["progress"]["step"] if self._checkpoint else -1
-        self._track(self._folder.log_up_to(last_step))
+        step = self._folder.saved_step()
+        self._has_checkpoint = step is not None
+        self._track(self._folder.log_up_to(-1 if step is None else step))
         self._building.enter_context(following_paths())
 
     def describe(self, parts: Assembly, cost: Record | None) -> None:
@@ -127,11 +133,13 @@ class Job:
 
     def resume(self, loop: Loop) -> None:
         """From the checkpoint, if there is one."""
-        checkpoint = self._checkpoint
-        self._checkpoint = None
-        if checkpoint:
+        if self._has_checkpoint:
+            checkpoint = self._folder.load_checkpoint(loop.parts.model.state_dict())
             loop.load_state_dict(checkpoint)
-            self._result.update(epochs=loop.progress.epoch, checkpoint_saved=loop.finished)
+            if loop.has_best_on_disk and "best_file" not in checkpoint:  # from an earlier release
+                self._save_best(loop, {key: checkpoint[key] for key in SCORED})
+            is_saved = loop.finished and not loop.has_best_on_disk
+            self._result.update(epochs=loop.progress.epoch, checkpoint_saved=is_saved)
             steps = loop.progress.step % len(loop.batches.sizes)
             further = f" and {steps} step{'s' * (steps > 1)}" if steps else ""
             self._display.say(f"resuming after epoch {loop.progress.epoch}{further}")
@@ -154,10 +162,15 @@ class Job:
         self._result["epochs"] = loop.progress.epoch
         self._display.epoch(record, loop.parts.task.scoring, self._new_angle)
         self._new_angle = None
+        if loop.has_best_on_disk and loop.progress.best is record:
+            self._save_best(loop, loop.scored_to_save())
 
     def save(self, loop: Loop, state: Record) -> None:
-        if self._record_files():  # before the checkpoint, since the process may be killed
-            self._folder.update_result(self._standing)
+        if loop.finished:
+            if loop.has_best_on_disk:  # that file is about to take the checkpoint's place
+                return
+            state = {key: part for key, part in state.items() if key not in ONLY_FOR_STEPS}
+        self._update_files()
         saved = self._folder.save_checkpoint(state | loop.parts.recipe, loop.parts.frozen)
         self._result["checkpoint_saved"] = saved and loop.finished
 
@@ -179,6 +192,16 @@ class Job:
         self._result.update(status="failed", error=message, traceback=details)
         if world_size() > 1:
             raise error  # the other ranks are waiting in a collective; torchrun ends them
+
+    def _save_best(self, loop: Loop, scored: Record) -> None:
+        self._update_files()
+        state = scored | {"progress": asdict(loop.progress)} | loop.parts.recipe
+        self._folder.save_best(state, loop.parts.frozen)
+
+    def _update_files(self) -> None:
+        """Before a checkpoint, since the process may be killed."""
+        if self._record_files():
+            self._folder.update_result(self._standing)
 
     def _record_files(self) -> bool:
         """Whether the record has changed."""

@@ -20,7 +20,7 @@ from fa_runner.errors import SetupError
 from fa_runner.hooks.own_prediction import OwnPrediction
 from fa_runner.jobs.given_again import Code, given_again
 from fa_runner.models.calling import logits_in
-from fa_runner.store.folder import read_checkpoint
+from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.migrations.deferred import has_own_prediction
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup.init_from import load_scored_state

@@ -27,7 +27,7 @@ from fa_runner.jobs.load_model import give_own_prediction, trained_model
 from fa_runner.models.sequences import at_last
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.tap_rule import Pooled, Site, TapRule
-from fa_runner.store.folder import read_checkpoint
+from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.runs import Run
 from fa_runner.streams import seed_global_streams, stream
 from fa_runner.training.setup.data import data_of_run

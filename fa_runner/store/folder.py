@@ -1,125 +1,31 @@
-"""Writing a run's folder so that no crash or full disk loses a result, and its checkpoint."""
+"""Writing a run's folder so that no crash or full disk loses a result."""
 
 import contextlib
-import io
 import os
-import pickle
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from filelock import FileLock, Timeout
+from torch import Tensor
 
-from fa_runner.errors import SetupError, first_line
-from fa_runner.files import replacing, write_text
-from fa_runner.store import format as run_format
+from fa_runner.files import write_text
+from fa_runner.store import checkpoints
+from fa_runner.store.checkpoints import MODELS, Damaged, load_verified, read_into
 from fa_runner.store.format import CHECKPOINT, CONFIG, FROZEN, METRICS, RESULT, strict_json
-from fa_runner.store.migrations import migrated_checkpoint
-from fa_runner.store.moves import relocated
-from fa_runner.store.runs import earlier_result, read_metrics
-
-_MODELS = ("model", "best_model")
-_GLANCED_BYTES = 2**23  # the most that is read of a file to decide whether its run is skipped
-
-
-class Damaged(ValueError):
-    pass
-
-
-def serialised(state: Mapping[str, Any]) -> memoryview:
-    """In memory first, because torch reports a full disk as an obscure RuntimeError."""
-    buffer = io.BytesIO()
-    torch.save({"format": run_format.FORMAT, **state}, buffer)
-    return buffer.getbuffer()
-
-
-def load_verified(path: Path) -> dict[str, Any]:
-    """A checkpoint, with any weights that stand in the file beside it."""
-    checkpoint = migrated_checkpoint(_verified(path), earlier_result(path.parent) or {})
-    checkpoint = relocated(checkpoint, path.parent)
-    if names := checkpoint.get("frozen"):
-        try:
-            weights = _verified(path.with_name(FROZEN))["weights"]
-        except (Damaged, FileNotFoundError):
-            weights = {}
-        if set(weights) != set(names):
-            raise Damaged(f"it needs the {FROZEN} of its run, which is missing or damaged")
-        checkpoint |= {key: checkpoint[key] | weights for key in _MODELS}
-    return checkpoint
-
-
-def looks_whole(folder: Path) -> bool:
-    """Whether a run's checkpoint is there and undamaged, as far as can be told quickly."""
-    try:
-        if _verified(folder / CHECKPOINT, at_a_glance=True).get("frozen"):
-            _verified(folder / FROZEN, at_a_glance=True)
-    except (Damaged, FileNotFoundError):
-        return False
-    return True
-
-
-def _verified(path: Path, at_a_glance: bool = False) -> dict[str, Any]:
-    """The file is a zip archive, whose checksums torch writes and never reads."""
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                if at_a_glance:
-                    _glance_at(archive)
-                elif member := archive.testzip():
-                    raise ValueError(f"{member} does not match its checksum")
-            file.seek(0)
-            source = path if at_a_glance else file
-            checkpoint = torch.load(source, "cpu", weights_only=True, mmap=at_a_glance)
-            run_format.require_format(checkpoint, path)
-        except SetupError:
-            raise
-        except (
-            *(OSError, RuntimeError, EOFError, ValueError),
-            *(zipfile.BadZipFile, zlib.error, pickle.UnpicklingError),
-        ) as error:
-            raise Damaged(first_line(error)[:80]) from None
-    return checkpoint
-
-
-def _glance_at(archive: zipfile.ZipFile) -> None:
-    """Opening a member checks its header, and reading it checks its checksum."""
-    left = _GLANCED_BYTES
-    for member in sorted(archive.infolist(), key=lambda member: member.file_size):
-        left -= member.file_size
-        with archive.open(member) as content:
-            if left >= 0:
-                content.read()
-
-
-def read_checkpoint(folder: Path) -> dict[str, Any]:
-    """The checkpoint that holds the model which the folder's result reports."""
-    path = folder / CHECKPOINT
-    result = earlier_result(folder) or {}
-    advice = "To train this run again, delete the file and repeat its command."
-    try:
-        checkpoint = load_verified(path)
-    except FileNotFoundError:
-        raise SetupError(f"{folder} has no {CHECKPOINT}.") from None
-    except Damaged as error:
-        raise SetupError(f"{path} is damaged ({error}). {advice}") from None
-    progress = checkpoint["progress"]
-    if result.get("status") == "finished" and progress["best"].get("epoch") != result["best_epoch"]:
-        raise SetupError(
-            f"{path} was last written after epoch {progress['epoch']}, and does not hold the model "
-            f"of epoch {result['best_epoch']} that the result reports. {advice}"
-        )
-    return checkpoint
-
+from fa_runner.store.runs import read_metrics
+from fa_runner.torch_compat import map_tensors
 
 _RESERVED_BYTES = 2**19
 
 
 class RunFolder:
-    """Only the `writer`, which is rank 0, changes anything."""
+    """Only the `writer`, which is rank 0, changes anything.
+
+    A large model's best epoch has a file of its own, which the checkpoint names. When the run has
+    finished, that file takes the checkpoint's place.
+    """
 
     def __init__(self, path: Path, warn: Callable[[str], None], writer: bool) -> None:
         self.path = path
@@ -128,6 +34,8 @@ class RunFolder:
         self._reserve = path / ".reserve"
         self._warned: set[str] = set()
         self._has_frozen = False
+        self._best: str | None = None  # the best epoch's file, if it has reached the disk
+        self._needed_best: str | None = None  # the one that the checkpoint on the disk names
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -156,15 +64,29 @@ class RunFolder:
             write_text(self.path / RESULT, strict_json(result, indent=2))
             self._reserve.write_bytes(os.urandom(_RESERVED_BYTES))
 
-    def load_checkpoint(self) -> dict[str, Any] | None:
+    def saved_step(self) -> int | None:
+        """Checks the checkpoint, and gives its step. None if the run has to start again."""
         path = self.path / CHECKPOINT
         try:
-            checkpoint = load_verified(path) if path.exists() else None
-            self._has_frozen = bool(checkpoint and checkpoint.get("frozen"))
-            return checkpoint
+            checkpoint = load_verified(path, mapped=True) if path.exists() else {}
         except Damaged as error:
             self._warn(f"{path} is damaged ({error}), so this run starts again.")
-            return None
+            checkpoint = {}
+        self._has_frozen = bool(checkpoint.get("frozen"))
+        self._needed_best = checkpoint.get("best_file")
+        self._best = self._needed_best
+        return checkpoint["progress"]["step"] if "model" in checkpoint else None
+
+    def load_checkpoint(self, live: Mapping[str, Any]) -> dict[str, Any]:
+        """The weights are read into the `live` ones. Those of `best_model` stay in their file."""
+        path = self.path / CHECKPOINT
+        frozen = read_into(live, self.path / FROZEN, "weights") if self._has_frozen else {}
+        filled = frozen | read_into(live, path, "model")
+        checkpoint = load_verified(path, mapped=True)
+        model = checkpoint.pop("model")
+        model.update(filled)
+        best_model = checkpoint.pop("best_model") | frozen
+        return map_tensors(Tensor.clone, checkpoint) | {"model": model, "best_model": best_model}
 
     def log_up_to(self, last_step: int) -> list[dict[str, Any]]:
         """Drops what was logged after that step, which the run is about to log again."""
@@ -180,37 +102,77 @@ class RunFolder:
                 file.write(strict_json(record))
 
     def save_checkpoint(self, state: Mapping[str, Any], frozen: Sequence[str] = ()) -> bool:
-        """Whether it is on the disk. The `frozen` weights are written once, beside it."""
+        """Whether it is on the disk. A state without `best_model` names the best epoch's file."""
         if not self._writer:
             return False
-        if frozen:
-            weights = {name: state["model"][name] for name in frozen}
-            self._has_frozen = self._has_frozen or self._save(FROZEN, {"weights": weights})
-            rest = {m: {k: v for k, v in state[m].items() if k not in weights} for m in _MODELS}
-            state = {**state, **rest, "frozen": list(frozen)}
-        return (self._has_frozen or not frozen) and self._save(CHECKPOINT, state)
+        best = None
+        if "best_model" not in state:
+            if not self._best:
+                return False
+            best = self._best
+            state = {**state, "best_file": best}
+        is_saved = self._save_with_frozen(CHECKPOINT, state, frozen)
+        if is_saved:
+            self._needed_best = best
+            self._remove_old_bests()
+        return is_saved
+
+    def save_best(self, state: Mapping[str, Any], frozen: Sequence[str]) -> None:
+        if self._writer:
+            name = f"best-{state['progress']['best']['epoch']}.pt"
+            self._best = None
+            self._remove_old_bests()
+            self._best = name if self._save_with_frozen(name, state, frozen) else None
+
+    def keep_only_best(self) -> bool:
+        """Whether the best epoch's file has taken the checkpoint's place."""
+        if self._writer and self._best:
+            with self._optional(CHECKPOINT):
+                (self.path / self._best).replace(self.path / CHECKPOINT)
+                self._needed_best = None
+                self._remove_old_bests()
+                return True
+        return False
 
     def update_result(self, result: Mapping[str, Any]) -> None:
         if self._writer:
             with self._optional(RESULT):
                 write_text(self.path / RESULT, strict_json(result, indent=2))
 
-    def finish(self, result: Mapping[str, Any]) -> None:
-        if self._writer:
-            self._reserve.unlink(missing_ok=True)
-            try:
-                write_text(self.path / RESULT, strict_json(result, indent=2))
-            except OSError as error:
-                self._warn(
-                    f"Cannot write {self.path / RESULT}: {error.strerror}. Its content:\n"
-                    + strict_json(result)
-                )
+    def finish(self, result: Mapping[str, Any]) -> bool:
+        """Whether the result is on the disk."""
+        if not self._writer:
+            return False
+        self._reserve.unlink(missing_ok=True)
+        try:
+            write_text(self.path / RESULT, strict_json(result, indent=2))
+        except OSError as error:
+            self._warn(
+                f"Cannot write {self.path / RESULT}: {error.strerror}. Its content:\n"
+                + strict_json(result)
+            )
+            return False
+        return True
+
+    def _remove_old_bests(self) -> None:
+        for path in self.path.glob("best-[0-9]*.pt"):
+            if path.name not in (self._best, self._needed_best):
+                with self._optional(path.name):
+                    path.unlink()
+
+    def _save_with_frozen(self, name: str, state: Mapping[str, Any], frozen: Sequence[str]) -> bool:
+        """The `frozen` weights are written once, to a file of their own."""
+        if not frozen:
+            return self._save(name, state)
+        models = [key for key in MODELS if key in state]
+        weights = {weight: state[models[0]][weight] for weight in frozen}
+        self._has_frozen = self._has_frozen or self._save(FROZEN, {"weights": weights})
+        rest = {m: {k: v for k, v in state[m].items() if k not in weights} for m in models}
+        return self._has_frozen and self._save(name, {**state, **rest, "frozen": list(frozen)})
 
     def _save(self, name: str, state: Mapping[str, Any]) -> bool:
-        content = serialised(state)
         with self._optional(name):
-            with replacing(self.path / name) as file:
-                file.write(content)
+            checkpoints.write(self.path / name, state)
             return True
         return False
 

@@ -36,6 +36,9 @@ from fa_runner.training.tasks import Sums, Tally
 
 Record = dict[str, Any]
 _LOSSES = {"train/loss", "val/loss", "test/loss"}
+SCORED = ("best_model", "best_rule")
+ONLY_FOR_STEPS = ("optimizer", "kfac")  # which the state of a finished run may lack
+_MOST_COPIED_BYTES = 2**25  # of the best epoch's weights. More are kept on the disk.
 
 
 @dataclass
@@ -70,6 +73,7 @@ class Loop:
         self._streams: Record | None = None  # as a checkpoint within an epoch left them
         self.measured: Record = {}  # the next scores and angles, if a stack has found them
         self._best: dict[str, Record | None] = {}  # what `_scored` gave in the best epoch
+        self._is_large = _changing_bytes(parts) > _MOST_COPIED_BYTES
 
     @property
     def finished(self) -> bool:
@@ -78,6 +82,12 @@ class Loop:
         if not progress.best:
             return False
         return progress.epoch >= min(self.settings.epochs, progress.best["epoch"] + patience)
+
+    @property
+    def has_best_on_disk(self) -> bool:
+        """Whether the loop's owner has to save the best epoch as it ends. No state holds it."""
+        is_chosen = self.splits.val or self.finished
+        return bool(self._is_large and self.progress.best and is_chosen)
 
     def advance(self) -> Record | None:
         """One step, and the epoch's record if that ends one. Divergence is a FloatingPointError."""
@@ -217,17 +227,23 @@ class Loop:
                 {"sums": self.tally.on_host(), "streams": streams}
             )
         state = {name: part.state_dict() for name, part in self.parts.stateful().items()}
-        return state | within | {"progress": asdict(self.progress)} | (self._best or self._scored())
+        best = {} if self.has_best_on_disk else self._best or self._scored()
+        return state | within | {"progress": asdict(self.progress)} | best
+
+    def scored_to_save(self) -> Record:
+        """A stack's weights are copied, because saving a view would save all the runs."""
+        return self._copy_of(self._scored()) if self._runs > 1 else self._scored()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, part in self.parts.stateful().items():
-            part.load_state_dict(state[name])
         self.progress = Progress(**state["progress"])
+        for name, part in self.parts.stateful().items():
+            if not (self.finished and name in ONLY_FOR_STEPS):
+                part.load_state_dict(state[name])
         self._pending = None
         self._do_step = None
         self.parts.rule.state.steps.taken = self.progress.step
-        chosen = self.splits.val and self.progress.best
-        self._best = {key: state[key] for key in self._scored() if chosen}
+        is_kept = self.splits.val and self.progress.best and not self._is_large
+        self._best = self._copy_of({key: state[key] for key in SCORED}) if is_kept else {}
         if ranks := state.get("within_epoch"):
             if len(ranks) != world_size():
                 raise SetupError(
@@ -308,8 +324,8 @@ class Loop:
             return  # the output layer has yet to learn, so this epoch does not count
         if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record
-            if splits.val:
-                self._best = self._copy_of_scored()
+            if splits.val and not self._is_large:
+                self._best = self._copy_of(self._scored())
 
     def _scored(self) -> dict[str, Record | None]:
         """All that a prediction depends on."""
@@ -317,9 +333,8 @@ class Loop:
         own = rule.state_dict() if rule.traits.has_own_prediction else None
         return {"best_model": dict(self.parts.model.state_dict()), "best_rule": own}
 
-    def _copy_of_scored(self) -> dict[str, Record | None]:
+    def _copy_of(self, scored: Record) -> dict[str, Record | None]:
         """Tied weights stay one tensor, and those that never change are not copied."""
-        scored: Any = self._scored()
         copies = {_memory_of(it): it for it in map(scored["best_model"].get, self.parts.frozen)}
 
         def copy(tensor: Tensor) -> Tensor:
@@ -345,6 +360,14 @@ class Loop:
         outputs = self.parts.rule.plan.output_layers
         kinds = next(iter(angles.values()), {})
         self._log(record | {f"mean_angle/{k}": mean_angle(angles, outputs, k) for k in kinds})
+
+
+def _changing_bytes(parts: Assembly) -> int:
+    state = parts.model.state_dict()
+    for name in parts.frozen:
+        state.pop(name, None)
+    distinct = {_memory_of(it): it for it in state.values() if isinstance(it, Tensor)}
+    return sum(tensor.numel() * tensor.element_size() for tensor in distinct.values())
 
 
 def _memory_of(tensor: Tensor) -> object:

@@ -17,7 +17,8 @@ from nets import ALL_MODES, assert_same, in_zoo
 
 import fa_runner
 from fa_runner.jobs.process import program
-from fa_runner.store.folder import RunFolder, looks_whole
+from fa_runner.store.checkpoints import looks_whole
+from fa_runner.store.folder import RunFolder
 from fa_runner.training.step import Step
 
 TROUBLED = ("--config-dir", USER_CONF, "model=troubled")

@@ -14,7 +14,7 @@ from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.models.published import heads
 from fa_runner.schema import Settings
-from fa_runner.store.folder import read_checkpoint
+from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.format import flatten
 
 # They change how a model starts or trains, and not what its weights compute.

@@ -13,7 +13,7 @@ from fa_runner.data.splits import Data
 from fa_runner.data.traces import UNKNOWN, Trace
 from fa_runner.errors import SetupError
 from fa_runner.schema import Settings
-from fa_runner.store.folder import read_checkpoint
+from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.migrations.deferred import lineage_of, training_trace_of
 
 Checkpoint = dict[str, Any]
