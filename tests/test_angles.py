@@ -64,3 +64,23 @@ def test_a_zero_or_missing_gradient_has_no_angle():
         angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
         assert angles["0"] == {"gradient": None, "delta": None, "weight": None}
         assert model[0].weight.requires_grad == (mode == "FA")
+
+
+def test_a_number_of_samples_changes_the_angles_alone_and_gets_its_own_run(fa_run):
+    first = fa_run("mode=DFA", "batch_size=32")
+    whole = first.result
+    runs = fa_run("-m", "mode=DFA", "batch_size=32", "alignment.samples=8,32", into=first.folder)
+    asked = {run["config"]["alignment"]["samples"]: run for run in runs.results}
+    assert {key: run["angle_samples"] for key, run in asked.items()} == {None: 32, 8: 8, 32: 32}
+    assert asked[8]["angles"] != asked[32]["angles"] == whole["angles"]
+    for key in ("test_loss", "initial_loss"):
+        assert asked[8][key] == whole[key]
+
+
+def test_mezo_has_no_room_for_the_gradients_of_a_large_model(fa_run, monkeypatch):
+    monkeypatch.setattr("fa_runner.training.angle_samples._LEAST_ROOM", 0)
+    command = ("mode=MeZO", "model.hidden=[300,300]", "batch_size=4", "subset=20", "lr=1e-6")
+    outcome = fa_run(*command)
+    assert outcome.result["angles"] == {}
+    assert "so there are none" in (outcome.folder / "comparison.md").read_text(encoding="utf-8")
+    assert fa_run(*command, "alignment.samples=4").result["angles"]

@@ -296,7 +296,7 @@ def test_a_model_that_fits_only_under_its_rule_trains_with_fewer_samples_for_its
     assert "the activations of batch_size samples" in fa_run.error("mode=BP", *command)
     result = fa_run("mode=DRTP", *command).result
     assert (
-        "Backprop on 600 samples may not fit in memory, so the angles are of"
+        "Angles on 600 samples would need more memory than a step, so they are of"
         in (result["warnings"][0])
     )
     assert result["angles"]["conv"]["gradient"] > 0

@@ -229,10 +229,9 @@ def _try_step(settings: Settings, parts: Assembly, on_cpu: bool) -> None:
             Measures(settings, parts).scores(parts.splits)
         step = Step(settings, parts)
         batch = StepInput(inputs, targets, torch.arange(len(targets)), settings.lr, 1.0)
-        if parts.steps_in_place or bytes_of(parts.model.parameters()) <= _TRIAL_BYTES:
-            step(batch)
-        else:
-            step.gradients(batch)
+        step.gradients(batch, parts.optimizer if parts.steps_in_place else None)
+        if not parts.steps_in_place and bytes_of(parts.model.parameters()) <= _TRIAL_BYTES:
+            parts.optimizer.step()
     except FloatingPointError:
         pass  # to diverge is a result
     except Exception as error:

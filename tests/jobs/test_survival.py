@@ -9,6 +9,8 @@ import shlex
 import signal
 import sys
 import zipfile
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -17,9 +19,12 @@ from nets import ALL_MODES, assert_same, in_zoo
 
 import fa_runner
 from fa_runner.jobs.process import program
+from fa_runner.store import checkpoints
 from fa_runner.store.checkpoints import looks_whole
 from fa_runner.store.folder import RunFolder
+from fa_runner.training import loop
 from fa_runner.training.step import Step
+from fa_runner.training.tasks import Task
 
 TROUBLED = ("--config-dir", USER_CONF, "model=troubled")
 WITH_STATE = ("WM", "F3", "FDFA", "NDFA", "DTP", "FF", "SoftHebb")
@@ -99,6 +104,74 @@ def test_mezo_in_place_resumes_bit_for_bit_and_keeps_no_state(fa_run, monkeypatc
     stopped = fa_run(*command)
     assert read_checkpoint(stopped.results[0])["optimizer"]["state"] == {}
     assert_same_runs(fa_run(*command, into=stopped.folder).results, fa_run(*command).results)
+
+
+@pytest.fixture
+def peaks_early(monkeypatch):
+    """A command whose best epoch is the third of five."""
+    monkeypatch.setattr(Task, "merit", lambda _, record: -abs(record["epoch"] - 3))
+    return (*TROUBLED, "epochs=5", "batch_size=650", "checkpoint_seconds=0")
+
+
+def count_as_large(monkeypatch):
+    monkeypatch.setattr(loop, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(checkpoints, "_MAPPED_BYTES", 1)
+
+
+def assert_keeps_only_the_best(result, expected):
+    assert [path.name for path in result["folder"].glob("*.pt")] == ["checkpoint.pt"]
+    assert result["checkpoint_saved"]
+    assert not {"model", "optimizer"} & read_checkpoint(result).keys()
+    for key in ("test_loss", "best_epoch", "angles", "moved"):
+        assert result[key] == expected[key]
+    loaded = fa_runner.load_model(result["folder"]).state_dict()
+    assert_same(loaded, read_checkpoint(expected)["best_model"], 0)
+
+
+@pytest.mark.parametrize("was_large", [True, False])
+@pytest.mark.parametrize("val_fraction", [0.1, 0])
+def test_a_large_models_best_epoch_waits_on_the_disk(
+    fa_run, monkeypatch, peaks_early, val_fraction, was_large
+):
+    """One that was not large stands for a checkpoint of an earlier release."""
+    command = (*peaks_early, f"val_fraction={val_fraction}")
+    small = fa_run(*command).result
+    assert "optimizer" not in read_checkpoint(small)
+    assert small["best_epoch"] == (3 if val_fraction else 5)
+    if was_large:
+        count_as_large(monkeypatch)
+    stop_at(monkeypatch, 9, KeyboardInterrupt)
+    stopped = fa_run(*command)
+    folder = stopped.results[0]["folder"]
+    assert len(list(folder.glob("best-*.pt"))) == (was_large and val_fraction > 0)
+    fa_runner.load_model(folder)
+    count_as_large(monkeypatch)
+    resumed = fa_run(*command, into=stopped.folder)
+    assert "resuming" in resumed.out
+    assert_keeps_only_the_best(resumed.result, small)
+    assert "skipped" in fa_run(*command, into=stopped.folder).out
+
+
+def test_a_best_epoch_that_misses_the_disk_costs_no_result(fa_run, monkeypatch, peaks_early):
+    small = fa_run(*peaks_early).result
+    replacing = checkpoints.replacing
+
+    @contextmanager
+    def full_at_the_best(path):
+        with replacing(path) as file:
+            full = mock.Mock(**{"write.side_effect": OSError(errno.ENOSPC, "No space left")})
+            yield full if path.name == f"best-{small['best_epoch']}.pt" else file
+
+    count_as_large(monkeypatch)
+    with mock.patch.object(checkpoints, "replacing", full_at_the_best):
+        first = fa_run(*peaks_early)
+    assert "No space left" in first.err
+    assert first.result["test_loss"] == small["test_loss"]
+    with pytest.raises(fa_runner.SetupError, match="does not hold the model"):
+        fa_runner.load_model(first.result["folder"])
+    again = fa_run(*peaks_early, into=first.folder)
+    assert "resuming" in again.out
+    assert_keeps_only_the_best(again.result, small)
 
 
 @pytest.mark.zoo

@@ -23,7 +23,7 @@ from torch.nn import functional as F
 
 import fa_runner
 from fa_runner.cli import probe, report
-from fa_runner.store import folder as run_folders
+from fa_runner.store import checkpoints
 from fa_runner.streams import stream
 
 WORDS = [f"w{number}" for number in range(1200)]
@@ -262,7 +262,7 @@ def test_other_weights_are_another_run(fa_run, files, plays):
 
 def test_frozen_weights_are_written_once_and_a_stopped_run_goes_on(fa_run, reviews, monkeypatch):
     command, written = (*reviews, "mode=shallow", "epochs=3", "checkpoint_seconds=0"), []
-    whole, replacing = fa_run(*command).result, run_folders.replacing
+    whole, replacing = fa_run(*command).result, checkpoints.replacing
 
     def noted(path):
         written.append(path.name)
@@ -270,7 +270,7 @@ def test_frozen_weights_are_written_once_and_a_stopped_run_goes_on(fa_run, revie
             raise KeyboardInterrupt
         return replacing(path)
 
-    monkeypatch.setattr(run_folders, "replacing", noted)
+    monkeypatch.setattr(checkpoints, "replacing", noted)
     resumed = fa_run(*command, into=fa_run(*command).folder)
     assert "resuming" in resumed.out and written.count("frozen.pt") == 1
     assert set(read_checkpoint(whole)["model"]) == {"classifier.weight", "classifier.bias"}

@@ -121,7 +121,7 @@ def test_a_resumed_or_new_run_ends_as_it_did(rerun, name, state):
     ]
     assert_holds(read_metrics(new), timeless, 1e-3)
     before, after = read_checkpoint(old), read_checkpoint(new)
-    assert before.keys() <= after.keys()
+    assert before.keys() - {"optimizer", "kfac"} <= after.keys()
     assert before["progress"].keys() <= after["progress"].keys()
     assert before["model"].keys() == after["model"].keys()
     assert_same(after["rule"], before["rule"], 1e-3, equal_nan=True)
