@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 
 import pytest
 import snntorch
@@ -255,6 +256,40 @@ def test_updating_in_the_forward_pass_changes_no_bit(fa_run, mode):
     assert early.result["cost"]["activation_bytes"] < late.result["cost"]["activation_bytes"]
 
 
+@pytest.mark.parametrize(
+    ("mode", "model", "saves"),
+    [
+        ("predsim", "model.hidden=[64]", False),
+        ("DRTP", "model.hidden=[100,100]", False),
+        ("local", "model.hidden=[500,500] batch_size=4", False),
+        ("CwComp", "model.width=64 model.depth=8", True),
+        ("DRTP", "model=cnn", True),
+        ("local", "model=vit model.width=16", True),
+    ],
+)
+def test_auto_updates_in_the_forward_pass_only_where_that_holds_less(mode, model, saves):
+    command = (f"mode={mode}", *model.split())
+    parts = loop_on(CPU, *command).parts
+    auto = parts.cost.as_result()
+    late = cost_under(*command, "mode.update_in_forward=false")
+    assert parts.rule.loop.updates_in_forward == saves
+    assert auto["step_bytes"] < late["step_bytes"] if saves else auto == late
+    assert auto["activation_bytes"] <= late["activation_bytes"]
+
+
+def test_checkpointed_backprop_holds_what_a_checkpoint_round_each_block_does():
+    resnet = ("mode=BP", "model=resnet20", "model.width=4", "batch_size=7")
+    parts = loop_on(CPU, *resnet).parts
+    for name, block in parts.model.named_children():
+        if name.startswith("block"):
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    by_hand = dataclasses.replace(parts.cost).as_result()  # which counts anew
+    plain = cost_under(*resnet)
+    own = cost_under(*resnet, "mode.checkpoint=true")
+    assert own["activation_bytes"] <= by_hand["activation_bytes"] < 0.6 * plain["activation_bytes"]
+    assert own["flops"] == pytest.approx(4 / 3 * plain["flops"], rel=0.02)
+
+
 def test_a_signal_that_is_computed_late_is_the_same(monkeypatch):
     found, x, y = [], torch.randn(5, 3, 8, 8), torch.arange(5) % 4
     for least in (0, 2**40):
@@ -272,23 +307,26 @@ def test_a_signal_that_is_computed_late_is_the_same(monkeypatch):
 class Checkpointed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.Tanh(), nn.Linear(9, 10))
+        self.body = models.mlp((1, 8, 8), 10, width=64, depth=8)
 
     def forward(self, x):
         return checkpoint(self.body, x, use_reentrant=False)
 
 
+DEEP = "model.width=64 model.depth=8"
+
+
 @pytest.mark.parametrize(
     "obstacle",
     [
-        "preconditioner=kfac",
-        "loss={_target_:torch.nn.CrossEntropyLoss}",
+        f"{DEEP} preconditioner=kfac",
+        f"{DEEP} loss={{_target_:torch.nn.CrossEntropyLoss}}",
         f"model=custom model._target_={__name__}.Checkpointed",
     ],
 )
 def test_where_it_cannot_serve_the_updates_stay_in_the_backward_pass(obstacle):
     assert loop_on(CPU, "mode=DRTP", *obstacle.split()).parts.rule.traits.suits_wrappers
-    assert not loop_on(CPU, "mode=DRTP").parts.rule.traits.suits_wrappers
+    assert not loop_on(CPU, "mode=DRTP", *DEEP.split()).parts.rule.traits.suits_wrappers
 
 
 def test_a_model_that_fits_only_under_its_rule_trains_with_fewer_samples_for_its_angles(fa_run):

@@ -43,6 +43,13 @@ class LoopLink:
         if is_known and is_possible and not any(tap.over_time for tap in plan.taps):
             rule.update_in_forward = True
 
+    def update_after_loss(self) -> None:
+        self._rule.update_in_forward = False
+
+    @property
+    def updates_in_forward(self) -> bool:
+        return self._rule.update_in_forward
+
     @property
     def is_shallow(self) -> bool:
         """Whether the rule's own epochs are over, so that only the output layer learns."""

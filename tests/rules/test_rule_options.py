@@ -366,5 +366,5 @@ def test_a_bias_that_fixed_point_sums_cannot_reach_is_refused():
 def test_learned_feedback_has_a_decay_under_every_optimizer(fa_run, mode):
     printed = fa_run("--cfg", "-m", f"mode={mode}", "optimizer=glob(*)").out
     decays = [config["optimizer"]["weight_decay"] for config in yaml.safe_load_all(printed)]
-    assert len(decays) == 6
+    assert len(decays) == 7
     assert all(decay > 0 and decay != 0.01 for decay in decays)  # which any rule has under AdamW

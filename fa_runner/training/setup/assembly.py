@@ -33,6 +33,7 @@ from fa_runner.training.setup.rule import (
     attach_rule,
     build_kfac,
     check_decay,
+    choose_when_to_update,
     require_suitable,
     steps_in_place,
 )
@@ -135,6 +136,9 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     cost = StepCost(
         settings, rule, task, splits.train, estimate.activations, kfac, optimizer, in_place, device
     )
+    estimate.before_counting(cost)
+    cost = choose_when_to_update(settings, cost)
+
     estimate.before_training(cost, splits)
     return Assembly(
         model,

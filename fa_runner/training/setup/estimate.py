@@ -64,16 +64,17 @@ class Estimate:
         for what, size in rule.state.working_memory(len(train)).items():
             self.budget.count(what, size)
 
+    def before_counting(self, step: StepCost) -> None:
+        """The counting holds the gradients too, so they have to fit before it starts."""
+        self.budget.count(_WEIGHTS, step.weight_bytes + _gradient_bytes(step))
+
     def before_training(self, step: StepCost, splits: Splits) -> None:
         budget = self.budget
         task = self._task
         if task.own_metric:
             held_out = max(len(splits.test), len(splits.val or ()))
             budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
-        # The counting holds the gradients too, so they have to fit before it starts.
-        trained = memory.bytes_of(p for p in step.rule.model.parameters() if p.requires_grad)
-        gradients = 0 if step.steps_in_place else trained
-        budget.count(_WEIGHTS, step.weight_bytes + gradients)
+        gradients = _gradient_bytes(step)
         outputs = self._batch_size * self.activations.total
         needs = {
             _WEIGHTS: step.weight_bytes + 3 * gradients,
@@ -90,6 +91,11 @@ class Estimate:
     def own_bytes(self) -> float:
         """All that the job needs but the data."""
         return self.budget.total_but(_DATA)
+
+
+def _gradient_bytes(step: StepCost) -> int:
+    trained = memory.bytes_of(p for p in step.rule.model.parameters() if p.requires_grad)
+    return 0 if step.steps_in_place else trained
 
 
 def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> int:

@@ -1,5 +1,8 @@
 """Attaching the rule and the preconditioner that the settings name."""
 
+import contextlib
+import dataclasses
+
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +17,7 @@ from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.ranks import world_size
 from fa_runner.rules.base import Rule
 from fa_runner.schema import Settings
+from fa_runner.training.setup.step_cost import StepCost
 from fa_runner.training.tasks import Classification, Task
 
 _PROMISES = LoopPromises(
@@ -50,6 +54,26 @@ def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Tas
     if not task.own_loss:
         rule.loop.declare_loss(StandardLoss(task.loss_name, task.smoothing))
     return rule
+
+
+def choose_when_to_update(settings: Settings, early: StepCost) -> StepCost:
+    """Under `update_in_forward=auto`, counts the step both ways and keeps the one that holds less.
+
+    An early update frees a block's activations, but its gradients are then held for the rest of the
+    pass. In a shallow or wide model those are larger.
+    """
+    loop = early.rule.loop
+    if settings.plain["mode"].get("update_in_forward") != "auto" or not loop.updates_in_forward:
+        return early
+    with contextlib.suppress(Exception):  # if the pass is at fault, the first step says so
+        step_bytes = early.step_bytes
+        activation_bytes = early.activation_bytes
+        loop.update_after_loss()
+        late = dataclasses.replace(early)  # which is counted anew
+        if late.step_bytes < step_bytes or late.activation_bytes < activation_bytes:
+            return late
+    loop.update_in_forward_where_possible()
+    return early
 
 
 def _loss_name(task: Task) -> dict[str, str]:

@@ -122,3 +122,13 @@ def test_what_cannot_be_recomputed_is_refused_by_name():
         passed(Flat(nn.Sequential(nn.Linear(8, 8))), x, checkpoint=True)
     with pytest.raises(SetupError, match="no other rule"):
         passed(Flat(nn.Linear(8, 8)), x, checkpoint=True, layers={"out": "FA"})
+
+
+def test_fa_run_trains_the_same_weights_and_says_what_it_cannot_combine(fa_run):
+    command = ("mode=BP", "model.hidden=[8,8]", "model.norm=batch", "model.dropout=0.2")
+    plain = fa_run(*command)
+    again = fa_run(*command, "mode.checkpoint=true", "compile=true")
+    torch.testing.assert_close(again.weights, plain.weights, rtol=0, atol=0)
+    assert again.result["cost"]["flops"] > plain.result["cost"]["flops"]
+    assert "Nothing is compiled" in again.out
+    assert "K-FAC keeps" in fa_run.error(*command, "mode.checkpoint=true", "preconditioner=kfac")
