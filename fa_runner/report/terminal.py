@@ -55,7 +55,7 @@ def _unimportance(name: str, keys: list[str]) -> int:
     """Columns of equal importance are taken from left to right, while there is room."""
     if name.startswith("vs "):
         return 0
-    if name == "lr" or name.startswith(("val ", "angle ")):
+    if name in ("lr", "step MB") or name.startswith(("val ", "angle ")):
         return 1
     return 3 if name in keys else 2
 
