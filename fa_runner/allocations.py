@@ -27,6 +27,13 @@ class Allocations(TorchDispatchMode):
         super().__init__()
         self.made: list[Allocation] = []
         self._changes: list[tuple[int, int]] = []  # an index into `made`, and 1 or, if freed, -1
+        self._finalizers: list[Any] = []
+
+    def __exit__(self, *error: Any) -> None:
+        """Or a tensor that the model keeps would keep this alive, and with it the model."""
+        for finalizer in self._finalizers:
+            finalizer.detach()
+        super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -59,7 +66,7 @@ class Allocations(TorchDispatchMode):
         index = len(self.made)
         self.made.append(Allocation(operator, tensor.shape, storage.nbytes()))
         self._changes.append((index, 1))
-        weakref.finalize(storage, self._release, index, place_of(tensor))
+        self._finalizers.append(weakref.finalize(storage, self._release, index, place_of(tensor)))
 
     def _release(self, index: int, place: int) -> None:
         self._changes.append((index, -1))

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import gc
+import weakref
 
 import pytest
 import snntorch
@@ -200,6 +202,16 @@ class Spiking(nn.Module):
                 spikes = self.neurons(self.first(row))
             total = total + self.last(spikes)
         return total
+
+
+def test_the_counting_does_not_keep_a_model_alive():
+    model, x, _, _ = dense()
+    model[0].register_forward_hook(lambda layer, _, y: setattr(layer, "latest", y.detach()))
+    counted(model, "BP", x)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_spiking_nets_history_is_counted():
