@@ -10,6 +10,7 @@ import copy
 import io
 import logging
 import random
+import tempfile
 import threading
 import warnings
 from collections import deque
@@ -30,6 +31,7 @@ _ATOMS = (type(None), int, float, complex, str, bytes)
 _OUTSIDE = (type, ModuleType, logging.Logger, io.IOBase)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 _ABSENT = object()
+_MOST_COPIED_BYTES = 2**25  # of weights. Any more wait in a temporary file.
 
 
 def is_users(rule: Rule) -> bool:
@@ -50,6 +52,8 @@ class Snapshot:
         self._met: dict[int, Any] = {}
         self._stand_ins: dict[int, Any] = {}
         self._pending: list[Any] = [*rules, *others]
+        self._weight_bytes = 0
+        self._file: _WeightFile | None = None
         self._packages = {_package(kind) for rule in rules for kind in _own_classes(rule)}
         for method in (method for rule in rules for method in _methods_of(rule)):
             self._note_variables(method)
@@ -63,6 +67,8 @@ class Snapshot:
     def restore(self) -> None:
         for undo in reversed(self._undo):
             undo()
+        if self._file:
+            self._file.close()
 
     def _is_outside(self, value: Any) -> bool:
         """What other threads use, such as a logger's queue, must not be wound back."""
@@ -154,10 +160,21 @@ class Snapshot:
     def _note_tensor(self, tensor: Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             return
-        self._undo.append(partial(_restore_tensor, tensor, tensor.data, tensor.data.clone()))
+        self._undo.append(partial(_restore_tensor, tensor, tensor.data, self._kept(tensor)))
         if tensor.is_leaf and tensor.requires_grad:
             self._undo.append(partial(setattr, tensor, "grad", tensor.grad))
             self._pending.append(tensor.grad)
+
+    def _kept(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Gives the tensor's present values later."""
+        if isinstance(tensor, torch.nn.Parameter) and _is_plain(tensor.data):
+            self._weight_bytes += tensor.nbytes
+            if self._weight_bytes > _MOST_COPIED_BYTES:
+                with suppress(OSError):  # such as a full disk
+                    self._file = self._file or _WeightFile()
+                    return self._file.add(tensor.data)
+        values = tensor.data.clone()
+        return lambda: values
 
     def _hold(self, item: Any, replace: Callable[[Any], object]) -> None:
         self._pending.append(item)
@@ -174,6 +191,37 @@ class Snapshot:
         if id(item) not in self._stand_ins:
             self._stand_ins[id(item)] = _copy_of_iterator(item)
         return self._stand_ins[id(item)]
+
+
+class _WeightFile:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def add(self, weight: Tensor) -> Callable[[], Tensor]:
+        start = self._file.tell()
+        left = _bytes_in(weight.cpu().contiguous())
+        while left:
+            left = left[self._file.write(left) :]
+        return partial(self._read, start, weight)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read(self, start: int, like: Tensor) -> Tensor:
+        values = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        self._file.seek(start)
+        left = _bytes_in(values)
+        while count := self._file.readinto(left):
+            left = left[count:]
+        return values.to(like.device)
+
+
+def _bytes_in(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel() > 1
 
 
 class _Refusal:
@@ -244,8 +292,9 @@ def _restore_class(kind: type, entries: dict[str, Any]) -> None:
             setattr(kind, name, item)
 
 
-def _restore_tensor(tensor: Tensor, data: Tensor, values: Tensor) -> None:
+def _restore_tensor(tensor: Tensor, data: Tensor, kept: Callable[[], Tensor]) -> None:
     """Through `data`, since a graph that waits for its backward pass may hold the tensor."""
+    values = kept()
     if data.layout != torch.strided:
         tensor.data = values
         return

@@ -16,11 +16,13 @@ from fa_runner.schema import Settings
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 from fa_runner.training.angle_samples import angle_samples
 from fa_runner.training.setup.assembly import Assembly
+from fa_runner.training.setup.memory import bytes_of
 from fa_runner.training.tasks import Sums, Tally, batch_sums
 
 # The largest activation of one evaluation batch. On a CPU, larger ones fall out of the cache.
 _CPU_BYTES = 2**21
 _GPU_BYTES = 2**26
+_COMPARED_BYTES = 2**25  # of the gradients, in the check that a measurement repeats
 
 
 class Measures:
@@ -148,11 +150,17 @@ def _repeats(parts: Assembly) -> bool:
     indices = torch.arange(min(4, len(train)))
     with global_streams_restored(parts.device):
         x, y = next(train.batches([indices]))
+    stride = math.ceil(bytes_of(weights) / _COMPARED_BYTES)
 
     def measured() -> dict[Tensor, Tensor]:
-        with parts.rule.passes.probing(weights) as gradients:
+        found: dict[Tensor, Tensor] = {}
+
+        def keep_a_part(weight: Tensor, gradient: Tensor) -> None:
+            found[weight] = gradient.to_dense().flatten()[::stride] + found.get(weight, 0)
+
+        with parts.rule.passes.probing(weights, use_up=keep_a_part):
             parts.rule.backward(task.loss, x, y, indices, mask=task.mask(x, y))
-        return {weight: gradient.to_dense() for weight, gradient in gradients.items()}
+        return found
 
     first = measured()
     second = measured()

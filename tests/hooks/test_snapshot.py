@@ -215,6 +215,11 @@ def test_heads_and_what_a_rules_own_optimizer_steps_are_put_back(kind):
     assert_undisturbed(lambda: kind)
 
 
+def test_the_weights_of_a_large_model_are_put_back_from_a_file(monkeypatch):
+    monkeypatch.setattr("fa_runner.hooks.snapshot._MOST_COPIED_BYTES", 0)
+    assert_undisturbed(lambda: SteppingItself)
+
+
 class Scheduled(fa_runner.DirectRule):
     def __init__(self, *, is_careful, **options):
         super().__init__(**options)
