@@ -17,6 +17,7 @@ from fa_runner.errors import SetupError, first_line
 from fa_runner.jobs.process import is_guest
 from fa_runner.schema import Settings
 from fa_runner.torch_compat import has_wide_onednn
+from fa_runner.training.setup.memory import return_freed_memory
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -140,6 +141,7 @@ def collected_afterwards() -> Iterator[None]:
         yield
     finally:
         gc.collect()
+        return_freed_memory()
         if freezes:
             gc.unfreeze()
 
@@ -149,8 +151,7 @@ def reset_peak_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     elif sys.platform == "linux":
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
         try:
             Path("/proc/self/clear_refs").write_text("5")
         except OSError:

@@ -30,6 +30,7 @@ from fa_runner.training.movement import Movement
 from fa_runner.training.recorded.check import Unrecordable
 from fa_runner.training.recorded.step import RecordedStep, replay_pays
 from fa_runner.training.setup.assembly import Assembly
+from fa_runner.training.setup.memory import return_freed_memory
 from fa_runner.training.setup.model import lay_out_state_as_weights
 from fa_runner.training.step import Batches, Step, StepInput
 from fa_runner.training.tasks import Sums, Tally
@@ -39,6 +40,9 @@ _LOSSES = {"train/loss", "val/loss", "test/loss"}
 SCORED = ("best_model", "best_rule")
 ONLY_FOR_STEPS = ("optimizer", "kfac")  # which the state of a finished run may lack
 _MOST_COPIED_BYTES = 2**25  # of the best epoch's weights. More are kept on the disk.
+_LARGE_STEP_BYTES = (
+    2**27
+)  # beside a smaller step, the memory that angles leave is not returned
 
 
 @dataclass
@@ -354,6 +358,8 @@ class Loop:
         if step > self._last_hidden_step or not self.measures.angle_samples:
             return
         angles = self.progress.angles = self.measured.pop("angles", None) or self.measures.angles()
+        if self.parts.step_bytes > _LARGE_STEP_BYTES:
+            return_freed_memory()
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
         for layer, found in angles.items():
             record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}

@@ -1,8 +1,10 @@
 """Estimating the memory that a job needs, and refusing one that cannot fit."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -180,3 +182,9 @@ def feedback_bytes(rule: AttachedRule) -> int:
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps it for the next allocation, which one of another size may never use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
