@@ -235,7 +235,7 @@ def test_dotted_keys_in_a_file_mean_what_they_do_on_the_command_line(configs, tm
     first, second = configs("-m", "--config-dir", str(tmp_path), "experiment=dotted")
     assert first["model"].items() >= {"hidden": [2], "dropout": 0.5, "table": {"a.b": 1}}.items()
     assert first["mode"]["layers"] == {"block.0": "BP", "head.1": "FA"}
-    assert (first["alignment"], second["mode"]["gain"]) == ({"every": 7}, 6)
+    assert (first["alignment"], second["mode"]["gain"]) == ({"every": 7, "samples": None}, 6)
 
 
 def test_what_the_folder_name_depends_on(configs):
