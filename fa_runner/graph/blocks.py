@@ -12,8 +12,8 @@ serves only inputs of that shape, and raises if its input would have taken anoth
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from fa_runner.errors import SetupError
 from fa_runner.graph.dataflow import Dataflow, Port
 from fa_runner.graph.ports import hook_port
 from fa_runner.layers import calls
+from fa_runner.layers.base import Layer
 from fa_runner.layers.weight_origin import FunctionalWeight
 from fa_runner.streams import position, torch_generators
 from fa_runner.torch_compat import buffers, map_leaves, map_tensors, unseen_by_modes, version
@@ -140,6 +141,15 @@ class Piece:
             return values[self.output]
         return map_leaves(lambda it: values.get(it) if isinstance(it, _Value) else it, self.output)
 
+    @contextmanager
+    def drawing_as_recorded(self) -> Iterator[None]:
+        """A call inside has the recorded dropout masks, and leaves torch's streams as they were."""
+        with ExitStack() as restored:
+            for generator, state in self.random_states.items() if self.draws else ():
+                restored.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
+            yield
+
     def modules(self) -> list[nn.Module]:
         return [step.function for step in self.steps if isinstance(step.function, nn.Module)]
 
@@ -162,10 +172,13 @@ class Cutter(TorchFunctionMode):
         self._pieces: list[Piece] = []
         self._entered: list[tuple[nn.Module, _Step | None]] = []  # the whole modules that run now
 
-    def cut(self, inputs: Any, ports: Iterable[Port]) -> list[Piece]:
+    def cut(
+        self, inputs: Any, ports: Iterable[Port], forward: Callable[[Any], Any] | None = None
+    ) -> list[Piece]:
         """The last piece leads from the last port to the model's output, and may have an obstacle.
 
         The pass moves the model's buffers and the random streams, as any other does.
+        `forward` makes it, if that is not to be a call of the model.
         """
         tables = (buffers(module) for module in self._model.modules())
         self._buffers = {id(t): _Buffer(table, k) for table in tables for k, t in table.items()}
@@ -179,7 +192,7 @@ class Cutter(TorchFunctionMode):
             hooks.callback(setattr, interception, "recorder", None)
             inputs = self._begin(map_tensors(lambda it: it.detach().clone(), inputs))
             with self:
-                output = calls.caller(self._model)(inputs)
+                output = (forward or calls.caller(self._model))(inputs)
             self._end(map_leaves(partial(self._stand_for, []), output))
         for piece in self._pieces[:-1]:
             if piece.obstacle:
@@ -319,6 +332,21 @@ class Cutter(TorchFunctionMode):
     def _autocast_now(self) -> tuple[str, torch.dtype, bool]:
         kind = "cpu" if self._device.type == "meta" else self._device.type
         return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+
+def smallest_modules(
+    model: nn.Module, layers: Iterable[Layer], ports: list[Port]
+) -> list[nn.Module]:
+    """The layers and the modules without submodules. Larger ones may take a mutable cache."""
+    opened = {name for p in ports if p.call for name in (p.module, *p.call.entered)}
+    found = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.MultiheadAttention) or next(module.children(), None) is None
+        if name and name not in opened and not isinstance(module, torch.jit.ScriptModule)
+    ]
+    own = (layer.module for layer in layers if not isinstance(layer.module, FunctionalWeight))
+    return [module for module in dict.fromkeys([*found, *own]) if module is not model]
 
 
 def _mapped(change: Callable[[Any], Any], item: Any) -> Any:

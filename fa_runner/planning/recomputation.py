@@ -2,6 +2,7 @@
 
 A block has to be callable, so it is a module, or a layer of an `nn.Sequential` with the weightless
 modules behind it. The search goes down from the model until a module holds no blocks of its own.
+A model whose `forward` calls the layers itself is cut at their inputs instead.
 """
 
 import math
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fa_runner.errors import SetupError, listing
+from fa_runner.graph.dataflow import Port
 from fa_runner.planning.plan import Plan
 
 
@@ -19,13 +21,31 @@ class Blocks:
     modules: dict[str, nn.Module] = field(default_factory=dict)
     # The places of the children that make up each block of a sequence.
     spans: dict[nn.Sequential, dict[str, range]] = field(default_factory=dict)
+    cuts: list[Port] = field(default_factory=list)  # in place of those two
 
 
 def find_blocks(model: nn.Module, plan: Plan) -> Blocks:
     search = _Search(model, plan)
     search.enter("", model)
-    search.require_most_layers()
-    return search.blocks
+    outside = search.layers_outside()
+    if not outside:
+        return search.blocks
+    if cuts := _inputs_on_the_trunk(plan):
+        return Blocks(cuts=cuts)
+    raise SetupError(
+        f"checkpoint cannot cut {type(model).__name__} into blocks: most of its activations come "
+        f"from {listing(outside)}, which no block holds. Put each layer and what follows it into "
+        "a module of their own, or all into an nn.Sequential."
+    )
+
+
+def _inputs_on_the_trunk(plan: Plan) -> list[Port]:
+    """Those of the layers behind the first, where nothing goes past them."""
+    flow = plan.flow
+    later = {layer.name for layer in flow.called[1:]}
+    ports = (node.port for node in flow.bottlenecks(flow.outputs[0]) if node.port)
+    inputs = (port for port in ports if port.at_input and port.module in later)
+    return [port for port in inputs if len(flow.visits(port.name)) == 1]
 
 
 class _Search:
@@ -53,14 +73,11 @@ class _Search:
                 self.blocks.modules[path] = child
                 self._covered |= self._layers_in(path)
 
-    def require_most_layers(self) -> None:
+    def layers_outside(self) -> list[str]:
+        """Those that no block holds, if they give most of the activations."""
         outside = [name for name in self._entries if name not in self._covered]
-        if 2 * sum(self._entries[name] for name in outside) > self._entries.total():
-            raise SetupError(
-                f"checkpoint cannot cut {type(self._model).__name__} into blocks: most of its "
-                f"activations come from {listing(outside)}, which no block holds. Put each layer "
-                "and what follows it into a module of their own, or all into an nn.Sequential."
-            )
+        are_most = 2 * sum(self._entries[name] for name in outside) > self._entries.total()
+        return outside if are_most else []
 
     def _enter_sequence(self, name: str, sequence: nn.Module) -> None:
         assert isinstance(sequence, nn.Sequential)

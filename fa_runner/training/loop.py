@@ -40,9 +40,7 @@ _LOSSES = {"train/loss", "val/loss", "test/loss"}
 SCORED = ("best_model", "best_rule")
 ONLY_FOR_STEPS = ("optimizer", "kfac")  # which the state of a finished run may lack
 _MOST_COPIED_BYTES = 2**25  # of the best epoch's weights. More are kept on the disk.
-_LARGE_STEP_BYTES = (
-    2**27
-)  # beside a smaller step, the memory that angles leave is not returned
+_LARGE_STEP_BYTES = 2**27  # beside a smaller step, the memory that angles leave is not returned
 
 
 @dataclass

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fa_runner.errors import SetupError
 from fa_runner.hooks.context import Context, Family
+from fa_runner.hooks.families.recomputed_pieces import RecomputedPieces
 from fa_runner.layers.calls import ForwardWrap, tensors_in
 from fa_runner.planning.recomputation import Blocks, find_blocks
 from fa_runner.rules import BP
@@ -33,6 +34,8 @@ class BackpropFamily(Family):
         self._blocks = find_blocks(context.model, context.plan) if rule.checkpoint else Blocks()
 
     def install(self) -> list[Any]:
+        if self._blocks.cuts:
+            return RecomputedPieces(self.context, self._blocks.cuts).install()
         handles = [
             ForwardWrap(module, partial(_run_block, name, [module]))
             for name, module in self._blocks.modules.items()

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fa_runner import streams
 from fa_runner.errors import SetupError
-from fa_runner.graph.blocks import Cutter, Piece, Uncuttable
+from fa_runner.graph.blocks import Cutter, Piece, Uncuttable, smallest_modules
 from fa_runner.graph.dataflow import Port
 from fa_runner.graph.dry_run import as_in_training
 from fa_runner.hooks.context import Context
@@ -18,7 +18,6 @@ from fa_runner.hooks.guards import refusing
 from fa_runner.hooks.padding import real_units
 from fa_runner.hooks.state import Maker, Phase
 from fa_runner.layers import calls
-from fa_runner.layers.weight_origin import FunctionalWeight
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.base import Batch
 from fa_runner.torch_compat import buffers, in_transform, next_serial_number
@@ -88,9 +87,8 @@ class Block:
             restored.enter_context(self._context.state.having(phase=phase))
             if piece.buffer_tables:
                 restored.enter_context(calls.copied_buffers(piece.buffer_tables.values()))
-            for generator, state in piece.random_states.items() if piece.draws else ():
-                restored.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
+            if piece.draws:
+                restored.enter_context(piece.drawing_as_recorded())
             return piece(inputs)
 
     def _cut_off(self, inputs: Tensor) -> Tensor:
@@ -135,7 +133,11 @@ class BlockCutter:
             as_trained = as_in_training(model, set()) if is_example else ExitStack()
             with as_trained, torch.inference_mode(False), context.state.having(is_cutting=True):
                 with context.state.having(phase=Phase.OBSERVING), calls.untouched(model):
-                    cutter = Cutter(model, context.plan.flow, self._whole_modules(ports))
+                    cutter = Cutter(
+                        model,
+                        context.plan.flow,
+                        smallest_modules(model, context.plan.layers, ports),
+                    )
                     before = streams.global_positions(context.reference.device)
                     *pieces, self._rest = cutter.cut(x, ports)
                     self._streams = before, streams.global_states(context.reference.device)
@@ -174,20 +176,6 @@ class BlockCutter:
         if is_unmoved := streams.global_positions(device) == before:
             streams.set_global_states(after, device)
         return is_unmoved
-
-    def _whole_modules(self, ports: list[Port]) -> list[nn.Module]:
-        """The layers and the modules without submodules. Larger ones may take a mutable cache."""
-        plan = self._context.plan
-        model = self._context.model
-        opened = {name for p in ports if p.call for name in (p.module, *p.call.entered)}
-        found = [
-            module
-            for name, module in model.named_modules()
-            if isinstance(module, nn.MultiheadAttention) or next(module.children(), None) is None
-            if name and name not in opened and not isinstance(module, torch.jit.ScriptModule)
-        ]
-        layers = (ly.module for ly in plan.layers if not isinstance(ly.module, FunctionalWeight))
-        return [module for module in dict.fromkeys([*found, *layers]) if module is not model]
 
     @torch.no_grad()
     def _check(self, x: Any, blocks: list[Block], pieces: list[Piece]) -> None:

@@ -43,6 +43,24 @@ class Dense(nn.Module):
         return self.out(earlier[-1])
 
 
+class Plain(nn.Module):
+    """Its `forward` calls every layer itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(3, 4, 3)
+        self.norm = nn.BatchNorm2d(4)
+        self.second = nn.Conv2d(4, 4, 3, padding=1)
+        self.third = nn.Linear(36, 8)
+        self.out = nn.Linear(8, 4)
+
+    def forward(self, x):
+        x = F.relu(self.norm(self.first(x)), inplace=True)
+        x = F.max_pool2d(x + self.second(x) * random.random(), 2)
+        x = F.dropout(self.third(x.flatten(1)).tanh(), 0.3, self.training)
+        return F.log_softmax(self.out(x), 1)
+
+
 def passed(model, x, **options):
     model = copy.deepcopy(model)
     fa_runner.attach(model, "BP", example=x, **options)
@@ -73,6 +91,7 @@ def assert_same_but_recomputed(model, x):
         lambda: resnet(SHAPE, 4, depth=8, width=4),
         lambda: vit(SHAPE, 4, width=8, depth=2, dropout=0.3),
         Dense,
+        Plain,
     ],
 )
 def test_gradients_statistics_and_random_streams_are_those_of_plain_backprop(build):
@@ -114,12 +133,25 @@ class Flat(nn.Module):
         return self.out(x)
 
 
+class Stepwise(Flat):
+    def forward(self, x):
+        total = 0
+        for _ in range(3):
+            x = self.hidden(x).tanh()
+            total = total + self.out(x)
+        return total
+
+
 def test_what_cannot_be_recomputed_is_refused_by_name():
     x = torch.randn(6, 8)
-    with pytest.raises(SetupError, match=r"cannot cut Flat into blocks.*hidden"):
-        passed(Flat(nn.Linear(8, 8)), x, checkpoint=True)
+    with pytest.raises(SetupError, match=r"cannot cut Stepwise into blocks.*hidden"):
+        passed(Stepwise(nn.Linear(8, 8)), x, checkpoint=True)
     with pytest.raises(SetupError, match=r"block 'hidden\.0' again.*in place"):
         passed(Flat(nn.Sequential(nn.Linear(8, 8))), x, checkpoint=True)
+    restless = Plain()
+    restless.second.register_forward_hook(lambda _, __, output: output * random.random())
+    with pytest.raises(RuntimeError, match="other values when run again"):
+        passed(restless, torch.randn(6, *SHAPE), checkpoint=True)
     with pytest.raises(SetupError, match="no other rule"):
         passed(Flat(nn.Linear(8, 8)), x, checkpoint=True, layers={"out": "FA"})
 
