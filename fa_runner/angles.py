@@ -109,6 +109,8 @@ class _Comparison:
 
     def _layers_by_sole_weight(self) -> dict[Tensor, list[Layer]]:
         """The trained parameters that are the whole weight of each layer that has them."""
+        if self._rule.traits.recomputes_blocks:  # a weight's hook may then be called twice
+            return {}
         users: dict[Tensor, list[Layer]] = {}
         for layer in self._layers:
             for weight in layer.weight_parameters():

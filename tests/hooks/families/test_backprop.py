@@ -56,7 +56,7 @@ class Plain(nn.Module):
 
     def forward(self, x):
         x = F.relu(self.norm(self.first(x)), inplace=True)
-        x = F.max_pool2d(x + self.second(x) * random.random(), 2)
+        x = F.max_pool2d(x + self.second(x), 2)
         x = F.dropout(self.third(x.flatten(1)).tanh(), 0.3, self.training)
         return F.log_softmax(self.out(x), 1)
 
@@ -119,6 +119,13 @@ def test_models_of_torchvision_and_timm(name):
 
     for model in (torchvision.models.get_model(name), timm.create_model(name)):
         assert_same_but_recomputed(model, torch.randn(2, 3, 32, 32))
+
+
+def test_its_angles_to_backprop_are_zero():
+    x = torch.randn(6, *SHAPE)
+    rule = fa_runner.attach(Plain(), "BP", example=x, checkpoint=True)
+    angles = fa_runner.alignment(rule, F.nll_loss, x, torch.arange(6) % 4)
+    assert [layer["gradient"] for layer in angles.values()] == [0] * 4
 
 
 class Flat(nn.Module):
