@@ -84,6 +84,7 @@ def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number
     [
         *(f"mode={mode}" for mode in WITH_STATE),
         *in_zoo(*(f"mode={mode}" for mode in ALL_MODES if mode not in WITH_STATE)),
+        *in_zoo("mode=BP mode.checkpoint=true"),
         "mode=KP optimizer=muon",
         "mode=KP preconditioner=kfac",
         "optimizer=rmsprop dataset.crop=1 val_fraction=0",
