@@ -146,3 +146,46 @@ def test_without_dropout_mezo_trains_the_model_that_has_none():
     assert_same(model.state_dict(), twin.state_dict(), 0)
     assert model.norm.num_batches_tracked == 1
     assert model.recurrent.dropout == 0.5 and all(module.training for module in model.modules())
+
+
+class Centring(nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        if self.training:
+            self.mean.lerp_(x.detach().mean(0), 0.1)
+        return F.dropout(x - self.mean, self.rate, self.training)
+
+
+class Masking(nn.Module):
+    """Its buffer is a constant."""
+
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+        self.register_buffer("mask", torch.tensor([1.0, 1.0, 1.0, 0.0]))
+
+    def forward(self, x):
+        return F.dropout(x * self.mask, self.rate, self.training)
+
+
+def test_without_dropout_modules_still_update_their_buffers():
+    def build(rate):
+        normalised = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        return nn.Sequential(normalised, Centring(0.0), Masking(rate), nn.Linear(4, 3))
+
+    model, twin, x, y = build(0.5), build(0.0), torch.randn(5, 4), torch.arange(5) % 3
+    twin.load_state_dict(model.state_dict())
+    found = gradients(model, fa_runner.attach(model, "MeZO", example=x, dropout=False), x, y)
+    assert_same(found, gradients(twin, fa_runner.attach(twin, "MeZO", example=x), x, y), 0)
+    assert_same(model.state_dict(), twin.state_dict(), 0)
+    assert model[1].mean.all()
+
+
+def test_dropout_that_shares_a_module_with_statistics_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4), Centring(0.5), nn.Linear(4, 3))
+    with pytest.raises(fa_runner.SetupError, match=r"Dropout cannot be turned off in .?1"):
+        fa_runner.attach(model, "MeZO", example=torch.randn(5, 4), dropout=False)

@@ -50,6 +50,9 @@ class WholePassFamily(HeadFamily):
         self._is_training = False  # inside the rule's `train`
         self.weights = list(context.model.parameters())
         self.overwritten_weights: set[Tensor] | None = None  # found for `network.replacing`
+        self._without_dropout = (
+            None if rule.keeps_dropout else WithoutDropout(context.model, context.example)
+        )
         self.cutter = BlockCutter(context, self.taps)
         network = RuleNetwork(self, calls.caller(context.model), context.example, NOTHING, None)
         with streams.separate_streams(context.reference.device, context.seed, "prepare"):
@@ -63,8 +66,8 @@ class WholePassFamily(HeadFamily):
     def install(self) -> list[Any]:
         kept = self.activities
         handles = [*kept.install_before(), *super().install(), *kept.install_after()]
-        if not self.rule.keeps_dropout:
-            handles += WithoutDropout(self.context.model).install()
+        if self._without_dropout:
+            handles += self._without_dropout.install()
         return handles
 
     def _require(self, given: BatchInfo) -> None:
