@@ -18,8 +18,8 @@ def costs(bench: Bench) -> None:
     """`cost.step_bytes` on resnet56 at batch 64, beside torch's profiler."""
     colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}", "device=cpu")
     activations: dict[str, float] = {}
-    for name in ("BP", "FA", "DFA", "DRTP", "local", "DTP", "MeZO"):
-        loop = bench.loop(f"mode={name}", *colour, "model=resnet56", "batch_size=64")
+    for name in ("BP", "BP mode.checkpoint=true", "FA", "DFA", "DRTP", "local", "DTP", "MeZO"):
+        loop = bench.loop(*f"mode={name}".split(), *colour, "model=resnet56", "batch_size=64")
         cost = loop.parts.cost.as_result()
         profiled = _profiled_step_bytes(loop)
         activations[name] = 64 * cost["activation_bytes"]

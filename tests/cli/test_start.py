@@ -31,6 +31,6 @@ def test_the_command_runs_without_mallocs_cache_unless_another_program_hosts_it(
 ):
     environment = os.environ | {"GLIBC_TUNABLES": OWN}
     environment.pop("FA_RUNNER_RESTARTED", None)
-    command = [*program, "--cfg", "wandb.project=${oc.env:GLIBC_TUNABLES}"]
+    command = [*program, "--cfg", "wandb.tags=[${oc.env:GLIBC_TUNABLES}]"]
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment)
-    assert yaml.safe_load(printed)["wandb"]["project"] == expected
+    assert yaml.safe_load(printed)["wandb"]["tags"] == [expected]
