@@ -111,15 +111,14 @@ class _State:
         self._numpy_stream = np.random.get_state()
 
     def copied(self) -> "_State":
-        """With buffers and generators of its own, since a pass changes those in place."""
+        """With tensors and generators of its own, since a pass changes those in place."""
         new = copy.copy(self)
         new._buffers = [
             {name: None if it is None else it.clone() for name, it in table.items()}
             for table in self._buffers
         ]
         new._attributes = [
-            {k: it.clone_state() if type(it) is torch.Generator else it for k, it in table.items()}
-            for table in self._attributes
+            {name: _own_copy(it) for name, it in table.items()} for table in self._attributes
         ]
         return new
 
@@ -139,6 +138,14 @@ class _State:
             buffers(module).update(own)
         random.setstate(self._python_stream)
         np.random.set_state(self._numpy_stream)
+
+
+def _own_copy(attribute: Any) -> Any:
+    if type(attribute) is torch.Generator:
+        return attribute.clone_state()
+    if type(attribute) is Tensor and not attribute.requires_grad:
+        return attribute.clone()
+    return attribute
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:

@@ -5,8 +5,8 @@ piece is then one node, which runs it again when its gradient arrives.
 """
 
 import itertools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,7 +19,7 @@ from fa_runner.graph.blocks import Cutter, Piece, Uncuttable, smallest_modules
 from fa_runner.graph.dataflow import Port
 from fa_runner.hooks.context import Context
 from fa_runner.layers import calls
-from fa_runner.torch_compat import buffers, in_export, in_transform
+from fa_runner.torch_compat import buffers, in_export, in_transform, version
 
 Buffers = dict[int, dict[str, Any]]  # by the id of a module's table
 
@@ -49,7 +49,7 @@ class RecomputedPieces:
     @torch.compiler.disable
     def _recorded(self, forward: Callable[[Any], Any], arguments: Any) -> Any:
         before = {id(buffers(module)): _cloned(buffers(module)) for module in self._model.modules()}
-        with saved_tensors_hooks(lambda tensor: None, _refuse_side_path):
+        with _attributes_unchanged(self._model), saved_tensors_hooks(_forget, _refuse_side_path):
             pieces = Cutter(self._model, self._flow, self._whole).cut(
                 arguments, self._cuts, forward
             )
@@ -117,6 +117,28 @@ def _run_again(piece: Piece, before: Buffers, autocast: Any, inputs: list[Tensor
 
 def _cloned(table: dict[str, Any]) -> dict[str, Any]:
     return {name: None if it is None else it.clone() for name, it in table.items()}
+
+
+@contextmanager
+def _attributes_unchanged(model: nn.Module) -> Iterator[None]:
+    """A piece that runs again would repeat a change to a tensor that is no buffer."""
+    held = [
+        (name, value, version(value))
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor)
+    ]
+    yield
+    for name, tensor, before in held:
+        if version(tensor) != before:
+            raise Uncuttable(
+                f"it changes self.{name} in place. Put each layer and what follows it into a "
+                "module of their own"
+            )
+
+
+def _forget(_: Tensor) -> None:
+    return None
 
 
 def _refuse_side_path(_: None) -> NoReturn:

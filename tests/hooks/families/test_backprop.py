@@ -24,10 +24,13 @@ class Restless(nn.Module):
         super().__init__()
         self.fc = nn.utils.spectral_norm(nn.Linear(8, 8))
         self.calls = 0
+        self.gain = torch.ones(())  # which is no buffer
 
     def forward(self, earlier):
         self.calls += 1
-        return torch.tanh(self.fc(sum(earlier)) * random.random() / self.calls)
+        self.gain += 0.5
+        scale = self.gain.sqrt() * random.random() / self.calls
+        return torch.tanh(self.fc(sum(earlier)) * scale)
 
 
 class Dense(nn.Module):
@@ -171,3 +174,16 @@ def test_fa_run_trains_the_same_weights_and_says_what_it_cannot_combine(fa_run):
     assert again.result["cost"]["flops"] > plain.result["cost"]["flops"]
     assert "Nothing is compiled" in again.out
     assert "K-FAC keeps" in fa_run.error(*command, "mode.checkpoint=true", "preconditioner=kfac")
+
+
+def test_a_cut_model_that_changes_a_plain_tensor_is_refused():
+    class Counting(Plain):
+        def forward(self, x):
+            self.steps += 1
+            return super().forward(x * self.steps)
+
+    model, x = Counting(), torch.randn(4, *SHAPE)
+    model.steps = torch.zeros(())
+    fa_runner.attach(model, "BP", example=x, checkpoint=True)
+    with pytest.raises(SetupError, match=r"changes self\.steps in place"):
+        model(x)
