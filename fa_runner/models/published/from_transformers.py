@@ -95,7 +95,7 @@ def _processor(transformers: Any, arch: str) -> dict[str, Any] | None:
 
 def token_needs(published: Published, spec: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `data.tokens.Reader`, from the library's own model on the meta device."""
-    ours = ("_target_", "name", "arch", "pretrained")
+    ours = ("_target_", "name", "arch", "pretrained", "lora", "lora_targets")
     options = {key: value for key, value in spec.items() if key not in ours}
     return _token_needs(json.dumps([published.blueprint["config"], options]))
 

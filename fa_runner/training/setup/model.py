@@ -77,6 +77,8 @@ def _built(settings: Settings, recipe: Mapping[str, Any], published: Published |
     if recipe.get("blueprint"):
         told["published"] = published or Published.of_checkpoint(recipe)
         told["classes"] = recipe["classes"]
+        if prompt := recipe["encoding"].get("prompt"):
+            told["prompt"] = prompt
     model = instantiate.call("model", build, **(told | instantiate.options_of(spec)))
     if not isinstance(model, nn.Module):
         raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
