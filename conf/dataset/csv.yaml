@@ -19,5 +19,7 @@ dataset:
   text_column: null
   tokenizer: null
   context: 128
+  prompt: null
+  label_words: null
 epochs: 40
 batch_size: 32

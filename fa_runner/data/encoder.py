@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fa_runner.data.images.decode import ImageForm, pixels_of, read_image
 from fa_runner.data.images.processor import Processor
+from fa_runner.data.prompts import Prompt
 from fa_runner.data.tables.columns import encode_cells, spelled_like
 from fa_runner.data.tables.formats import Reading
 from fa_runner.data.tables.gaps import Gaps
@@ -74,6 +75,8 @@ class Encoder:
         else:
             cells = self._tidied(_cells(pd.Series(list(texts), dtype=object), column))
         places = {f"line {at}" if is_file else f"text {at + 1}": it for at, it in cells.items()}
+        if prompt := Prompt.from_encoding(self.encoding):
+            return prompt.samples(tokenizer, places, self.dataset["context"])[0]
         return tokenizer.samples(places, self.dataset["context"])[0]
 
     def _tidied(self, cells: pd.Series) -> pd.Series:

@@ -34,27 +34,33 @@ class InMemory:
     targets: Tensor
     sent_to: torch.device | None = None  # where batches go, if the whole stays on the host
     originals: Tensor | None = None  # a digest of each sample as its file has it
+    without_prompt: Tensor | None = None  # the inputs as they would be, if they have a prompt
 
     def __len__(self) -> int:
         return len(self.targets)
 
+    @property
+    def _compared(self) -> Tensor:
+        """What copies of a sample have in common."""
+        return self.inputs if self.without_prompt is None else self.without_prompt
+
     @cached_property
     def digests(self) -> Tensor:
         """One for each sample's inputs."""
-        return row_digests(self.inputs)
+        return row_digests(self._compared)
 
     @cached_property
     def outlines(self) -> Tensor:
-        return outlines_of(self.inputs)
+        return outlines_of(self._compared)
 
     @property
     def form(self) -> str:
-        return form_of(self.inputs[0])
+        return form_of(self._compared[0])
 
     @property
     def small_inputs(self) -> Tensor | None:
         """All the inputs, if each has so few numbers that two may be equal by chance."""
-        return self.inputs if self.inputs[0].numel() <= FEW_NUMBERS else None
+        return self._compared if self._compared[0].numel() <= FEW_NUMBERS else None
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
         # One transfer for the whole epoch, so that no step waits for the host.
@@ -68,7 +74,10 @@ class InMemory:
 
     def only(self, rows: Tensor) -> "InMemory":
         originals = None if self.originals is None else self.originals[rows]
-        return InMemory(self.inputs[rows], self.targets[rows], originals=originals)
+        plain = None if self.without_prompt is None else self.without_prompt[rows]
+        return InMemory(
+            self.inputs[rows], self.targets[rows], originals=originals, without_prompt=plain
+        )
 
     def to(self, device: torch.device) -> "InMemory":
         return InMemory(self.inputs.to(device), self.targets.to(device))

@@ -29,6 +29,7 @@ class Reader:
     answers_last: bool = False  # at the last position, so padding has to come first
     end_token: int | None = None  # it answers at this one, which all texts must have equally often
     is_pretrained: bool = False
+    language_model: str | None = None  # "masked" or "causal", if it can answer a prompt
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Tokenizer:
     segments: tuple[tuple[int, int], ...] = ()  # each added token whose type is not 0, and its type
     most_tokens: int | None = None
     end_token: int | None = None  # a text may hold it only at its end
+    mask_token: int | None = None
 
     @classmethod
     def of(cls, name: str, fitted: Mapping[str, Any] | None, reader: Reader) -> "Tokenizer":
@@ -61,6 +63,7 @@ class Tokenizer:
             segments=_segments(marked),
             most_tokens=reader.most_tokens,
             end_token=reader.end_token if reader.end_token in marked["input_ids"] else None,
+            mask_token=loaded.mask_token_id,
         )
 
     @classmethod
@@ -77,6 +80,27 @@ class Tokenizer:
         own = _parsed(self.definition)
         numbers = range(max(own.get_vocab().values()) + 1)
         return own.decode_batch([[number] for number in numbers], skip_special_tokens=False)
+
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        """With the one for what it does not know."""
+        own = _parsed(self.definition)
+        added = own.get_added_tokens_decoder()
+        special = {token for token in added if added[token].special}
+        if unknown := getattr(own.model, "unk_token", None):
+            special.add(own.token_to_id(unknown))
+        return frozenset(special)
+
+    def spelling(self, token: int) -> str:
+        """As the vocabulary has it."""
+        return _parsed(self.definition).id_to_token(token)
+
+    def whole(self, text: str, splits_special: bool = False) -> Any:
+        """The library's `Encoding`: uncut, and with the tokens that mark its ends."""
+        own = _parsed(self.definition)
+        own.no_truncation()
+        own.encode_special_tokens = splits_special
+        return own.encode(text)
 
     def running_text(self, text: str) -> Tensor:
         """With no token added at its ends."""
@@ -130,7 +154,7 @@ class Tokenizer:
     ) -> list[list[int]]:
         """The end token's string in a text, such as the HTML tag </s>, is taken as plain text."""
         assert self.end_token is not None
-        name = _parsed(self.definition).id_to_token(self.end_token)
+        name = self.spelling(self.end_token)
         rows = [
             row if row.count(self.end_token) == 1 else self._rows([text], context, True)[0][0]
             for row, text in zip(rows, texts.values(), strict=True)

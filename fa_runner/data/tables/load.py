@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.data.holdout import FEW_NUMBERS, WORDS, Holdout
+from fa_runner.data.prompts import Prompt
 from fa_runner.data.source import IGNORED, InMemory, Source, gather, require_room
 from fa_runner.data.tables import columns as table_columns
 from fa_runner.data.tables.columns import Column
@@ -20,6 +21,7 @@ from fa_runner.data.tables.formats import Reading
 from fa_runner.data.tables.options import Names, Options
 from fa_runner.data.tables.split import Likeness, Split, group_numbers, split_rows
 from fa_runner.data.tokens import Reader, Tokenizer
+from fa_runner.errors import SetupError
 
 
 def csv(
@@ -39,6 +41,11 @@ def csv(
     The `others` are the fields of `Options`.
     """
     options = Options.of(path=path, target=target, task=task, **others)
+    if options.prompt and not reader.language_model:
+        raise SetupError(
+            "dataset.prompt needs model=hf with a masked or a causal language model, such as "
+            "distilbert/distilroberta-base. A model with both an encoder and a decoder is neither."
+        )
     as_written = options.text_column is not None and (fitted or {}).get("as_written", True)
     reading = Reading(options.header, options.encoding, options.sheet, max_bytes, as_written)
     columns = (fitted or {}).get("columns")
@@ -46,11 +53,23 @@ def csv(
     table = _Samples(rows, holdout, path, max_bytes)
     if options.tokenizer:
         tokenizer = Tokenizer.of(options.tokenizer, fitted, reader)
-        return table.as_tokens(tokenizer, options.context, as_written)
+        prompt = _prompt(options, rows, tokenizer, reader)
+        return table.as_tokens(tokenizer, prompt, options.context, as_written)
     return table.as_features(columns, bool(standardize))
 
 
 csv.more_options = Options  # type: ignore[attr-defined]
+
+
+def _prompt(options: Options, rows: Rows, tokenizer: Tokenizer, reader: Reader) -> Prompt | None:
+    if options.prompt is None or options.label_words is None:
+        return None
+    classes = rows.targets.classes
+    if not classes or rows.targets.values["train"].ndim > 1:
+        kind = "several labels a row" if classes else "amounts"
+        raise SetupError(f"dataset.prompt needs one class for each row, and the target has {kind}.")
+    is_masked = reader.language_model == "masked"
+    return Prompt.of(options.prompt, options.label_words, classes, tokenizer, is_masked)
 
 
 def _subset(rows: Rows, holdout: Holdout) -> Rows:
@@ -98,14 +117,22 @@ class _Samples:
             digest=self._digest(),
         )
 
-    def as_tokens(self, tokenizer: Tokenizer, context: int, as_written: bool) -> Source:
+    def as_tokens(
+        self, tokenizer: Tokenizer, prompt: Prompt | None, context: int, as_written: bool
+    ) -> Source:
+        """The split and the fingerprint are those of the texts alone, whatever the prompt."""
         rows = self.rows
         name = self.rows.features.columns[0]
         assert rows.texts is not None
         require_room(24 * len(rows.texts) * context, self.max_bytes, self.path)
         texts = {_place(*where): text for where, text in rows.texts.items()}
         tokenizer = tokenizer.suited_to(list(texts.values()), context)
-        inputs, cut = tokenizer.samples(texts, context)
+        plain, cut = tokenizer.samples(texts, context)
+        inputs = plain
+        encoding = tokenizer.for_encoding() | {"text_column": name, "as_written": as_written}
+        if prompt:
+            inputs, cut = prompt.samples(tokenizer, texts, context)
+            encoding |= prompt.for_encoding()
         notes = [f"Text: {name}, in up to {inputs.shape[1]} tokens"]
         if cut and tokenizer.length(context) < context:
             notes.append(
@@ -115,10 +142,11 @@ class _Samples:
             notes.append(f"{cut:,} texts are cut off at dataset.context={context}.")
         return self._source(
             inputs,
-            self._split(inputs, None),
+            self._split(plain, None),
             notes + table_columns.describe_features(rows.features, [], rows.left_out, ()),
-            encoding=tokenizer.for_encoding() | {"text_column": name, "as_written": as_written},
-            digest=tokenizer.digest_with(self._digest(), inputs.numpy().tobytes()),
+            without_prompt=plain if prompt else None,
+            encoding=encoding,
+            digest=tokenizer.digest_with(self._digest(), plain.numpy().tobytes()),
             vocabulary=len(tokenizer.names),
             padded=bool((inputs == IGNORED).any()),
         )
@@ -136,7 +164,14 @@ class _Samples:
         classes = self._labels if self.rows.targets.classes else None
         return split_rows(self._files, Likeness(codes, small, groups), classes, self.holdout)
 
-    def _source(self, inputs: Tensor, split: Split, notes: list[str], **details: Any) -> Source:
+    def _source(
+        self,
+        inputs: Tensor,
+        split: Split,
+        notes: list[str],
+        without_prompt: Tensor | None = None,
+        **details: Any,
+    ) -> Source:
         rows = self.rows
         labels = self._labels
         sizes = ", ".join(f"{name} {len(at):,}" for name, at in split.places.items())
@@ -145,7 +180,7 @@ class _Samples:
             names = rows.groups.to_numpy(object)
             groups = {name: names[at.numpy()] for name, at in split.places.items()}
         originals = torch.tensor(rows.originals.to_numpy().view(np.int64))
-        every = InMemory(inputs, labels, originals=originals)
+        every = InMemory(inputs, labels, originals=originals, without_prompt=without_prompt)
         return gather(
             {name: every.only(at) for name, at in split.places.items()},
             rows.targets.classes,

@@ -18,6 +18,7 @@ from fa_runner.schema import FileOptions
 Names = Annotated[
     Name | Sequence[Name], Field(description="a column's name or number, or a list of them")
 ]
+LabelWords = Annotated[Mapping[Any, Any], Field(examples=["{0:terrible,1:great}"])]
 _MARKS = {"auto": None, ".": ".", "point": ".", ",": ",", "comma": ","}
 _TASKS = ("auto", "classification", "regression", "multilabel")
 _FEW = 10
@@ -36,6 +37,8 @@ class Options(FileOptions):
     text_column: Name | None = None
     tokenizer: Text | None = None
     context: Count = 128
+    prompt: Text | None = None
+    label_words: LabelWords | None = None
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -45,6 +48,8 @@ class Options(FileOptions):
             raise SetupError(f"Unknown option dataset.{unknown[0]}. {hint}")
         options = cls(**given)
         require_choice("dataset.task", options.task, _TASKS)
+        if (options.prompt is None) != (options.label_words is None):
+            raise SetupError("dataset.prompt and dataset.label_words need each other. Set both.")
         return options
 
     def decimal_mark(self) -> str | None:

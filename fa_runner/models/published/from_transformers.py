@@ -20,6 +20,7 @@ from fa_runner.models.published.files import (
     weights_of,
     without_code,
 )
+from fa_runner.models.published.prompted import answer_with_words
 from fa_runner.models.sequential import Shape, image_shape
 
 
@@ -117,7 +118,18 @@ def _token_needs(arguments: str) -> dict[str, Any]:
         "most_tokens": most if most > 0 else None,
         "answers_last": not summaries.isdisjoint(["last", "cls_index"]),
         "end_token": config.eos_token_id if config.is_encoder_decoder else None,
+        "language_model": _language_model(transformers, config),
     }
+
+
+def _language_model(transformers: Any, config: Any) -> str | None:
+    """BERT and its kin have both heads, and their config says for which they were trained."""
+    if config.is_encoder_decoder:
+        return None
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
+        return "masked"
+    return "causal" if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
 
 
 def hf(
@@ -130,19 +142,24 @@ def hf(
     vocabulary: int | None = None,
     per_position: bool = False,
     classes: Sequence[str] | None = None,
+    prompt: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> nn.Module:
     """`options` replace entries of the model's config."""
     kind = "SequenceClassification" if vocabulary else "ImageClassification"
     if per_position:
         kind = "CausalLM" if outputs == vocabulary else "TokenClassification"
+    if prompt:
+        kind = "CausalLM" if prompt["mask_token"] is None else "MaskedLM"
     with quiet_transformers() as transformers:
         config = _config(transformers, published.blueprint["config"], options)
         _require_suitable_inputs(transformers, config, arch, are_tokens=bool(vocabulary))
         _fit_config(config, kind, input_shape, pretrained)
         auto = getattr(transformers, f"AutoModelFor{kind}")
         try:
-            if kind == "CausalLM":
+            if prompt:
+                model = _for_prompt(auto, config, published, arch, prompt)
+            elif kind == "CausalLM":
                 model = _loaded(auto, config, published, arch)[0]
                 heads.mark_output(model, is_new=False)
             else:
@@ -161,7 +178,10 @@ def hf(
             f"{arch} reads a text in both directions, so it would see the token that it is to "
             "predict. Use a causal model, such as distilbert/distilgpt2."
         )
-    return model.float()
+    model = model.float()
+    if prompt:
+        answer_with_words(model, prompt, arch)
+    return model
 
 
 def _require_suitable_inputs(transformers: Any, config: Any, arch: str, are_tokens: bool) -> None:
@@ -211,20 +231,41 @@ def _classifier(
     if classes:
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: number for number, name in enumerate(classes)}
-    model, has_trained_output = _loaded(auto, config, published, arch)
-    if has_trained_output:
+    model, afresh = _loaded(auto, config, published, arch)
+    if published.weights and _has_trained_output(model, afresh):
         heads.reset_output(model)
     if rows := heads.rows_by_name(published.classes, classes):
-        trained, has_those_rows = _loaded(auto, as_trained, published, arch)
-        if has_those_rows:
+        trained, afresh = _loaded(auto, as_trained, published, arch)
+        if published.weights and _has_trained_output(trained, afresh):
             heads.copy_output(model, trained.state_dict(), rows)
     return model
 
 
-def _loaded(auto: Any, config: Any, published: Published, arch: str) -> tuple[Any, bool]:
-    """The model, and whether the files had its output layer."""
+def _has_trained_output(model: Any, afresh: set[str]) -> bool:
+    return all(f"{name}.weight" not in afresh for name in heads.output_layers(model))
+
+
+def _for_prompt(
+    auto: Any, config: Any, published: Published, arch: str, prompt: Mapping[str, Any]
+) -> Any:
+    model, afresh = _loaded(auto, config, published, arch)
+    # A classifier's embeddings may pass for a tied head, but have since been trained without it.
+    if afresh or published.classes:
+        raise SetupError(
+            f"dataset.prompt needs the trained head of a language model, and the weights of {arch} "
+            "have none. Use the model that they were made from, or no prompt."
+        )
+    known = config.get_text_config().vocab_size
+    words = zip(prompt["words"], prompt["tokens"], strict=True)
+    if new := [word for word, token in words if token >= known]:
+        raise SetupError(f"The output layer of {arch} has no row for the word {listing(new)}.")
+    return model
+
+
+def _loaded(auto: Any, config: Any, published: Published, arch: str) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that its files lack, if it has files."""
     if not published.weights:
-        return auto.from_config(config, trust_remote_code=False), False
+        return auto.from_config(config, trust_remote_code=False), set()
     model, found = auto.from_pretrained(
         published.weights[0].parent,
         config=config,
@@ -237,7 +278,7 @@ def _loaded(auto: Any, config: Any, published: Published, arch: str) -> tuple[An
     inside = f"{model.base_model_prefix}."
     if lacking := sorted(k for k in afresh if k.startswith(inside) and ".pooler." not in k):
         raise SetupError(f"The weights of {arch} have nothing that fits {listing(lacking)}.")
-    return model, all(f"{name}.weight" not in afresh for name in heads.output_layers(model))
+    return model, afresh
 
 
 @torch.no_grad()

@@ -247,5 +247,5 @@ def _load(arguments: str, data_dir: str, whiten_patches: int) -> Data:
         whiten_patches=whiten_patches,
         image_size=image_size,
         processor=processor,
-        pads_first=reader.answers_last,
+        pads_first=reader.answers_last and not spec.get("prompt"),
     )

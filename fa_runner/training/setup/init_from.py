@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fa_runner.config.resolve import digest_of
+from fa_runner.data.prompts import Prompt
 from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError, listing
@@ -116,9 +117,25 @@ class StartingPoint:
     def output_rows(self, settings: Settings, data: Data) -> list[int] | None:
         """For each output, its row in that run's output layer. None unless it has them all."""
         old = self.checkpoint
+        if "prompt" in old["encoding"] or "prompt" in data.encoding:
+            return self._rows_of_words(data)
         if (old["classes"], old["outputs"]) != (data.classes, data.outputs):
             return heads.rows_by_name(old["classes"] or (), data.classes)
         return list(range(data.outputs)) if self._has_amounts_of(data, settings) else None
+
+    def _rows_of_words(self, data: Data) -> list[int]:
+        """Under a prompt, a row belongs to its word. That run has kept those of its own alone."""
+        then = Prompt.from_encoding(self.checkpoint["encoding"])
+        now = Prompt.from_encoding(data.encoding)
+        if not then:
+            raise SetupError("init_from was trained without dataset.prompt. Leave that out.")
+        if not now or not set(now.tokens) <= set(then.tokens):
+            raise SetupError(
+                f"init_from was trained with the prompt {then.template!r}, and its output layer "
+                f"has only the words {listing(then.words)}. Use a dataset.prompt in which these "
+                "are the same tokens, and take dataset.label_words from them."
+            )
+        return [then.tokens.index(token) for token in now.tokens]
 
     def _fit_output(self, model: nn.Module, settings: Settings, data: Data) -> list[str]:
         """A published model's output layer keeps its outputs by their names here too."""
