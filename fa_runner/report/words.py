@@ -119,6 +119,7 @@ _BY_NAME = {
     "mode.layers.": "rule of {}",
     "lr_scale.": "factor on the rate of {}",
     "dataset.missing.": "codes for gaps in {}",
+    "dataset.label_words.": "word for class {}",
 }
 _OWNERS = {"mode": "rule", "dataset": "data set", "scheduler": "schedule"}
 _OF_THEIR_OWNER = {

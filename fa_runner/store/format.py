@@ -58,6 +58,10 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         folder = PureWindowsPath(str(settings.get(key)))  # which reads the paths of any system
         if folder.root and settings.get(f"{key.partition('.')[0]}._target_") in targets:
             settings[key] = folder.name
+    is_table = settings.get("dataset._target_") == "fa_runner.data.csv"
+    if is_table and settings.get("dataset.prompt") is None:  # as stored before there were prompts
+        settings.pop("dataset.prompt", None)
+        settings.pop("dataset.label_words", None)
     return settings
 
 
