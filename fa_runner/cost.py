@@ -222,14 +222,14 @@ def _goes_back_in_time(rule: AttachedRule) -> bool:
 
 
 def _first_block(rule: AttachedRule) -> tuple[list[Layer], list[Layer]]:
-    """The lowest trained layers up to their tap, or else the lowest alone; and the hidden rest."""
+    """The layers from the lowest trained one to its tap, or else it alone; and the hidden rest."""
     taps = {tap.name for tap in rule.plan.taps}
     first = list[Layer]()
     trained = [ly for ly in rule.plan.flow.called if any(p.requires_grad for p in ly.parameters())]
     for node in rule.plan.flow.nodes:
         if first and node.port and node.port.name in taps:
             break
-        if node.layer and node.layer in trained:
+        if node.layer and (first or node.layer in trained):
             first.append(node.layer)
     else:
         first = trained[:1] or rule.plan.flow.called[-1:]

@@ -3,5 +3,7 @@ model:
   _target_: fa_runner.models.hf
   arch: ???
   pretrained: true
+  lora: null
+  lora_targets: null
 dataset:
   image_size: null

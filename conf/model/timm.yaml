@@ -3,5 +3,7 @@ model:
   _target_: fa_runner.models.timm
   arch: ???
   pretrained: true
+  lora: null
+  lora_targets: null
 dataset:
   image_size: null

@@ -64,7 +64,7 @@ class Context:
 
     def follow_model(self) -> None:
         for link in self.feedback.values():
-            link.follow(link.layer.weight if link.layer else self.reference)
+            link.follow(link.layer.stored_weight if link.layer else self.reference)
 
     def real_rows(self, layer: Layer, tensor: Tensor) -> Tensor | None:
         """The padding mask, laid out for the input or the output of the layer's latest call."""

@@ -36,6 +36,11 @@ class Layer(ABC):
         return getattr(self.module, self._weight_name)
 
     @property
+    def stored_weight(self) -> Tensor:
+        """Has the weight's shape, type and device, and takes no arithmetic to get."""
+        return self.weight
+
+    @property
     def bias(self) -> Tensor | None:
         return getattr(self.module, self._bias_name, None) if self._bias_name else None
 
@@ -55,7 +60,7 @@ class Layer(ABC):
     def weight_identity(self) -> Hashable:
         """Equal for layers that share their weight."""
         part = self.module.origin.part if isinstance(self.module, FunctionalWeight) else ()
-        return frozenset(self.weight_parameters()), part, self.weight.shape
+        return frozenset(self.weight_parameters()), part, self.stored_weight.shape
 
     def as_last_called(self) -> "Layer":
         """The layer as its latest call had it. Only a routed layer differs from call to call."""
@@ -111,7 +116,7 @@ class MatrixLayer(Layer):
         return weight.reshape(self.groups, weight.shape[0] // self.groups, -1)
 
     def as_weight(self, matrix: Tensor) -> Tensor:
-        return matrix.reshape(self.weight.shape)
+        return matrix.reshape(self.stored_weight.shape)
 
 
 Listener = Callable[[Tensor], object]

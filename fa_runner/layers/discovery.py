@@ -5,6 +5,7 @@ from collections.abc import Collection
 from torch import nn
 
 from fa_runner.layers import kinds
+from fa_runner.layers.adapted import ADAPTED, Adapted, has_plain_adapter
 from fa_runner.layers.base import Layer
 from fa_runner.layers.fused.attention import UnfusedAttention
 from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
@@ -20,9 +21,14 @@ def find_layers(
     """
     layers: list[Layer] = []
     unfused_modules: list[UnfusedForward] = []
+    inside_adapted: set[nn.Module] = set()
     for name, module in model.named_modules():
+        if module in inside_adapted:
+            continue
         if layer := _layer(name, module):
             layers.append(layer)
+            if isinstance(layer, Adapted):
+                inside_adapted.update(module.modules())
         elif unfused := _unfused(name, module):
             if unfused.layers and all(not ly.native and ly.name in left for ly in unfused.layers):
                 continue
@@ -65,6 +71,9 @@ def _layer(name: str, module: nn.Module) -> Layer | None:
         if _behaves_as(module, known):
             layer = kinds.CustomLayer(name, module, description)
             return layer if is_parameter(module, description.weight) else None
+    if has_plain_adapter(module):
+        adapted = ADAPTED.get(type(_layer(name, module.get_submodule("base_layer"))))
+        return adapted(name, module) if adapted else None
     if not is_parameter(module, "weight"):
         return None
     if _behaves_as(module, nn.Linear):

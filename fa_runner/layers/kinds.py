@@ -26,7 +26,7 @@ class Linear(MatrixLayer):
         return self.as_weight(self.output_rows(delta).mT @ self.input_rows(inputs))
 
     def noise_shape(self, rows: int) -> tuple[int, ...]:
-        return rows, self.as_matrix(self.weight).shape[-1]
+        return rows, self.as_matrix(self.stored_weight).shape[-1]
 
     def input_rows(self, inputs: Tensor) -> Tensor:
         return inputs.reshape(1, -1, inputs.shape[-1])
@@ -100,7 +100,7 @@ class Conv(_Window, MatrixLayer):
             return self.weight_gradient(delta[None], inputs[None])
         window = conv.stride, 0, conv.dilation, conv.groups
         adjoint = _WEIGHT_GRADIENTS[self.rank - 1]
-        return adjoint(self._padded(inputs), self.weight.shape, delta, *window)
+        return adjoint(self._padded(inputs), self.stored_weight.shape, delta, *window)
 
     def _even_zeros(self) -> list[int] | None:
         """The padding of each axis, if it is zeros and the same at both ends."""

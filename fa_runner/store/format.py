@@ -33,6 +33,9 @@ _LOCAL_FOLDERS = {
     "model.arch": ("fa_runner.models.hf", "fa_runner.models.timm"),
     "dataset.tokenizer": ("fa_runner.data.csv", "fa_runner.data.text"),
 }
+# So that the runs which were stored without these keys keep their names.
+_ABSENT_IF_NULL = ("alignment.samples",)
+_LORA = ("model.lora", "model.lora_targets")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -52,8 +55,10 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in flatten(config).items()
         if not is_incidental(key)
     }
-    if settings.get("alignment.samples") is None:  # as in the runs that were stored without the key
-        settings.pop("alignment.samples", None)
+    is_ours = str(settings.get("model._target_")).startswith("fa_runner.")
+    for key in (*_ABSENT_IF_NULL, *(_LORA if is_ours else ())):
+        if settings.get(key) is None:
+            settings.pop(key, None)
     for key, targets in _LOCAL_FOLDERS.items():
         folder = PureWindowsPath(str(settings.get(key)))  # which reads the paths of any system
         if folder.root and settings.get(f"{key.partition('.')[0]}._target_") in targets:

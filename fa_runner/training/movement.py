@@ -1,10 +1,12 @@
 """How far the hidden layers' weights have moved from where the run began."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from fa_runner.layers.adapted import Adapted
 from fa_runner.streams import stream
 from fa_runner.training.setup.assembly import Assembly
 
@@ -20,26 +22,30 @@ class Movement:
 
     def __init__(self, parts: Assembly) -> None:
         self._weights = dict(_trained_hidden_weights(parts))
-        self._start = {name: _sample(weight) for name, weight in self._weights.items()}
+        self._start = {name: _sample(weight()) for name, weight in self._weights.items()}
 
     def by_layer(self) -> dict[str, float]:
         """The median unit's change, as a share of the larger of its first and its last length."""
         shares = {}
         for name, start in self._start.items():
-            now = _sample(self._weights[name])
+            now = _sample(self._weights[name]())
             length = torch.maximum(start.norm(dim=1), now.norm(dim=1)).clamp(min=1e-30)
             shares[name] = float(((now - start).norm(dim=1) / length).median())
         return shares
 
 
-def _trained_hidden_weights(parts: Assembly) -> Iterator[tuple[str, Tensor]]:
+def _trained_hidden_weights(parts: Assembly) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    """Each with a function that gives its present value. That of an adapted layer is W + sBA."""
     groups = (group for group in parts.optimizer.param_groups if group.get("lr_scale", 1))
     trained = {weight for group in groups for weight in group["params"]}
     for layer in parts.rule.plan.layers:
         weight = max(layer.weight_parameters(), key=Tensor.numel, default=None)
-        is_hidden = layer.name not in parts.rule.plan.output_layers
-        if is_hidden and weight is not None and weight in trained:
-            yield layer.name, weight
+        if layer.name in parts.rule.plan.output_layers:
+            continue
+        if isinstance(layer, Adapted) and not trained.isdisjoint(layer.weight_parameters()):
+            yield layer.name, partial(getattr, layer, "weight")
+        elif weight is not None and weight in trained:
+            yield layer.name, weight.detach
 
 
 def _sample(weight: Tensor) -> Tensor:

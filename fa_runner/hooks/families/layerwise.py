@@ -193,7 +193,7 @@ class _FeedbackLayer(Detacher):
         if rule.learns_feedback:
             raise RuntimeError(f"{rule.name} can learn only in a call of the whole model.")
         self._context.compiled |= torch.compiler.is_compiling()
-        self.feedback.follow(self.layer.weight)
+        self.feedback.follow(self.layer.stored_weight)
         if self.family.context.model.training:
             self.family.refresh(self.feedback)
         else:

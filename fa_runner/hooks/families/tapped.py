@@ -292,8 +292,10 @@ class EarlyUpdates:
         """The same logits. Their backward pass raises if the early gradients do not stand."""
         assumed = self._loss
         self._loss = None
-        if assumed is None or not logits.requires_grad:
+        if assumed is None:
             return logits
+        if not logits.requires_grad:  # the output layer is frozen, and the loop still goes back
+            logits = logits.detach().requires_grad_()
         parameters = self._context.model.parameters()
         filled = next(((p, version(p.grad)) for p in parameters if p.grad is not None), None)
 

@@ -7,7 +7,7 @@ so that the model can be built again without those files. No code from the hub i
 from collections.abc import Mapping
 from typing import Any
 
-from fa_runner.models.published import from_timm, from_torchvision, from_transformers
+from fa_runner.models.published import from_timm, from_torchvision, from_transformers, lora
 from fa_runner.models.published.files import Published
 
 __all__ = ["Published", "look_up"]
@@ -15,6 +15,7 @@ __all__ = ["Published", "look_up"]
 
 def look_up(spec: Mapping[str, Any]) -> Published | None:
     """For a job's `model`. None unless that is a library's, and brings something."""
+    lora.Request.of(spec)
     match spec.get("_target_"):
         case "fa_runner.models.hf":
             return from_transformers.look_up(spec["arch"], spec.get("pretrained", True))

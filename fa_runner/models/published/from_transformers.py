@@ -278,6 +278,7 @@ def _loaded(auto: Any, config: Any, published: Published, arch: str) -> tuple[An
     inside = f"{model.base_model_prefix}."
     if lacking := sorted(k for k in afresh if k.startswith(inside) and ".pooler." not in k):
         raise SetupError(f"The weights of {arch} have nothing that fits {listing(lacking)}.")
+    model.new_layers = sorted({key.rpartition(".")[0] for key in afresh})
     return model, afresh
 
 

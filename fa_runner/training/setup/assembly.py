@@ -19,6 +19,7 @@ from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.models.published import look_up
 from fa_runner.schema import Settings
 from fa_runner.training.setup import memory
+from fa_runner.training.setup.adapters import add_adapters
 from fa_runner.training.setup.data import build_augmentation, settled
 from fa_runner.training.setup.estimate import Estimate
 from fa_runner.training.setup.init_from import StartingPoint, load_scored_state
@@ -108,6 +109,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     give_logits(model, settings, data.outputs)
     if start:
         notes += start.load_into(model, settings, data)
+    recipe["adapters"] = add_adapters(model, settings)
     task.doubts = doubts_about(data, settings)
     notes += task.doubts
     example = _example(splits.train, data)
@@ -158,7 +160,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         own_bytes=estimate.own_bytes,
         spare_bytes=estimate.budget.spare,
         recipe=recipe,
-        frozen=frozen_weights(model) if published else [],
+        frozen=frozen_weights(model) if published or recipe["adapters"] else [],
         notes=notes,
     )
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from fa_runner.config import instantiate
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.layers.adapted import Adapted
 from fa_runner.models import calling
-from fa_runner.models.published import Published
+from fa_runner.models.published import Published, lora
 from fa_runner.models.published.heads import has_new_output
 from fa_runner.schema import Settings
 from fa_runner.store.format import flatten, output_factor
@@ -29,6 +30,8 @@ def build_model(
     """`recipe` is what a checkpoint holds of the data. Only `published` brings any weights."""
     seed_global_streams(settings.seed, "weights", host_only=not on_gpu)
     model = _built(settings, recipe, published)
+    if adapters := recipe.get("adapters"):
+        lora.inject(model, adapters["config"])
     may_call_view = not _is_ours(settings) or _is_from_transformers(settings)
     # cuDNN gains from channels-last on tensor cores, which float32 does not use.
     pays = not on_gpu or settings.precision != "fp32"
@@ -79,7 +82,8 @@ def _built(settings: Settings, recipe: Mapping[str, Any], published: Published |
         told["classes"] = recipe["classes"]
         if prompt := recipe["encoding"].get("prompt"):
             told["prompt"] = prompt
-    model = instantiate.call("model", build, **(told | instantiate.options_of(spec)))
+    options = instantiate.options_of(spec, *(lora.KEYS if lora.is_offered(spec) else ()))
+    model = instantiate.call("model", build, **(told | options))
     if not isinstance(model, nn.Module):
         raise SetupError(f"model._target_ gave a {type(model).__name__}, not an nn.Module.")
     # Texts that are given to a loaded model may differ in length, whatever it was trained on.
@@ -178,7 +182,10 @@ def lay_out_state_as_weights(optimizer: torch.optim.Optimizer) -> None:
 def _hidden_weights(rule: AttachedRule) -> set[Tensor]:
     """The hidden layers' weights, and the Kolen-Pollack matrices that move with them."""
     layers = (layer for layer in rule.plan.layers if layer.name not in rule.plan.output_layers)
-    hidden = {layer.weight_parameters()[0] for layer in layers}
+    hidden: set[Tensor] = set()
+    for layer in layers:
+        weights = layer.weight_parameters()
+        hidden.update(weights if isinstance(layer, Adapted) else weights[:1])
     return hidden | {matrix for matrix, weight in rule.state.twins().items() if weight in hidden}
 
 
