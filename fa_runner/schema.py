@@ -161,6 +161,34 @@ class Settings(Section):
         """The dict that was checked. It is what is hashed, stored, and passed to a `_target_`."""
         return self._plain
 
+    @property
+    def only_rescores(self) -> bool:
+        """Whether it scores the run of `init_from` again, under that run's rule."""
+        return not self.epochs and not is_untrained(self.plain)
+
+
+def is_untrained(config: Mapping[str, Any]) -> bool:
+    """Whether the run is the control that scores the weights from which the others start."""
+    return config["mode"].get("_target_") == "fa_runner.rules.shallow.Untrained"
+
+
+# What decides only how a run is trained.
+OF_TRAINING = (
+    "lr",
+    "output_lr",
+    "lr_scale",
+    "epochs",
+    "batch_size",
+    "patience",
+    "clip_norm",
+    "label_smoothing",
+    "optimizer",
+    "scheduler",
+    "preconditioner",
+    "compile",
+    "cuda_graphs",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions:

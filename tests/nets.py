@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from fa_runner.files import CONF
 
-ALL_MODES = sorted(path.stem for path in (CONF / "mode").glob("*.yaml"))
+ALL_MODES = sorted({path.stem for path in (CONF / "mode").glob("*.yaml")} - {"untrained"})
 # FF needs a wider input than the nets here have, and SoftHebb makes its own updates.
 MODES = [mode for mode in ALL_MODES if mode not in ("FF", "SoftHebb")]
 WITH_HEADS = ["NDFA", "local", "predsim", "CwComp"]

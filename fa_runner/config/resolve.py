@@ -12,6 +12,7 @@ from fa_runner.config.rate_source import rate_for_depth, source_in_table, stated
 from fa_runner.config.settings import checked
 from fa_runner.errors import SetupError, first_line, listing
 from fa_runner.files import digest_of_file
+from fa_runner.schema import is_untrained
 from fa_runner.store.format import CHECKPOINT, GROUPS
 from fa_runner.store.runs import read_result
 
@@ -33,7 +34,8 @@ def pin_init_from(config: dict[str, Any]) -> None:
     if config.get("init_from") is not None:
         folder = run_folder_in(Path(str(config["init_from"])).expanduser().absolute(), "init_from=")
         config.update(init_from=str(folder), init_digest=digest_of(folder))
-        if config.get("epochs") == 0:  # the score is that run's, and must go by its rule
+        # The score is then that run's, and must go by its rule.
+        if config.get("epochs") == 0 and not is_untrained(config):
             trained = result_of(folder).get("config", {})
             config.update({key: trained[key] for key in _TRAINING if key in trained})
 
@@ -91,6 +93,7 @@ def plain_config(
     )
     pin_init_from(config)
     checked(config)
+    _settle_untrained(config)
     _settle_mlp_size(config["model"], overrides)
     _settle_transformers_norm(config["model"])
     if config["lr_source"] in ("tuned", "borrowed"):
@@ -133,6 +136,13 @@ def _make_paths_absolute(config: dict[str, Any]) -> None:
         names_files = str(options.get("_target_")).endswith((".hf", ".timm", ".text", ".csv"))
         if names_files and isinstance(given, str) and given and Path(given).expanduser().is_dir():
             options[key] = str(Path(given).expanduser().absolute())
+
+
+def _settle_untrained(config: dict[str, Any]) -> None:
+    """It takes no step, whatever its sweep has set for the others."""
+    if is_untrained(config):
+        config.update(epochs=0, compile=False, cuda_graphs=False, preconditioner={"name": "none"})
+        config["alignment"]["every"] = 0
 
 
 def _settle_transformers_norm(model: dict[str, Any]) -> None:

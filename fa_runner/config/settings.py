@@ -20,7 +20,7 @@ from fa_runner.options import (
     Widths,
     refusal,
 )
-from fa_runner.schema import Section, Settings, is_section
+from fa_runner.schema import Section, Settings, is_section, is_untrained
 from fa_runner.store.format import GROUPS, flatten, settings_of
 
 
@@ -103,8 +103,11 @@ def checked(config: Mapping[str, Any]) -> Settings:
         raise SetupError("Unknown key 'optimizer.lr'. Did you mean 'lr'?")
     if settings.cuda_graphs and not settings.compile:
         raise SetupError("cuda_graphs=true needs compile=true.")
-    if settings.epochs == 0 and not settings.init_from:
-        raise SetupError("epochs must be 1 or more, or 0 to evaluate the run that init_from names.")
+    if settings.epochs == 0 and not (settings.init_from or is_untrained(config)):
+        raise SetupError(
+            "epochs must be 1 or more, or 0 to evaluate the run that init_from names. To score a "
+            "model as it is built, use mode=untrained."
+        )
     if settings.patience and not settings.val_fraction:
         raise SetupError("patience needs a validation split, and val_fraction is 0.")
     for pattern, factor in flatten(settings.lr_scale or {}).items():

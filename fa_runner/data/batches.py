@@ -1,14 +1,17 @@
 """A run's splits on their device, and the batches that they give."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fa_runner.data import transforms
 from fa_runner.data.source import (
+    IGNORED,
     InMemory,
     Pair,
     Samples,
@@ -24,6 +27,7 @@ class Split:
     scaling: transforms.Scaling | None
     target_scaling: transforms.Scaling | None = None
     amounts: tuple[int, ...] | None = None  # the shape to give targets that are stored as rows
+    trims: bool = False  # each batch of tokens is padded only to its own longest text
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,7 +59,19 @@ class Split:
             if self.amounts:
                 targets = targets.unflatten(1, self.amounts)
             sizes = [len(batch) for batch in positions[at : at + together]]
-            yield from zip(inputs.split(sizes), targets.split(sizes), strict=True)
+            pairs = zip(inputs.split(sizes), targets.split(sizes), strict=True)
+            yield from itertools.starmap(trimmed, pairs) if self.trims else pairs
+
+    def by_length(self) -> Tensor:
+        """Its positions, from the shortest text to the longest where that saves padding."""
+        if not (self.trims and isinstance(self.samples, InMemory)):
+            return torch.arange(len(self))
+        return self.lengths().argsort(stable=True)
+
+    def lengths(self) -> Tensor:
+        """Of padded texts that are in memory."""
+        assert isinstance(self.samples, InMemory)
+        return (self.samples.inputs != IGNORED).flatten(1).sum(1).cpu()[self.rows.cpu()]
 
     def head(self, count: int) -> Pair:
         return next(self.batches([torch.arange(min(count, len(self)))]))
@@ -77,7 +93,15 @@ class Splits:
             return ["The data would take half of the GPU's free memory, so it is sent in batches."]
         return []
 
-    def with_amounts(self, shape: tuple[int, ...]) -> "Splits":
-        train = replace(self.train, amounts=shape)
-        test = replace(self.test, amounts=shape)
-        return Splits(train, replace(self.val, amounts=shape) if self.val else None, test)
+    def changed(self, **changes: Any) -> "Splits":
+        val = replace(self.val, **changes) if self.val else None
+        return Splits(replace(self.train, **changes), val, replace(self.test, **changes))
+
+
+def trimmed(tokens: Tensor, targets: Tensor) -> Pair:
+    """Without the positions that are padding in every row, on whichever side they lie."""
+    real = (tokens != IGNORED).any(0).nonzero()
+    kept = slice(int(real[0]), int(real[-1]) + 1)
+    if targets.shape == tokens.shape and not targets.is_floating_point():
+        targets = targets[:, kept].contiguous()
+    return tokens[:, kept].contiguous(), targets

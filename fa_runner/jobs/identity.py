@@ -23,7 +23,7 @@ from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
 from fa_runner.report.rows import grouped
 from fa_runner.rules.base import Rule
-from fa_runner.schema import Settings
+from fa_runner.schema import OF_TRAINING, Settings, is_untrained
 from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.revisions import revisions_of
 from fa_runner.store.runs import Run, earlier_result
@@ -163,7 +163,10 @@ def keys_without_effect(config: Mapping[str, Any], data: Data) -> list[str]:
             ignored -= set(inspect.signature(ancestor.__init__).parameters)  # a user's may use it
     for other in (config["mode"]["layers"] or {}).values():
         ignored &= getattr(BUILT_IN.get(str(other).lower()), "ignores", set())
-    return sorted({f"mode.{option}" for option in ignored} | data.no_effect(config))
+    keys = {f"mode.{option}" for option in ignored} | data.no_effect(config)
+    if is_untrained(config):
+        keys |= {key for key in flatten(config) if key.partition(".")[0] in OF_TRAINING}
+    return sorted(keys)
 
 
 def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
@@ -175,6 +178,8 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
         typed = typed_keys(job.overrides)
         values = flatten(job.config)
         for key in keys:
+            if key.partition(".")[0] in OF_TRAINING and is_untrained(job.config):
+                continue  # which goes without saying
             in_file = _has_own_mode(job) and values.get(key) != defaults.get(key)
             if key in typed or (key in nowhere and in_file):
                 group = "mode" if key.startswith("mode.") else "dataset"

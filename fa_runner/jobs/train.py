@@ -130,6 +130,8 @@ def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
 
 def _cost_of(parts: Assembly) -> tuple[dict[str, Any] | None, list[str]]:
     """With the notes for the user."""
+    if parts.is_untrained:
+        return None, []
     try:
         return parts.cost.as_result(), []
     except Exception as error:  # if the pass itself is at fault, the first step will say so

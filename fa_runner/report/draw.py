@@ -49,6 +49,7 @@ LOOKS = {
     "NP": ("#CC00DD", "h", False),
     "MeZO": ("#666677", "d", False),
     "shallow": ("#999999", "x", True),
+    "untrained": ("#BBBBBB", "_", True),
 }
 _OTHER_COLOURS = ("#CC6677", "#DDCC77", "#6699CC", "#997700", "#BBCC33")
 _OTHER_MARKERS = ("+", "1", "2", "3", "4", "|")

@@ -9,7 +9,7 @@ from fa_runner.report.names import DATA, MODEL, RULE, adds_to, place_of
 from fa_runner.report.rows import Group, grouped
 from fa_runner.report.text import title
 
-_CONTROLS = ("BP", "shallow")
+_CONTROLS = ("BP", "shallow", "untrained")
 _MOST_COLUMNS = 8
 
 

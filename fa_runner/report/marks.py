@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fa_runner.errors import listing
+from fa_runner.schema import is_untrained
 from fa_runner.store.format import R2
 from fa_runner.store.runs import Run
 
@@ -54,6 +55,8 @@ class Mark:
 
 
 def _at_chance(run: Run, chance: Chance) -> str | None:
+    if is_untrained(run.result["config"]):  # from which nothing else is expected
+        return None
     metrics = {metric.name: metric for metric in run.scoring.metrics}
     scores: dict[str, Any] = {name: run.result.get(f"test_{name}") for name in metrics}
     levels = chance.get("levels") or {R2.name: 0.0}  # which holds for any regression

@@ -64,6 +64,8 @@ def plain_name(group: Group, key: str) -> str:
     value = group.facts.get(key)
     if key == START:
         return _start(group)
+    if key == RULE and group.is_zero_shot:
+        return "Zero-shot"
     if value is None and key in SIZES_OF_MLP:
         value = _size_of_mlp(config["model"], key)
     if owner not in GROUPS or key == RULE:

@@ -89,7 +89,7 @@ def _by_rows(comparison: Comparison, texts: Texts, others: str | None = None) ->
     Where not all rows have a text, `others` may stand for a long list of those that do.
     """
     *rarer, commonest = sorted(grouped(texts, texts.__getitem__), key=len)
-    is_everyone = len(texts) == len(comparison.rows)
+    is_everyone = all(group in texts for group in comparison.groups if not group.is_untrained)
     if is_everyone and not rarer:
         return texts[commonest[0]]
     keys = _deciding_keys(comparison, lambda group: texts.get(group, ""))
@@ -163,7 +163,8 @@ def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
         else:
             sentences.append(f"{capitalised(names.key(key))}: {values}.")
     if shared:
-        sentences.insert(0, f"All rows have {listed(shared)}.")
+        rows = "trained rows" if any(group.is_untrained for group in groups) else "rows"
+        sentences.insert(0, f"All {rows} have {listed(shared)}.")
     return sentences
 
 
@@ -172,7 +173,8 @@ def _values_to_name(comparison: Comparison, key: str) -> Texts:
     groups = comparison.groups
     if key == "output_lr":  # without one, the output layer has the others' rate
         has_any = any(group.settings.get(key) for group in groups)
-        return {group: value_in_words(key, group.output_rate) for group in groups if has_any}
+        trained = [group for group in groups if has_any and not group.is_untrained]
+        return {group: value_in_words(key, group.output_rate) for group in trained}
     if key == "mode.seed":
         own = [g for g in groups if any(seed != feedback for seed, feedback in g.seeds)]
         return {g: ", ".join(map(str, sorted({pair[1] for pair in g.seeds}))) for g in own}
@@ -230,7 +232,8 @@ def _chosen_keys(comparison: Comparison, row: Row) -> list[str]:
 def _choices(comparison: Comparison) -> list[str]:
     """What was chosen on the validation set, with what budget, and where other rates are from."""
     clauses: dict[str, list[Group]] = {}
-    for row in comparison.rows:
+    rows = [row for row in comparison.rows if not row.group.is_untrained]
+    for row in rows:
         keys = _chosen_keys(comparison, row)
         if keys:
             subject = listed(map(comparison.names.key, keys))
@@ -243,22 +246,22 @@ def _choices(comparison: Comparison) -> list[str]:
             clauses.setdefault(clause, []).append(row.group)
     sentences = []
     for clause, groups in sorted(clauses.items(), key=lambda item: len(item[1])):
-        if len(groups) == len(comparison.rows):
+        if len(groups) == len(rows):
             sentences.append(f"{capitalised(clause)}.")
-        elif len(groups) > _MOST_NAMED and _is_the_rest(clause, clauses, comparison):
+        elif len(groups) > _MOST_NAMED and _is_the_rest(clause, clauses, len(rows)):
             sentences.append(f"For the others, {clause}.")
         else:
             sentences.append(f"For {who(comparison, groups)}, {clause}.")
-    if len({row.trials or len(row.rivals) for row in comparison.rows}) > 1:
+    if len({row.trials or len(row.rivals) for row in rows}) > 1:
         sentences.append("So the rows had unequal budgets.")
     return sentences
 
 
-def _is_the_rest(clause: str, clauses: dict[str, list[Group]], comparison: Comparison) -> bool:
+def _is_the_rest(clause: str, clauses: dict[str, list[Group]], rows: int) -> bool:
     """Whether it comes last, and holds for just the rows that no other clause is about."""
     sizes = sorted(map(len, clauses.values()))
     is_last = len(clauses[clause]) == sizes[-1] > sizes[-2]
-    return is_last and sum(sizes) == len(comparison.rows)
+    return is_last and sum(sizes) == rows
 
 
 def _budget(comparison: Comparison, row: Row) -> str:
@@ -304,16 +307,15 @@ def _origins(comparison: Comparison) -> list[str]:
 
 def _origin(group: Group) -> str:
     result = group.runs[0].result
-    if not result["config"].get("init_from"):
-        model = result["config"]["model"]
-        if "weights" not in result or not (model.get("pretrained") or model.get("weights")):
-            return ""
-        name = PurePath(model["arch"]).name
+    if group.is_pretrained:
+        name = PurePath(result["config"]["model"]["arch"]).name
         return f"starts from the weights of {name} ({result['weights'][:6]})"
+    if not result["config"].get("init_from"):
+        return ""
     run = "another run"
     if origin := result.get("origin"):
         run = f"epoch {origin['epoch']} of another run, under {origin['mode']}"
-    if result["config"]["epochs"]:
+    if result["config"]["epochs"] or group.is_untrained:
         return f"starts from {run}"
     return f"only evaluates the weights from {run}"
 

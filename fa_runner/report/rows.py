@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from fa_runner.report.facts import departures_of, facts_of
 from fa_runner.report.marks import Mark
+from fa_runner.schema import OF_TRAINING, is_untrained
 from fa_runner.store.format import GROUPS, R2, Metric, Scoring, mean_angle, output_factor
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
 
@@ -76,6 +77,22 @@ class Group:
     def mode(self) -> str:
         return self.settings["mode.name"]
 
+    @property
+    def is_untrained(self) -> bool:
+        return is_untrained(self.runs[0].result["config"])
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether its runs start from a publisher's weights."""
+        result = self.runs[0].result
+        model = result["config"]["model"]
+        is_published = "weights" in result and (model.get("pretrained") or model.get("weights"))
+        return bool(is_published) and not result["config"].get("init_from")
+
+    @property
+    def is_zero_shot(self) -> bool:
+        return self.is_untrained and self.is_pretrained
+
     @cached_property
     def facts(self) -> dict[str, Any]:
         return facts_of((self.finished or self.runs)[0])
@@ -87,6 +104,8 @@ class Group:
     def ignores(self, key: str) -> bool:
         """Whether this is an option that its rule or other choice lacks, or that has no effect."""
         owner, _, option = key.partition(".")
+        if self.is_untrained and owner in OF_TRAINING:
+            return True
         if owner not in GROUPS or key in self.settings:
             return False
         return key in self.runs[0].no_effect or not ("." in option or option.startswith("_"))
@@ -163,6 +182,8 @@ def varies(key: str, groups: Iterable[Group]) -> bool:
     """Whether the groups differ in this key, leaving out those on which it has no effect."""
     if key.startswith("mode."):
         groups = (group for group in groups if key not in group.runs[0].no_effect)
+    elif key.partition(".")[0] in OF_TRAINING:
+        groups = (group for group in groups if not group.is_untrained)
     return len({group.settings.get(key) for group in groups}) > 1
 
 

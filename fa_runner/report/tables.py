@@ -10,6 +10,7 @@ from typing import Any
 
 from fa_runner.report.captions import STACKED, caption, notes
 from fa_runner.report.comparison import Comparison
+from fa_runner.report.names import RULE
 from fa_runner.report.rows import Group, Row, Spread
 from fa_runner.report.text import (
     amount,
@@ -137,7 +138,8 @@ def _metric(split: str, name: str, row: Row) -> str:
 
 
 def _key_cell(comparison: Comparison, group: Group, key: str) -> str:
-    return one_line(comparison.names.new_name(group, key) or group.shown(key)) or NONE
+    shown = "zero-shot" if key == RULE and group.is_zero_shot else group.shown(key)
+    return one_line(comparison.names.new_name(group, key) or shown) or NONE
 
 
 def _seconds(row: Row) -> str:

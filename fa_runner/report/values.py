@@ -56,7 +56,7 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
         comparison.difference_name: difference
     }
     values |= {key: cost(key) for key in COSTS}
-    values["lr"] = lambda row: (Spread.of([row.group.settings["lr"]]), RATE)
+    values["lr"] = lambda row: (Spread.of([row.group.settings.get("lr")]), RATE)
     if name not in values:
         raise SetupError(f"Unknown --value '{name}'. {suggestion(name, values)}")
     is_withheld = name == comparison.difference_name and not all(

@@ -22,6 +22,7 @@ _CHOICES = {
         "FF": "Forward-Forward",
         "NP": "Node perturbation",
         "shallow": "Shallow",
+        "untrained": "Untrained",
     },
     "dataset.name": {
         "digits": "Digits",

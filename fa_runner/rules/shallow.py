@@ -8,3 +8,9 @@ class Shallow(Rule):
     name = "shallow"
     freezes = True
     ignores = BP.ignores
+
+
+class Untrained(Shallow):
+    """fa-run takes no step under it. `attach` lacks it, since a loop of the user's would."""
+
+    name = "untrained"

@@ -21,11 +21,11 @@ FROZEN = "frozen.pt"
 PROBES = "probes.json"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
 STATUSES = ("finished", "diverged", "failed", "interrupted")
-# In the order of a table's rows: backprop, its relatives, the other families, and the control.
+# In the order of a table's rows: backprop, its relatives, the other families, and the controls.
 MODES = (
     *("BP", "FA", "DFA", "sDFA", "DRTP", "noisyDFA", "uSF", "frSF", "brSF", "KP", "WM"),
     *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim"),
-    *("PC", "EP", "DTP", "FF", "CwComp", "SoftHebb", "NP", "MeZO", "shallow"),
+    *("PC", "EP", "DTP", "FF", "CwComp", "SoftHebb", "NP", "MeZO", "shallow", "untrained"),
 )
 
 # Where these lie does not count, since their contents do: in `weights`, and in the fingerprint.

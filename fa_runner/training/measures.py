@@ -102,7 +102,7 @@ class Measures:
         return next(self.parts.splits.train.batches([indices]))
 
     def _evaluate(self, split: Split, prefix: str) -> dict[str, float | None]:
-        positions = torch.arange(len(split)).split(self.batch_size)[rank() :: world_size()]
+        positions = split.by_length().split(self.batch_size)[rank() :: world_size()]
         tally = Tally(self.parts.task)
         kept = list[Any]()
         for inputs, targets in split.batches(positions) if positions else ():

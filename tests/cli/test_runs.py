@@ -111,7 +111,8 @@ def test_one_seed_gives_every_rule_the_same_weights_split_and_order(fa_run, monk
     outcome = fa_run(
         "-m", "mode=glob(*)", "dataset.crop=1", "epochs=2", "batch_size=500", "model.hidden=[10]"
     )
-    assert sorted(seen) == ALL_MODES == sorted(result["mode"] for result in outcome.results)
+    assert sorted(seen) == ALL_MODES
+    assert {result["mode"] for result in outcome.results} == {*ALL_MODES, "untrained"}
     assert [len(inputs) for inputs in seen["BP"][1:]] == [500, 500, 294] * 2
     assert not torch.equal(seen["BP"][1], seen["BP"][4])
     for inputs in seen.values():

@@ -45,6 +45,8 @@ class RecordedStep:
             require_stackable(first.parts.optimizer)
         if cause := impure_code(settings):
             raise Unrecordable(cause)
+        if first.parts.splits.train.trims:
+            raise Unrecordable("each batch has the length of its own longest text")
         if first.parts.rule.traits.recomputes_blocks:
             raise Unrecordable("a recording would keep the activations that checkpoint frees")
         if settings.precision == "tf32" and first.parts.rule.traits.owns_pass:

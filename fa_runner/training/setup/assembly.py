@@ -17,7 +17,7 @@ from fa_runner.data.transforms import Augmentation
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.models.published import look_up
-from fa_runner.schema import Settings
+from fa_runner.schema import Settings, is_untrained
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.adapters import add_adapters
 from fa_runner.training.setup.data import build_augmentation, settled
@@ -29,6 +29,7 @@ from fa_runner.training.setup.model import (
     build_optimizer,
     give_logits,
 )
+from fa_runner.training.setup.padding import can_trim
 from fa_runner.training.setup.recipe import frozen_weights, recipe_of
 from fa_runner.training.setup.rule import (
     attach_rule,
@@ -73,6 +74,10 @@ class Assembly:
         except Exception:  # if the pass itself is at fault, the first step will say so
             return round(self.own_bytes)
 
+    @property
+    def is_untrained(self) -> bool:
+        return is_untrained(self.recipe["config"])
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if not self.bf16:
             return contextlib.nullcontext()
@@ -84,6 +89,8 @@ class Assembly:
 
     def wiring(self) -> list[dict[str, str]]:
         wires = [dataclasses.asdict(wire) for wire in self.rule.wiring]
+        if self.is_untrained:
+            return [wire | {"signal": "untrained"} for wire in wires]
         if self.kfac:
             blocks = self.kfac.structure.items()
             for wire in wires:
@@ -123,9 +130,11 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         _keep_published_statistics(model)
     output_shape = rule.plan.flow.output_shape
     if data.task == "regression" and output_shape:
-        splits = splits.with_amounts(output_shape[1:])
+        splits = splits.changed(amounts=output_shape[1:])
+    if data.padded and can_trim(settings, rule, splits.train):
+        splits = splits.changed(trims=True)
     recipe["own_prediction"] = rule.traits.has_own_prediction
-    if start and not settings.epochs and rule.traits.has_own_prediction:
+    if start and settings.only_rescores and rule.traits.has_own_prediction:
         load_scored_state(rule, start.checkpoint)
 
     estimate.before_reserving(rule, splits.train)

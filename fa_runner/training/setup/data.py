@@ -106,7 +106,7 @@ def _loaded_after(
         has_groups = data.has_groups
     if asked == AUTOMATIC and has_groups:
         holdout = holdout | {"group": earlier["group"]}
-    elif asked == AUTOMATIC and not settings.epochs:  # nothing is learned from any copy
+    elif asked == AUTOMATIC and settings.only_rescores:  # nothing is learned from any copy
         holdout = holdout | {"group": INDEPENDENT}
     return _loaded(settings, holdout, start, published)
 

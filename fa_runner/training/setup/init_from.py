@@ -59,7 +59,7 @@ class StartingPoint:
         now = data.encoding.get("targets", [])
         pairs = [(a["name"], b["name"]) for a, b in zip(then, now, strict=False)]
         renamed = any(a and b and a.casefold() != b.casefold() for a, b in pairs)
-        return len(then) == len(now) and not (renamed and settings.epochs)
+        return len(then) == len(now) and (settings.only_rescores or not renamed)
 
     def _has_inputs_of(self, data: Data) -> bool:
         """Whether that run's scaling suits this data. Bytes and floats differ in units."""
@@ -82,7 +82,7 @@ class StartingPoint:
         notes = []
         other_outputs = (old["classes"], old["outputs"]) != (data.classes, data.outputs)
         rescaled = not (self._has_inputs_of(data) or "processor" in data.encoding)
-        if settings.epochs == 0 and (other_outputs or rescaled):
+        if settings.only_rescores and (other_outputs or rescaled):
             raise SetupError(
                 "epochs=0 needs inputs stored as those of init_from were, and the same outputs: "
                 f"{listing(old['classes'] or [str(old['outputs'])], most=12)}."
@@ -110,7 +110,7 @@ class StartingPoint:
             notes.append("The classes are new, and start from the weights of the old ones.")
         if rescaled:
             notes.append("The inputs are stored unlike that run's, so they are scaled anew.")
-        if settings.epochs == 0:
+        if settings.only_rescores:
             notes.append("Nothing is trained, so the rule, rate and optimizer are that run's.")
         return ["Starting from epoch {epoch} of a run under {mode}.".format(**self.origin), *notes]
 
@@ -168,7 +168,7 @@ class StartingPoint:
             keys.append("dataset.standardize")
         if "dataset.tokenizer" in old and "dataset.tokenizer" in new:
             keys.append("dataset.tokenizer")
-        if settings.epochs == 0:
+        if settings.only_rescores:
             keys.append("mode.name")
         if (
             old["model._target_"] != new["model._target_"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from fa_runner.allocations import Allocations, storage_bytes
 from fa_runner.cost import PassCost, count_pass
 from fa_runner.data.batches import Split
-from fa_runner.data.source import IGNORED, InMemory
+from fa_runner.data.source import InMemory
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.schema import Settings
@@ -107,10 +107,8 @@ class StepCost:
 
     def _longest(self, samples: int) -> Tensor:
         """Positions in the split. Only padded texts differ in length."""
-        stored = self.train.samples
-        if self.task.padded and isinstance(stored, InMemory):
-            lengths = (stored.inputs != IGNORED).flatten(1).sum(1).cpu()[self.train.rows.cpu()]
-            return lengths.argmax().repeat(samples)
+        if self.task.padded and isinstance(self.train.samples, InMemory):
+            return self.train.lengths().argmax().repeat(samples)
         return torch.arange(samples) % len(self.train)
 
     def _optimizer_bytes(self, reached: set[Tensor]) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+_target_: fa_runner.rules.shallow.Untrained

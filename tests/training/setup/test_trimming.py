@@ -1,0 +1,90 @@
+"""A batch is padded only to its own longest text."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from loops import loop_on
+from nets import ALL_MODES, in_zoo
+from torch import nn
+
+CPU = torch.device("cpu")
+WIDTH = 24
+# Each needs more of its data or its model than padded tokens give.
+REFUSING = ("PEPITA", "FF", "SoftHebb", "CwComp")
+QUICK = ("BP", "DFA", "local", "MeZO")
+# NP and noisyDFA draw a number for each position, so theirs are other draws of the same noise.
+COMPARED = [mode for mode in ALL_MODES if mode not in (*REFUSING, *QUICK, "NP", "noisyDFA")]
+
+
+def archive(folder, per_position=False):
+    generator = np.random.default_rng(0)
+    lengths = generator.integers(2, 9, size=60)
+    lengths[::15] = WIDTH
+    tokens = generator.integers(20, size=(60, WIDTH))
+    labels = generator.integers(3, size=tokens.shape if per_position else 60)
+    path = folder / "texts.npz"
+    np.savez(path, input_ids=tokens, y=labels, attention_mask=np.arange(WIDTH) < lengths[:, None])
+    return "dataset=npz", f"dataset.path={path}", "batch_size=4"
+
+
+def gradients(loop, split, rows):
+    batch = loop.examples()[0]
+    inputs, targets = next(split.batches([rows]))
+    loop.step.gradients(batch._replace(inputs=inputs, targets=targets, indices=rows))
+    return inputs, [it.grad for it in loop.parts.model.parameters() if it.grad is not None]
+
+
+@pytest.mark.parametrize(
+    ("mode", "per_position"),
+    [
+        *((mode, False) for mode in QUICK),
+        ("DFA", True),
+        *in_zoo(*((mode, False) for mode in COMPARED), ("BP", True), ("local", True)),
+    ],
+)
+def test_trimming_changes_no_gradient(tmp_path, mode, per_position):
+    model = ("model=transformer", "model.width=16", "model.depth=1", "model.dropout=0")
+    settings = (*archive(tmp_path, per_position), *model, f"mode={mode}")
+    loop = loop_on(CPU, *settings)
+    train = loop.splits.train
+    rows = (train.lengths() < WIDTH).nonzero()[:4, 0]
+    inputs, found = gradients(loop, train, rows)
+    untrimmed = dataclasses.replace(train, trims=False)
+    whole, expected = gradients(loop_on(CPU, *settings), untrimmed, rows)
+    assert inputs.shape[1] == train.lengths()[rows].max() < whole.shape[1] == WIDTH
+    assert any(gradient.any() for gradient in expected)
+    # These two divide a difference by a small number, and its rounding with it.
+    rounding = {"MeZO": 2e-3, "EP": 1e-4}.get(mode, 1e-5)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=rounding)
+
+
+class Flat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(20, 4)
+        self.output = nn.Linear(4 * WIDTH, 3)
+
+    def forward(self, tokens, attention_mask):
+        return self.output((self.embedding(tokens) * attention_mask[..., None]).flatten(1))
+
+
+class MeanOfAll(Flat):
+    def forward(self, tokens, attention_mask):
+        return self.output(self.embedding(tokens).mean(1).repeat(1, WIDTH))
+
+
+@pytest.mark.parametrize("model", ["Flat", "MeanOfAll"])
+def test_a_model_whose_answer_depends_on_the_padding_keeps_it(tmp_path, model):
+    own = ("model=custom", f"model._target_={__name__}.{model}", "mode=BP")
+    loop = loop_on(CPU, *archive(tmp_path), *own)
+    assert {batch.inputs.shape[1] for batch in loop.batches.of_epoch(0)} == {WIDTH}
+
+
+def test_scores_do_not_depend_on_the_order_by_length(tmp_path):
+    loop = loop_on(CPU, *archive(tmp_path), "model=lstm", "mode=BP", "dataset.test_fraction=0.5")
+    loop.measures.batch_size = 4
+    expected = loop.measures.scores(loop.splits.changed(trims=False))
+    assert loop.splits.test.trims
+    assert loop.measures.scores(loop.splits) == pytest.approx(expected)
