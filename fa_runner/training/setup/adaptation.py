@@ -23,8 +23,10 @@ class Adaptation:
 
     @property
     def keeps_output(self) -> bool:
-        """Whether the output layer is not a new one, so that `output_lr` leaves it alone."""
-        if self.data.predicts_tokens or "prompt" in self.data.encoding:
+        """Whether the output layer is one that `output_lr` leaves alone."""
+        if "prompt" in self.data.encoding:
+            return False
+        if self.data.predicts_tokens:
             return True
         if self.start:
             return self.start.output_rows(self.settings, self.data) is not None

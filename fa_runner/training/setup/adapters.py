@@ -9,6 +9,7 @@ from fa_runner.config import instantiate
 from fa_runner.models.published import heads, lora
 from fa_runner.schema import Settings
 from fa_runner.streams import separate_streams
+from fa_runner.training.setup.model import takes_output_lr
 
 
 def add_adapters(model: nn.Module, settings: Settings) -> dict[str, Any] | None:
@@ -22,7 +23,7 @@ def add_adapters(model: nn.Module, settings: Settings) -> dict[str, Any] | None:
     freezes = getattr(instantiate.locate("mode", settings.plain["mode"]), "freezes", False)
     if freezes and not (settings.mode.layers or settings.mode.backprop):
         return None
-    if freezes or heads.has_new_output(model):
+    if freezes or heads.has_new_output(model) or takes_output_lr(settings, model):
         new += output
     config = lora.new_config(model, request.lora, targets)
     with separate_streams(torch.device("cpu"), settings.seed, "adapters"):

@@ -189,12 +189,18 @@ def _hidden_weights(rule: AttachedRule) -> set[Tensor]:
     return hidden | {matrix for matrix, weight in rule.state.twins().items() if weight in hidden}
 
 
+def takes_output_lr(settings: Settings, model: nn.Module) -> bool:
+    """It is the rate of a new output layer, and of the label words' rows under a prompt."""
+    has_prompt = _is_from_transformers(settings) and settings.plain["dataset"].get("prompt")
+    return bool(settings.output_lr and (has_prompt or has_new_output(model)))
+
+
 def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
     """Of the patterns that match, the longest wins, as in `mode.layers`."""
     named = dict(rule.model.named_parameters(remove_duplicate=False))
     output = [name for name in named if name.rpartition(".")[0] in rule.plan.output_layers]
     factors: dict[Tensor, float] = {}
-    if settings.output_lr and has_new_output(rule.model):
+    if takes_output_lr(settings, rule.model):
         factor = output_factor(settings.lr, settings.output_lr)
         factors = {named[name]: factor for name in output}
     scales = flatten(settings.lr_scale or {})
