@@ -13,7 +13,7 @@ from fa_runner.errors import SetupError, listing
 
 _TEXT = "{text}"
 _LABEL = "{label}"
-_FIELD = re.compile(r"\{\w*\}")
+_FIELD = re.compile(r"\{\s*\w*\s*(?:[!:][^{}]*)?\}")
 _SOME_TEXT = "A text."  # stands in where only the prompt's own tokens matter
 # YAML reads each of these as true or false, also as a key.
 _FLAGS = {"true": ("true", "yes", "on"), "false": ("false", "no", "off")}
@@ -62,13 +62,13 @@ class Prompt:
         """As `Tokenizer.samples`, with the prompt around each text. Only a text is ever cut."""
         length = tokenizer.length(context)
         before, after = self._around_text(tokenizer)
+        plain = self._plain_in_a_text(tokenizer)
         rows = []
         cut = 0
         for place, text in texts.items():
-            front, own, back = self._parts(tokenizer, before, text, after)
-            if self._has_text_as_token(tokenizer, own):
-                own = self._parts(tokenizer, before, text, "", splits_special=True)[1]
-            if self.mask_token in own:
+            encode = self._spelled_out if any(it in text for it in plain) else self._parts
+            front, own, back = encode(tokenizer, before, text, after)
+            if self.mask_token is not None and (front + own + back).count(self.mask_token) != 1:
                 raise SetupError(
                     f"The text at {place} holds the model's mask, and the tokenizer cannot spell "
                     "that out. Take it out."
@@ -106,17 +106,26 @@ class Prompt:
         spans = found.offsets
         start = len(before.removesuffix(" "))
         end = len(before) + len(text)
-        # A mask may take in the spaces beside it, so it is told by where it ends.
+        # A token that is partly the prompt's counts as the prompt's, but for a word's own space.
         own = [at for at in written if len(before) < spans[at][1] <= end and start <= spans[at][0]]
         if not own:
             return tokens, [], []
         return tokens[: own[0]], tokens[own[0] : own[-1] + 1], tokens[own[-1] + 1 :]
 
-    def _has_text_as_token(self, tokenizer: Tokenizer, tokens: list[int]) -> bool:
-        """Whether a special token's string was taken for that token, where it is plain text."""
+    def _spelled_out(
+        self, tokenizer: Tokenizer, before: str, text: str, after: str
+    ) -> tuple[list[int], list[int], list[int]]:
+        """As `_parts`, where a special token's string is that token only in the prompt."""
+        front, _, back = self._parts(tokenizer, before, "a", after)
+        space = " " if before.endswith(" ") else ""
+        own = self._parts(tokenizer, space, text, "", splits_special=True)[1]
+        return front, own, back
+
+    def _plain_in_a_text(self, tokenizer: Tokenizer) -> list[str]:
+        """The special tokens' strings that a text must not turn into tokens."""
         if tokenizer.splits_special:
-            return not tokenizer.special_tokens.isdisjoint(tokens)
-        return self.mask_token in tokens
+            return [tokenizer.spelling(token) for token in tokenizer.special_tokens]
+        return [] if self.mask_token is None else [tokenizer.spelling(self.mask_token)]
 
 
 def _require_fields(template: str, is_masked: bool) -> None:

@@ -23,6 +23,8 @@ from fa_runner.models.published.files import (
 from fa_runner.models.published.prompted import answer_with_words
 from fa_runner.models.sequential import Shape, image_shape
 
+_OTHER_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice")
+
 
 def look_up(arch: str, pretrained: bool) -> Published:
     given = config_of(arch)
@@ -248,9 +250,11 @@ def _has_trained_output(model: Any, afresh: set[str]) -> bool:
 def _for_prompt(
     auto: Any, config: Any, published: Published, arch: str, prompt: Mapping[str, Any]
 ) -> Any:
+    trained_as = config.architectures or ()
     model, afresh = _loaded(auto, config, published, arch)
-    # A classifier's embeddings may pass for a tied head, but have since been trained without it.
-    if afresh or published.classes:
+    # Such a model's embeddings may pass for a tied head, but have since been trained without it.
+    has_other_task = any(name.endswith(_OTHER_TASKS) for name in trained_as)
+    if afresh or (published.weights and has_other_task):
         raise SetupError(
             f"dataset.prompt needs the trained head of a language model, and the weights of {arch} "
             "have none. Use the model that they were made from, or no prompt."

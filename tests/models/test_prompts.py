@@ -1,0 +1,341 @@
+"""Classifying through a prompt, against transformers' own language models."""
+
+import copy
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from commands import read_checkpoint
+from nets import in_zoo
+from tiny_published import (
+    HF,
+    LAYERS,
+    NUMBERS,
+    SMALL,
+    SPECIAL,
+    TABLE,
+    UNTRAINED,
+    loaded,
+    save_model,
+    write_table,
+)
+
+from fa_runner.data.prompts import Prompt
+from fa_runner.data.tokens import Reader, Tokenizer
+from fa_runner.errors import SetupError
+from fa_runner.models.published import look_up
+from fa_runner.models.published.from_transformers import hf
+from fa_runner.models.published.heads import has_new_output, output_layers
+from fa_runner.store.format import run_name
+
+TEMPLATE = "{text} It was {label}."
+WORDS = {0: "bad", 1: "good"}
+PROMPT = (f"dataset.prompt='{TEMPLATE}'", "dataset.label_words={0:bad,1:good}")
+TEXTS = ["tea", " a space first", "last  ", "{label} and {text} {0}", "a longer text than those"]
+VOCABULARY = 300
+GROUPED = LAYERS | {"num_key_value_heads": 2, "head_dim": 8}
+MODELS = {
+    "roberta": ("MaskedLM", LAYERS),
+    "gpt2": ("CausalLM", SMALL),
+    "bert": ("MaskedLM", LAYERS),
+    "distilbert": ("MaskedLM", SMALL | {"hidden_dim": 16}),
+    "albert": ("MaskedLM", LAYERS | {"embedding_size": 8}),
+    "electra": ("MaskedLM", LAYERS | {"embedding_size": 8}),
+    "modernbert": ("MaskedLM", LAYERS | {"cls_token_id": 0, "sep_token_id": 2}),
+    "esm": ("MaskedLM", LAYERS),  # adds its bias behind the layer
+    "llama": ("CausalLM", LAYERS),
+    "opt": ("CausalLM", SMALL | {"ffn_dim": 16, "word_embed_proj_dim": 8}),
+    "phi": ("CausalLM", LAYERS),
+    "gemma2": ("CausalLM", GROUPED | {"final_logit_softcapping": 0.5}),
+    "cohere": ("CausalLM", LAYERS | {"logit_scale": 0.25}),
+}
+
+
+def save_tokenizer(template="<s> $A </s>", **options):
+    """Like RoBERTa's. "good" is another token at the start of a text than behind a space."""
+    own = tokenizers.ByteLevelBPETokenizer()
+    special = list(SPECIAL.values())
+    own.train_from_iterator(
+        ["good It was good bad fine", "bad"], min_frequency=1, special_tokens=special
+    )
+    added = [(name, number) for number, name in enumerate(special)]
+    own.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=added)
+    mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=own._tokenizer, **SPECIAL | {"mask_token": mask} | options
+    )
+    tokenizer.save_pretrained("m")
+    return tokenizer
+
+
+def save(model_type, kind=None, **more):
+    usual_kind, options = MODELS.get(model_type, (None, {}))
+    torch.manual_seed(0)
+    options = options | NUMBERS | more
+    model = save_model(kind or usual_kind, model_type, vocab_size=VOCABULARY, **options)
+    for (
+        parameter
+    ) in model.parameters():  # biases are zero at first, where losing one would not show
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained("m")
+    return model
+
+
+@torch.no_grad()
+def library_logits(model, tokenizer, texts, template=TEMPLATE, words=("Ġbad", "Ġgood")):
+    rows = []
+    for text in texts:
+        if type(model).__name__.endswith("MaskedLM"):
+            tokens = tokenizer(template.format(text=text, label="<mask>")).input_ids
+            position = tokens.index(tokenizer.mask_token_id)
+        else:
+            shown = template.partition(" {label}")[0].format(text=text)
+            tokens = [0, *tokenizer(shown, add_special_tokens=False).input_ids]
+            position = -1
+        rows.append(model(torch.tensor([tokens])).logits[0, position])
+    return torch.stack(rows)[:, tokenizer.convert_tokens_to_ids(list(words))]
+
+
+def prompt_of(template=TEMPLATE, words=WORDS, classes=("0", "1"), is_masked=True):
+    tokenizer = Tokenizer.of("m", None, Reader())
+    return Prompt.of(template, words, classes, tokenizer, is_masked), tokenizer
+
+
+def tokens_of(text, template=TEMPLATE, context=128, is_masked=True):
+    prompt, tokenizer = prompt_of(template, is_masked=is_masked)
+    return prompt.samples(tokenizer, {"line 1": text}, context)[0][0].tolist()
+
+
+@pytest.mark.parametrize("model_type", ["roberta", "gpt2", *in_zoo(*list(MODELS)[2:])])
+def test_zero_shot_logits_are_the_librarys(fa_run, model_type):
+    tokenizer = save_tokenizer()
+    model = save(model_type)
+    texts = write_table(texts=TEXTS)
+    shutil.copy("t.csv", "held.csv")
+    run = fa_run(
+        *HF, *TABLE, *PROMPT, *UNTRAINED, "dataset.test_path=held.csv", "dataset.group=none"
+    )
+    expected = library_logits(model, tokenizer, texts)
+    labels = torch.arange(24) % 2
+    loss = torch.nn.functional.cross_entropy(expected, labels).item()
+    assert run.result["test_loss"] == pytest.approx(loss, rel=1e-4)
+
+    shutil.rmtree("m")
+    predictor = loaded(run)
+    torch.testing.assert_close(predictor(texts), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(predictor(texts[0]), expected[:1], atol=1e-4, rtol=1e-4)
+    assert list(predictor.predict(texts)) == [str(int(it)) for it in expected.argmax(1)]
+    assert type(predictor.model) is type(model)
+    assert not has_new_output(predictor.model)
+    (layer,) = output_layers(predictor.model).values()
+    assert layer is predictor.model.get_output_embeddings()
+    assert layer.out_features == 2
+
+
+@pytest.mark.zoo
+def test_the_label_may_come_first_for_a_masked_model(fa_run):
+    tokenizer = save_tokenizer()
+    model = save("roberta")
+    texts = write_table(texts=TEXTS)
+    template = "{label}: {text}"
+    run = fa_run(*HF, *TABLE, f"dataset.prompt='{template}'", PROMPT[1], *UNTRAINED)
+    expected = library_logits(model, tokenizer, texts, template, ("bad", "good"))
+    torch.testing.assert_close(loaded(run)(texts), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layer"), [("roberta", "lm_head.decoder"), *in_zoo(("gpt2", "lm_head"))]
+)
+def test_shallow_trains_only_the_label_words_rows(fa_run, model_type, layer):
+    save_tokenizer()
+    before = save(model_type).state_dict()
+    write_table()
+    run = fa_run(*HF, *TABLE, *PROMPT, "mode=shallow", "lr=0.1")
+    rows = list(prompt_of()[0].tokens)
+    for name, weight in loaded(run).model.state_dict().items():
+        if name.rpartition(".")[0] == layer:
+            assert weight.shape == before[name][rows].shape
+            assert not torch.equal(weight, before[name][rows])
+        else:
+            assert torch.equal(weight, before[name]), name
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("model_type", ["roberta", "gpt2"])
+@pytest.mark.parametrize("mode", ["DFA", "local", "FA", "MeZO", "NP"])
+def test_each_rule_trains_the_model_through_the_prompt(fa_run, model_type, mode):
+    save_tokenizer()
+    before = save(model_type).state_dict()
+    write_table()
+    run = fa_run(*HF, *TABLE, *PROMPT, f"mode={mode}", "lr=1e-3")
+    after = loaded(run).model.state_dict()
+    inner = next(name for name in after if name.endswith(("query.weight", "c_attn.weight")))
+    assert not torch.equal(after[inner], before[inner])
+
+
+def test_a_head_that_cannot_be_cut_down_is_refused(fa_run):
+    save_tokenizer()
+    sizes = {"embedding_size": 8, "intra_bottleneck_size": 8, "true_hidden_size": 8}
+    save("mobilebert", "MaskedLM", **LAYERS, **sizes)
+    published = look_up({"_target_": "fa_runner.models.hf", "arch": "m"})
+    prompt = prompt_of()[0].for_encoding()
+    with pytest.raises(SetupError, match="cannot be cut down to the label words"):
+        hf((8,), 2, published=published, arch="m", vocabulary=VOCABULARY, **prompt)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_a_long_text_is_cut_and_the_prompt_is_not(fa_run, side, is_masked):
+    tokenizer = save_tokenizer(truncation_side=side)
+    kept = "012" if side == "right" else "789"
+    ending = " <mask>.</s>" if is_masked else ""
+    expected = tokenizer(f"<s>Q:{kept} It was{ending}", add_special_tokens=False).input_ids
+    assert tokens_of("0123456789", f"Q:{TEMPLATE}", len(expected), is_masked) == expected
+    with pytest.raises(SetupError, match="leaves no room for a text"):
+        tokens_of("0123456789", f"Q:{TEMPLATE}", len(expected) - 3, is_masked)
+
+
+@pytest.mark.parametrize("text", ["a <mask> b", "<mask>", "<mask> <mask>"])
+def test_the_masks_string_in_a_text_stays_text(fa_run, text):
+    tokenizer = save_tokenizer()
+    spelled = tokenizer(f"Q:\n{text} It was", split_special_tokens=True).input_ids[:-1]
+    ending = tokenizer("<mask>.").input_ids[1:]
+    assert tokens_of(text, f"Q:\n{TEMPLATE}") == spelled + ending
+
+
+@pytest.mark.parametrize(
+    ("keys", "classes"),
+    [
+        ((0, 1), ("0", "1")),
+        ((-1.0, "1"), ("-1", "1")),
+        ((0.5, 1), ("0.5", "1.0")),
+        (("no", "yes"), ("no", "yes")),
+        (("false", "true"), ("no", "yes")),
+        ((False, True), ("FALSE", "TRUE")),
+    ],
+)
+def test_a_word_finds_its_class_however_the_key_was_read(fa_run, keys, classes):
+    save_tokenizer()
+    words = {keys[1]: "good", keys[0]: "bad"}
+    assert prompt_of(words=words, classes=classes)[0].words == ("bad", "good")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"words": {0: "bad", 1: "goodx"}}, r"'goodx' is 2 tokens.*'Ġgood', 'x'"),
+        ({"words": {0: "bad", 1: "bad"}}, "classes 0, 1 the same token"),
+        ({"words": {0: "bad"}}, "no word for the class 1"),
+        ({"words": WORDS | {2: "fine"}}, "a word for 2, which is no class"),
+        ({"words": WORDS | {"1.0": "fine"}}, "gives the class 1 two words"),
+        ({"words": {0: False, 1: "good"}}, "in quotes"),
+        ({"words": {0: "<mask>", 1: "good"}}, "does not know '<mask>'"),
+        ({"template": "It was {label}."}, "each once"),
+        ({"template": "{text}"}, "each once"),
+        ({"template": "{text} {text} {label}"}, "each once"),
+        ({"template": "{title} {text} {label}"}, "has {title}"),
+        ({"template": "{text!r} {text} {label}"}, "has {text!r}"),
+        ({"template": "{text} <mask> {label}"}, "Leave <mask> out"),
+        ({"template": "{text} go{label}", "words": {0: "od", 1: "x"}}, "merges"),
+        ({"template": "{label}: {text}", "is_masked": False}, "sees only what stands before"),
+    ],
+)
+def test_a_prompt_that_cannot_be_scored_is_refused(fa_run, options, cause):
+    save_tokenizer()
+    with pytest.raises(SetupError, match=cause):
+        prompt_of(**options)
+
+
+def test_words_of_a_word_piece_tokenizer(fa_run):
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "bad", "good"]
+    transformers.BertTokenizer(vocab={it: n for n, it in enumerate(names)}).save_pretrained("m")
+    assert prompt_of(words={0: "Bad", 1: "good"})[0].tokens == (5, 6)
+    with pytest.raises(SetupError, match=r"does not know 'fine' as a word, and gives \[UNK\]"):
+        prompt_of(words={0: "bad", 1: "fine"})
+    with pytest.raises(SetupError, match="the same token, 'good'"):
+        prompt_of(words={0: "Good", 1: "good"})
+
+
+T5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+OTHER_MODEL = "needs model=hf with a masked or a causal language model"
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "cause"),
+    [
+        (("roberta",), (*HF, PROMPT[0]), "need each other"),
+        (("roberta",), (*HF, PROMPT[1]), "need each other"),
+        (("roberta",), (*HF, *PROMPT, "dataset.task=regression"), "the target has amounts"),
+        (("roberta",), (*HF, *PROMPT, "dataset.task=multilabel"), "several labels a row"),
+        (("roberta",), ("model=lstm", "dataset.tokenizer=m", *PROMPT), OTHER_MODEL),
+        (("roberta", "SequenceClassification"), (*HF, *PROMPT), "needs the trained head"),
+        (("gpt2", "SequenceClassification"), (*HF, *PROMPT), "needs the trained head"),
+        (("roberta", "QuestionAnswering"), (*HF, *PROMPT), "needs the trained head"),
+        (("gpt2", "QuestionAnswering"), (*HF, *PROMPT), "needs the trained head"),
+    ],
+)
+def test_a_run_that_has_no_use_for_a_prompt_is_refused(fa_run, model, arguments, cause):
+    save_tokenizer()
+    save(*model)
+    write_table()
+    assert cause in fa_run(*TABLE, *arguments).err
+
+
+@pytest.mark.zoo
+def test_other_kinds_of_model_are_refused(fa_run):
+    save_tokenizer()
+    write_table()
+    save("t5", "Seq2SeqLM", **T5)
+    assert OTHER_MODEL in fa_run(*HF, *TABLE, *PROMPT).err
+    save_model("ImageClassification", "vit", image_size=16, patch_size=8, **LAYERS)
+    assert OTHER_MODEL in fa_run(*HF, *TABLE, *PROMPT).err
+
+
+def test_runs_with_and_without_a_prompt_have_one_split_and_one_table(fa_run):
+    save_tokenizer()
+    save("roberta")
+    write_table(texts=["a copy"] * 4)
+    plain = fa_run(*HF, *TABLE, *UNTRAINED)
+    words = "dataset.label_words={0:bad,1:good},{0:bad,1:fine}"
+    prompted = fa_run("-m", *HF, *TABLE, *UNTRAINED, PROMPT[0], words, output_dir=plain.folder)
+    results = prompted.results
+    assert len(results) == 3
+    assert results[0]["data"] == results[1]["data"] == results[2]["data"]
+    traces = [read_checkpoint(result)["trained_on"]["digests"] for result in results]
+    assert torch.equal(traces[0], traces[1])
+    assert torch.equal(traces[0], traces[2])
+    rows = {(row["dataset.prompt"], row["dataset.label_words.1"]) for row in prompted.table}
+    assert {(TEMPLATE, "good"), (TEMPLATE, "fine")} < rows
+
+    (unprompted,) = (it for it in results if not it["config"]["dataset"]["prompt"])
+    stored_before = copy.deepcopy(unprompted)
+    del stored_before["config"]["dataset"]["prompt"]
+    del stored_before["config"]["dataset"]["label_words"]
+    assert run_name(stored_before) == Path(unprompted["folder"]).name
+
+
+@pytest.mark.zoo
+def test_init_from_keeps_each_words_row(fa_run):
+    save_tokenizer()
+    save("roberta")
+    texts = write_table()
+    first = fa_run(*HF, *TABLE, *PROMPT, "mode=BP", "lr=0.01")
+    start = (*HF, *TABLE, *UNTRAINED, f"init_from={first.result['folder']}")
+    trained = loaded(first)
+    torch.testing.assert_close(loaded(fa_run(*start, *PROMPT))(texts), trained(texts))
+
+    swapped = fa_run(
+        *start, "dataset.prompt='{text} {label}'", "dataset.label_words={0:good,1:bad}"
+    )
+    predictor = loaded(swapped)
+    inputs = predictor.encode(texts)
+    assert inputs.shape[1] < trained.encode(texts).shape[1]
+    torch.testing.assert_close(predictor(texts), trained.model(inputs).logits.flip(1))
+
+    assert "only the words bad, good" in fa_run(*start).err
+    assert "only the words" in fa_run(*start, PROMPT[0], "dataset.label_words={0:bad,1:fine}").err
+    plain = fa_run(*HF, *TABLE, *UNTRAINED).result["folder"]
+    assert "without dataset.prompt" in fa_run(*HF, *TABLE, *PROMPT, f"init_from={plain}").err
