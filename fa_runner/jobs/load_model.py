@@ -20,6 +20,7 @@ from fa_runner.errors import SetupError
 from fa_runner.hooks.own_prediction import OwnPrediction
 from fa_runner.jobs.given_again import Code, given_again
 from fa_runner.models.calling import logits_in
+from fa_runner.models.published.prompted import require_masks
 from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.migrations.deferred import has_own_prediction
 from fa_runner.streams import global_streams_restored
@@ -110,6 +111,8 @@ def load_model(
         trained = trained_model(checkpoint)
         if has_own_prediction(checkpoint, partial(instantiate.locate, "mode")):
             give_own_prediction(trained, checkpoint)
+    if prompt := checkpoint["encoding"].get("prompt"):
+        require_masks(trained, prompt)
     return (Predictor(trained, checkpoint) if raw else trained).eval()
 
 

@@ -1,6 +1,7 @@
 """Classifying through a prompt, against transformers' own language models."""
 
 import copy
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import tokenizers
 import torch
 import transformers
 from commands import read_checkpoint
-from nets import in_zoo
+from huggingface_hub import constants
+from loops import loop_on
+from nets import ALL_MODES, in_zoo
 from tiny_published import (
     HF,
     LAYERS,
@@ -17,18 +20,20 @@ from tiny_published import (
     SMALL,
     SPECIAL,
     TABLE,
-    UNTRAINED,
     loaded,
     save_model,
     write_table,
 )
+from torch.nn import functional as F
 
+import fa_runner
 from fa_runner.data.prompts import Prompt
 from fa_runner.data.tokens import Reader, Tokenizer
 from fa_runner.errors import SetupError
 from fa_runner.models.published import look_up
 from fa_runner.models.published.from_transformers import hf
 from fa_runner.models.published.heads import has_new_output, output_layers
+from fa_runner.store import checkpoints
 from fa_runner.store.format import run_name
 
 TEMPLATE = "{text} It was {label}."
@@ -36,6 +41,12 @@ WORDS = {0: "bad", 1: "good"}
 PROMPT = (f"dataset.prompt='{TEMPLATE}'", "dataset.label_words={0:bad,1:good}")
 TEXTS = ["tea", " a space first", "last  ", "{label} and {text} {0}", "a longer text than those"]
 VOCABULARY = 300
+UNTRAINED = ("mode=untrained",)
+CPU = torch.device("cpu")
+NO_DROPOUT = {
+    "roberta": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+}
 GROUPED = LAYERS | {"num_key_value_heads": 2, "head_dim": 8}
 MODELS = {
     "roberta": ("MaskedLM", LAYERS),
@@ -76,9 +87,8 @@ def save(model_type, kind=None, **more):
     torch.manual_seed(0)
     options = options | NUMBERS | more
     model = save_model(kind or usual_kind, model_type, vocab_size=VOCABULARY, **options)
-    for (
-        parameter
-    ) in model.parameters():  # biases are zero at first, where losing one would not show
+    # Biases are zero at first, where losing one would not show.
+    for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained("m")
     return model
@@ -120,8 +130,9 @@ def test_zero_shot_logits_are_the_librarys(fa_run, model_type):
     )
     expected = library_logits(model, tokenizer, texts)
     labels = torch.arange(24) % 2
-    loss = torch.nn.functional.cross_entropy(expected, labels).item()
+    loss = F.cross_entropy(expected, labels).item()
     assert run.result["test_loss"] == pytest.approx(loss, rel=1e-4)
+    assert "Zero-shot" in (run.folder / "paper.md").read_text("utf-8")
 
     shutil.rmtree("m")
     predictor = loaded(run)
@@ -133,6 +144,48 @@ def test_zero_shot_logits_are_the_librarys(fa_run, model_type):
     (layer,) = output_layers(predictor.model).values()
     assert layer is predictor.model.get_output_embeddings()
     assert layer.out_features == 2
+
+
+def test_a_loaded_model_refuses_a_text_without_its_mask(fa_run):
+    tokenizer = save_tokenizer()
+    library = save("roberta")
+    write_table()
+    model = fa_runner.load_model(fa_run(*HF, *TABLE, *PROMPT, *UNTRAINED).folder)
+    texts = ["tea", "a longer one"]
+    given = tokenizer([f"{it} It was <mask>." for it in texts], padding=True, return_tensors="pt")
+    expected = library_logits(library, tokenizer, texts)
+    torch.testing.assert_close(model(**given).logits, expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(SetupError, match="each text needs one mask"):
+        model(**tokenizer("tea", return_tensors="pt"))
+
+
+@pytest.mark.zoo
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("arch", "kind"),
+    [
+        ("distilbert/distilroberta-base", "MaskedLM"),
+        ("distilbert/distilbert-base-uncased", "MaskedLM"),
+        ("distilbert/distilgpt2", "CausalLM"),
+        ("HuggingFaceTB/SmolLM2-135M", "CausalLM"),
+    ],
+)
+def test_published_models_have_their_own_zero_shot_logits(fa_run, monkeypatch, arch, kind):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    texts = [*TEXTS, "A fine film, and a moving one.", "Two dull hours that I won't get back!"]
+    write_table(texts=texts)
+    words = "dataset.label_words={0:terrible,1:great}"
+    run = fa_run("model=hf", f"model.arch={arch}", *TABLE, PROMPT[0], words, *UNTRAINED)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arch)
+    auto = getattr(transformers, f"AutoModelFor{kind}")
+    model = auto.from_pretrained(arch, dtype=torch.float32)
+    rows = tokenizer(" terrible great", add_special_tokens=False).input_ids
+    ending = f" {tokenizer.mask_token}." if kind == "MaskedLM" else ""
+    for text, found in zip(texts, loaded(run)(texts), strict=True):
+        tokens = tokenizer(f"{text} It was{ending}").input_ids
+        position = tokens.index(tokenizer.mask_token_id) if ending else -1
+        expected = model(torch.tensor([tokens])).logits[0, position, rows]
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.zoo
@@ -174,6 +227,123 @@ def test_each_rule_trains_the_model_through_the_prompt(fa_run, model_type, mode)
     after = loaded(run).model.state_dict()
     inner = next(name for name in after if name.endswith(("query.weight", "c_attn.weight")))
     assert not torch.equal(after[inner], before[inner])
+
+
+def loop_under(*settings):
+    return loop_on(CPU, *HF, *TABLE, *PROMPT, "batch_size=4", *settings)
+
+
+def step_on_short_texts(loop, trims=True):
+    """The batch, which is padded. Its gradients are left in the model."""
+    train = dataclasses.replace(loop.splits.train, trims=trims)
+    rows = train.lengths().argsort(stable=True)[[8, 0, 4, 2]]
+    inputs, targets = next(train.batches([rows]))
+    assert (inputs < 0).any()
+    loop.step.gradients(loop.examples()[0]._replace(inputs=inputs, targets=targets, indices=rows))
+    return inputs, targets
+
+
+def gradients_of(model):
+    return {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
+
+
+@pytest.mark.parametrize("model_type", ["roberta", "gpt2"])
+def test_backprops_gradients_are_those_of_the_whole_language_model(fa_run, model_type):
+    tokenizer = save_tokenizer()
+    model = save(model_type, tie_word_embeddings=False, **NO_DROPOUT[model_type])
+    write_table()
+    loop = loop_under("mode=BP")
+    inputs, targets = step_on_short_texts(loop)
+    rows = list(prompt_of()[0].tokens)
+    for padded, target in zip(inputs, targets, strict=True):
+        tokens = padded[padded >= 0].tolist()
+        position = tokens.index(tokenizer.mask_token_id) if model_type == "roberta" else -1
+        logits = model(torch.tensor([tokens])).logits[0, position, rows]
+        (F.cross_entropy(logits, target) / len(inputs)).backward()
+    expected = gradients_of(model)
+    for name in ("lm_head.weight", "lm_head.decoder.weight", "lm_head.decoder.bias"):
+        if name in expected:
+            expected[name] = expected[name][rows]
+    torch.testing.assert_close(gradients_of(loop.parts.model), expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["DFA", "local"])
+def test_each_real_position_gets_the_signal_of_its_text(fa_run, mode):
+    """A normalisation's bias at a tap has the sum of that tap's signals as its gradient."""
+    save_tokenizer()
+    save("roberta", **NO_DROPOUT["roberta"])
+    write_table()
+    options = ["mode.fixed_head=true"] if mode == "local" else []
+    loop = loop_under(f"mode={mode}", *options)
+    model = loop.parts.model
+    rule = loop.parts.rule
+    inputs, targets = step_on_short_texts(loop)
+    real = inputs >= 0
+    tap = "roberta.encoder.layer.0.output.LayerNorm"
+    seen = []
+    model.get_submodule(tap).register_forward_hook(lambda *call: seen.append(call[2]))
+    with torch.no_grad():
+        error = (model(inputs).softmax(1) - F.one_hot(targets, 2)) / len(inputs)
+    if mode == "DFA":
+        expected = real.sum(1).float() @ error @ rule.feedback[tap]
+    else:
+        activity = seen[0][real].requires_grad_()
+        labels = targets.repeat_interleave(real.sum(1))
+        loss = F.cross_entropy(rule.modules[tap](activity), labels)
+        expected = torch.autograd.grad(loss, activity)[0].sum(0)
+    torch.testing.assert_close(model.get_submodule(tap).bias.grad, expected, atol=1e-5, rtol=1e-3)
+
+
+# NP and noisyDFA draw a number for each position, so a narrower batch has other draws.
+COMPARED = sorted(set(ALL_MODES) - {"NP", "noisyDFA"})
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("model_type", ["roberta", "gpt2"])
+@pytest.mark.parametrize("mode", COMPARED)
+def test_each_rule_is_refused_or_has_one_gradient_at_any_width(fa_run, model_type, mode):
+    save_tokenizer()
+    save(model_type, **NO_DROPOUT[model_type])
+    write_table()
+    if mode in ("FF", "PEPITA", "SoftHebb") or (mode, model_type) == ("DTP", "roberta"):
+        with pytest.raises(SetupError, match=r"no meaning for tokens|has no inverse"):
+            loop_under(f"mode={mode}")
+        return
+    narrow, wide = (loop_under(f"mode={mode}") for _ in range(2))
+    assert narrow.splits.train.trims
+    assert step_on_short_texts(narrow)[0].shape < step_on_short_texts(wide, False)[0].shape
+    expected = gradients_of(wide.parts.model)
+    assert any(gradient.any() for gradient in expected.values())
+    # These two divide a difference by a small number, and its rounding with it.
+    rounding = {"MeZO": 2e-3, "EP": 1e-4}.get(mode, 1e-5)
+    torch.testing.assert_close(gradients_of(narrow.parts.model), expected, rtol=1e-3, atol=rounding)
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("settings", ["mode=shallow", "mode=DFA", "mode=MeZO model.lora=2"])
+def test_a_stopped_run_goes_on(fa_run, monkeypatch, settings):
+    save_tokenizer()
+    save("roberta")
+    texts = write_table()
+    command = (*HF, *TABLE, *PROMPT, *settings.split(), "epochs=3", "batch_size=6", "lr=1e-3")
+    command += ("checkpoint_seconds=0",)
+    whole = fa_run(*command)
+    replacing = checkpoints.replacing
+    written = []
+
+    def stopping(path):
+        written.append(path)
+        if len(written) == 4:
+            raise KeyboardInterrupt
+        return replacing(path)
+
+    monkeypatch.setattr(checkpoints, "replacing", stopping)
+    resumed = fa_run(*command, into=fa_run(*command).folder)
+    assert "resuming" in resumed.out
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+    expected = loaded(whole)(texts)
+    shutil.rmtree("m")
+    assert torch.equal(loaded(resumed)(texts), expected)
 
 
 def test_a_head_that_cannot_be_cut_down_is_refused(fa_run):
@@ -300,7 +470,7 @@ def test_runs_with_and_without_a_prompt_have_one_split_and_one_table(fa_run):
     write_table(texts=["a copy"] * 4)
     plain = fa_run(*HF, *TABLE, *UNTRAINED)
     words = "dataset.label_words={0:bad,1:good},{0:bad,1:fine}"
-    prompted = fa_run("-m", *HF, *TABLE, *UNTRAINED, PROMPT[0], words, output_dir=plain.folder)
+    prompted = fa_run("-m", *HF, *TABLE, *UNTRAINED, PROMPT[0], words, into=plain.folder)
     results = prompted.results
     assert len(results) == 3
     assert results[0]["data"] == results[1]["data"] == results[2]["data"]

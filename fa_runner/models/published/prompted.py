@@ -4,6 +4,7 @@ It stays the library's own class, and its modules keep their names.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class _Answer:
         self.positions = torch.zeros(0, dtype=torch.int64, device="cpu")
 
     def find(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        tokens = args[0] if args else kwargs["input_ids"]
+        tokens = _tokens_in(args, kwargs)
         if self.mask_token is not None:
             self.positions = (tokens == self.mask_token).long().argmax(1)
             return
@@ -37,6 +38,28 @@ class _Answer:
         return hidden[samples, self.positions], *args[1:]
 
 
+def _tokens_in(args: Any, kwargs: Any) -> Tensor:
+    tokens = args[0] if args else kwargs.get("input_ids")
+    if tokens is None:
+        raise SetupError("A model under a prompt needs input_ids, to find where it answers.")
+    return tokens
+
+
+def require_masks(model: nn.Module, prompt: Mapping[str, Any]) -> None:
+    """For a model that a user calls. Without its mask, a text would be read at its first token."""
+    if prompt["mask_token"] is not None:
+        model.register_forward_pre_hook(partial(_require_masks, prompt), with_kwargs=True)
+
+
+def _require_masks(prompt: Mapping[str, Any], model: nn.Module, args: Any, kwargs: Any) -> None:
+    counts = (_tokens_in(args, kwargs) == prompt["mask_token"]).sum(1)
+    if not torch.compiler.is_compiling() and (counts != 1).any():
+        raise SetupError(
+            f"This model answers the prompt {prompt['template']!r}, so each text needs one mask. "
+            "load_model(folder, raw=True) puts the prompt around a text."
+        )
+
+
 def answer_with_words(model: Any, prompt: Mapping[str, Any], arch: str) -> None:
     """`prompt` is that of the data's encoding."""
     tokens = list(prompt["tokens"])
@@ -45,7 +68,7 @@ def answer_with_words(model: Any, prompt: Mapping[str, Any], arch: str) -> None:
         _convert(model, tokens, mask_token)
         return
     # Heads differ, so each is held against the library's own logits.
-    example = torch.tensor([[*tokens, tokens[0] if mask_token is None else mask_token]])
+    example = torch.tensor([[*tokens[:2], tokens[0] if mask_token is None else mask_token]])
     expected = _logits(model, example)[:, -1, tokens]
     try:
         _convert(model, tokens, mask_token)
