@@ -35,6 +35,7 @@ class Prompt:
         tokenizer: Tokenizer,
         is_masked: bool,
     ) -> "Prompt":
+        template = template.replace("\\n", "\n")  # Hydra reads no escape for a line break
         _require_fields(template, is_masked)
         mask_token = _mask_token(template, tokenizer) if is_masked else None
         words = _word_of_each(classes, label_words)

@@ -311,12 +311,13 @@ def test_each_rule_is_refused_or_has_one_gradient_at_any_width(fa_run, model_typ
         return
     narrow, wide = (loop_under(f"mode={mode}") for _ in range(2))
     assert narrow.splits.train.trims
+    if mode in ("EP", "MeZO"):  # they divide a difference by a small number, and its rounding too
+        narrow.parts.model.double()
+        wide.parts.model.double()
     assert step_on_short_texts(narrow)[0].shape < step_on_short_texts(wide, False)[0].shape
     expected = gradients_of(wide.parts.model)
     assert any(gradient.any() for gradient in expected.values())
-    # These two divide a difference by a small number, and its rounding with it.
-    rounding = {"MeZO": 2e-3, "EP": 1e-4}.get(mode, 1e-5)
-    torch.testing.assert_close(gradients_of(narrow.parts.model), expected, rtol=1e-3, atol=rounding)
+    torch.testing.assert_close(gradients_of(narrow.parts.model), expected, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.zoo
@@ -374,6 +375,12 @@ def test_the_masks_string_in_a_text_stays_text(fa_run, text):
     spelled = tokenizer(f"Q:\n{text} It was", split_special_tokens=True).input_ids[:-1]
     ending = tokenizer("<mask>.").input_ids[1:]
     assert tokens_of(text, f"Q:\n{TEMPLATE}") == spelled + ending
+
+
+def test_a_line_break_may_be_typed_in_the_prompt_but_not_in_a_text(fa_run):
+    tokenizer = save_tokenizer()
+    expected = tokenizer("Q:\na\\nb It was <mask>.").input_ids
+    assert tokens_of(r"a\nb", rf"Q:\n{TEMPLATE}") == expected
 
 
 @pytest.mark.parametrize(
@@ -468,9 +475,9 @@ def test_runs_with_and_without_a_prompt_have_one_split_and_one_table(fa_run):
     save_tokenizer()
     save("roberta")
     write_table(texts=["a copy"] * 4)
-    plain = fa_run(*HF, *TABLE, *UNTRAINED)
+    plain = fa_run(*HF, *TABLE, "mode=shallow")
     words = "dataset.label_words={0:bad,1:good},{0:bad,1:fine}"
-    prompted = fa_run("-m", *HF, *TABLE, *UNTRAINED, PROMPT[0], words, into=plain.folder)
+    prompted = fa_run("-m", *HF, *TABLE, "mode=shallow", PROMPT[0], words, into=plain.folder)
     results = prompted.results
     assert len(results) == 3
     assert results[0]["data"] == results[1]["data"] == results[2]["data"]
