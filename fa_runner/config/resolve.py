@@ -94,6 +94,7 @@ def plain_config(
     pin_init_from(config)
     checked(config)
     _settle_untrained(config)
+    _settle_label_words(config["dataset"])
     _settle_mlp_size(config["model"], overrides)
     _settle_transformers_norm(config["model"])
     if config["lr_source"] in ("tuned", "borrowed"):
@@ -143,6 +144,14 @@ def _settle_untrained(config: dict[str, Any]) -> None:
     if is_untrained(config):
         config.update(epochs=0, compile=False, cuda_graphs=False, preconditioner={"name": "none"})
         config["alignment"]["every"] = 0
+
+
+def _settle_label_words(dataset: dict[str, Any]) -> None:
+    """Keys such as true are spelled as result.json will have them, since they name the run."""
+    if isinstance(words := dataset.get("label_words"), dict):
+        dataset["label_words"] = {
+            str(key).lower() if isinstance(key, bool) else key: word for key, word in words.items()
+        }
 
 
 def _settle_transformers_norm(model: dict[str, Any]) -> None:

@@ -146,6 +146,16 @@ def test_zero_shot_logits_are_the_librarys(fa_run, model_type):
     assert layer.out_features == 2
 
 
+def test_only_a_pretrained_model_is_called_zero_shot(fa_run):
+    save_tokenizer()
+    save("gpt2")
+    write_table()
+    run = fa_run("-m", *HF, *TABLE, *PROMPT, *UNTRAINED, "model.pretrained=true,false")
+    rows = [line.split()[:2] for line in run.out.splitlines()]
+    assert ["zero-shot", "true"] in rows
+    assert ["untrained", "false"] in rows
+
+
 def test_a_loaded_model_refuses_a_text_without_its_mask(fa_run):
     tokenizer = save_tokenizer()
     library = save("roberta")
@@ -492,6 +502,15 @@ def test_runs_with_and_without_a_prompt_have_one_split_and_one_table(fa_run):
     del stored_before["config"]["dataset"]["prompt"]
     del stored_before["config"]["dataset"]["label_words"]
     assert run_name(stored_before) == Path(unprompted["folder"]).name
+
+
+def test_a_run_keeps_its_name_though_its_classes_were_read_as_flags(fa_run):
+    save_tokenizer()
+    save("gpt2")
+    write_table(labels=("True", "False"))
+    words = "dataset.label_words={true:good,false:bad}"
+    result = fa_run(*HF, *TABLE, PROMPT[0], words, *UNTRAINED).result
+    assert run_name(result) == result["folder"].name
 
 
 @pytest.mark.zoo

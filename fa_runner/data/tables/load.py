@@ -67,7 +67,10 @@ def _prompt(options: Options, rows: Rows, tokenizer: Tokenizer, reader: Reader) 
     classes = rows.targets.classes
     if not classes or rows.targets.values["train"].ndim > 1:
         kind = "several labels a row" if classes else "amounts"
-        raise SetupError(f"dataset.prompt needs one class for each row, and the target has {kind}.")
+        raise SetupError(
+            f"dataset.prompt needs one class for each row, and the target has {kind}. If each of "
+            "its values is a class, set dataset.task=classification."
+        )
     is_masked = reader.language_model == "masked"
     return Prompt.of(options.prompt, options.label_words, classes, tokenizer, is_masked)
 
