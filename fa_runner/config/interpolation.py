@@ -46,12 +46,12 @@ def _by_inputs(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
 
 
 def _reads_tokens(model: DictConfig) -> bool:
-    from fa_runner.models.published import from_transformers
+    from fa_runner.models.published import adapter_folder, from_transformers
 
     if model.get("_target_") == "fa_runner.models.hf" and "arch" in model:
         with contextlib.suppress(SetupError):  # loading the model will say what is wrong with it
             arch = str(Path(str(model.arch)).expanduser())
-            published = from_transformers.look_up(arch, pretrained=False)
+            published = from_transformers.look_up(adapter_folder.base_of(arch), pretrained=False)
             return bool(published.blueprint["vocabulary"])
     return False
 

@@ -137,6 +137,11 @@ def _make_paths_absolute(config: dict[str, Any]) -> None:
         names_files = str(options.get("_target_")).endswith((".hf", ".timm", ".text", ".csv"))
         if names_files and isinstance(given, str) and given and Path(given).expanduser().is_dir():
             options[key] = str(Path(given).expanduser().absolute())
+    model = config["model"]
+    if model.get("_target_") == "fa_runner.models.torchvision_model":  # a name, or an adapter
+        folder = Path(str(model.get("arch"))).expanduser()
+        if (folder / "adapter_config.json").is_file():
+            model["arch"] = str(folder.absolute())
 
 
 def _settle_untrained(config: dict[str, Any]) -> None:

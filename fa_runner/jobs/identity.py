@@ -17,7 +17,7 @@ from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
 from fa_runner.jobs.code_digest import code_digests
 from fa_runner.jobs.files_read import FilesRead, digest_without_files
-from fa_runner.models.published import look_up
+from fa_runner.models.published import look_up, lora
 from fa_runner.options import declared
 from fa_runner.planning.assignment import BUILT_IN
 from fa_runner.ranks import world_size
@@ -28,6 +28,7 @@ from fa_runner.store.format import CHECKPOINT, RESULT, flatten, run_name
 from fa_runner.store.revisions import revisions_of
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.setup.adaptation import Adaptation
+from fa_runner.training.setup.adapters import trains_no_hidden_layer
 from fa_runner.training.setup.data import settled
 from fa_runner.training.setup.init_from import StartingPoint
 
@@ -51,6 +52,7 @@ class Identity:
         files = FilesRead(settings.plain, code)
         scales = {target["scale"] for target in data.encoding.get("targets", ())}
         adaptation = Adaptation(published, settings, data, start) if published else None
+        adapter = published.adapter if published else None
         idle = keys_without_effect(settings.plain, data)
         incidental = _incidental_keys(settings.plain)
         if settings.output_lr and adaptation and adaptation.keeps_output:
@@ -67,6 +69,7 @@ class Identity:
                 "revisions": revisions_of(settings.plain, _base_rules(settings)),
                 "code": files.versions,
                 **({"weights": adaptation.digest()} if adaptation else {}),
+                **({"adapter_of": adapter.base} if adapter else {}),
                 "no_effect": [*idle, *incidental],
                 **({"incidental": incidental} if incidental else {}),
                 "config": settings.plain,
@@ -166,6 +169,8 @@ def keys_without_effect(config: Mapping[str, Any], data: Data) -> list[str]:
     keys = {f"mode.{option}" for option in ignored} | data.no_effect(config)
     if is_untrained(config):
         keys |= {key for key in flatten(config) if key.partition(".")[0] in OF_TRAINING}
+    if lora.Request.of(config["model"]).lora and trains_no_hidden_layer(config):
+        keys |= {f"model.{key}" for key in lora.KEYS}
     return sorted(keys)
 
 
@@ -182,7 +187,7 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
                 continue  # which goes without saying
             in_file = _has_own_mode(job) and values.get(key) != defaults.get(key)
             if key in typed or (key in nowhere and in_file):
-                group = "mode" if key.startswith("mode.") else "dataset"
+                group = "mode" if key.startswith(("mode.", "model.lora")) else "dataset"
                 found.setdefault(key, {})[f"{group}={job.config[group]['name']}"] = None
     return [
         f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect with "

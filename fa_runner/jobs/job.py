@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.machine import describe_device, peak_memory_mb
 from fa_runner.jobs.provenance import versions
+from fa_runner.jobs.saved_adapter import adapter_files, can_be_saved
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.jobs.wiring_notes import wiring_notes
 from fa_runner.ranks import from_first_rank, rank, world_size
@@ -175,6 +177,9 @@ class Job:
         self._result["checkpoint_saved"] = saved and loop.finished
 
     def complete(self, loop: Loop) -> None:
+        is_on_disk = self._result["checkpoint_saved"] or self._folder.has_best_file
+        if is_on_disk and can_be_saved(loop.parts):
+            self._folder.save_adapter(partial(adapter_files, loop.parts))
         self._result |= loop.summary() | {"status": "finished", "error": None}
 
     def fail(self, error: Exception) -> None:

@@ -70,6 +70,8 @@ def versions(
 def _for_our_parts(config: Mapping[str, Any], encoding: Mapping[str, Any]) -> Iterable[str]:
     for group in ("model", "dataset"):
         yield from _BY_TARGET.get(config[group].get("_target_"), ())
+    if config["model"].get("lora"):
+        yield "peft"
     for key in _BY_ENCODING:
         yield from _BY_ENCODING[key] if key in encoding else ()
     for key in ("path", "val_path", "test_path"):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fa_runner.errors import SetupError, listing, pasteable, suggestion
 from fa_runner.graph.dataflow import Dataflow, Node
 from fa_runner.kfac.blocks import DiagonalBlock, Factor, KroneckerBlock, Moment
+from fa_runner.layers.adapted import Adapted
 from fa_runner.layers.base import Layer, MatrixLayer
 
 _COPIES = 3  # the running mean, its inverse, and the sum on its way into the mean
@@ -66,6 +67,13 @@ def find_structure(
                 f"'{pattern}' names no parameter. {suggestion(pattern, names.values())}"
             )
     free = {p for p, n in trainable.items() if not any(fnmatchcase(n, d) for d in diagonal)}
+    adapted = (layer for layer in flow.called if isinstance(layer, Adapted))
+    if layer := next((it for it in adapted if not free.isdisjoint(it.weight_parameters())), None):
+        advice = pasteable("diagonal", ["*lora_*"], "preconditioner")
+        raise SetupError(
+            f"K-FAC has no Kronecker factors for the LoRA adapter of '{layer.name}'.\n"
+            f"Use no LoRA, or give the adapters a diagonal curvature with {advice}."
+        )
     # The factors of a computed weight are not those of the parameters that take the step.
     layers = [ly for ly in flow.called if ly.native or not (native_only or ly.computed)]
     others = {p for ly in flow.called if ly not in layers for p in ly.parameters()}

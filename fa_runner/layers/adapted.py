@@ -9,7 +9,7 @@ a feedback that follows B, which starts at zero, would give A no signal.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fa_runner.layers import kinds
 from fa_runner.layers.base import MatrixLayer
@@ -48,7 +48,7 @@ class Adapted(MatrixLayer):
     def weight_parameters(self) -> list[Tensor]:
         return [*(factor.weight for factor in self.factors()), self.stored_weight]
 
-    def factors(self) -> list[nn.Linear]:
+    def factors(self) -> list[Any]:
         """The modules of A and B, which are convolutions if the layer is one."""
         return [*self.module.lora_A.values(), *self.module.lora_B.values()]
 

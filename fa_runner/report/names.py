@@ -76,7 +76,9 @@ def plain_name(group: Group, key: str) -> str:
     if key == DATA and value in _READERS and options.get("path"):
         return PurePath(options["path"]).stem
     if key == MODEL and value in _LIBRARIES and options.get("arch"):
-        return PurePath(options["arch"]).name
+        name = PurePath(options["arch"]).name
+        base = group.runs[0].result.get("adapter_of")
+        return f"{PurePath(base).name} + {name}" if base else name
     return value_in_words(key, value)
 
 

@@ -309,6 +309,8 @@ def _origin(group: Group) -> str:
     result = group.runs[0].result
     if group.is_pretrained:
         name = PurePath(result["config"]["model"]["arch"]).name
+        if base := result.get("adapter_of"):
+            name = f"{PurePath(base).name} with the trained adapter '{name}'"
         return f"starts from the weights of {name} ({result['weights'][:6]})"
     if not result["config"].get("init_from"):
         return ""

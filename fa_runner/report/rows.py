@@ -91,7 +91,8 @@ class Group:
 
     @property
     def is_zero_shot(self) -> bool:
-        return self.is_untrained and self.is_pretrained
+        has_adapter = "adapter_of" in self.runs[0].result  # which may have learned this very task
+        return self.is_untrained and self.is_pretrained and not has_adapter
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -180,7 +181,7 @@ class Group:
 
 def varies(key: str, groups: Iterable[Group]) -> bool:
     """Whether the groups differ in this key, leaving out those on which it has no effect."""
-    if key.startswith("mode."):
+    if key.startswith(("mode.", "model.lora")):
         groups = (group for group in groups if key not in group.runs[0].no_effect)
     elif key.partition(".")[0] in OF_TRAINING:
         groups = (group for group in groups if not group.is_untrained)

@@ -101,6 +101,8 @@ _KEYS = {
     "model.init": "initialisation",
     "model.norm": "normalisation",
     "model.arch": "architecture",
+    "model.lora": "LoRA rank",
+    "model.lora_targets": "LoRA layers",
     "model.spec": "layers",
     "model.gain": "initial gain",
     "dataset.target": "target column",

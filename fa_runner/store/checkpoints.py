@@ -92,6 +92,11 @@ def read_into(live: Mapping[str, Any], path: Path, key: str) -> Record:
     return filled
 
 
+def stored_best(path: Path) -> Record:
+    """The best epoch's weights in a verified file, without those that stand beside it."""
+    return _mapped(path)["best_model"]
+
+
 def looks_whole(folder: Path) -> bool:
     """Whether a run's checkpoint is there and undamaged, as far as can be told quickly."""
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from fa_runner.files import write_text
+from fa_runner.files import replacing, write_text
 from fa_runner.store import checkpoints
 from fa_runner.store.checkpoints import MODELS, Damaged, load_verified, read_into
-from fa_runner.store.format import CHECKPOINT, CONFIG, FROZEN, METRICS, RESULT, strict_json
+from fa_runner.store.format import ADAPTER, CHECKPOINT, CONFIG, FROZEN, METRICS, RESULT, strict_json
 from fa_runner.store.runs import read_metrics
 from fa_runner.torch_compat import map_tensors
 
@@ -133,6 +134,22 @@ class RunFolder:
                 self._remove_old_bests()
                 return True
         return False
+
+    def save_adapter(self, files_of: Callable[[Mapping[str, Tensor]], Mapping[str, bytes]]) -> None:
+        """`files_of` gets the best epoch's weights that are not frozen, which must be on disk."""
+        if not self._writer:
+            return
+        with self._optional(ADAPTER):
+            files = files_of(checkpoints.stored_best(self.path / (self._best or CHECKPOINT)))
+            shutil.rmtree(self.path / ADAPTER, ignore_errors=True)  # so that no two runs' files mix
+            (self.path / ADAPTER).mkdir()
+            for name, content in files.items():
+                with replacing(self.path / ADAPTER / name) as file:
+                    file.write(content)
+
+    @property
+    def has_best_file(self) -> bool:
+        return self._best is not None
 
     def update_result(self, result: Mapping[str, Any]) -> None:
         if self._writer:

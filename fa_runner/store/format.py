@@ -18,6 +18,7 @@ METRICS = "metrics.jsonl"
 RESULT = "result.json"
 CHECKPOINT = "checkpoint.pt"
 FROZEN = "frozen.pt"
+ADAPTER = "adapter"
 PROBES = "probes.json"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
 STATUSES = ("finished", "diverged", "failed", "interrupted")
@@ -30,7 +31,11 @@ MODES = (
 
 # Where these lie does not count, since their contents do: in `weights`, and in the fingerprint.
 _LOCAL_FOLDERS = {
-    "model.arch": ("fa_runner.models.hf", "fa_runner.models.timm"),
+    "model.arch": (
+        "fa_runner.models.hf",
+        "fa_runner.models.timm",
+        "fa_runner.models.torchvision_model",
+    ),
     "dataset.tokenizer": ("fa_runner.data.csv", "fa_runner.data.text"),
 }
 # So that the runs which were stored without these keys keep their names.

@@ -17,6 +17,7 @@ from fa_runner.hooks.context import Context
 from fa_runner.hooks.families.heads import HeadFamily
 from fa_runner.hooks.padding import real_units
 from fa_runner.hooks.stop_gradient import boundary
+from fa_runner.layers.adapted import Adapted
 from fa_runner.layers.base import Layer, MatrixLayer
 from fa_runner.layers.calls import ForwardWrap, first_input
 from fa_runner.layers.fused.recurrent import UnfusedCell, UnfusedRecurrence
@@ -158,6 +159,11 @@ def keeping_products(layers: Sequence[Layer], context: Context) -> Iterator[dict
 def require_products(name: str, layers: Sequence[Layer], plan: Plan) -> None:
     uses = Counter(node.layer.weight_identity for node in plan.flow.nodes if node.layer)
     for layer in layers:
+        if isinstance(layer, Adapted):
+            raise SetupError(
+                f"{name} changes each hidden layer's own weight, and under LoRA that of "
+                f"'{layer.name}' is frozen. Use another rule, or no LoRA."
+            )
         is_plain = isinstance(layer, MatrixLayer) and not (layer.computed or layer.routed)
         if not is_plain or uses[layer.weight_identity] > 1 or not layer.weight.is_leaf:
             raise SetupError(

@@ -15,6 +15,7 @@ from fa_runner.hooks.context import Context, Family
 from fa_runner.hooks.guards import refuse_second_derivative, refusing
 from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
+from fa_runner.layers.adapted import Adapted
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import ForwardWrap
 from fa_runner.rules.base import LayerwiseRule
@@ -128,6 +129,11 @@ class LayerwiseFamily(Family):
 
 
 def _refuse_computed_weights(rule: LayerwiseRule, layers: list[Layer]) -> None:
+    if names := [layer.name for layer in layers if isinstance(layer, Adapted)]:
+        raise SetupError(
+            f"{rule.name} gives B the update of W, but under LoRA the W of {listing(names)} is "
+            "frozen, and has none. Use another rule, such as FA or WM, or no LoRA."
+        )
     if names := list(dict.fromkeys(layer.name for layer in layers if layer.computed)):
         advice = pasteable("layers", dict.fromkeys(names, "FA"))
         raise SetupError(

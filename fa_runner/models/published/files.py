@@ -9,6 +9,7 @@ from typing import Any
 from fa_runner.errors import SetupError
 from fa_runner.files import digest_of_files
 from fa_runner.hub import folder_of
+from fa_runner.models.published.adapter_folder import AdapterFolder
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SETTINGS = ("config.json", *PROCESSOR_FILES)
@@ -29,6 +30,7 @@ class Published:
     weights: tuple[Path, ...] = ()
     tokenizer: str | None = None  # a folder, or a name on the hub
     classes: tuple[str, ...] = ()  # of the trained output layer, if the weights have one
+    adapter: AdapterFolder | None = None  # to be put on the weights
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Mapping[str, Any]) -> "Published | None":
@@ -40,7 +42,12 @@ class Published:
     def digest(self, **adaptations: Any) -> str:
         """`adaptations` say how the model is fitted to the data."""
         settings = json.dumps(self.blueprint | adaptations, sort_keys=True).encode()
-        return digest_of_files(self.weights, settings)
+        adapter = self.adapter.files if self.adapter else ()
+        return digest_of_files([*self.weights, *adapter], settings)
+
+    def base_digest(self) -> str:
+        """Of the weights alone, without any adapter."""
+        return digest_of_files(self.weights, b"")
 
 
 def settings_folder(name: str) -> Path:

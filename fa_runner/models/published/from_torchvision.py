@@ -49,6 +49,8 @@ def torchvision_model(
     """`weights` names another set than the one that `pretrained` takes."""
     from torchvision import models
 
+    if published:  # `arch` may be the folder of an adapter
+        arch = published.blueprint.get("architecture", arch)
     require_choice("model.arch", arch, models.list_models(models))
     channels, side, _ = image_shape(input_shape, "A torchvision model")
     if arch.startswith("vit_"):

@@ -1,12 +1,13 @@
 """Low-rank adapters from peft: which layers get one, and putting them into a model."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from fa_runner.errors import SetupError, listing
 from fa_runner.hub import library
@@ -21,6 +22,8 @@ _QUERIES_AND_VALUES = frozenset(
     | {"qkv", "qkv_proj", "query_key_value", "c_attn", "Wqkv", "to_qkv"}
 )
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
+# peft's modules hold each adapter under a name, which its files leave out.
+_FACTOR = re.compile(r"\.(lora_[AB])(\.default)?\.weight$")
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def choose_targets(model: nn.Module, names: Sequence[str], whole: Sequence[str])
 
     The layers in `whole` are trained or kept as they are, so they get no adapter.
     """
-    layers = {name: layer for name, layer in _adaptable(model) if name not in whole}
+    layers = {name: layer for name, layer in adaptable(model) if name not in whole}
     endings = dict.fromkeys(_ending(name) for name in layers)
     there_are = f"Its layers' names end in {listing(endings, most=30)}."
     for wanted in names:
@@ -82,7 +85,7 @@ def choose_targets(model: nn.Module, names: Sequence[str], whole: Sequence[str])
     )
 
 
-def _adaptable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def adaptable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The layers that compute W x + b when called. peft cannot merge a grouped convolution."""
     # These apply their layers' weights themselves, so an adapter would never run.
     bypassed = {
@@ -118,20 +121,68 @@ def _ends_in(name: str, ending: str) -> bool:
     return name == ending or name.endswith(f".{ending}")
 
 
-def new_config(model: nn.Module, rank: int, targets: Sequence[str]) -> dict[str, Any]:
+def new_config(model: nn.Module, targets: Sequence[str], **sizes: Any) -> dict[str, Any]:
     """The arguments of peft's `LoraConfig`."""
+    # peft takes each target for the end of a name, so that `conv1` is also `layer1.0.conv1`.
+    others = (name for name, _ in model.named_modules() if name not in targets)
+    namesakes = [name for name in others if any(_ends_in(name, target) for target in targets)]
     return {
-        "r": rank,
-        "lora_alpha": 2 * rank,
+        **sizes,
         "lora_dropout": 0.0,
         "target_modules": list(targets),
+        "exclude_modules": namesakes or None,
         "fan_in_fan_out": any(_is_transposed(model.get_submodule(name)) for name in targets),
     }
 
 
-def inject(model: nn.Module, config: Mapping[str, Any]) -> None:
-    """Puts the adapters in, and freezes all else. The model keeps its class."""
+def as_peft_finds(model: nn.Module, names: Sequence[str]) -> list[str]:
+    """The modules that `modules_to_save` stands for: `classifier` is also `pre_classifier`."""
+    return [name for name, _ in model.named_modules() if name.endswith(tuple(names))]
+
+
+def inject(
+    model: nn.Module, config: Mapping[str, Any], factors: Mapping[str, Tensor] | None = None
+) -> None:
+    """Puts the adapters in, new or with these `factors`, and freezes all else.
+
+    The model keeps its class.
+    """
     peft = library("peft", "peft")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer
         peft.inject_adapter_in_model(peft.LoraConfig(**config), model)
+    if factors is None:
+        return
+    own = factors_in(model.state_dict())
+    for key, factor in own.items():
+        if key not in factors or factors[key].shape != factor.shape:
+            raise SetupError(f"The adapter has no {key} of the shape {tuple(factor.shape)}.")
+        factor.copy_(factors[key])
+
+
+def merge(model: Any, config: Mapping[str, Any], factors: Mapping[str, Tensor]) -> None:
+    """Adds a trained adapter to the weights. The model keeps its own layers."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    inject(model, config, factors)
+    for name in config["target_modules"]:
+        layer = model.get_submodule(name)
+        layer.merge()
+        model.set_submodule(name, layer.base_layer)
+    del model.peft_config
+    for parameter in trained:
+        parameter.requires_grad_(True)
+
+
+def is_factor(key: str) -> bool:
+    """Whether this key of a state dict is that of an A or a B."""
+    return bool(_FACTOR.search(key))
+
+
+def factors_in(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each A and B, under the name that it has in peft's files."""
+    return {_FACTOR.sub(r".\1.weight", key): it for key, it in state.items() if is_factor(key)}
+
+
+def without_adapters(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict of the model into which they were put."""
+    return {key.replace(".base_layer.", "."): it for key, it in state.items() if not is_factor(key)}

@@ -30,7 +30,11 @@ class Adaptation:
             return True
         if self.start:
             return self.start.output_rows(self.settings, self.data) is not None
-        return rows_by_name(self.published.classes, self.data.classes) is not None
+        data = self.data
+        adapter = self.published.adapter
+        if adapter and adapter.classes is not None:
+            return adapter.output_rows(data.classes, data.outputs, data.fingerprint) is not None
+        return rows_by_name(self.published.classes, data.classes) is not None
 
     def _of_tokens(self) -> dict[str, Any]:
         data = self.data

@@ -116,7 +116,8 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     give_logits(model, settings, data.outputs)
     if start:
         notes += start.load_into(model, settings, data)
-    recipe["adapters"] = add_adapters(model, settings)
+    recipe["adapters"], about_adapters = add_adapters(model, settings, data, published, start)
+    notes += about_adapters
     task.doubts = doubts_about(data, settings)
     notes += task.doubts
     example = _example(splits.train, data)

@@ -31,14 +31,18 @@ _unseen: "weakref.WeakKeyDictionary[Data, tuple[object, Data]]" = weakref.WeakKe
 
 
 def load_data(settings: Settings) -> Data:
-    """No held-out sample is one that the weights of `init_from` were trained on."""
+    """No held-out sample is one that `init_from`, or an adapter of ours, was trained on."""
     options = settings.dataset
     published = look_up(settings.plain["model"])
     holdout = {"test": options.test_fraction, "val": settings.val_fraction, "group": options.group}
     start = StartingPoint.of(settings)
+    adapter = published.adapter if published else None
+    if not start and adapter and adapter.record:
+        data = _loaded_after(adapter.record, None, settings, holdout, published)
+        return lineage.unseen(data, lineage.of_adapter(adapter, settings), settings)
     if not start:
         return _loaded(settings, holdout, None, published)
-    data = _loaded_after(start, settings, holdout, published)
+    data = _loaded_after(start.checkpoint, start, settings, holdout, published)
     key = settings.init_digest, options.group, data.split_seed(settings.seed)
     if data not in _unseen or _unseen[data][0] != key:
         traces = lineage.learned_by(start.checkpoint, settings, _training_data_of)
@@ -90,10 +94,13 @@ def _reloaded(settings: Settings, checkpoint: dict[str, Any], holdout: dict[str,
 
 
 def _loaded_after(
-    start: StartingPoint, settings: Settings, holdout: dict[str, Any], published: Published | None
+    old: dict[str, Any],
+    start: StartingPoint | None,
+    settings: Settings,
+    holdout: dict[str, Any],
+    published: Published | None,
 ) -> Data:
-    """The data that the starting point had is split as it was then. Other data keeps its groups."""
-    old = start.checkpoint
+    """The data that the `old` run had is split as it was then. Other data keeps its groups."""
     asked = holdout["group"]
     earlier = old["holdout"]
     is_new_group = asked not in (AUTOMATIC, INDEPENDENT) or earlier["group"] == INDEPENDENT

@@ -13,7 +13,7 @@ from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Scaling
 from fa_runner.errors import SetupError, listing
 from fa_runner.hooks.attached import AttachedRule
-from fa_runner.models.published import heads
+from fa_runner.models.published import heads, lora
 from fa_runner.schema import Settings
 from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.format import flatten
@@ -79,6 +79,8 @@ class StartingPoint:
         fresh = model.state_dict()
         self._require_same_settings(settings, data)
         weights = old["best_model"]
+        if old.get("adapters"):  # which are put in afterwards
+            weights = lora.without_adapters(weights)
         notes = []
         other_outputs = (old["classes"], old["outputs"]) != (data.classes, data.outputs)
         rescaled = not (self._has_inputs_of(data) or "processor" in data.encoding)
@@ -178,6 +180,8 @@ class StartingPoint:
         ours = new["model._target_"].startswith("fa_runner.")
         outputs = self.checkpoint["outputs"]
         free = {"name", "_target_", *(_FREE_OPTIONS if ours else ["dropout"])}
+        if ours and not settings.only_rescores:
+            free |= set(lora.KEYS)
         if outputs != data.outputs:
             counts = (k for k in new if (old.get(k), new[k]) == (outputs, data.outputs))
             free |= {"spec"} if ours else {key.removeprefix("model.") for key in counts}

@@ -12,6 +12,7 @@ from fa_runner.data.holdout import INDEPENDENT
 from fa_runner.data.splits import Data
 from fa_runner.data.traces import UNKNOWN, Trace
 from fa_runner.errors import SetupError
+from fa_runner.models.published.adapter_folder import TRAINED_ON, AdapterFolder
 from fa_runner.schema import Settings
 from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.migrations.deferred import lineage_of, training_trace_of
@@ -32,6 +33,17 @@ def learned_by(run: Checkpoint, settings: Settings, reload: Reload) -> list[Trac
         return traces
     own = training_trace_of(run, _Tracer(settings, reload)) or UNKNOWN
     return [*(trace for trace in traces if not _are_equal(trace, own)), own]
+
+
+def of_adapter(adapter: AdapterFolder, settings: Settings) -> list[Trace]:
+    """What an adapter that one of our runs saved has been trained on."""
+    traces = adapter.traces()
+    if traces is None and settings.dataset.group != INDEPENDENT:
+        raise SetupError(
+            f"The adapter in {adapter.path} has lost its {TRAINED_ON}, so it may have learned what "
+            "is held out now. Put that back; or, if no sample is in both, set dataset.group=none."
+        )
+    return [UNKNOWN] if traces is None else traces
 
 
 class _Tracer:
@@ -81,8 +93,9 @@ def doubts_about(data: Data, settings: Settings) -> list[str]:
     if None in others:
         cause = "goes back to a run of version 0.2.0 or before whose data cannot be found as it was"
         remedy = "Put that data back, or train that run again in a new output_dir"
+    subject = "init_from" if settings.init_from else "The adapter in model.arch"
     raise SetupError(
-        f"init_from {cause}, so it may have learned what is held out now. {remedy}; or, if no "
+        f"{subject} {cause}, so it may have learned what is held out now. {remedy}; or, if no "
         "sample is in both, set dataset.group=none."
     )
 

@@ -1,0 +1,38 @@
+"""What a finished run puts into its `adapter/`, for peft to load."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from fa_runner.models.published import adapter_folder, heads, look_up, lora
+from fa_runner.training.setup.assembly import Assembly
+
+
+def can_be_saved(parts: Assembly) -> bool:
+    return (parts.recipe["adapters"] or {}).get("saved") is not None
+
+
+def adapter_files(parts: Assembly, best: Mapping[str, Tensor]) -> dict[str, bytes]:
+    """`best` has the reported epoch's weights, but for the frozen ones."""
+    recipe = parts.recipe
+    spec = recipe["config"]["model"]
+    published = look_up(spec)
+    assert published is not None
+    saved = recipe["adapters"]["saved"]
+    weights = {**parts.model.state_dict(), **best}
+    inside_saved = tuple(f"{name}." for name in saved)
+    whole = {key: tensor for key, tensor in weights.items() if key.startswith(inside_saved)}
+    config = recipe["adapters"]["config"] | {
+        "base_model_name_or_path": published.adapter.base if published.adapter else spec["arch"],
+        "modules_to_save": saved or None,
+        "inference_mode": True,
+    }
+    has_output = not set(saved).isdisjoint(heads.output_layers(parts.model))
+    record = {
+        "classes": (recipe["classes"] or []) if has_output else None,
+        "base_digest": published.base_digest(),
+        "fingerprint": recipe["fingerprint"],
+        "holdout": recipe["holdout"],
+    }
+    traces = [*recipe["lineage"], *filter(None, [recipe["trained_on"]])]
+    return adapter_folder.contents(config, lora.factors_in(weights) | whole, record, traces)
