@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fa_runner.models.published import adapter_folder, heads, look_up, lora
+from fa_runner.models.published import adapter_folder, heads, label_rows, look_up, lora
 from fa_runner.training.setup.assembly import Assembly
 
 
@@ -27,12 +27,19 @@ def adapter_files(parts: Assembly, best: Mapping[str, Tensor]) -> dict[str, byte
         "modules_to_save": saved or None,
         "inference_mode": True,
     }
-    has_output = not set(saved).isdisjoint(heads.output_layers(parts.model))
+    output = list(heads.output_layers(parts.model))
+    has_output = not set(saved).isdisjoint(output)
+    rows: dict[str, Tensor] = {}
+    if prompt := recipe["encoding"].get("prompt"):
+        rows, entries = label_rows.as_adapter(parts.model, weights, prompt["tokens"], config)
+        config |= entries
     record = {
         "classes": (recipe["classes"] or []) if has_output else None,
+        "label_rows": output[0] if rows else None,
         "base_digest": published.base_digest(),
         "fingerprint": recipe["fingerprint"],
         "holdout": recipe["holdout"],
     }
     traces = [*recipe["lineage"], *filter(None, [recipe["trained_on"]])]
-    return adapter_folder.contents(config, lora.factors_in(weights) | whole, record, traces)
+    tensors = lora.factors_in(weights) | whole | rows
+    return adapter_folder.contents(config, tensors, record, traces)

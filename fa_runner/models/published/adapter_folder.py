@@ -52,8 +52,8 @@ class AdapterFolder:
         if not (path / CONFIG).is_file():
             return None
         library("peft", "peft")
-        config = _plain_config(path)
         shapes, record = _header(path)
+        config = _plain_config(path, record)
         sizes = {key: config[key] for key in _SIZES if key in config}
         classes = record["classes"] if record else _numbered_classes(shapes)
         classes = None if classes is None else tuple(classes)
@@ -92,11 +92,15 @@ def base_of(arch: str) -> str:
     return adapter.base if adapter else arch
 
 
-def _plain_config(path: Path) -> dict[str, Any]:
+def _plain_config(path: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     try:
         config = dict(json.loads((path / CONFIG).read_bytes()))
     except (ValueError, TypeError) as error:
         raise _damaged(path / CONFIG, error) from None
+    if name := record.get("label_rows"):  # these entries are for what `label_rows.py` reads
+        config.pop("lora_bias", None)
+        for key in ("rank_pattern", "alpha_pattern"):
+            config.get(key, {}).pop(name, None)
     usual = {"peft_type": "LORA", "bias": "none"}
     unusual = [key for key, value in usual.items() if config.get(key, value) != value]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:

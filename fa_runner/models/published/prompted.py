@@ -114,6 +114,9 @@ def _keep_rows(model: Any, tokens: Sequence[int]) -> None:
         del owner.bias
         owner.bias = 0.0
     model.set_submodule(name, layer)
+    # A saved adapter holds what training has added to these.
+    model.published_rows = {key: rows.clone() for key, rows in layer.state_dict().items()}
+    model.published_outputs = whole.out_features
     model.config.tie_word_embeddings = False
     if list(heads.output_layers(model)) != [name]:
         raise TypeError("it is not the last layer")

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from fa_runner.config import instantiate
 from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
-from fa_runner.models.published import Published, heads, lora
+from fa_runner.models.published import Published, heads, label_rows, lora
 from fa_runner.models.published.adapter_folder import AdapterFolder
 from fa_runner.schema import Settings, is_untrained
 from fa_runner.streams import separate_streams
 from fa_runner.training.setup.init_from import StartingPoint
+from fa_runner.training.setup.model import takes_output_lr
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def add_adapters(
     earlier = None
     notes: list[str] = []
     if start:
-        earlier = _of_run(start)
+        earlier = _of_run(model, start, data)
     elif published and published.adapter:
         earlier, notes = _of_folder(model, published.adapter, data)
     if not request.lora or trains_no_hidden_layer(settings.plain):
@@ -74,8 +75,7 @@ def add_adapters(
         for parameter in model.get_submodule(name).parameters(recurse=False):
             parameter.requires_grad_(True)
 
-    # A classifier's output layer may be frozen, and still have only some of its published rows.
-    saved = lora.as_peft_finds(model, trained if _is_language_model(data) else [*trained, *output])
+    saved = _saved_whole(model, trained, data)
     obstacle = _obstacle_to_saving(model, saved, data, published, start)
     if obstacle:
         notes.append(f"The run's folder gets no adapter for peft, because {obstacle}.")
@@ -90,9 +90,18 @@ def _trained_whole(
     new = [] if start else getattr(model, "new_layers", [])
     names = [name for name in new if name not in output]
     freezes = getattr(instantiate.locate("mode", settings.plain["mode"]), "freezes", False)
-    if freezes or heads.has_new_output(model):
+    if freezes or heads.has_new_output(model) or takes_output_lr(settings, model):
         names += output
     return list(dict.fromkeys([*names, *(earlier.whole if earlier else ())]))
+
+
+def _saved_whole(model: nn.Module, trained: list[str], data: Data) -> list[str]:
+    """peft's `modules_to_save`."""
+    output = heads.output_layers(model)
+    if "prompt" in data.encoding:  # the label words' rows are saved as an adapter
+        return lora.as_peft_finds(model, [name for name in trained if name not in output])
+    # A classifier's output layer may be frozen, and still have only some of its published rows.
+    return lora.as_peft_finds(model, trained if data.predicts_tokens else [*trained, *output])
 
 
 def _is_language_model(data: Data) -> bool:
@@ -135,17 +144,27 @@ def _obstacle_to_saving(
     return None
 
 
-def _of_run(start: StartingPoint) -> _Earlier | None:
+def _of_run(model: nn.Module, start: StartingPoint, data: Data) -> _Earlier | None:
     adapters = start.checkpoint.get("adapters")
     if not adapters:
         return None
     factors = lora.factors_in(start.checkpoint["best_model"])
-    return _Earlier(adapters["config"], factors, adapters["trained"])
+    # Whether the label words' rows learn is for this run's `output_lr` to say.
+    rows = heads.output_layers(model) if "prompt" in data.encoding else ()
+    whole = [name for name in adapters["trained"] if name not in rows]
+    return _Earlier(adapters["config"], factors, whole)
 
 
 def _of_folder(model: nn.Module, folder: AdapterFolder, data: Data) -> tuple[_Earlier, list[str]]:
     """Loads the layers that it has whole. Also gives notes for the user."""
     tensors = folder.tensors()
+    notes = []
+    if name := folder.record.get("label_rows"):
+        tensors, rows = label_rows.split_off(tensors, name)
+        if prompt := data.encoding.get("prompt"):
+            label_rows.add_to(model, name, rows, prompt["tokens"])
+        else:
+            notes.append("The adapter's rows for its label words need a prompt, and are left out.")
     factors = lora.factors_in(tensors)
     targets = list(dict.fromkeys(key.rsplit(".", 2)[0] for key in factors))
     layers = dict(lora.adaptable(model)).keys() - heads.output_layers(model).keys()
@@ -156,7 +175,7 @@ def _of_folder(model: nn.Module, folder: AdapterFolder, data: Data) -> tuple[_Ea
             "hidden layer that can take one."
         )
     whole = {key: tensor for key, tensor in tensors.items() if key not in factors}
-    notes = _leave_out_other_head(model, whole)
+    notes += _leave_out_other_head(model, whole)
     names = list(dict.fromkeys(key.rpartition(".")[0] for key in whole))
     if not _is_language_model(data):
         notes += _take_output(model, whole, folder, data)

@@ -94,7 +94,7 @@ class Assembly:
         if self.kfac:
             blocks = self.kfac.structure.items()
             for wire in wires:
-                own = (v for k, v in blocks if wire["layer"] in (k, k.rpartition(".")[0]))
+                own = (v for k, v in blocks if wire["layer"] in _owners_of(k))
                 wire["kfac"] = "; ".join(dict.fromkeys(own))
         return wires
 
@@ -173,6 +173,11 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         frozen=frozen_weights(model) if published or recipe["adapters"] else [],
         notes=notes,
     )
+
+
+def _owners_of(name: str) -> tuple[str, ...]:
+    """The rows of the wiring that a layer, a parameter or an adapter's factor may belong to."""
+    return name, name.rpartition(".")[0], name.partition(".lora_")[0]
 
 
 def _keep_published_statistics(model: nn.Module) -> None:

@@ -200,7 +200,7 @@ def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
     named = dict(rule.model.named_parameters(remove_duplicate=False))
     output = [name for name in named if name.rpartition(".")[0] in rule.plan.output_layers]
     factors: dict[Tensor, float] = {}
-    if takes_output_lr(settings, rule.model):
+    if settings.output_lr and takes_output_lr(settings, rule.model):
         factor = output_factor(settings.lr, settings.output_lr)
         factors = {named[name]: factor for name in output}
     scales = flatten(settings.lr_scale or {})
