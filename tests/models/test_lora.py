@@ -29,12 +29,12 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fa_runner
+from fa_runner.cli import probe
 from fa_runner.config.settings import checked
 from fa_runner.store import checkpoints
 from fa_runner.store.format import run_name
 from fa_runner.streams import stream
 from fa_runner.training.setup.data import load_data
-
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 LORA = ("model.lora=2", "alignment.every=0", "batch_size=8", "lr=0.03")
@@ -77,7 +77,7 @@ def own_logits(run, inputs):
 
 
 def assert_peft_agrees(model, run):
-    inputs = batches_of(run)[0][0]
+    inputs = load_splits(run).test.head(1000)[0]
     expected = own_logits(run, inputs)
     loaded = with_adapter(model, run)
     torch.testing.assert_close(logits_of(loaded, inputs), expected, atol=1e-5, rtol=1e-4)
@@ -186,6 +186,19 @@ def test_peft_loads_a_prompts_adapter_into_the_librarys_own_model(fa_run, kind, 
     assert again.result["test_loss"] == pytest.approx(run.result["test_loss"], rel=1e-4)
 
 
+@pytest.mark.parametrize("mode", in_zoo("BP", "DFA", "MeZO"))
+def test_peft_loads_the_adapter_of_a_running_text(fa_run, mode):
+    save_tokenizer()
+    model = save_text_model("CausalLM", "gpt2", n_embd=16, n_layer=2, n_head=2)
+    Path("t.txt").write_text(" ".join(str(number**2) for number in range(60)))
+    command = (*HF, *LORA, "dataset=text", "dataset.path=t.txt", "dataset.context=8")
+    run = fa_run(*command, f"mode={mode}", "lr=0.003")
+    assert all("lora_" in key for key in run.weights)
+    assert_peft_agrees(model, run)
+    again = fa_run(*command, f"model.arch={adapter_of(run)}", *ONLY_SCORING)
+    assert again.result["test_loss"] == pytest.approx(run.result["test_loss"], rel=1e-4)
+
+
 def image_model(library, monkeypatch):
     """The arguments of fa-run, and the library's own model for two classes."""
     if library == "hf":
@@ -288,6 +301,7 @@ def test_nothing_that_our_adapter_was_trained_on_is_held_out(fa_run, bert):
     assert held_out_by(second) and not trained_on & held_out_by(second)
     assert len(torch.load(adapter_of(second) / "trained_on.pt")) == 2
     assert_peft_agrees(classifier(), second)
+    assert probe.main([str(second.folder)]) == 0
     Path("copy/trained_on.pt").unlink()
     assert "may have learned what is held out" in fa_run.error(*start, "mode=BP")
     assert fa_run(*start, *ONLY_SCORING, "dataset.group=none").result["warnings"]
@@ -382,6 +396,7 @@ def test_every_adapter_learns_under_every_rule(fa_run, monkeypatch, mode):
     [
         ("mode=KP", "under LoRA the W of"),
         ("mode=BP preconditioner=kfac", "no Kronecker factors for the LoRA adapter"),
+        ("mode=BP mode.weight_bits=4", "cannot reach the weight"),
         ("mode=BP model.lora=0", "model.lora"),
         ("mode=BP model.lora_targets=[quary]", "'quary' names no hidden layer"),
         ("mode=BP model.lora=null model.lora_targets=[query]", "needs a rank"),
@@ -389,6 +404,13 @@ def test_every_adapter_learns_under_every_rule(fa_run, monkeypatch, mode):
 )
 def test_what_has_no_meaning_is_refused(fa_run, bert, words, cause):
     assert cause in fa_run.error(*TEXT, *words.split())
+
+
+@pytest.mark.zoo
+def test_softhebb_is_refused(fa_run, monkeypatch):
+    write_photos()
+    chosen, _ = image_model("timm", monkeypatch)
+    assert "under LoRA" in fa_run.error(*chosen, *FOLDER, *LORA, "mode=SoftHebb", "epochs=3")
 
 
 def test_a_missing_peft_is_named(fa_run, bert, monkeypatch):

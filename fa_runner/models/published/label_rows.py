@@ -30,7 +30,7 @@ def as_adapter(
     up[list(tokens), range(rank)] = 1
     tensors = {f"{name}.lora_A.weight": change["weight"], f"{name}.lora_B.weight": up}
     alpha = math.sqrt(rank) if config.get("use_rslora") else rank  # for a scale of 1
-    entries = {
+    entries: dict[str, Any] = {
         "target_modules": [*config["target_modules"], name],
         "rank_pattern": {name: rank, **(config.get("rank_pattern") or {})},
         "alpha_pattern": {name: alpha, **(config.get("alpha_pattern") or {})},
