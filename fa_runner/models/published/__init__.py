@@ -19,7 +19,7 @@ __all__ = ["Published", "look_up"]
 def look_up(spec: Mapping[str, Any]) -> Published | None:
     """For a job's `model`. None unless that is a library's, and brings something."""
     lora.Request.of(spec)
-    adapter = AdapterFolder.at(str(spec["arch"])) if lora.is_offered(spec) else None
+    adapter = AdapterFolder.at(str(spec.get("arch"))) if lora.is_offered(spec) else None
     return _with_adapter(spec, adapter) if adapter else _from_library(spec)
 
 
