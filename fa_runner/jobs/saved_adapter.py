@@ -37,6 +37,7 @@ def adapter_files(parts: Assembly, best: Mapping[str, Tensor]) -> dict[str, byte
         "classes": (recipe["classes"] or []) if has_output else None,
         "label_rows": output[0] if rows else None,
         "base_digest": published.base_digest(),
+        "names_digest": adapter_folder.names_digest(recipe["classes"]),
         "fingerprint": recipe["fingerprint"],
         "holdout": recipe["holdout"],
     }

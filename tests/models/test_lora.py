@@ -41,6 +41,7 @@ LORA = ("model.lora=2", "alignment.every=0", "batch_size=8", "lr=0.03")
 TEXT = (*HF, *TABLE, *LORA)
 PROMPT = ("dataset.prompt='{text} is{label}'", "dataset.label_words={0:x,1:y}")
 PLAIN_STEPS = ("val_fraction=0", "scheduler=constant", "optimizer=plain_sgd", "output_lr=null")
+PAST_THE_BEST = ("epochs=30", "patience=1")
 ONLY_SCORING = ("mode=untrained", "model.lora=null")
 
 
@@ -154,8 +155,8 @@ def test_peft_loads_a_classifiers_adapter_of_the_best_epoch(fa_run, family):
         "CausalLM" if family == "gpt2" else "MaskedLM", family, **sizes.get(family, LAYERS)
     )
     texts = write_table()
-    run = fa_run(*TEXT, "mode=DFA", "epochs=4")
-    assert run.result["best_epoch"] < 4 or family != "bert"
+    run = fa_run(*TEXT, "mode=DFA", *PAST_THE_BEST)
+    assert run.result["best_epoch"] < run.result["epochs"]
     assert_peft_agrees(classifier(), run)
     predictor = fa_runner.load_model(run.result["folder"], raw=True)
     expected = logits_of(with_adapter(classifier(), run), predictor.encode(texts))
@@ -197,6 +198,11 @@ def test_peft_loads_the_adapter_of_a_running_text(fa_run, mode):
     assert_peft_agrees(model, run)
     again = fa_run(*command, f"model.arch={adapter_of(run)}", *ONLY_SCORING)
     assert again.result["test_loss"] == pytest.approx(run.result["test_loss"], rel=1e-4)
+    tokenizer = save_tokenizer(folder="other")
+    tokenizer.add_tokens(["10"])
+    tokenizer.save_pretrained("other")
+    other = (f"model.arch={adapter_of(run)}", "dataset.tokenizer=other")
+    assert "trained with other tokens" in fa_run.error(*command, *other, *ONLY_SCORING)
 
 
 def image_model(library, monkeypatch):
@@ -344,8 +350,9 @@ def test_a_stopped_run_goes_on_bit_for_bit(fa_run, bert, monkeypatch, mode):
 
 def test_a_best_epoch_that_is_kept_on_disk_gives_the_adapter(fa_run, bert, monkeypatch):
     monkeypatch.setattr("fa_runner.training.loop._MOST_COPIED_BYTES", 0)
-    run = fa_run(*TEXT, "mode=DFA", "epochs=4")
-    assert run.result["best_epoch"] < 4 and "model" not in read_checkpoint(run.result)
+    run = fa_run(*TEXT, "mode=DFA", *PAST_THE_BEST)
+    assert run.result["best_epoch"] < run.result["epochs"]
+    assert "model" not in read_checkpoint(run.result)
     assert_peft_agrees(classifier(), run)
 
 
@@ -411,6 +418,13 @@ def test_softhebb_is_refused(fa_run, monkeypatch):
     write_photos()
     chosen, _ = image_model("timm", monkeypatch)
     assert "under LoRA" in fa_run.error(*chosen, *FOLDER, *LORA, "mode=SoftHebb", "epochs=3")
+
+
+def test_a_steps_memory_has_adams_moments_for_the_trained_weights_alone(fa_run, bert):
+    plain, adam = (fa_run(*TEXT, "mode=BP", f"optimizer={it}") for it in ("plain_sgd", "adam"))
+    moments = 2 * sum(weight.nbytes for weight in adam.weights.values())
+    more = adam.result["cost"]["step_bytes"] - plain.result["cost"]["step_bytes"]
+    assert more == pytest.approx(moments, rel=0.02)
 
 
 def test_a_missing_peft_is_named(fa_run, bert, monkeypatch):

@@ -4,6 +4,7 @@ One of ours also says what it was trained on, so that a run which starts from it
 out. That goes with the folder wherever it is copied.
 """
 
+import hashlib
 import io
 import json
 import pickle
@@ -84,6 +85,11 @@ class AdapterFolder:
             return None
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise _damaged(self.path / TRAINED_ON, error) from None
+
+
+def names_digest(classes: Sequence[str] | None) -> str:
+    """For a running text these are the tokens, by whose numbers its trace knows the passages."""
+    return hashlib.sha256(json.dumps(list(classes or ())).encode()).hexdigest()[:16]
 
 
 def base_of(arch: str) -> str:

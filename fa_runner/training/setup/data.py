@@ -39,7 +39,7 @@ def load_data(settings: Settings) -> Data:
     adapter = published.adapter if published else None
     if not start and adapter and adapter.record:
         data = _loaded_after(adapter.record, None, settings, holdout, published)
-        return lineage.unseen(data, lineage.of_adapter(adapter, settings), settings)
+        return lineage.unseen(data, lineage.of_adapter(adapter, data, settings), settings)
     if not start:
         return _loaded(settings, holdout, None, published)
     data = _loaded_after(start.checkpoint, start, settings, holdout, published)

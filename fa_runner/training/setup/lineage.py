@@ -10,9 +10,9 @@ from fa_runner.config.resolve import digest_of
 from fa_runner.config.settings import checked
 from fa_runner.data.holdout import INDEPENDENT
 from fa_runner.data.splits import Data
-from fa_runner.data.traces import UNKNOWN, Trace
+from fa_runner.data.traces import TEXT, UNKNOWN, Trace
 from fa_runner.errors import SetupError
-from fa_runner.models.published.adapter_folder import TRAINED_ON, AdapterFolder
+from fa_runner.models.published.adapter_folder import TRAINED_ON, AdapterFolder, names_digest
 from fa_runner.schema import Settings
 from fa_runner.store.checkpoints import read_checkpoint
 from fa_runner.store.migrations.deferred import lineage_of, training_trace_of
@@ -35,13 +35,20 @@ def learned_by(run: Checkpoint, settings: Settings, reload: Reload) -> list[Trac
     return [*(trace for trace in traces if not _are_equal(trace, own)), own]
 
 
-def of_adapter(adapter: AdapterFolder, settings: Settings) -> list[Trace]:
+def of_adapter(adapter: AdapterFolder, data: Data, settings: Settings) -> list[Trace]:
     """What an adapter that one of our runs saved has been trained on."""
     traces = adapter.traces()
     if traces is None and settings.dataset.group != INDEPENDENT:
         raise SetupError(
             f"The adapter in {adapter.path} has lost its {TRAINED_ON}, so it may have learned what "
             "is held out now. Put that back; or, if no sample is in both, set dataset.group=none."
+        )
+    had_text = any(trace["kind"] == TEXT for trace in traces or ())
+    has_other_tokens = adapter.record["names_digest"] != names_digest(data.classes)
+    if had_text and data.is_running_text and has_other_tokens:
+        raise SetupError(
+            f"The adapter in {adapter.path} was trained with other tokens, so its text cannot be "
+            "compared with this one. Use the dataset.tokenizer that its run had."
         )
     return [UNKNOWN] if traces is None else traces
 
