@@ -1,17 +1,39 @@
 # @package _global_
-# For every model that starts from published weights. A new output layer has the same rate under
-# every rule but MeZO. The rates were chosen on validation, for ResNet-18, DINOv2 and DistilBERT.
+# For every model that starts from published weights. docs/fine-tuning.md says how the values were
+# chosen, and rates.yaml lists the rules that are `spoiling`.
 vars:
-  feature_lr: ${by_inputs:{running_text:5e-5, tokens:5e-5, images:1e-5}}
-  new_output_lr: ${by_inputs:{running_text:5e-5, tokens:1e-3, images:5e-3}}
-  fine_tuning_lr: ${by_rule:{MeZO:1e-6, shallow:${vars.new_output_lr}, default:${vars.feature_lr}}}
+  inputs: ${by_inputs:{running_text:running_text, tokens:tokens, images:images}}
+  trained: ${if_set:model.lora, adapters, all}
+  hidden_lr:
+    tokens:
+      all: ${by_rule:{MeZO:1e-6, spoiling:1e-7, default:5e-5}}
+      adapters: ${by_rule:{MeZO:3e-4, spoiling:1e-6, default:5e-4}}
+    running_text: ${vars.hidden_lr.tokens}
+    images:
+      all: ${by_rule:{MeZO:1e-6, spoiling:1e-8, default:1e-5}}
+      adapters: ${by_rule:{MeZO:3e-4, spoiling:1e-6, default:5e-4}}
+  output_lr:
+    tokens: 1e-3
+    running_text: 5e-5
+    images: 5e-3
   optimizer_factor: ${by_optimizer:{sgd:20, nag:20, plain_sgd:${by_rule:{MeZO:1, default:200}}, default:1}}
-  # A language model keeps its output layer, and under shallow lr is the output layer's rate.
-  output_lr: >-
-    ${by_rule:{MeZO:${by_mode:{}}, shallow:${by_mode:{}},
-    default:${times:${vars.optimizer_factor},${vars.new_output_lr}}}}
-lr: ${default_rate:${times:${vars.optimizer_factor},${vars.fine_tuning_lr}}}
+  hidden_rate: ${times:${vars.optimizer_factor},${vars.hidden_lr.${vars.inputs}.${vars.trained}}}
+  output_rate: ${times:${vars.optimizer_factor},${vars.output_lr.${vars.inputs}}}
+  unset: ${by_mode:{}}
+  # A language model's own output layer suits the rules that follow the gradient as it is.
+  usual_output_rate:
+    tokens: ${if_set:dataset.prompt, ${vars.unset}, ${vars.output_rate}}
+    running_text: ${vars.unset}
+    images: ${vars.output_rate}
+  # Under MeZO, A takes a random walk, and the loss diverges as it grows.
+  scale_of:
+    adapters: ${by_rule:{MeZO:{*.lora_A:0}, default:null}}
+    all: null
+# Under shallow, lr is the output layer's rate.
+lr: ${default_rate:${by_rule:{shallow:${vars.output_rate}, default:${vars.hidden_rate}}}}
 output_lr: >-
-  ${by_inputs:{running_text:${by_mode:{}}, tokens:${vars.output_lr}, images:${vars.output_lr}}}
-batch_size: ${by_dataset:{text:8, default:16}}
+  ${by_rule:{MeZO:${vars.unset}, shallow:${vars.unset}, spoiling:${vars.output_rate},
+  default:${vars.usual_output_rate.${vars.inputs}}}}
+lr_scale: ${vars.scale_of.${vars.trained}}
+batch_size: ${by_dataset:{text:8, default:${by_rule:{MeZO:8, default:16}}}}
 epochs: 3

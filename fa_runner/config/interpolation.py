@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from fa_runner.config.given_code import defaults_of
-from fa_runner.config.rates import default_rate, preset_rate
+from fa_runner.config.rates import default_rate, preset_rate, spoils_pretrained
 from fa_runner.errors import SetupError
 from fa_runner.store.format import GROUPS
 
@@ -29,7 +29,12 @@ def _by_choice(group: str, table: Mapping[str, Any], *, _root_: DictConfig) -> A
 
 
 def _by_rule(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
-    """As `by_mode`, but a rule of the user's gets the default, even under one of our names."""
+    """As `by_mode`, but a rule of the user's gets the default, even under one of our names.
+
+    The key `spoiling` stands for the rules that rates.yaml lists under `spoil_pretrained`.
+    """
+    if "spoiling" in table and spoils_pretrained(_root_.mode):
+        return table["spoiling"]
     is_ours = str(_root_.mode.get("_target_")).startswith("fa_runner.")
     return _by_choice("mode", table if is_ours else {"default": table["default"]}, _root_=_root_)
 
@@ -43,6 +48,11 @@ def _by_inputs(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
         return table["tokens"]
     may_be_either = target == "fa_runner.data.npz" or not target.startswith("fa_runner.")
     return table["tokens" if may_be_either and _reads_tokens(_root_.model) else "images"]
+
+
+def _if_set(key: str, then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """`${if_set:model.lora, 5e-4, 5e-5}`"""
+    return otherwise if OmegaConf.select(_root_, key) is None else then
 
 
 def _reads_tokens(model: DictConfig) -> bool:
@@ -59,6 +69,7 @@ def _reads_tokens(model: DictConfig) -> bool:
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("by_inputs", _by_inputs, replace=True)
     OmegaConf.register_new_resolver("by_rule", _by_rule, replace=True)
+    OmegaConf.register_new_resolver("if_set", _if_set, replace=True)
     OmegaConf.register_new_resolver("default_rate", default_rate, replace=True)
     OmegaConf.register_new_resolver("preset_rate", preset_rate, replace=True)
     for group in GROUPS:

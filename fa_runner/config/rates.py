@@ -1,7 +1,9 @@
 """The table of learning rates, conf/rates.yaml, and the resolvers through which configs read it."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -38,6 +40,7 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     slower_at_depth: list[str]
+    spoil_pretrained: list[str]
     entries: dict[str, Entry]
 
 
@@ -76,6 +79,12 @@ def preset_lookup(path: Path) -> str | None:
 def preset_rate(name: str, *, _root_: DictConfig) -> float:
     """`${preset_rate:tour}`: the rule's rate in that entry."""
     return rate_table().entries[name].rate(_choice(_root_, "mode"))
+
+
+def spoils_pretrained(mode: Mapping[str, Any]) -> bool:
+    """Whether it is one of our rules that only harm a pretrained model's hidden layers."""
+    is_ours = str(mode.get("_target_")).startswith("fa_runner.")
+    return is_ours and mode.get("name") in rate_table().spoil_pretrained
 
 
 def _choice(root: DictConfig, group: str) -> str:

@@ -31,6 +31,7 @@ from fa_runner.training.setup.adaptation import Adaptation
 from fa_runner.training.setup.adapters import trains_no_hidden_layer
 from fa_runner.training.setup.data import settled
 from fa_runner.training.setup.init_from import StartingPoint
+from fa_runner.training.setup.model import takes_output_lr
 
 Result = dict[str, Any]
 WITH_OWN_OPTIONS = ("mode", "model", "dataset")
@@ -55,7 +56,8 @@ class Identity:
         adapter = published.adapter if published else None
         idle = keys_without_effect(settings.plain, data)
         incidental = _incidental_keys(settings.plain)
-        if settings.output_lr and adaptation and adaptation.keeps_output:
+        is_new = not (adaptation and adaptation.keeps_output)
+        if settings.output_lr and not takes_output_lr(settings, is_new=is_new):
             idle.append("output_lr")
         return cls(
             {

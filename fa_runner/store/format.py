@@ -93,7 +93,7 @@ def run_name(result: Mapping[str, Any]) -> str:
 
 def output_factor(lr: float, output_lr: float) -> float:
     """On a new output layer's rate. It has a limit, so that an lr near 0 holds the whole model."""
-    return min(output_lr / lr, 1e4)
+    return min(output_lr / lr, 1e6)
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:

@@ -23,10 +23,8 @@ class Adaptation:
 
     @property
     def keeps_output(self) -> bool:
-        """Whether the output layer is one that `output_lr` leaves alone."""
-        if "prompt" in self.data.encoding:
-            return False
-        if self.data.predicts_tokens:
+        """Whether the output layer is not a new one."""
+        if self.data.predicts_tokens or "prompt" in self.data.encoding:
             return True
         if self.start:
             return self.start.output_rows(self.settings, self.data) is not None

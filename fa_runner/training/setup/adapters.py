@@ -16,7 +16,7 @@ from fa_runner.models.published.adapter_folder import AdapterFolder
 from fa_runner.schema import Settings, is_untrained
 from fa_runner.streams import separate_streams
 from fa_runner.training.setup.init_from import StartingPoint
-from fa_runner.training.setup.model import takes_output_lr
+from fa_runner.training.setup.model import lr_scales, takes_output_lr
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,22 @@ def add_adapters(
     for name in trained:
         for parameter in model.get_submodule(name).parameters(recurse=False):
             parameter.requires_grad_(True)
+    _freeze_unmoved_factors(model, settings, output)
 
     saved = _saved_whole(model, trained, data)
     obstacle = _obstacle_to_saving(model, saved, data, published, start)
     if obstacle:
         notes.append(f"The run's folder gets no adapter for peft, because {obstacle}.")
     return {"config": config, "trained": trained, "saved": None if obstacle else saved}, notes
+
+
+def _freeze_unmoved_factors(model: nn.Module, settings: Settings, output: list[str]) -> None:
+    """Those whose `lr_scale` is 0. MeZO would still perturb them, which adds only noise."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    of_output = [name for name in named if name.rpartition(".")[0] in output]
+    for name, scale in lr_scales(settings, named, of_output).items():
+        if scale == 0 and lora.is_factor(name):
+            named[name].requires_grad_(False)
 
 
 def _trained_whole(
@@ -90,7 +100,7 @@ def _trained_whole(
     new = [] if start else getattr(model, "new_layers", [])
     names = [name for name in new if name not in output]
     freezes = getattr(instantiate.locate("mode", settings.plain["mode"]), "freezes", False)
-    if freezes or heads.has_new_output(model) or takes_output_lr(settings, model):
+    if freezes or heads.has_new_output(model) or takes_output_lr(settings, is_new=False):
         names += output
     return list(dict.fromkeys([*names, *(earlier.whole if earlier else ())]))
 

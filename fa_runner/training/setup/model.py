@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.config import instantiate
+from fa_runner.config.rates import spoils_pretrained
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.layers.adapted import Adapted
@@ -189,30 +190,44 @@ def _hidden_weights(rule: AttachedRule) -> set[Tensor]:
     return hidden | {matrix for matrix, weight in rule.state.twins().items() if weight in hidden}
 
 
-def takes_output_lr(settings: Settings, model: nn.Module) -> bool:
-    """It is the rate of a new output layer, and of the label words' rows under a prompt."""
-    has_prompt = _is_from_transformers(settings) and settings.plain["dataset"].get("prompt")
-    return bool(settings.output_lr and (has_prompt or has_new_output(model)))
+def takes_output_lr(settings: Settings, *, is_new: bool) -> bool:
+    """Whether the output layer learns at `output_lr`.
+
+    A new one does, and so do the label words' rows. A pretrained one does where the rule's own rate
+    is too low to teach it, unless LoRA has frozen it.
+    """
+    config = settings.plain
+    has_prompt = _is_from_transformers(settings) and config["dataset"].get("prompt")
+    has_low_rate = spoils_pretrained(config["mode"]) and not lora.Request.of(config["model"]).lora
+    return bool(settings.output_lr and (is_new or has_prompt or has_low_rate))
 
 
 def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
-    """Of the patterns that match, the longest wins, as in `mode.layers`."""
     named = dict(rule.model.named_parameters(remove_duplicate=False))
     output = [name for name in named if name.rpartition(".")[0] in rule.plan.output_layers]
     factors: dict[Tensor, float] = {}
-    if settings.output_lr and takes_output_lr(settings, rule.model):
+    if settings.output_lr and takes_output_lr(settings, is_new=has_new_output(rule.model)):
         factor = output_factor(settings.lr, settings.output_lr)
         factors = {named[name]: factor for name in output}
+    factors |= {named[name]: scale for name, scale in lr_scales(settings, named, output).items()}
+    # A Kolen-Pollack matrix has to move exactly as its weight does.
+    return factors | {b: factors[w] for b, w in rule.state.twins().items() if w in factors}
+
+
+def lr_scales(
+    settings: Settings, names: Collection[str], output: Sequence[str]
+) -> dict[str, float]:
+    """By parameter. Of the patterns that match, the longest wins, as in `mode.layers`."""
     scales = flatten(settings.lr_scale or {})
+    found: dict[str, float] = {}
     for pattern in sorted(scales, key=len):
-        matching = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        matching = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if pattern == "output" and not matching:
-            matching = output
+            matching = list(output)
         if not matching:
-            known = dict.fromkeys(name.rpartition(".")[0] or name for name in named)
+            known = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
             raise SetupError(
                 f"lr_scale: '{pattern}' names no parameter. {suggestion(pattern, known)}"
             )
-        factors |= {named[name]: float(scales[pattern]) for name in matching}
-    # A Kolen-Pollack matrix has to move exactly as its weight does.
-    return factors | {b: factors[w] for b, w in rule.state.twins().items() if w in factors}
+        found |= dict.fromkeys(matching, float(scales[pattern]))
+    return found
