@@ -4,20 +4,25 @@
 vars:
   inputs: ${by_inputs:{running_text:running_text, tokens:tokens, images:images}}
   trained: ${if_set:model.lora, adapters, all}
+  rule: ${by_rule:{MeZO:MeZO, spoiling:spoiling, default:other}}
   hidden_lr:
     tokens:
-      all: ${by_rule:{MeZO:1e-6, spoiling:1e-7, default:5e-5}}
-      adapters: ${by_rule:{MeZO:3e-4, spoiling:1e-6, default:5e-4}}
+      all: {other: 5e-5, spoiling: 1e-7, MeZO: 1e-6}
+      adapters:
+        other: 1e-3
+        spoiling: 1e-6
+        MeZO: ${by_model_type:{gpt2:6e-2, distilbert:2e-3, default:3e-4}}
     running_text: ${vars.hidden_lr.tokens}
     images:
-      all: ${by_rule:{MeZO:1e-6, spoiling:1e-8, default:1e-5}}
-      adapters: ${by_rule:{MeZO:3e-4, spoiling:1e-6, default:5e-4}}
+      all: {other: 1e-5, spoiling: 1e-8, MeZO: 1e-6}
+      adapters: {other: 1e-3, spoiling: 1e-6, MeZO: 3e-4}
   output_lr:
     tokens: 1e-3
     running_text: 5e-5
     images: 5e-3
   optimizer_factor: ${by_optimizer:{sgd:20, nag:20, plain_sgd:${by_rule:{MeZO:1, default:200}}, default:1}}
-  hidden_rate: ${times:${vars.optimizer_factor},${vars.hidden_lr.${vars.inputs}.${vars.trained}}}
+  hidden_rate: >-
+    ${times:${vars.optimizer_factor},${vars.hidden_lr.${vars.inputs}.${vars.trained}.${vars.rule}}}
   output_rate: ${times:${vars.optimizer_factor},${vars.output_lr.${vars.inputs}}}
   unset: ${by_mode:{}}
   # A language model's own output layer suits the rules that follow the gradient as it is.

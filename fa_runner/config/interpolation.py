@@ -47,7 +47,8 @@ def _by_inputs(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
     if target == "fa_runner.data.csv":
         return table["tokens"]
     may_be_either = target == "fa_runner.data.npz" or not target.startswith("fa_runner.")
-    return table["tokens" if may_be_either and _reads_tokens(_root_.model) else "images"]
+    reads_tokens = may_be_either and _blueprint(_root_.model).get("vocabulary")
+    return table["tokens" if reads_tokens else "images"]
 
 
 def _if_set(key: str, then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
@@ -55,19 +56,26 @@ def _if_set(key: str, then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     return otherwise if OmegaConf.select(_root_, key) is None else then
 
 
-def _reads_tokens(model: DictConfig) -> bool:
+def _by_model_type(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
+    """By the `model_type` in a Hugging Face model's config.json."""
+    model_type = _blueprint(_root_.model).get("config", {}).get("model_type")
+    return table.get(model_type, table["default"])
+
+
+def _blueprint(model: DictConfig) -> Mapping[str, Any]:
     from fa_runner.models.published import adapter_folder, from_transformers
 
     if model.get("_target_") == "fa_runner.models.hf" and "arch" in model:
         with contextlib.suppress(SetupError):  # loading the model will say what is wrong with it
             arch = str(Path(str(model.arch)).expanduser())
             published = from_transformers.look_up(adapter_folder.base_of(arch), pretrained=False)
-            return bool(published.blueprint["vocabulary"])
-    return False
+            return published.blueprint
+    return {}
 
 
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("by_inputs", _by_inputs, replace=True)
+    OmegaConf.register_new_resolver("by_model_type", _by_model_type, replace=True)
     OmegaConf.register_new_resolver("by_rule", _by_rule, replace=True)
     OmegaConf.register_new_resolver("if_set", _if_set, replace=True)
     OmegaConf.register_new_resolver("default_rate", default_rate, replace=True)
