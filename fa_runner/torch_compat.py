@@ -181,6 +181,12 @@ def fused_adam(group: dict[str, Any], weights: list[Tensor], states: list[dict[s
     kernel(weights, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
 
+CPU_ATTENTION = (
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+)
+
+
 def has_wide_onednn() -> bool:
     """Only with AVX-512 does oneDNN take float32 products, and is its tanh the quicker one."""
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -62,7 +62,7 @@ class Float32Guard:
         with ExitStack() as stack:
             stack.enter_context(calls.full_precision(reference))
             if reference.is_cpu and not self._context.promises.keeps_float32:
-                stack.enter_context(_without_onednn_rounding())
+                stack.enter_context(without_onednn_rounding())
             stack.callback(setattr, self, "_is_on", self._is_on)
             self._is_on = True
             yield
@@ -81,7 +81,7 @@ class Float32Guard:
 
 
 @contextmanager
-def _without_onednn_rounding() -> Iterator[None]:
+def without_onednn_rounding() -> Iterator[None]:
     """After `set_float32_matmul_precision("medium")`, some CPUs multiply in bf16."""
     onednn: Any = torch.backends.mkldnn
     with ExitStack() as stack:

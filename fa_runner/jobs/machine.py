@@ -6,21 +6,25 @@ import gc
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import joblib
 import torch
 
 from fa_runner.errors import SetupError, first_line
+from fa_runner.hooks.float32 import without_onednn_rounding
 from fa_runner.jobs.process import is_guest
 from fa_runner.schema import Settings
-from fa_runner.torch_compat import has_wide_onednn
+from fa_runner.torch_compat import CPU_ATTENTION, has_wide_onednn
 from fa_runner.training.setup.memory import return_freed_memory
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_MOST_POSITIONS_ON_MKL = 256
 
 
 def choose_device(name: str) -> torch.device:
@@ -90,6 +94,29 @@ def speed_up_cpu() -> None:
         _prepare_process()
     if _onednn_keeps_float32():
         torch.set_float32_matmul_precision("medium")
+        _keep_short_attention_on_mkl()
+
+
+@functools.cache
+def _keep_short_attention_on_mkl() -> torch.library.Library:
+    """Its kernel makes many small products, and oneDNN is slow to start each.
+
+    The replacement lasts as long as the returned library, which the cache holds.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is replaced
+        for name in CPU_ATTENTION:
+            kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, functools.partial(_attention, kernel), "CPU", with_keyset=True)
+    return library
+
+
+def _attention(kernel: Any, keys: Any, first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`first` is the queries, or the output's gradient."""
+    is_short = first.shape[-2] <= _MOST_POSITIONS_ON_MKL
+    with without_onednn_rounding() if is_short else nullcontext():
+        return kernel.call_boxed(keys, first, *args, **kwargs)
 
 
 @functools.cache
