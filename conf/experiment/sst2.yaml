@@ -18,6 +18,8 @@ dataset:
   target: 1
   prompt: "{text} It was {label}."
   label_words: {0: terrible, 1: great}
+# A step of MeZO learns one number, so it needs many more of them.
+epochs: ${by_mode:{MeZO:3, default:1}}
 
 hydra:
   sweeper:

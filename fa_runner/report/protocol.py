@@ -163,7 +163,8 @@ def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
         else:
             sentences.append(f"{capitalised(names.key(key))}: {values}.")
     if shared:
-        rows = "trained rows" if any(group.is_untrained for group in groups) else "rows"
+        is_mixed = len({group.is_untrained for group in groups}) > 1
+        rows = "trained rows" if is_mixed else "rows"
         sentences.insert(0, f"All {rows} have {listed(shared)}.")
     return sentences
 
