@@ -204,6 +204,7 @@ class Loop:
         progress = self.progress
         best = self.progress.best
         scores = [key for key in best if key.startswith(("val/", "test/"))]
+        warnings = self.parts.task.warnings(best) + self.measures.warnings + self.parts.warnings
         return {
             **{key.replace("/", "_"): best[key] for key in scores},
             "best_epoch": best["epoch"],
@@ -215,7 +216,7 @@ class Loop:
             "moved": self._movement.by_layer() if progress.step else {},
             "freezes_after": self.parts.rule.traits.freezes_after,
             "seconds_per_epoch": progress.seconds / max(1, progress.epoch),
-            "warnings": self.parts.task.warnings(best) + self.measures.warnings,
+            "warnings": warnings,
         }
 
     def state_dict(self) -> Record:

@@ -141,16 +141,26 @@ def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
 @pytest.mark.parametrize(
     ("words", "rates"),
     [
-        ("model=timm model.arch=resnet18.a1_in1k", (1e-5, 5e-3)),
-        ("model=hf model.arch=facebook/dinov2-small", (1e-5, 5e-3)),
+        ("model=timm model.arch=resnet18.a1_in1k mode=BP", (1e-5, 5e-3)),
+        ("model=timm model.arch=resnet18.a1_in1k mode=BP model.lora=4", (1e-3, 5e-3)),
+        ("model=hf model.arch=facebook/dinov2-small", (1e-8, 5e-3)),
+        ("experiment=sst2 mode=BP", (1e-3, None)),
+        ("experiment=sst2 mode=local", (1e-6, 1e-3)),
         ("model=hf model.arch=microsoft/resnet-50 mode=shallow", (5e-3, None)),
-        ("model=hf model.arch=any dataset=csv dataset.path=t dataset.target=y", (5e-5, 1e-3)),
+        ("model=hf model.arch=any dataset=csv dataset.path=t dataset.target=y", (1e-7, 1e-3)),
     ],
 )
 def test_the_rates_for_fine_tuning_suit_the_data_whatever_the_models_name(configs, words, rates):
     (config,) = configs(*words.split())
     assert (config["lr"], config.get("output_lr")) == rates
     assert (config["batch_size"], config["lr_source"]) == (16, "borrowed")
+
+
+@pytest.mark.parametrize(("model_type", "rate"), [("gpt2", 6e-2), ("roberta", 3e-4)])
+def test_mezos_rate_for_adapters_follows_the_kind_of_model(configs, tmp_path, model_type, rate):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+    (config,) = configs("experiment=sst2", f"model.arch={tmp_path}")
+    assert config["lr"] == rate
 
 
 @pytest.mark.parametrize(

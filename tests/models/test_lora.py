@@ -125,10 +125,12 @@ def test_backprop_equals_a_plain_loop_with_peft_and_saves_only_what_it_trained(f
     assert "peft" in run.result["versions"]
 
 
-def test_mezo_follows_its_equation_in_the_trained_weights_alone(fa_run, bert):
-    run = fa_run(*TEXT, *PLAIN_STEPS, "mode=MeZO", "mode.epsilon=0.01", "lr=0.003")
+@pytest.mark.parametrize("trains_a", [False, True])
+def test_mezo_follows_its_equation_in_the_trained_weights_alone(fa_run, bert, trains_a):
+    scale = ["lr_scale=null"] if trains_a else []
+    run = fa_run(*TEXT, *PLAIN_STEPS, "mode=MeZO", "mode.epsilon=0.01", "lr=0.003", *scale)
     model, batches = peft_model_and_batches(fa_run, run)
-    weights = trained_weights(model)
+    weights = {k: w for k, w in trained_weights(model).items() if trains_a or "lora_A" not in k}
     first = parameters_to_vector(weights.values()).detach()
     theta = first
     for step, (inputs, targets) in enumerate(batches, 1):
@@ -144,6 +146,9 @@ def test_mezo_follows_its_equation_in_the_trained_weights_alone(fa_run, bert):
     assert run.weights.keys() == weights.keys()
     ours = parameters_to_vector(run.weights[name] for name in weights)
     assert (ours - theta).norm() < 1e-3 * (theta - first).norm()
+    vector_to_parameters(theta, weights.values())
+    saved = peft.PeftModel.from_pretrained(classifier(), adapter_of(run), is_trainable=True)
+    torch.testing.assert_close(trained_weights(saved), trained_weights(model), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["bert", *in_zoo("distilbert", "roberta", "gpt2")])
@@ -425,6 +430,17 @@ def test_a_steps_memory_has_adams_moments_for_the_trained_weights_alone(fa_run, 
     moments = 2 * sum(weight.nbytes for weight in adam.weights.values())
     more = adam.result["cost"]["step_bytes"] - plain.result["cost"]["step_bytes"]
     assert more == pytest.approx(moments, rel=0.02)
+
+
+def test_the_sst2_preset_needs_only_its_folder(fa_run, bert):
+    Path("files").mkdir()
+    for name, word in (("train", "a"), ("dev", "b"), ("test", "c")):
+        lines = [f"{word} {'tea ' * row}{row}\t{row % 2}\n" for row in range(12)]
+        Path("files", f"{name}.tsv").write_text("".join(lines))
+    tiny = ("model.arch=m", *PROMPT, "mode=untrained,MeZO")
+    outcome = fa_run("-m", "experiment=sst2", "data_dir=files", *tiny)
+    assert [result["status"] for result in outcome.results] == ["finished"] * 2
+    assert "zero-shot" in outcome.out and "12 training, 12 validation and 12 test" in outcome.out
 
 
 def test_a_missing_peft_is_named(fa_run, bert, monkeypatch):

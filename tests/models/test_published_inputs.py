@@ -202,7 +202,7 @@ def test_an_output_layer_keeps_its_classes_or_is_new_and_has_its_own_rate(
         assert output_factors(run) == {}
     else:
         assert torch.cdist(ours.classifier.weight, trained.weight).min() > 0.1
-        assert output_factors(run) == {"classifier.weight": 1e4, "classifier.bias": 1e4}
+        assert output_factors(run) == {"classifier.weight": 1e6, "classifier.bias": 1e6}
 
 
 def test_a_new_output_layer_steps_at_its_own_rate_whatever_lr_is(fa_run):
@@ -216,6 +216,21 @@ def test_a_new_output_layer_steps_at_its_own_rate_whatever_lr_is(fa_run):
         moved = {key: (weights[key] - start[key]).abs().max().item() for key in start}
         assert moved["classifier.bias"] == pytest.approx(5e-3, rel=1e-2)
         assert moved["vit.layernorm.bias"] == pytest.approx(result["lr"], rel=1e-2)
+
+
+@pytest.mark.parametrize("mode", ["DFA", *in_zoo("local")])
+def test_a_rule_that_spoils_pretrained_layers_does_as_shallow_by_default(fa_run, mode):
+    """Even where the output layer is a trained one, which under BP follows lr."""
+    names = {0: "no", 1: "yes"}
+    still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = save_text_model("SequenceClassification", "bert", **LAYERS | still, id2label=names)
+    write_table(list(names.values()))
+    outcome = fa_run("-m", *HF, *TABLE, f"mode=shallow,{mode}", "alignment.every=0")
+    weights = {it["mode"]: read_checkpoint(it)["model"] for it in outcome.results}
+    shallow = weights["shallow"]["classifier.weight"]
+    step = (shallow - model.classifier.weight).norm()
+    assert (weights[mode]["classifier.weight"] - shallow).norm() < 0.05 * step
+    assert f"{mode}: its default rate hardly moves pretrained layers" in outcome.out
 
 
 def test_each_run_of_a_stack_has_the_output_rate(fa_run):

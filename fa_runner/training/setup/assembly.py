@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_runner.config import instantiate
+from fa_runner.config.rates import spoils_pretrained
 from fa_runner.data.batches import Split, Splits
 from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Augmentation
@@ -64,6 +65,7 @@ class Assembly:
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     frozen: list[str]  # the weights of a published model that never change
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
+    warnings: list[str]  # which also stand below the run's table
     arguments: Callable[[Tensor], Any] = lambda inputs: inputs  # from a batch to the model's input
 
     @functools.cached_property
@@ -172,7 +174,18 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         recipe=recipe,
         frozen=frozen_weights(model) if published or recipe["adapters"] else [],
         notes=notes,
+        warnings=_about_low_rate(settings) if published and published.weights else [],
     )
+
+
+def _about_low_rate(settings: Settings) -> list[str]:
+    """Without it, a reader would credit the rule with what the output layer has learned."""
+    if settings.lr_source != "borrowed" or not spoils_pretrained(settings.plain["mode"]):
+        return []
+    return [
+        "its default rate hardly moves pretrained layers, since higher ones have only harmed "
+        "those that we tried. So expect the score of shallow. lr=search tries other rates."
+    ]
 
 
 def _owners_of(name: str) -> tuple[str, ...]:
