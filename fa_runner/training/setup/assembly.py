@@ -62,10 +62,10 @@ class Assembly:
     cost: StepCost
     own_bytes: float  # all that it needs but the data
     spare_bytes: float
+    warnings: list[str]  # which also stand below the run's table
     recipe: dict[str, Any]  # what a checkpoint needs besides weights, to give a model that predicts
     frozen: list[str]  # the weights of a published model that never change
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
-    warnings: list[str]  # which also stand below the run's table
     arguments: Callable[[Tensor], Any] = lambda inputs: inputs  # from a batch to the model's input
 
     @functools.cached_property
