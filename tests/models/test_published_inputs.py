@@ -221,6 +221,7 @@ def test_a_new_output_layer_steps_at_its_own_rate_whatever_lr_is(fa_run):
 @pytest.mark.parametrize("mode", ["DFA", *in_zoo("local")])
 def test_a_rule_that_spoils_pretrained_layers_does_as_shallow_by_default(fa_run, mode):
     """Even where the output layer is a trained one, which under BP follows lr."""
+    save_tokenizer()
     names = {0: "no", 1: "yes"}
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     model = save_text_model("SequenceClassification", "bert", **LAYERS | still, id2label=names)
