@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fa_runner.config.interpolation import as_written, worked_out
@@ -13,7 +13,7 @@ from fa_runner.config.settings import checked
 from fa_runner.errors import SetupError, first_line, listing
 from fa_runner.files import digest_of_file
 from fa_runner.schema import is_untrained
-from fa_runner.store.format import CHECKPOINT, GROUPS
+from fa_runner.store.format import CHECKPOINT, GROUPS, flatten
 from fa_runner.store.runs import read_result
 
 _TRAINING = (
@@ -94,6 +94,7 @@ def plain_config(
     pin_init_from(config)
     checked(config)
     _settle_untrained(config)
+    _settle_lr_scale(config, composed)
     _settle_label_words(config["dataset"])
     _settle_mlp_size(config["model"], overrides)
     _settle_transformers_norm(config["model"])
@@ -149,6 +150,15 @@ def _settle_untrained(config: dict[str, Any]) -> None:
     if is_untrained(config):
         config.update(epochs=0, compile=False, cuda_graphs=False, preconditioner={"name": "none"})
         config["alignment"]["every"] = 0
+
+
+def _settle_lr_scale(config: dict[str, Any], composed: DictConfig) -> None:
+    """MeZO's default rate for adapters counts on a frozen A, so other factors do not undo that."""
+    given = config.get("lr_scale")
+    trained = OmegaConf.select(composed, "vars.trained")
+    if given and trained and not any("lora_A" in str(key) for key in flatten(given)):
+        usual = OmegaConf.select(composed, f"vars.scale_of.{trained}") or {}
+        config["lr_scale"] = {**usual, **given}
 
 
 def _settle_label_words(dataset: dict[str, Any]) -> None:
