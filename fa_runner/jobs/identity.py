@@ -171,7 +171,7 @@ def keys_without_effect(config: Mapping[str, Any], data: Data) -> list[str]:
     keys = {f"mode.{option}" for option in ignored} | data.no_effect(config)
     if is_untrained(config):
         keys |= {key for key in flatten(config) if key.partition(".")[0] in OF_TRAINING}
-    if lora.Request.of(config["model"]).lora and trains_no_hidden_layer(config):
+    if lora.is_offered(config["model"]) and trains_no_hidden_layer(config):
         keys |= {f"model.{key}" for key in lora.KEYS}
     return sorted(keys)
 

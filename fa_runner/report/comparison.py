@@ -36,6 +36,9 @@ from fa_runner.report.text import title
 from fa_runner.store.format import LOSS
 from fa_runner.store.runs import Found, Run
 
+# Other defaults follow these, such as `output_lr`, and must not name a row in their place.
+_LEADING = ("model.lora", "dataset.prompt")
+
 
 @dataclass
 class Comparison:
@@ -143,6 +146,7 @@ def _arranged(rows: list[Row], names: Names, baseline: str) -> Comparison:
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     choices = [key for key in CHOICES if varies(key, groups)]
     varied = [key for key in keys if key not in CHOICES and not _follows_names(key, groups)]
+    varied.sort(key=lambda key: key not in _LEADING)
     columns = list(dict.fromkeys([*choices, RULE, *varied, "lr"]))
     tuned = [key for key in columns if any(varies(key, row.rivals) for row in rows)]
     columns.sort(key=lambda key: (key in tuned, key == "lr"))
@@ -225,11 +229,14 @@ def _follows_names(key: str, groups: Sequence[Group]) -> bool:
 
 def _add_differences(comparison: Comparison) -> list[tuple[Group, str]]:
     """Gives the warnings, each with the group that it is about."""
-    keys = [key for key in comparison.naming if not key.startswith("mode.")]
+    of_lora = [key for key in comparison.naming if key.startswith("model.lora")]
+    keys = [key for key in comparison.naming if not key.startswith(("mode.", "model.lora"))]
 
     def setting(group: Group) -> tuple[Any, ...]:
         units = group.metric == LOSS and (group.finished or group.runs)[0].loss_units
-        return group.metric, units, *place_of(group, [DATA, *OF_THE_SPLIT, MODEL, *keys])
+        place = place_of(group, [DATA, *OF_THE_SPLIT, MODEL, *keys])
+        # A rule that takes no adapter is compared with the baseline that has none.
+        return group.metric, units, place, *map(group.settings.get, of_lora)
 
     baselines: dict[tuple[Any, ...], Row] = {}
     for row in comparison.rows:

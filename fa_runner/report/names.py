@@ -143,6 +143,8 @@ class Names:
 
     def phrase(self, key: str, value: str) -> str:
         name = self.key(key)
+        if (key, value) == ("model.lora", "none"):
+            return "no LoRA"
         if value in ("yes", "no", "none"):
             return name if value == "yes" else f"no {name}"
         if name == key_in_words(key) and key in _PHRASES:

@@ -18,6 +18,7 @@ from fa_runner.store.format import COSTS, LOSS, Metric
 _LEAST_SEEDS = 3  # with two, a t-test cannot tell even gaps of ten points
 # Each rule may have its own optimizer and regularisers, but these have to be the same for bold.
 _SAME_FOR_RIVALS = ("epochs", "init_digest", "precision")
+_OF_TRAINED_LAYERS = ("epochs", "model.lora", "model.lora_targets")
 _REGULARISERS = ("model.dropout", "model.input_dropout")
 
 
@@ -146,15 +147,34 @@ def _rivals(
 
 
 def _mark_best(entries: list[tuple[Row, Cell]], value: Value, tuned: list[str]) -> None:
-    contests: dict[Hashable, list[Entry]] = {}
+    """Shallow and the untrained row are rivals at any rank of LoRA, and the latter at any length.
+
+    So they may be in several contests, and are bold only if each of these makes them so.
+    """
+    scored: dict[Group, Entry] = {}
     for row, cell in entries:
         spread, metric = value(row)
         if spread and row.competes:
-            contest = _contest(row.group, metric, tuned)
-            contests.setdefault(contest, []).append((spread, metric, cell))
-    for rivals in contests.values():
-        if len(rivals) > 1:
+            scored[row.group] = spread, metric, cell
+
+    def contest(group: Group, without: Sequence[str] = ()) -> Hashable:
+        return _contest(group, scored[group][1], [*tuned, *without])
+
+    def joins(group: Group, first: Group) -> bool:
+        idle = [key for key in _OF_TRAINED_LAYERS if key in group.runs[0].no_effect]
+        return contest(group, idle) == contest(first, idle)
+
+    beaten: list[Cell] = []
+    for first, *_ in grouped(scored, contest):
+        members = [group for group in scored if joins(group, first)]
+        # A row that has only beaten the untrained one must not pass for the best of a larger table.
+        counted = [g for g in members if len(members) == len(scored) or not g.is_untrained]
+        if len(counted) > 1:
+            rivals = [scored[group] for group in members]
             _mark_among(rivals)
+            beaten += [cell for _, _, cell in rivals if not cell.best]
+    for cell in beaten:
+        cell.best = False
 
 
 def _mark_among(rivals: list[Entry]) -> None:

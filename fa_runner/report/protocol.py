@@ -96,7 +96,8 @@ def _by_rows(comparison: Comparison, texts: Texts, others: str | None = None) ->
     parts = [f"{texts[alike[0]]} for {_named_by(comparison, alike, keys)}" for alike in rarer]
     count = len({place_of(group, keys) for group in commonest})
     if is_everyone and count > 1:
-        last = "the others"
+        is_left_out = any(group not in texts for group in comparison.groups)
+        last = "the other trained rows" if is_left_out else "the others"
     elif others and count > _MOST_NAMED:
         last = f"{'the other' if rarer else 'all'} {others}"
     else:
@@ -175,7 +176,8 @@ def _values_to_name(comparison: Comparison, key: str) -> Texts:
     if key == "output_lr":  # without one, the output layer has the others' rate
         has_any = any(group.settings.get(key) for group in groups)
         trained = [group for group in groups if has_any and not group.is_untrained]
-        return {group: value_in_words(key, group.output_rate) for group in trained}
+        rates = {group: group.output_rate for group in trained}
+        return {g: value_in_words(key, rate) if rate else "frozen" for g, rate in rates.items()}
     if key == "mode.seed":
         own = [g for g in groups if any(seed != feedback for seed, feedback in g.seeds)]
         return {g: ", ".join(map(str, sorted({pair[1] for pair in g.seeds}))) for g in own}

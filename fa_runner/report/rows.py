@@ -11,7 +11,15 @@ from typing import Any, TypeVar
 from fa_runner.report.facts import departures_of, facts_of
 from fa_runner.report.marks import Mark
 from fa_runner.schema import OF_TRAINING, is_untrained
-from fa_runner.store.format import GROUPS, R2, Metric, Scoring, mean_angle, output_factor
+from fa_runner.store.format import (
+    GROUPS,
+    R2,
+    Metric,
+    Scoring,
+    mean_angle,
+    output_factor,
+    unset_options,
+)
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
 
 Item = TypeVar("Item")
@@ -64,9 +72,12 @@ class Group:
     folders: frozenset[Path] = frozenset()  # those of repeated runs too
     same_data_as: str | None = None  # a fingerprint that differs from its own only by the split
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
-        return self.runs[0].settings
+        """To have no LoRA or no prompt is a setting too, and needs its own place in a table."""
+        run = self.runs[0]
+        unset = [key for key in unset_options(run.result["config"]) if key not in run.no_effect]
+        return run.settings | dict.fromkeys(unset)
 
     @property
     def data(self) -> str:
@@ -148,7 +159,12 @@ class Group:
 
     @property
     def output_rate(self) -> float:
-        """The rate at which the output layer learns, without the product's rounding."""
+        """The output layer's rate, without the product's rounding. It is 0 for a frozen one."""
+        result = self.runs[0].result
+        output = result.get("output_layers") or ()
+        wires = [wire for wire in result.get("wiring") or () if wire["layer"] in output]
+        if wires and all(wire["signal"] == "frozen" for wire in wires):
+            return 0.0
         lr = self.settings["lr"]
         return float(f"{lr * output_factor(lr, self.settings.get('output_lr') or lr):.8g}")
 

@@ -143,6 +143,8 @@ def _key_cell(comparison: Comparison, group: Group, key: str) -> str:
 
 
 def _seconds(row: Row) -> str:
+    if row.group.is_untrained:
+        return NONE
     seconds = _spread(row.group.figure("seconds_per_epoch"), ".2f", alone=True)
     return seconds + STACKED if row.group.stack > 1 else seconds
 

@@ -134,7 +134,12 @@ _OF_THEIR_OWNER = {
 }
 _ABBREVIATIONS = {"lr": "rate", "std": "deviation", "val": "validation", "init": "initialisation"}
 # What null stands for, where "none" would mislead.
-_UNSET = {"subset": "all", "mode.taps": "automatic", "mode.steps": "by depth"}
+_UNSET = {
+    "subset": "all",
+    "mode.taps": "automatic",
+    "mode.steps": "by depth",
+    "model.lora_targets": "default",
+}
 
 
 def key_in_words(key: str) -> str:

@@ -53,6 +53,17 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def unset_options(config: Mapping[str, Any]) -> list[str]:
+    """The options that a run could have had and did without, which `settings_of` leaves out."""
+    flat = flatten(config)
+    keys = []
+    if flat.get("model._target_") in _LOCAL_FOLDERS["model.arch"]:
+        keys += _LORA if flat.get("model.lora") else ["model.lora"]
+    if flat.get("dataset._target_") == "fa_runner.data.csv":
+        keys.append("dataset.prompt")
+    return [key for key in keys if flat.get(key) is None]
+
+
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """All that decides a run's outcome but for its seed and data, by dotted key."""
     settings = {

@@ -463,14 +463,26 @@ def test_tables_say_which_rows_have_adapters(fa_run, bert):
     has_adapter = {it["mode"]: (it["folder"] / "adapter").exists() for it in one.results}
     assert has_adapter == {"BP": True, "shallow": False, "untrained": False}
     both = fa_run(*command, "model.lora=null,2", into=one.folder)
-    rows = [line.split(" | ")[:2] for line in (both.folder / "paper.md").read_text().splitlines()]
-    assert rows[0] == ["| Rule", "LoRA rank"]
-    assert sorted(rows[2:6]) == [
-        ["| Backprop", "2"],
-        ["| Backprop", "–"],
-        ["| Shallow", "–"],
-        ["| Zero-shot", "–"],
-    ]
+    assert "| Rule | LoRA rank 2 | No LoRA |" in (both.folder / "paper.md").read_text()
+
+
+def test_the_notes_say_when_the_output_layer_is_frozen(fa_run, bert):
+    command = ("-m", *HF, *TABLE, *PROMPT, "alignment.every=0", "model.lora=2")
+    both = fa_run(*command, "mode=untrained,BP,DFA")
+    caption = (both.folder / "paper.md").read_text()
+    assert "Rate of the output layer: frozen for Backprop; 0.001 for DFA." in caption
+    assert "expect the score of shallow" in both.out
+    assert "expect the untrained score" in fa_run(*command, "mode=DFA", "output_lr=null").out
+
+
+@pytest.mark.parametrize(("factor", "moves"), [("*.lora_B:2", False), ("*.lora_A:2", True)])
+def test_mezo_trains_a_only_if_lr_scale_names_it(fa_run, bert, factor, moves):
+    command = (*TEXT, *PROMPT, "mode=MeZO")
+    drawn = fa_run(*command).weights
+    weights = fa_run(*command, f"lr_scale={{{factor}}}").weights
+    key = "bert.encoder.layer.0.attention.self.query.lora_A.default.weight"
+    assert key not in drawn
+    assert (key in weights) == moves
 
 
 def test_a_run_without_adapters_has_the_name_that_it_had_before_there_were_any(fa_run, bert):

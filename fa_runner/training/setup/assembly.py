@@ -17,7 +17,7 @@ from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Augmentation
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.kfac.preconditioner import KFAC
-from fa_runner.models.published import look_up
+from fa_runner.models.published import heads, look_up
 from fa_runner.schema import Settings, is_untrained
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.adapters import add_adapters
@@ -174,17 +174,20 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         recipe=recipe,
         frozen=frozen_weights(model) if published or recipe["adapters"] else [],
         notes=notes,
-        warnings=_about_low_rate(settings) if published and published.weights else [],
+        warnings=_about_low_rate(settings, model) if published and published.weights else [],
     )
 
 
-def _about_low_rate(settings: Settings) -> list[str]:
+def _about_low_rate(settings: Settings, model: nn.Module) -> list[str]:
     """Without it, a reader would credit the rule with what the output layer has learned."""
     if settings.lr_source != "borrowed" or not spoils_pretrained(settings.plain["mode"]):
         return []
+    output = heads.output_layers(model).values()
+    learns = any(weight.requires_grad for layer in output for weight in layer.parameters())
+    score = "the score of shallow" if learns else "the untrained score, as LoRA freezes the rest"
     return [
         "its default rate hardly moves pretrained layers, since higher ones have only harmed "
-        "those that we tried. So expect the score of shallow. lr=search tries other rates."
+        f"those that we tried. So expect {score}. lr=search tries other rates."
     ]
 
 
