@@ -56,7 +56,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def unset_options(config: Mapping[str, Any]) -> list[str]:
     """The options that a run could have had and did without, which `settings_of` leaves out."""
     flat = flatten(config)
-    keys = []
+    keys: list[str] = []
     if flat.get("model._target_") in _LOCAL_FOLDERS["model.arch"]:
         keys += _LORA if flat.get("model.lora") else ["model.lora"]
     if flat.get("dataset._target_") == "fa_runner.data.csv":
