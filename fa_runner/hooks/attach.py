@@ -65,6 +65,12 @@ def attach(
     for rule in assignment.rules():
         family_of(rule)
         rule.check()
+    others = [assignment[pattern] for pattern in layers or {}]
+    if assignment.default.steps_in_place and any(rule.is_layerwise for rule in others):
+        raise SetupError(
+            f"{assignment.default.name} gives each trained weight its gradient itself, so layers "
+            "can only freeze a part, with shallow."
+        )
     for rule, limit in assignment.refused_limits():
         raise RefusedLimit(rule.name, limit)
     if exact := assignment.float32_rule:

@@ -368,3 +368,10 @@ def test_learned_feedback_has_a_decay_under_every_optimizer(fa_run, mode):
     decays = [config["optimizer"]["weight_decay"] for config in yaml.safe_load_all(printed)]
     assert len(decays) == 7
     assert all(decay > 0 and decay != 0.01 for decay in decays)  # which any rule has under AdamW
+
+
+def test_mezo_refuses_another_rule_for_a_part_since_it_would_not_use_it():
+    x = batch()[0]
+    with pytest.raises(fa_runner.SetupError, match="can only freeze"):
+        fa_runner.attach(mlp(), "MeZO", example=x, layers={"0": "BP"})
+    fa_runner.attach(mlp(), "MeZO", example=x, layers={"0": "shallow"})
