@@ -3,8 +3,8 @@
 #
 # slower_at_depth  The rules whose borrowed rate falls in a deep MLP. Under them, each layer's
 #                  signal depends on all the layers above it. The others did worse at a lower rate.
-# spoil_pretrained The rules under which no rate beat shallow on a pretrained model's validation
-#                  set. fine_tuning/usual.yaml gives them one that hardly moves its hidden layers.
+# spoil_pretrained The rules whose signal is too far from the gradient for a pretrained model.
+#                  fine_tuning/usual.yaml gives them a rate that hardly moves its hidden layers.
 #
 # An entry is named after a preset, or after the data set, model and optimizer whose default it is.
 # A preset takes its rates from the entry of its name, so its file has no lr.
@@ -19,8 +19,8 @@
 # published  The rates of the paper or its code.
 # borrowed   The rates of other rules. `default` is for each rule that is not named.
 slower_at_depth: [BP, FA, uSF, frSF, brSF, KP, WM, PC, EP, DTP, NP]
-spoil_pretrained: [FA, DFA, sDFA, DRTP, noisyDFA, KP, DKP, F3, NDFA, FDFA, PEPITA, local,
-  predsim, CwComp, DTP, NP]
+spoil_pretrained: [FA, uSF, frSF, brSF, KP, WM, DFA, sDFA, DRTP, noisyDFA, DKP, F3, NDFA,
+  FDFA, PEPITA, local, predsim, CwComp, DTP, NP]
 entries:
   digits-mlp-adam:
     settings: ['dataset=digits model=mlp optimizer=adam model.hidden=[500,500] model.activation=tanh

@@ -82,7 +82,7 @@ def preset_rate(name: str, *, _root_: DictConfig) -> float:
 
 
 def spoils_pretrained(mode: Mapping[str, Any]) -> bool:
-    """Whether it is one of our rules that only harm a pretrained model's hidden layers."""
+    """Whether it is one of our rules that tend to harm a pretrained model's hidden layers."""
     is_ours = str(mode.get("_target_")).startswith("fa_runner.")
     return is_ours and mode.get("name") in rate_table().spoil_pretrained
 
