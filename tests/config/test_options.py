@@ -15,6 +15,7 @@ from pydantic_core import PydanticUndefined
 
 import fa_runner
 from fa_runner.files import CONF
+from fa_runner.models.published import lora
 from fa_runner.options import check_options, declared
 from fa_runner.rules import PC, SoftHebb
 from fa_runner.schema import Dataset, Mode, Settings
@@ -24,7 +25,7 @@ SHARED = {"mode": Mode.model_fields, "dataset": Dataset.model_fields, "model": (
 GIVEN = {
     *("input_shape", "outputs", "vocabulary", "per_position", "classes", "published", "weights"),
     *("data_dir", "holdout", "fitted", "max_bytes", "reader", "processor", "model_reads"),
-    *("model_vocabulary", "loss", "head_loss"),
+    *("model_vocabulary", "prompt", "loss", "head_loss"),
 }
 # Where a file chooses among the networks that one function builds, or leaves it to the runner.
 CHOSEN = {"hidden": [500, 500], "update_in_forward": "auto", "norm": "auto"}
@@ -40,8 +41,11 @@ def test_a_yaml_file_lists_the_options_of_its_target_with_their_defaults(path):
     if listed.get("_target_", "???") == "???":
         assert path.stem in ("custom", "small_mlp")
         return
+    is_published = lora.is_offered(listed)
     target = get_object(listed.pop("_target_"))
     options = declared(target)
+    if is_published:
+        options = {**options, **declared(lora.Request)}
     assert listed.keys() <= {*options, *SHARED[group]}
     if group != "mode":  # a rule need not list those of its ancestors
         assert options.keys() - GIVEN - {*SHARED[group]} <= listed.keys()

@@ -159,6 +159,7 @@ def test_a_checkpoint_without_the_count_resumes_at_the_step_of_its_progress():
     state = loop.state_dict()
     del state["rule"]["step counter/taken"]
     resumed = loop_on(CPU, *words)
+    SEEN.clear()  # counting the cost has made a pass
     resumed.load_state_dict(state)
     resumed.advance()
     assert steps_seen() == {2}

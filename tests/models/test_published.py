@@ -141,7 +141,8 @@ def test_a_large_vocabulary_moves_the_error_and_the_caption_says_so(fa_run, play
     sweep = fa_run("-m", *plays, "mode=BP,DFA,DRTP,MeZO,shallow")
     places = {r["mode"]: r["config"]["mode"]["error_at"] for r in sweep.results}
     assert [mode for mode, place in places.items() if place != "output"] == ["DFA"]
-    assert (sweep.status, sweep.err) == (0, "")
+    assert sweep.status == 0
+    assert sweep.err.count("\n") == sweep.err.count("The default rate hardly moves") == 2
     assert sweep.out.count(" per token (val ") == 5
     for name in ("paper.md", "comparison.md"):
         text = (sweep.folder / name).read_text().replace("\\", "")

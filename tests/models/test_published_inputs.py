@@ -231,7 +231,7 @@ def test_a_rule_that_spoils_pretrained_layers_does_as_shallow_by_default(fa_run,
     shallow = weights["shallow"]["classifier.weight"]
     step = (shallow - model.classifier.weight).norm()
     assert (weights[mode]["classifier.weight"] - shallow).norm() < 0.05 * step
-    assert f"{mode}: its default rate hardly moves pretrained layers" in outcome.out
+    assert f"{mode}: The default rate hardly moves pretrained layers" in outcome.out
 
 
 def test_each_run_of_a_stack_has_the_output_rate(fa_run):

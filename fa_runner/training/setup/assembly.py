@@ -186,7 +186,7 @@ def _about_low_rate(settings: Settings, model: nn.Module) -> list[str]:
     learns = any(weight.requires_grad for layer in output for weight in layer.parameters())
     score = "the score of shallow" if learns else "the untrained score, as LoRA freezes the rest"
     return [
-        "its default rate hardly moves pretrained layers, since such a rule can spoil "
+        "The default rate hardly moves pretrained layers, since this rule can spoil "
         f"them. So expect {score}. lr=search tries other rates."
     ]
 
