@@ -153,7 +153,9 @@ def test_one_command_tunes_an_entry_again(remake, fa_run, tmp_path):
         "borrowed": {"DFA": 1.0, "default": 1.0},
     }
     path = tmp_path / "rates.yaml"
-    path.write_text(yaml.safe_dump({"slower_at_depth": [], "entries": {"tiny": entry}}))
+    path.write_text(
+        yaml.safe_dump({"slower_at_depth": [], "spoil_pretrained": [], "entries": {"tiny": entry}})
+    )
     remake.main(["--table", str(path), "--rules", "BP,DFA", "wandb.mode=disabled", "device=cpu"])
 
     grid = fa_run("-m", *TINY, "mode=BP,DFA", "lr=1e-3,1e-2")
