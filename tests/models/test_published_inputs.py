@@ -257,7 +257,7 @@ def test_a_language_models_output_is_not_new(fa_run):
     [
         ("mode=BP,shallow", "0.005", False),
         *in_zoo(
-            ("mode=BP,DFA lr=1e-8", "0.0001", False),
+            ("mode=BP,DFA lr=1e-10", "0.0001", False),
             ("mode=BP,shallow lr=1e-4", "0.005 for Backprop; 0.0001 for Shallow", True),
         ),
     ],

@@ -48,16 +48,18 @@ def test_trimming_changes_no_gradient(tmp_path, mode, per_position):
     model = ("model=transformer", "model.width=16", "model.depth=1", "model.dropout=0")
     settings = (*archive(tmp_path, per_position), *model, f"mode={mode}")
     loop = loop_on(CPU, *settings)
+    other = loop_on(CPU, *settings)
+    if mode in ("EP", "MeZO"):  # they divide a difference by a small number, and its rounding too
+        loop.parts.model.double()
+        other.parts.model.double()
     train = loop.splits.train
     rows = (train.lengths() < WIDTH).nonzero()[:4, 0]
     inputs, found = gradients(loop, train, rows)
     untrimmed = dataclasses.replace(train, trims=False)
-    whole, expected = gradients(loop_on(CPU, *settings), untrimmed, rows)
+    whole, expected = gradients(other, untrimmed, rows)
     assert inputs.shape[1] == train.lengths()[rows].max() < whole.shape[1] == WIDTH
     assert any(gradient.any() for gradient in expected)
-    # These two divide a difference by a small number, and its rounding with it.
-    rounding = {"MeZO": 2e-3, "EP": 1e-4}.get(mode, 1e-5)
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=rounding)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
 class Flat(nn.Module):
