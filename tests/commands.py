@@ -16,6 +16,7 @@ import torch
 
 from fa_runner.cli.run import main
 from fa_runner.report import publish
+from fa_runner.store import checkpoints
 
 FA_RUN = str(Path(sys.executable).with_name("fa-run"))
 USER_CONF = str(Path(__file__).with_name("user_conf"))
@@ -56,6 +57,21 @@ def _main(arguments, figures, environment, logs):
     if not figures:
         publish.charts = lambda comparison: []
     sys.exit(main(arguments))
+
+
+def interrupt_write(monkeypatch, number):
+    """Stops a run as it begins this write of weights. The list gets the name of each file."""
+    replacing = checkpoints.replacing
+    written = []
+
+    def noted(path):
+        written.append(path.name)
+        if len(written) == number:
+            raise KeyboardInterrupt
+        return replacing(path)
+
+    monkeypatch.setattr(checkpoints, "replacing", noted)
+    return written
 
 
 def free_port():

@@ -11,7 +11,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from commands import QUICK, on_two_ranks, read_checkpoint, read_results
+from commands import QUICK, interrupt_write, on_two_ranks, read_checkpoint, read_results
 from nets import in_zoo, randomised
 from tiny_published import (
     FOLDER,
@@ -31,7 +31,6 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fa_runner
 from fa_runner.cli import probe
 from fa_runner.config.settings import checked
-from fa_runner.store import checkpoints
 from fa_runner.store.format import run_name
 from fa_runner.streams import stream
 from fa_runner.training.setup.data import load_data
@@ -336,16 +335,7 @@ def test_init_from_goes_on_with_an_adapter_merges_it_or_adds_one(fa_run, bert):
 def test_a_stopped_run_goes_on_bit_for_bit(fa_run, bert, monkeypatch, mode):
     command = (*TEXT, f"mode={mode}", "lr=0.001", "epochs=2", "checkpoint_seconds=0")
     whole = fa_run(*command)
-    replacing = checkpoints.replacing
-    written = []
-
-    def noted(path):
-        written.append(path.name)
-        if len(written) == 3:
-            raise KeyboardInterrupt
-        return replacing(path)
-
-    monkeypatch.setattr(checkpoints, "replacing", noted)
+    interrupt_write(monkeypatch, 3)
     resumed = fa_run(*command, into=fa_run(*command).folder)
     assert "resuming" in resumed.out
     torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from commands import read_checkpoint
+from commands import interrupt_write, read_checkpoint
 from huggingface_hub import constants
 from loops import loop_on
 from nets import ALL_MODES, in_zoo
@@ -33,7 +33,6 @@ from fa_runner.errors import SetupError
 from fa_runner.models.published import look_up
 from fa_runner.models.published.from_transformers import hf
 from fa_runner.models.published.heads import has_new_output, output_layers
-from fa_runner.store import checkpoints
 from fa_runner.store.format import run_name
 
 TEMPLATE = "{text} It was {label}."
@@ -339,16 +338,7 @@ def test_a_stopped_run_goes_on(fa_run, monkeypatch, settings):
     command = (*HF, *TABLE, *PROMPT, *settings.split(), "epochs=3", "batch_size=6", "lr=1e-3")
     command += ("checkpoint_seconds=0",)
     whole = fa_run(*command)
-    replacing = checkpoints.replacing
-    written = []
-
-    def stopping(path):
-        written.append(path)
-        if len(written) == 4:
-            raise KeyboardInterrupt
-        return replacing(path)
-
-    monkeypatch.setattr(checkpoints, "replacing", stopping)
+    interrupt_write(monkeypatch, 4)
     resumed = fa_run(*command, into=fa_run(*command).folder)
     assert "resuming" in resumed.out
     torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)

@@ -15,7 +15,7 @@ import tokenizers
 import torch
 import torchvision
 import transformers
-from commands import USER_CONF, read_checkpoint
+from commands import USER_CONF, interrupt_write, read_checkpoint
 from huggingface_hub import constants
 from nets import in_zoo
 from PIL import Image
@@ -23,7 +23,6 @@ from torch.nn import functional as F
 
 import fa_runner
 from fa_runner.cli import probe, report
-from fa_runner.store import checkpoints
 from fa_runner.streams import stream
 
 WORDS = [f"w{number}" for number in range(1200)]
@@ -262,16 +261,9 @@ def test_other_weights_are_another_run(fa_run, files, plays):
 
 
 def test_frozen_weights_are_written_once_and_a_stopped_run_goes_on(fa_run, reviews, monkeypatch):
-    command, written = (*reviews, "mode=shallow", "epochs=3", "checkpoint_seconds=0"), []
-    whole, replacing = fa_run(*command).result, checkpoints.replacing
-
-    def noted(path):
-        written.append(path.name)
-        if len(written) == 4:
-            raise KeyboardInterrupt
-        return replacing(path)
-
-    monkeypatch.setattr(checkpoints, "replacing", noted)
+    command = (*reviews, "mode=shallow", "epochs=3", "checkpoint_seconds=0")
+    whole = fa_run(*command).result
+    written = interrupt_write(monkeypatch, 4)
     resumed = fa_run(*command, into=fa_run(*command).folder)
     assert "resuming" in resumed.out and written.count("frozen.pt") == 1
     assert set(read_checkpoint(whole)["model"]) == {"classifier.weight", "classifier.bias"}
