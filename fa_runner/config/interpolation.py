@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from fa_runner.config.given_code import defaults_of
-from fa_runner.config.rates import default_rate, preset_rate, spoils_pretrained
+from fa_runner.config.rates import default_rate, is_our_rule, preset_rate, spoils_pretrained
 from fa_runner.errors import SetupError
 from fa_runner.store.format import GROUPS
 
@@ -35,7 +35,7 @@ def _by_rule(table: Mapping[str, Any], *, _root_: DictConfig) -> Any:
     """
     if "spoiling" in table and spoils_pretrained(_root_.mode):
         return table["spoiling"]
-    is_ours = str(_root_.mode.get("_target_")).startswith("fa_runner.")
+    is_ours = is_our_rule(_root_.mode)
     return _by_choice("mode", table if is_ours else {"default": table["default"]}, _root_=_root_)
 
 

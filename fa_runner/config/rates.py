@@ -58,8 +58,7 @@ def default_rate(otherwise: float, *, _root_: DictConfig) -> float:
     if not OmegaConf.select(_root_, "vars.tuned_rates", default=True):
         return otherwise
     choices = "-".join(_choice(_root_, group) for group in ("dataset", "model", "optimizer"))
-    # A rule of the user's has no rate here, even under one of our names.
-    is_ours = str(_root_.mode.get("_target_")).startswith("fa_runner.")
+    is_ours = is_our_rule(_root_.mode)
     for name, entry in rate_table().entries.items():
         if choices in (name, *entry.also_for):
             return entry.rate(_choice(_root_, "mode") if is_ours else _FOR_OTHER_RULES)
@@ -81,10 +80,14 @@ def preset_rate(name: str, *, _root_: DictConfig) -> float:
     return rate_table().entries[name].rate(_choice(_root_, "mode"))
 
 
+def is_our_rule(mode: Mapping[str, Any]) -> bool:
+    """A rule of the user's has no rate here, even under one of our names."""
+    return str(mode.get("_target_")).startswith("fa_runner.")
+
+
 def spoils_pretrained(mode: Mapping[str, Any]) -> bool:
     """Whether it is one of our rules that tend to harm a pretrained model's hidden layers."""
-    is_ours = str(mode.get("_target_")).startswith("fa_runner.")
-    return is_ours and mode.get("name") in rate_table().spoil_pretrained
+    return is_our_rule(mode) and mode.get("name") in rate_table().spoil_pretrained
 
 
 def _choice(root: DictConfig, group: str) -> str:
