@@ -70,6 +70,7 @@ mode:
   seed: null
   taps: null
   tap_position: activation
+  parts: null
   inner: auto
   layers: null
   backprop: []

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fa_runner.hooks.attached import AttachedRule, require_attached
 from fa_runner.layers.base import Layer, Listener, Watcher
+from fa_runner.store.format import PROJECTION
 
 Angles = dict[str, dict[str, float | None]]
 
@@ -31,6 +32,9 @@ def alignment(
     "gradient" compares the weight gradients, "delta" the gradients at the layer's output, and
     "weight" the weights with the feedback. A `preconditioner` adds "preconditioned": the rule's
     gradient after it, against backprop's plain one. Training is not disturbed in any way.
+
+    "projection" is no angle, but ⟨ĝ, g⟩ / ‖g‖² for the rule's weight gradient ĝ and backprop's g.
+    Its mean over many batches is 1 for a rule that is noisy but unbiased.
     """
     require_attached(rule, "alignment")
     return in_degrees(angle_tensors(rule, loss_fn, inputs, targets, indices, mask, preconditioner))
@@ -63,7 +67,7 @@ def angle_tensors(
         updates["preconditioned"] = preconditioner.precondition(gradients)
     with rule.paused():
         angles = _Comparison(rule, updates, deltas).with_backprop(train)
-    kinds = ["gradient", "delta", "weight", *list(updates)[1:]]
+    kinds = ["gradient", "delta", "weight", *list(updates)[1:], PROJECTION]
     return {
         layer.name: dict.fromkeys(kinds) | found | {"weight": weight_angles.get(layer)}
         for layer, found in angles.items()
@@ -147,6 +151,8 @@ class _Comparison:
     def _compare_gradients(self, layer: Layer, true_gradient: Tensor | None) -> None:
         for kind, gradients in self._updates.items():
             self._angles[layer][kind] = _angle(_of_weight(layer, gradients), true_gradient)
+        gradient = _of_weight(layer, self._updates["gradient"])
+        self._angles[layer][PROJECTION] = _projection(gradient, true_gradient)
 
 
 def _of_weight(layer: Layer, gradients: Mapping[Tensor, Tensor]) -> Tensor | None:
@@ -171,6 +177,15 @@ def _angle(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     a, b = (_direction(tensor.detach().to(dtype)) for tensor in (first, second))
     # Exact near 0° and 180°, where an arc cosine loses half of its digits.
     return (2 * torch.atan2(_length(a - b), _length(a + b))).rad2deg()
+
+
+def _projection(gradient: Tensor | None, true_gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or true_gradient is None or gradient.shape != true_gradient.shape:
+        return None
+    dtype = torch.promote_types(gradient.dtype, torch.float32)
+    own, true = (tensor.detach().to(dtype) for tensor in (gradient, true_gradient))
+    direction = _direction(true)
+    return (own * direction).sum() / (true * direction).sum()
 
 
 def _direction(tensor: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class Mode(Choice):
     seed: Whole | None
     taps: list[Name] | None = Field(examples=["[act1]"])
     tap_position: Literal["activation", "input"]
+    parts: Annotated[int, Field(ge=2, le=10**6)] | None = None
     inner: Text
     layers: dict[Name, Any] | None = Field(examples=["{fc1:BP}"])
     backprop: list[Name] = Field(examples=["[gru]"])

@@ -54,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--value",
         type=_keys,
         help="one or more of test_<metric>, val_<metric>, vs_<baseline>, lr, flops, step_bytes, "
-        "activation_bytes, rule_bytes, gradient_angle, delta_angle, weight_angle and "
-        "preconditioned_angle (default: the test score)",
+        "activation_bytes, rule_bytes, gradient_angle, delta_angle, weight_angle, "
+        "preconditioned_angle and projection (default: the test score)",
     )
     parser.add_argument("--version", action="version", version=f"fa-runner {fa_runner.__version__}")
     flags = parser.parse_args(argv)

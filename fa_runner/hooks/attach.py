@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ def attach(
     output: str | None = None,
     taps: Sequence[str] | None = None,
     tap_position: str = "activation",
+    parts: int | None = None,
     inner: Mode | None = None,
     layers: Mapping[str, Mode] | None = None,
     backprop: Sequence[str] = (),
@@ -51,17 +53,20 @@ def attach(
     accounts for every weight; one that the rule cannot reach is an error, unless `backprop` names
     it. `layers` gives parts of the model other rules. A direct rule sends its signal to `taps`,
     found by default after each activation (or, with `tap_position="input"`, at the next layer's
-    input) and at the outputs of residual blocks, inside which `inner` applies: by default BP under
-    PC and EP, and otherwise FA, with a warning. `output` names the module that gives the logits.
-    `options` go to the rule.
+    input) and at the outputs of residual blocks. `parts` keeps only the taps that cut the model
+    into so many parts of equal work. Between two taps `inner` applies: by default BP in parts and
+    where the rule is defined so, and otherwise FA, with a warning. `output` names the module that
+    gives the logits. `options` go to the rule.
     """
     drop_own_prediction(model)
     _require_attachable(model)
     require_choice("tap_position", tap_position, ("activation", "input"))
+    if parts is not None and (not isinstance(parts, Integral) or parts < 2):
+        raise SetupError(f"parts must be a whole number of 2 or more, not {parts!r}.")
     patterns = {**(layers or {}), **dict.fromkeys(_names(backprop), "BP")}
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     names += [name for name, _ in model.named_modules() if name]
-    assignment = Assignment(make_rule(mode, options), patterns, inner, names)
+    assignment = Assignment(make_rule(mode, options), patterns, inner, names, parts)
     for rule in assignment.rules():
         family_of(rule)
         rule.check()
@@ -107,7 +112,7 @@ def attach(
     try:
         plan, example = _plan_with_clear_batch(plan_for, example)
         _tell_batch_from_time(plan, example, flow_for)
-        is_meant = inner or taps is not None or assignment.default.default_inner
+        is_meant = inner or parts or taps is not None or assignment.default.default_inner
         if not is_meant and (note := inner_note(plan)):
             advice = f"Say inner='{assignment.inner.name}' if that is meant, or name the taps."
             warnings.warn(f"{note} {advice}", stacklevel=2)

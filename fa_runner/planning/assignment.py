@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from fa_runner import rules
-from fa_runner.errors import SetupError, suggestion
+from fa_runner.errors import SetupError, listing, suggestion
 from fa_runner.options import declared
 from fa_runner.rules.base import Rule
 
@@ -40,6 +40,11 @@ def make_rule(mode: Mode, options: Mapping[str, Any]) -> Rule:
     return mode(**options)
 
 
+def default_inner(main: object, in_parts: bool) -> str:
+    """The papers that cut a model into parts use backprop inside each."""
+    return getattr(main, "default_inner", None) or ("BP" if in_parts else "FA")
+
+
 class Assignment:
     def __init__(
         self,
@@ -47,11 +52,19 @@ class Assignment:
         patterns: Mapping[str, Mode],
         inner: Mode | None,
         names: Iterable[str],
+        parts: int | None = None,
     ) -> None:
         self.default = default
         self._named = {default.name.lower(): default}
         self._patterns = {pattern: self._rule(mode) for pattern, mode in patterns.items()}
-        self.inner = self._rule(inner or default.default_inner or "FA")
+        tapped = [rule.name for rule in self.rules() if rule.tapped]
+        self.parts = parts if tapped else None
+        if self.parts and len(tapped) > 1:
+            raise SetupError(
+                f"parts needs one rule for all taps, and there are {listing(tapped)}. "
+                "Name the taps in its place."
+            )
+        self.inner = self._rule(inner or default_inner(default, bool(self.parts)))
         if not self.inner.is_layerwise:
             raise SetupError(f"inner must be BP or a layerwise rule, not {self.inner.name}.")
         for rule in self._patterns.values():

@@ -12,6 +12,7 @@ from fa_runner.graph.dataflow import Dataflow, Node, downstream, upstream
 from fa_runner.layers.base import Layer
 from fa_runner.layers.kinds import Linear
 from fa_runner.planning.assignment import Assignment
+from fa_runner.planning.parts import taps_between_parts
 from fa_runner.planning.readout import Readout, find_readout
 from fa_runner.planning.tap_search import TapSearch
 from fa_runner.planning.taps import Tap
@@ -112,6 +113,9 @@ def make_plan(
             feature_reader = _feature_reader(found[1])
             assignment.accept_backprop(feature_reader.name)
             chosen = {tap: rule for tap, rule in chosen.items() if not _is_last(tap, flow, final)}
+        if assignment.parts:
+            between = taps_between_parts(list(chosen), assignment.parts, flow)
+            chosen = {tap: rule for tap, rule in chosen.items() if tap in between}
         if chosen and set(flow.outputs) - {found[1], *downstream([found[1]])}:
             warnings.warn(
                 f"Only the error at '{output}' reaches the taps. A loss on the model's other "

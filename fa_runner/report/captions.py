@@ -10,6 +10,7 @@ from fa_runner.report.protocol import protocol
 from fa_runner.report.rows import Group
 from fa_runner.report.text import one_line
 from fa_runner.report.words import counted, listed
+from fa_runner.store.format import PROJECTION
 
 COUNTED = (
     "Arithmetic is that of one training pass, without the optimizer, any K-FAC or the angles. "
@@ -26,6 +27,11 @@ def caption(comparison: Comparison) -> str:
         f"{task}." if (task := shared_task(comparison)) else "",
         "Mean ± sample deviation over n seeds; angles to backprop are means over hidden layers.",
     ]
+    if any(group.angle(PROJECTION) for group in groups):
+        sentences.append(
+            "The projection is the length of a rule's gradient along backprop's, as a share of "
+            "that, averaged over the run."
+        )
     if (largest := max(group.stack for group in groups)) > 1:
         sentences.append(
             f"{STACKED} The time is an equal share of that of a stack of up to {largest} runs, "

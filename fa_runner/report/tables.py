@@ -21,7 +21,7 @@ from fa_runner.report.text import (
     one_line,
     title,
 )
-from fa_runner.store.format import ACCURACY, COST_UNITS, COSTS, LOSS, Metric
+from fa_runner.store.format import ACCURACY, COST_UNITS, COSTS, LOSS, PROJECTION, Metric
 
 Table = tuple[list[str], list[list[Any]]]
 NONE = "–"
@@ -47,6 +47,7 @@ def text_table(comparison: Comparison) -> Table:
         "angle °": lambda row: _spread(row.group.angle("gradient"), ".1f"),
         "δ angle °": lambda row: _spread(row.group.angle("delta"), ".1f", alone=True),
         "K-FAC angle °": lambda row: _spread(row.group.angle("preconditioned"), ".1f", alone=True),
+        PROJECTION: lambda row: _spread(row.group.angle(PROJECTION), "z.2f", alone=True),
         "s/epoch": _seconds,
         "MFLOP": partial(_cost, "flops"),
         "step MB": partial(_cost, "step_bytes"),
@@ -92,6 +93,7 @@ def data_table(comparison: Comparison) -> Table:
             record |= _fields(key, group.figure(key))
         record |= {key: group.cost.get(key) for key in (*COSTS, "waits_for")}
         record |= {"remarks": _remarks(row), "stacked": group.stack}
+        record |= _fields(PROJECTION, group.angle(PROJECTION))
         records.append(record | {"runs": " ".join(run.folder.name for run in group.finished)})
     return list(records[0]), [list(record.values()) for record in records]
 

@@ -10,10 +10,11 @@ from fa_runner.report.rows import Row, Spread, grouped
 from fa_runner.report.tables import ANGLES, metrics_of
 from fa_runner.report.text import amount, typeset
 from fa_runner.report.words import value_in_words
-from fa_runner.store.format import COST_UNITS, COSTS, F1, R2, Metric
+from fa_runner.store.format import COST_UNITS, COSTS, F1, PROJECTION, R2, Metric
 from fa_runner.store.runs import need_r2
 
 RATE = Metric("learning rate", higher_is_better=False)  # of which none is the best
+PROJECTED = Metric("projection on backprop's gradient", False, digits=".2f")  # nor of these
 _SPLITS = {"test": "test", "val": "validation"}
 _METRICS = {R2.name: "R²", F1.name: "F1"}
 Value = Callable[[Row], tuple[Spread | None, Metric]]  # the metric's name is for the reader
@@ -55,6 +56,7 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
     values |= {f"{kind}_angle": angle(kind) for kind in ANGLES} | {
         comparison.difference_name: difference
     }
+    values[PROJECTION] = lambda row: (row.group.angle(PROJECTION), PROJECTED)
     values |= {key: cost(key) for key in COSTS}
     values["lr"] = lambda row: (Spread.of([row.group.settings.get("lr")]), RATE)
     if name not in values:

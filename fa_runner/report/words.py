@@ -17,6 +17,7 @@ _CHOICES = {
         "local": "Local (pred)",
         "predsim": "Local (predsim)",
         "PC": "Predictive coding",
+        "PCALM": "PC-ALM",
         "EP": "Equilibrium prop.",
         "DTP": "Target prop. (DTP)",
         "FF": "Forward-Forward",
@@ -36,11 +37,13 @@ _CHOICES = {
     "model.name": {
         **{name: name.upper() for name in ("mlp", "cnn", "lstm", "gru")},
         "small_mlp": "Small MLP",
+        "resmlp": "Residual MLP",
         "lenet": "LeNet",
         "wide_cnn": "Wide CNN",
         "hebb_cnn": "SoftHebb CNN",
         "small_cnn": "Small CNN",
         "resnet20": "ResNet-20",
+        "resnet32": "ResNet-32",
         "resnet56": "ResNet-56",
         "vit": "ViT",
         "transformer": "Transformer",
@@ -82,6 +85,7 @@ _KEYS = {
     "metric.name": "metric's name",
     "ranks": "data-parallel processes",
     "mode.inner": "rule within blocks",
+    "mode.parts": "number of parts",
     "mode.distribution": "feedback distribution",
     "mode.fan": "feedback fan",
     "mode.gain": "feedback gain",
@@ -137,6 +141,7 @@ _ABBREVIATIONS = {"lr": "rate", "std": "deviation", "val": "validation", "init":
 _UNSET = {
     "subset": "all",
     "mode.taps": "automatic",
+    "mode.parts": "one for each block",
     "mode.steps": "by depth",
     "model.lora_targets": "default",
 }

@@ -7,6 +7,7 @@ from fa_runner.rules.dfa import DFA
 from fa_runner.rules.dkp import DKP
 from fa_runner.rules.drtp import DRTP
 from fa_runner.rules.equilibrium import EP
+from fa_runner.rules.error_pc import EPC
 from fa_runner.rules.f3 import F3
 from fa_runner.rules.fa import FA
 from fa_runner.rules.fdfa import FDFA
@@ -18,6 +19,7 @@ from fa_runner.rules.ndfa import NDFA
 from fa_runner.rules.node_perturbation import NP
 from fa_runner.rules.noisy_dfa import NoisyDFA
 from fa_runner.rules.pass_rule import Block, Network, Product, Trace
+from fa_runner.rules.pcalm import PCALM
 from fa_runner.rules.pepita import PEPITA
 from fa_runner.rules.predictive_coding import PC
 from fa_runner.rules.predsim import PredSim

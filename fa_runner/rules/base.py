@@ -18,7 +18,7 @@ from fa_runner.streams import global_streams_restored
 DRAWING = frozenset({"distribution", "fan", "gain"})
 LIMITS = frozenset({"noise_mean", "noise_std", "feedback_bits", "error_bits", "sparsity"})
 PROJECTING = frozenset({"share_feedback", "error_at"})
-TAPPING = frozenset({"taps", "tap_position", "inner"})
+TAPPING = frozenset({"taps", "tap_position", "inner", "parts"})
 
 
 class Rule:
@@ -40,7 +40,7 @@ class Rule:
     needs_indices: ClassVar[bool] = False
     needs_float32: ClassVar[bool] = False  # it takes differences that bf16 or TF32 would lose
     reads_loss: ClassVar[bool] = True  # false saves keeping the logits for the backward pass
-    default_inner: ClassVar[str | None] = None  # without one it is FA, with a warning
+    default_inner: ClassVar[str | None] = None  # without one: BP in parts, else FA with a warning
     refuses: ClassVar[frozenset[str]] = frozenset()  # hardware limits that have no meaning for it
     # It gives each weight its whole gradient in one `add_gradient`, after its last pass.
     steps_in_place: ClassVar[bool] = False

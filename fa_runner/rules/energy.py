@@ -1,9 +1,11 @@
-"""The energy that predictive coding and equilibrium propagation share.
+"""The energy that all forms of predictive coding share with equilibrium propagation.
 
 A state s_l stands at each tap, and ε_l = s_l − f_l(s_(l−1)) is its error. With the loop's mean loss
-C at the last block's logits, F = Σ_l ‖ε_l‖² / 2N + βC.
+C at the last block's logits, F = Σ_l ‖ε_l‖² / 2N + βC. Where a state has a multiplier m_l, that
+is added to its error.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
@@ -50,7 +52,8 @@ class States:
         self.nudge = nudge  # β
         self._shifts: list[Tensor | None] = [None] * (self.top + 1)
         self._calls: list[tuple[Any, Tensor] | None] = [*self._at_rest]
-        self._known_errors: dict[int, Tensor] = {}
+        self._multipliers: dict[int, Tensor] = {}
+        self._residuals: dict[int, Tensor] = {}  # s − f(s′), as far as they have been computed
         # By state: what its last slope sent down through the block above, and what arrived.
         self._sent: dict[int, tuple[Tensor, Tensor]] = {}
         self._sent_at_rest: dict[int, Tensor] = {}  # what arrived before it moved
@@ -58,29 +61,40 @@ class States:
     def descend(self, index: int, slope: Tensor, rate: float | Tensor = 1.0) -> None:
         self._shifts[index] = _plus(self._shifts[index], slope, -rate)
         self._calls[index + 1] = None
-        self._known_errors = {}
+        self._residuals = {}
+
+    def reached(self, step: int) -> range:
+        """The states that have a slope in this step. The error moves down one tap in each."""
+        return range(max(0, self.top - step), self.top + 1)
+
+    def raise_multipliers(self, rate: float) -> None:
+        """m ← m + rate · (s − f(s′))"""
+        for index in range(self.top + 1):
+            if (residual := self._residual(index)) is not None:
+                self._multipliers[index] = _plus(self._multipliers.get(index), residual, rate)
+
+    def set_errors(self, errors: Sequence[Tensor]) -> None:
+        """Moves each state, from the lowest up, to where it has this ε."""
+        for index, error in enumerate(errors):
+            self._shifts[index] = error - self._fall(index) if index else error
+            self._calls[index + 1] = None
+        self._residuals = dict(enumerate(errors))
+
+    def loss_slopes(self) -> list[Tensor]:
+        """N · ∂C/∂ε for each state, with the other errors held. That is a whole backward pass."""
+        slopes: list[Tensor] = []
+        for index in range(self.top, -1, -1):
+            slopes.insert(0, self._send_down(index, slopes[0] if slopes else None))
+        return slopes
 
     def slope(self, index: int) -> Tensor:
         """N · ∂F/∂s = ε − ε′J, where ε′ and the Jacobian J are those of the block above.
 
         The state above has to have moved, unless this one is the last.
         """
-        (inputs, output) = self._call(index + 1)
-        block = self._blocks[index]
-        batch = self._batch
-        weighs = self._is_weighted(index)
         if index == self.top:
-            signal = self._network.error(output).view(output.shape)
-        else:
-            above = self._error(index + 1)
-            assert above is not None
-            signal = self._blocks[index + 1].weighted(above, batch) if weighs else above
-        (sent,) = torch.autograd.grad(output, inputs, signal, retain_graph=True)
-        sent = block.per_sample(sent, batch) if weighs else block.masked(sent)
-        self._sent[index] = signal, sent
-        error = self._error(index)
-        sign = self.nudge if index == self.top else -1.0
-        return _plus(error, sent, sign)
+            return _plus(self._error(index), self._send_down(index, None), self.nudge)
+        return _plus(self._error(index), self._send_down(index, self._error(index + 1)), -1.0)
 
     @torch.no_grad()
     def curvature(self, index: int) -> Tensor:
@@ -143,6 +157,22 @@ class States:
             total = total + self._blocks[index].weighted(error.square(), self._batch).sum() / 2
         return total / self._batch.total_weight
 
+    def _send_down(self, index: int, above: Tensor | None) -> Tensor:
+        """above · J, for the block behind this state. The last state gets N · ∂C/∂s."""
+        (inputs, output) = self._call(index + 1)
+        block = self._blocks[index]
+        batch = self._batch
+        weighs = self._is_weighted(index)
+        if index == self.top:
+            signal = self._network.error(output).view(output.shape)
+        else:
+            assert above is not None
+            signal = self._blocks[index + 1].weighted(above, batch) if weighs else above
+        (sent,) = torch.autograd.grad(output, inputs, signal, retain_graph=True)
+        sent = block.per_sample(sent, batch) if weighs else block.masked(sent)
+        self._sent[index] = signal, sent
+        return sent
+
     def _is_weighted(self, index: int) -> bool:
         """Where all samples have one weight in the loss, that weight cancels between two states."""
         return index == self.top or isinstance(self._batch.sample_weights, Tensor)
@@ -160,13 +190,22 @@ class States:
         return {index: error for index, error in errors.items() if error is not None}
 
     def _error(self, index: int) -> Tensor | None:
+        multiplier = self._multipliers.get(index)
+        residual = self._residual(index)
+        return residual if multiplier is None else multiplier + residual
+
+    def _residual(self, index: int) -> Tensor | None:
         shift = self._shifts[index]
         if shift is None or self._calls[index] is self._at_rest[index]:  # states move top first
             return shift
-        if index not in self._known_errors:
-            fall = self._at_rest[index][1].detach() - self._call(index)[1].detach()
-            self._known_errors[index] = self._blocks[index].masked(fall) + shift
-        return self._known_errors[index]
+        if index not in self._residuals:
+            self._residuals[index] = self._fall(index) + shift
+        return self._residuals[index]
+
+    def _fall(self, index: int) -> Tensor:
+        """h − f(s′): how far a block's output has moved with its input."""
+        fall = self._at_rest[index][1].detach() - self._call(index)[1].detach()
+        return self._blocks[index].masked(fall)
 
 
 def _plus(start: Tensor | None, direction: Tensor, factor: float | Tensor) -> Tensor:

@@ -21,12 +21,14 @@ FROZEN = "frozen.pt"
 ADAPTER = "adapter"
 PROBES = "probes.json"
 GROUPS = ("mode", "dataset", "model", "optimizer", "scheduler", "preconditioner")
+PROJECTION = "projection"  # which stands beside a layer's angles
 STATUSES = ("finished", "diverged", "failed", "interrupted")
 # In the order of a table's rows: backprop, its relatives, the other families, and the controls.
 MODES = (
     *("BP", "FA", "DFA", "sDFA", "DRTP", "noisyDFA", "uSF", "frSF", "brSF", "KP", "WM"),
-    *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim"),
-    *("PC", "EP", "DTP", "FF", "CwComp", "SoftHebb", "NP", "MeZO", "shallow", "untrained"),
+    *("DKP", "F3", "NDFA", "FDFA", "PEPITA", "local", "predsim", "AugLocal"),
+    *("PC", "PCALM", "ePC", "EP", "DTP", "FF", "CwComp", "SoftHebb", "NP", "MeZO"),
+    *("shallow", "untrained"),
 )
 
 # Where these lie does not count, since their contents do: in `weights`, and in the fingerprint.
@@ -39,7 +41,7 @@ _LOCAL_FOLDERS = {
     "dataset.tokenizer": ("fa_runner.data.csv", "fa_runner.data.text"),
 }
 # So that the runs which were stored without these keys keep their names.
-_ABSENT_IF_NULL = ("alignment.samples",)
+_ABSENT_IF_NULL = ("alignment.samples", "mode.parts")
 _LORA = ("model.lora", "model.lora_targets")
 
 

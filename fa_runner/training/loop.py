@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa_runner.angles import Angles
 from fa_runner.config.instantiate import impure_code
 from fa_runner.errors import SetupError
 from fa_runner.ranks import from_every_rank, rank, world_size
 from fa_runner.schema import Settings
-from fa_runner.store.format import mean_angle
+from fa_runner.store.format import PROJECTION, mean_angle
 from fa_runner.streams import (
     global_states,
     global_streams_restored,
@@ -51,6 +52,18 @@ class Progress:
     best: Record = field(default_factory=dict)  # the record of the best epoch
     angles: Record = field(default_factory=dict)
     initial_angles: Record = field(default_factory=dict)
+    projections: dict[str, tuple[float, int]] = field(default_factory=dict)  # a sum and a count
+
+    def add_angles(self, angles: Angles) -> None:
+        """Keeps the latest angles, and each layer's mean projection."""
+        self.angles = {}
+        for layer, found in angles.items():
+            total, count = self.projections.get(layer, (0.0, 0))
+            if (projection := found[PROJECTION]) is not None:
+                total += projection
+                count += 1
+            self.projections[layer] = total, count
+            self.angles[layer] = found | {PROJECTION: total / count if count else None}
 
 
 class Loop:
@@ -356,15 +369,22 @@ class Loop:
         step = self.progress.step
         if step > self._last_hidden_step or not self.measures.angle_samples:
             return
-        angles = self.progress.angles = self.measured.pop("angles", None) or self.measures.angles()
+        angles = self.measured.pop("angles", None) or self.measures.angles()
+        self.progress.add_angles(angles)
         if self.parts.step_bytes > _LARGE_STEP_BYTES:
             return_freed_memory()
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
-        for layer, found in angles.items():
-            record |= {f"angle/{kind}/{layer}": value for kind, value in found.items()}
-        outputs = self.parts.rule.plan.output_layers
-        kinds = next(iter(angles.values()), {})
-        self._log(record | {f"mean_angle/{k}": mean_angle(angles, outputs, k) for k in kinds})
+        self._log(record | _as_logged(angles, self.parts.rule.plan.output_layers))
+
+
+def _as_logged(angles: Angles, output_layers: list[str]) -> Record:
+    kinds = next(iter(angles.values()), {})
+    names = {kind: kind if kind == PROJECTION else f"angle/{kind}" for kind in kinds}
+    record: Record = {}
+    for layer, found in angles.items():
+        record |= {f"{names[kind]}/{layer}": value for kind, value in found.items()}
+    means = {f"mean_{names[kind]}": mean_angle(angles, output_layers, kind) for kind in kinds}
+    return record | means
 
 
 def _changing_bytes(parts: Assembly) -> int:

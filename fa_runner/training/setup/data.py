@@ -18,6 +18,7 @@ from fa_runner.data.transforms import Augmentation
 from fa_runner.errors import SetupError
 from fa_runner.models.published import Published, look_up
 from fa_runner.models.published.from_transformers import token_needs
+from fa_runner.planning.assignment import BUILT_IN, default_inner
 from fa_runner.schema import Settings
 from fa_runner.streams import seed_global_streams
 from fa_runner.training.setup import lineage
@@ -190,9 +191,11 @@ def settled(settings: Settings, data: Data) -> Settings:
     rule: Any = instantiate.locate("mode", spec)
     is_large = data.task == "positions" and data.outputs >= LARGE_VOCABULARY
     can = "error_at" not in getattr(rule, "ignores", ["error_at"]) and not rule.needs_targets
+    others = (BUILT_IN.get(str(name).lower()) for name in (settings.mode.layers or {}).values())
+    has_taps = any(getattr(each, "tapped", False) for each in (rule, *others))
     choices = {
         "error_at": "features" if is_large and can else "output",
-        "inner": getattr(rule, "default_inner", None) or "FA",
+        "inner": default_inner(rule, has_taps and bool(settings.mode.parts)),
     }
     decided = {key: choice for key, choice in choices.items() if spec.get(key) == "auto"}
     return checked(settings.plain | {"mode": spec | decided})

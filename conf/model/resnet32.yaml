@@ -1,0 +1,3 @@
+_target_: fa_runner.models.resnet
+depth: 32
+width: 16
