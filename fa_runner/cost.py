@@ -160,7 +160,9 @@ def _counted(rule: AttachedRule, train: Callable[[], object], in_place: bool) ->
     passes = rule.passes
     counter = _PassCounter(lambda: passes.is_cutting)
     _, later = _first_block(rule)
-    counter.mark([layer.parameters() for layer in later], _Origin.LATER)
+    shared = rule.state.originals()  # a frozen weight in a head never has to be waited for
+    weights = [weight for layer in later for weight in layer.parameters() if weight not in shared]
+    counter.mark(weights, _Origin.LATER)
     marks = dict.fromkeys(later, _Origin.LATER)
     marks |= {
         layer: _Origin.OUTPUT for layer in rule.plan.layers if layer.name in rule.plan.output_layers

@@ -11,14 +11,11 @@ calls the real module with its hooks. Sizes and branches are those of the record
 serves only inputs of that shape, and raises if its input would have taken another branch.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -27,6 +24,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fa_runner.errors import SetupError
 from fa_runner.graph.dataflow import Dataflow, Port
 from fa_runner.graph.ports import hook_port
+from fa_runner.graph.steps import Buffer, Step, Value, mapped
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.layers.weight_origin import FunctionalWeight
@@ -52,63 +50,13 @@ class Uncuttable(SetupError):
     """The message completes "…, because"."""
 
 
-class _Value:
-    """Stands for a tensor in the arguments of a step. `step` is None for a piece's input."""
-
-    def __init__(self, piece: "Piece", tensor: Tensor, step: "_Step | None", follows_cut: bool):
-        # In a cycle, the piece's inputs would outlast their step until the collector came.
-        self.piece = weakref.ref(piece)
-        self.shape = tensor.shape
-        self.step = step
-        self.follows_cut = follows_cut
-
-
-class _Buffer:
-    """Stands for a buffer, which is looked up anew since a copy may have taken its place."""
-
-    def __init__(self, table: dict[str, Any], name: str) -> None:
-        self.table = table
-        self.name = name
-
-
-@dataclass(eq=False)
-class _Step:
-    function: Callable[..., Any]
-    arguments: Any  # (args, kwargs)
-    reads: list[_Value]
-    modes: list[Callable[[], Any]]  # the model's own `no_grad` and `autocast`
-    results: list[_Value] = field(default_factory=list)
-    answer: Any = None  # of a reader
-
-    def __post_init__(self) -> None:
-        args, kwargs = self.arguments
-        self._is_plain = not kwargs and all(isinstance(item, _Value) for item in args)
-
-    def run(self, values: dict[_Value, Tensor]) -> bool:
-        """Whether the results have the recorded shapes, and a reader the recorded answer."""
-        if self._is_plain and not self.modes:  # the usual case, which has to be quick
-            result = self.function(*[values[value] for value in self.reads])
-        else:
-            with ExitStack() as modes:
-                for mode in self.modes:
-                    modes.enter_context(mode())
-                args, kwargs = _mapped(partial(_tensor_for, values), self.arguments)
-                result = self.function(*args, **kwargs)
-        found = [result] if isinstance(result, Tensor) else list(calls.tensors_in(result))
-        alike = len(found) == len(self.results)
-        for value, tensor in zip(self.results, found, strict=False):
-            values[value] = tensor
-            alike = alike and tensor.shape == value.shape
-        return alike and (self.answer is None or np.array_equal(result, self.answer))
-
-
 class Piece:
     """The steps from one cut to the next, after which it is named."""
 
     def __init__(self, device: torch.device) -> None:
         self.name = "output"
-        self.steps = list[_Step]()
-        self.inputs: dict[_Value, Tensor] = {}  # as they were recorded
+        self.steps = list[Step]()
+        self.inputs: dict[Value, Tensor] = {}  # as they were recorded
         self.given: Any = None
         self.output: Any = None
         self.buffer_tables: dict[int, dict[str, Any]] = {}
@@ -116,7 +64,7 @@ class Piece:
         self.positions = {it: position(it) for it in self.random_states}
         self.draws = self.changes_input = self.has_side_inputs = False
         self.obstacle: str | None = None
-        self._first_inputs: dict[_Value, Tensor] = {}
+        self._first_inputs: dict[Value, Tensor] = {}
 
     def __call__(self, inputs: Any) -> Any:
         """The first piece takes the model's inputs, or the first of them."""
@@ -137,9 +85,9 @@ class Piece:
                     f"Block '{self.name}' branches on its input's values, so it cannot be run on "
                     "other values than those of the model's own pass."
                 )
-        if isinstance(self.output, _Value):
+        if isinstance(self.output, Value):
             return values[self.output]
-        return map_leaves(lambda it: values.get(it) if isinstance(it, _Value) else it, self.output)
+        return map_leaves(lambda it: values.get(it) if isinstance(it, Value) else it, self.output)
 
     @contextmanager
     def drawing_as_recorded(self) -> Iterator[None]:
@@ -160,17 +108,24 @@ class Piece:
 
 
 class Cutter(TorchFunctionMode):
-    """Records one pass. Each of the `whole` modules is one step."""
+    """Records one pass. Each of the `whole` modules is one step.
 
-    def __init__(self, model: nn.Module, flow: Dataflow, whole: Iterable[nn.Module]) -> None:
+    `lasting` pieces hold no tensor of the recorded batch, not even a mask. They are not called, but
+    run by `replay.py`.
+    """
+
+    def __init__(
+        self, model: nn.Module, flow: Dataflow, whole: Iterable[nn.Module], lasting: bool = False
+    ) -> None:
         super().__init__()
+        self._lasting = lasting
         self._model = model
         self._flow = flow
         self._whole = list(whole)
         self._device = next(model.parameters()).device
         self._values: Any = WeakTensorKeyDictionary()
         self._pieces: list[Piece] = []
-        self._entered: list[tuple[nn.Module, _Step | None]] = []  # the whole modules that run now
+        self._entered: list[tuple[nn.Module, Step | None]] = []  # the whole modules that run now
 
     def cut(
         self, inputs: Any, ports: Iterable[Port], forward: Callable[[Any], Any] | None = None
@@ -181,7 +136,7 @@ class Cutter(TorchFunctionMode):
         `forward` makes it, if that is not to be a call of the model.
         """
         tables = (buffers(module) for module in self._model.modules())
-        self._buffers = {id(t): _Buffer(table, k) for table in tables for k, t in table.items()}
+        self._buffers = {id(t): Buffer(table, k) for table in tables for k, t in table.items()}
         torch.clear_autocast_cache()
         self._autocast = self._autocast_now()
         interception = self._flow.interception
@@ -213,7 +168,10 @@ class Cutter(TorchFunctionMode):
             piece.obstacle, piece.has_side_inputs = before  # it has only asked for a size or a type
         elif args and (name.startswith("new_") or name.endswith("_like")):  # and so have these
             piece.obstacle, piece.has_side_inputs = before
-            self._add(self._step(func, (args[0].detach(), *args[1:]), kwargs or {}), result)
+            like = args[0].detach()
+            if self._lasting:
+                like = like.new_zeros(()).expand(like.shape)
+            self._add(self._step(func, (like, *args[1:]), kwargs or {}), result)
         else:
             self._add(step, result)
         return result
@@ -250,26 +208,24 @@ class Cutter(TorchFunctionMode):
         self._leave(weight, args, output := weight.run(*args))
         return output
 
-    def _step(self, function: Any, args: Any, kwargs: Any) -> _Step:
-        reads: list[_Value] = []
+    def _step(self, function: Any, args: Any, kwargs: Any) -> Step:
+        reads: list[Value] = []
         modes: list[Callable[[], Any]] = [] if torch.is_grad_enabled() else [torch.no_grad]
         if (autocast := self._autocast_now()) != self._autocast:
             modes.append(partial(torch.autocast, *autocast))
-        return _Step(
-            function, _mapped(partial(self._stand_for, reads), (args, kwargs)), reads, modes
-        )
+        return Step(function, mapped(partial(self._stand_for, reads), (args, kwargs)), reads, modes)
 
-    def _add(self, step: _Step, result: Any) -> None:
+    def _add(self, step: Step, result: Any) -> None:
         piece = self._pieces[-1]
         follows_cut = any(value.follows_cut for value in step.reads)
         self._recompute(step.reads)
         piece.steps.append(step)
         for tensor in calls.tensors_in(result):
-            step.results.append(_Value(piece, tensor, step, follows_cut))
+            step.results.append(Value(piece, tensor, step, follows_cut))
             if not isinstance(tensor, nn.Parameter) and id(tensor) not in self._buffers:
                 self._values[tensor] = step.results[-1]
 
-    def _stand_for(self, reads: list[_Value], item: Any) -> Any:
+    def _stand_for(self, reads: list[Value], item: Any) -> Any:
         """What takes the place of one argument in a step."""
         if not isinstance(item, Tensor):
             return item
@@ -286,17 +242,19 @@ class Cutter(TorchFunctionMode):
             return item
         if (earlier := value.piece()) and earlier is not piece:
             piece.has_side_inputs = True
-            if not item.requires_grad:  # such as a mask
+            if not (item.requires_grad or self._lasting):  # such as a mask
                 return item
-            if value.follows_cut:
+            if item.requires_grad and value.follows_cut:
                 piece.obstacle = f"a tensor of block '{earlier.name}' skips the next tap"
         reads.append(value)
         return value
 
-    def _recompute(self, reads: list[_Value]) -> None:
+    def _recompute(self, reads: list[Value]) -> None:
         """Repeats what an earlier piece made from weights alone, such as an attention bias."""
         piece = self._pieces[-1]
         for value in reads:
+            if self._lasting and not value.is_differentiable:
+                continue
             is_earlier = value.piece() is not piece and not value.follows_cut
             if is_earlier and value.step and value.step not in piece.steps:
                 self._recompute(value.step.reads)
@@ -314,7 +272,7 @@ class Cutter(TorchFunctionMode):
         piece = Piece(self._device)
         follows_cut = bool(self._pieces)
         for tensor in calls.tensors_in(inputs):
-            self._values[tensor] = value = _Value(piece, tensor, None, follows_cut)
+            self._values[tensor] = value = Value(piece, tensor, None, follows_cut)
             piece.inputs[value] = tensor
         self._pieces.append(piece)
         piece.given = inputs
@@ -328,6 +286,9 @@ class Cutter(TorchFunctionMode):
         piece.draws = any(position(it) != before for it, before in piece.positions.items())
         tables = (buffers(inner) for module in piece.modules() for inner in module.modules())
         piece.buffer_tables |= {id(table): table for table in tables if table}
+        if self._lasting:
+            piece.inputs.update(dict.fromkeys(piece.inputs, torch.empty(0)))
+            piece.given = None
 
     def _autocast_now(self) -> tuple[str, torch.dtype, bool]:
         kind = "cpu" if self._device.type == "meta" else self._device.type
@@ -347,22 +308,3 @@ def smallest_modules(
     ]
     own = (layer.module for layer in layers if not isinstance(layer.module, FunctionalWeight))
     return [module for module in dict.fromkeys([*found, *own]) if module is not model]
-
-
-def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
-    """Quicker than a pytree, and it also enters slices."""
-    if type(item) in (tuple, list):
-        return type(item)([_mapped(change, part) for part in item])
-    if isinstance(item, Mapping):
-        return {key: _mapped(change, part) for key, part in item.items()}
-    if isinstance(item, slice):
-        return slice(*_mapped(change, (item.start, item.stop, item.step)))
-    if isinstance(item, tuple) and hasattr(item, "_make"):
-        return item._make(_mapped(change, tuple(item)))
-    return change(item)
-
-
-def _tensor_for(values: dict[_Value, Tensor], item: Any) -> Any:
-    if isinstance(item, _Buffer):
-        return item.table[item.name]
-    return values[item] if isinstance(item, _Value) else item

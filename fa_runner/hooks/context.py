@@ -105,6 +105,10 @@ class Family:
         """Its parameters and buffers."""
         return []
 
+    def originals(self) -> dict[Tensor, Tensor]:
+        """For each parameter of a head that copies the model: the model's own, or itself."""
+        return {}
+
     def stateful(self) -> dict[str, Stateful]:
         return {}
 
@@ -113,7 +117,8 @@ class Family:
 
         `begin` does what a call of the model does first, for a rule that makes no such call.
         """
-        targets, _, _, loss_fn = self.state.next_targets
+        targets = self.state.next_targets.targets
+        loss_fn = self.state.next_targets.loss_fn
         assert loss_fn is not None and targets is not None
         output = call(inputs)
         loss = loss_fn(output, targets)

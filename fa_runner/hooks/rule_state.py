@@ -50,6 +50,14 @@ class RuleState:
         learned = (link for link in self._families.links if link.matrix.requires_grad)
         return {link.matrix: link.layer.weight for link in learned if link.layer}
 
+    def originals(self) -> dict[Tensor, Tensor]:
+        """Each parameter of a head that copies one of the model's, with that one.
+
+        A frozen one is not copied but shared, and stands for itself.
+        """
+        families = self._families.by_rule.values()
+        return {own: of_model for it in families for own, of_model in it.originals().items()}
+
     def weights_and_feedback(self) -> dict[Layer, tuple[Tensor, Tensor]]:
         """Each W beside the matrix that stands in its place in the backward pass."""
         return self._families.weights_and_feedback()

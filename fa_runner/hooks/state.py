@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fa_runner import torch_compat
+from fa_runner.graph.replay import Replay
 from fa_runner.hooks.in_place import InPlaceStep
 from fa_runner.layers.base import Layer
 
@@ -24,6 +25,7 @@ class BatchInfo(NamedTuple):
     indices: Tensor | None = None
     mask: Tensor | None = None  # (batch, positions), false at padding
     loss_fn: LossFunction | None = None
+    replay: Replay | None = None  # not from the loop: the blocks, for heads that copy them
 
 
 NOTHING = BatchInfo()

@@ -16,6 +16,7 @@ class Traits:
         self._rules = list(rules)
         self.is_backprop = plan.assignment.is_backprop
         self.recomputes_blocks = main.checkpoint
+        self.copies_blocks = any(rule.copies_blocks for rule in self._rules)
         self.owns_pass = main.owns_pass
         self.freezes_after = main.freezes_after
         self.needs_labels = main.needs_labels

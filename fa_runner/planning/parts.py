@@ -19,7 +19,9 @@ def taps_between_parts(taps: Sequence[Tap], parts: int, flow: Dataflow) -> list[
             + (f"Use parts={len(taps) + 1} or fewer." if taps else "Leave parts out.")
         )
     work = {node: _multiplications(node) for node in flow.nodes if node.layer}
-    below = {tap: sum(work.get(node, 0) for node in upstream(flow.visits(tap.name))) for tap in taps}
+    below = {
+        tap: sum(work.get(node, 0) for node in upstream(flow.visits(tap.name))) for tap in taps
+    }
     ordered = sorted(taps, key=below.__getitem__)
     places = most_even_cuts([below[tap] for tap in ordered], sum(work.values()), parts)
     return [ordered[place] for place in places]

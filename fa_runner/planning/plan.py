@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import nn
 
 from fa_runner.errors import SetupError, accept_backprop, listing, pasteable
-from fa_runner.graph.dataflow import Dataflow, Node, downstream, upstream
+from fa_runner.graph.dataflow import Dataflow, Node, Port, downstream, upstream
 from fa_runner.layers.base import Layer
 from fa_runner.layers.kinds import Linear
 from fa_runner.planning.assignment import Assignment
@@ -30,6 +30,7 @@ class Plan:
     frozen: list[nn.Parameter]
     samples: int | None  # in the example, as its output or its mask shows
     feature_reader: Linear | None  # the output layer, if a rule projects the gradient at its input
+    block_ends: list[Port]  # if a rule copies blocks
 
     @cached_property
     def first_layers(self) -> set[Layer]:
@@ -104,6 +105,7 @@ def make_plan(
     direct = [rule for rule in assignment.rules() if rule.tapped]
     chosen: dict[Tap, Rule] = {}
     feature_reader = None
+    block_ends = []
     if found is None and (direct or assignment.default.owns_pass):
         raise SetupError(f"The model does not return its logits alone. {name_the_output(flow)}")
     if direct and found:
@@ -133,10 +135,21 @@ def make_plan(
                 )
         if any(rule.update_in_forward and tap.over_time for tap, rule in chosen.items()):
             raise SetupError("update_in_forward cannot serve a tap that is reached at every step.")
+        if copying := [tap for tap, rule in chosen.items() if rule.copies_blocks]:
+            block_ends = search.block_ends(copying)
     frozen = frozen_parameters(model, flow, assignment)
     readout, samples = (found[0], found[2][0]) if found else (None, None)
     return Plan(
-        flow, assignment, ordered, output_layers, readout, chosen, frozen, samples, feature_reader
+        flow,
+        assignment,
+        ordered,
+        output_layers,
+        readout,
+        chosen,
+        frozen,
+        samples,
+        feature_reader,
+        block_ends,
     )
 
 

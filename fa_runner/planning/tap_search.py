@@ -89,7 +89,40 @@ class TapSearch:
         last_calls = {node.name: node for node in calls}
         return not reached.isdisjoint(later) and all(map(_is_recurrent, last_calls.values()))
 
+    def block_ends(self, taps: Sequence[Tap]) -> list[Port]:
+        """Where a copy of the model is cut: at these taps, and at those that it would have had.
+
+        One more cut stands behind the last skip connection. What follows there, such as a
+        transformer's final norm, prepares the output, and is no part of that residual block.
+        """
+        stretches, merges = self._stretches()
+        given = {self._visits[tap.name][0] for tap in taps}
+        on_trunk = {node for stretch in stretches for node in stretch}
+        if beside := [node.port.name for node in given - on_trunk if node.port]:
+            raise SetupError(
+                f"A head cannot copy what follows tap '{min(beside)}', since it lies in a branch "
+                "or is reached at every step. Use local."
+            )
+        ends = set(given)
+        for stretch in stretches:
+            chosen = choose_port(stretch, merges, "activation", self._alike)
+            if chosen and given.isdisjoint(stretch):
+                ends.add(chosen)
+        joins = [node for node in merges if not node.weighted and len(node.inputs) > 1]
+        if joins:
+            last_join = max(map(self._position.__getitem__, joins))
+            later = (node for node in on_trunk if self._position[node] > last_join)
+            ends.update(sorted(filter(at_module, later), key=self._position.__getitem__)[:1])
+        return [node.port for node in sorted(ends, key=self._position.__getitem__) if node.port]
+
     def _on_trunk(self, position: str) -> Iterator[Tap]:
+        stretches, merges = self._stretches()
+        for ports in stretches:
+            if chosen := choose_port(ports, merges, position, self._alike):
+                yield self._describe([chosen])
+
+    def _stretches(self) -> tuple[list[list[Node]], set[Node]]:
+        """The trunk's ports between each two layers, and the nodes at which weights join it."""
         seen: set[Node] = set()
         weights_before = {}
         total = 0
@@ -108,10 +141,7 @@ class TapSearch:
             and len(self._visits[node.port.name]) == 1
             and self._leading[0] in node.port.shape[: max(1, min(2, len(node.port.shape) - 1))]
         ]
-        for _, members in groupby(candidates, weights_before.get):
-            ports = list(members)
-            if chosen := choose_port(ports, merges, position, self._alike):
-                yield self._describe([chosen])
+        return [list(ports) for _, ports in groupby(candidates, weights_before.get)], merges
 
     def _at_every_step(self, position: str) -> Iterator[Tap]:
         """For a loop over time that runs all layers in each step, as a spiking network's does."""

@@ -11,7 +11,7 @@ from fa_runner.report.names import DATA, MODEL, RULE, place_of
 from fa_runner.report.protocol import protocol
 from fa_runner.report.rows import Group, Row, Spread, grouped
 from fa_runner.report.tables import NONE
-from fa_runner.report.values import RATE, Value, choose_value, printed
+from fa_runner.report.values import PROJECTED, RATE, Value, choose_value, printed
 from fa_runner.report.words import capitalised
 from fa_runner.store.format import COSTS, LOSS, Metric
 
@@ -126,7 +126,7 @@ def _cell(row: Row, value: Value, most: int) -> Cell:
     if spread is None:
         return Cell(marks=marks) if group.finished else Cell(group.runs[0].status)
     lacks_seed = len(group.finished) < len(group.runs) or _seeds(group) < most
-    is_measured = metric not in (*COSTS.values(), RATE)
+    is_measured = metric not in (*COSTS.values(), RATE, PROJECTED)
     return Cell(printed(spread, metric), incomplete=lacks_seed and is_measured, marks=marks)
 
 

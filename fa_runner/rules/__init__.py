@@ -1,5 +1,6 @@
 """The learning rules, as mathematics alone."""
 
+from fa_runner.rules.auglocal import AugLocal
 from fa_runner.rules.backprop import BP
 from fa_runner.rules.base import Batch
 from fa_runner.rules.cwcomp import CwComp

@@ -33,6 +33,7 @@ class Rule:
     freezes: ClassVar[bool] = False
     owns_pass: ClassVar[bool] = False  # one forward and one backward pass are not enough
     needs_blocks: ClassVar[bool] = False  # and it may send a gradient to the input of a block
+    copies_blocks: ClassVar[bool] = False  # its heads are made of the model's later blocks
     learns_feedback: ClassVar[bool] = False  # an optimizer has to step B
     needs_error: ClassVar[bool] = True  # false allows `update_in_forward`
     needs_targets: ClassVar[bool] = False

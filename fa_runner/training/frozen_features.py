@@ -45,6 +45,7 @@ class FrozenFeatures:
             or parts.task.padded
             or (parts.rule.traits.owns_pass and not parts.rule.loop.is_shallow)
             or parts.rule.traits.limits_weights
+            or parts.rule.traits.copies_blocks
             or parts.rule.plan.flow.interception.enclosures
             or all(parameter.requires_grad for parameter in self._model.parameters())
             or not all(isinstance(split.samples, InMemory) for split in splits.values())

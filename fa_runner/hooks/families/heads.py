@@ -29,7 +29,7 @@ class HeadLoss:
     standard loss that was read from the error.
     """
 
-    def __init__(self, loss: LoopLoss, head_loss: LossFunction | None, rows: "_Rows") -> None:
+    def __init__(self, loss: LoopLoss, head_loss: LossFunction | None, rows: "Rows") -> None:
         self._loss = loss
         self._head_loss = head_loss
         self._rows = rows
@@ -91,16 +91,19 @@ class HeadFamily(TappedFamily):
         self._learned: dict[str, list[nn.Parameter]] = {}
         self._placed: tuple[torch.device, torch.dtype] | None = None
         for tap, site in zip(self.taps, self.sites, strict=True):
-            if self.readout.per_position and not tap.aligned:
-                raise SetupError(
-                    f"{rule.name} needs a target for each row of tap '{tap.name}', which lacks "
-                    "the output's positions. Choose other taps with taps=[...]."
-                )
             with separate_streams(context.reference.device, context.seed, "head", tap.name):
                 with torch.device("cpu"):
-                    head = rule.head(site)
+                    head = self._head_at(tap, site)
                 if head is not None:
                     self.own(tap.name, head)
+
+    def _head_at(self, tap: Tap, site: Site) -> nn.Module | None:
+        if self.readout.per_position and not tap.aligned:
+            raise SetupError(
+                f"{self.rule.name} needs a target for each row of tap '{tap.name}', which lacks "
+                "the output's positions. Choose other taps with taps=[...]."
+            )
+        return self.rule.head(site)
 
     def own(self, name: str, module: nn.Module) -> None:
         """A head, or another module that is trained and saved with the rule."""
@@ -138,14 +141,21 @@ class HeadFamily(TappedFamily):
         updates = []
         for tap, _, activity, _ in values:
             assert activity is not None
-            rows = _Rows(tap, activity, loss.given.mask)
-            task_loss = HeadLoss(loss, self.rule.head_loss, rows)
             with torch.enable_grad():
-                visit = self._visit_of(rows, error, batch, task_loss)
-                signal, *learned = self._teach(tap, visit, task_loss)
-            signals.append(None if signal is None else rows.as_tapped(signal))
+                signal, *learned = self._gradients_at(tap, activity, error, loss, batch)
+            signals.append(signal)
             updates += learned
         return signals + updates
+
+    def _gradients_at(
+        self, tap: Tap, activity: Tensor, error: Tensor, loss: LoopLoss, batch: Batch
+    ) -> list[Tensor | None]:
+        """The tap's signal, and the gradients of its head."""
+        rows = Rows(tap, activity, loss.given.mask)
+        task_loss = HeadLoss(loss, self.rule.head_loss, rows)
+        visit = self._visit_of(rows, error, batch, task_loss)
+        signal, *learned = self._teach(tap, visit, task_loss)
+        return [None if signal is None else rows.as_tapped(signal), *learned]
 
     def _teach(self, tap: Tap, visit: Visit, task_loss: HeadLoss) -> list[Tensor | None]:
         signal = self.rule.signal(visit)
@@ -158,7 +168,7 @@ class HeadFamily(TappedFamily):
             found = list(torch.autograd.grad(scaled, wanted, allow_unused=True))
         return found if signal is None else [signal.detach(), *found]
 
-    def _visit_of(self, rows: "_Rows", error: Tensor, batch: Batch, task_loss: HeadLoss) -> Visit:
+    def _visit_of(self, rows: "Rows", error: Tensor, batch: Batch, task_loss: HeadLoss) -> Visit:
         name = rows.tap.name
         dtype = self.context.reference.dtype
         targets = None if batch.targets is None else rows.spread(batch.targets).to(dtype)
@@ -173,7 +183,7 @@ class HeadFamily(TappedFamily):
     _join = torch.compiler.disable(TappedFamily._join)
 
 
-class _Rows:
+class Rows:
     """A tapped tensor as rows: one for each sample, or for each real position of a sequence."""
 
     def __init__(self, tap: Tap, tapped: Tensor, mask: Tensor | None) -> None:

@@ -11,10 +11,11 @@ from fa_runner.hooks.families.backprop import BackpropFamily
 from fa_runner.hooks.families.heads import HeadFamily
 from fa_runner.hooks.families.layerwise import Cut, LayerwiseFamily
 from fa_runner.hooks.families.tapped import DirectFamily
+from fa_runner.hooks.families.thinned import ThinnedFamily
 from fa_runner.hooks.families.whole_pass import WholePassFamily
 from fa_runner.layers.base import Layer
 from fa_runner.layers.kinds import Linear
-from fa_runner.rules import BP, Shallow
+from fa_runner.rules import BP, AugLocal, Shallow
 from fa_runner.rules.base import DirectRule, LayerwiseRule, Rule
 from fa_runner.rules.pass_rule import PassRule
 from fa_runner.rules.tap_rule import TapRule
@@ -25,6 +26,7 @@ FAMILIES: dict[type[Rule], type[Family]] = {
     LayerwiseRule: LayerwiseFamily,
     DirectRule: DirectFamily,
     TapRule: HeadFamily,
+    AugLocal: ThinnedFamily,
     PassRule: WholePassFamily,
 }
 

@@ -181,13 +181,18 @@ def lay_out_state_as_weights(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _hidden_weights(rule: AttachedRule) -> set[Tensor]:
-    """The hidden layers' weights, and the Kolen-Pollack matrices that move with them."""
+    """The hidden layers' weights, and the rule's own parameters that are stepped like them."""
     layers = (layer for layer in rule.plan.layers if layer.name not in rule.plan.output_layers)
     hidden: set[Tensor] = set()
     for layer in layers:
         weights = layer.weight_parameters()
         hidden.update(weights if isinstance(layer, Adapted) else weights[:1])
-    return hidden | {matrix for matrix, weight in rule.state.twins().items() if weight in hidden}
+    return hidden | {own for own, weight in _stepped_alike(rule).items() if weight in hidden}
+
+
+def _stepped_alike(rule: AttachedRule) -> dict[Tensor, Tensor]:
+    """A Kolen-Pollack matrix has to move exactly as its weight does, and a head's copy should."""
+    return rule.state.twins() | rule.state.originals()
 
 
 def takes_output_lr(settings: Settings, *, is_new: bool) -> bool:
@@ -210,8 +215,7 @@ def _factors(settings: Settings, rule: AttachedRule) -> dict[Tensor, float]:
         factor = output_factor(settings.lr, settings.output_lr)
         factors = {named[name]: factor for name in output}
     factors |= {named[name]: scale for name, scale in lr_scales(settings, named, output).items()}
-    # A Kolen-Pollack matrix has to move exactly as its weight does.
-    return factors | {b: factors[w] for b, w in rule.state.twins().items() if w in factors}
+    return factors | {own: factors[w] for own, w in _stepped_alike(rule).items() if w in factors}
 
 
 def lr_scales(
