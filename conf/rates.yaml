@@ -231,3 +231,8 @@ entries:
     settings: [experiment=biotorch_mnist]
     paper: Sanfiz and Akrout
     note: It has the optimizer's default rate, which is untuned.
+  pcalm_fashion_mnist:
+    settings: [experiment=pcalm_fashion_mnist]
+    paper: Sakana AI's PC-ALM
+    published: {BP: 0.001, PC: 0.001, PCALM: 0.001}
+    borrowed: {default: 0.001}

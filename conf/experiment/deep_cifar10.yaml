@@ -6,7 +6,10 @@ defaults:
   - override /model: resnet32
   - override /optimizer: muon
 
+vars:
+  checkpoint: false
 mode:
+  checkpoint: ${by_mode:{BP:${vars.checkpoint}}}
   parts: ${by_mode:{DFA:4, DRTP:4, local:4, AugLocal:4, default:null}}
 dataset:
   whiten_patches: 5
@@ -23,4 +26,4 @@ hydra:
   sweeper:
     params:
       mode: BP,shallow,DFA,DRTP,local,AugLocal
-      mode.checkpoint: false,true
+      vars.checkpoint: false,true

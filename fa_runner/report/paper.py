@@ -11,9 +11,9 @@ from fa_runner.report.names import DATA, MODEL, RULE, place_of
 from fa_runner.report.protocol import protocol
 from fa_runner.report.rows import Group, Row, Spread, grouped
 from fa_runner.report.tables import NONE
-from fa_runner.report.values import PROJECTED, RATE, Value, choose_value, printed
+from fa_runner.report.values import RATE, Value, choose_value, printed
 from fa_runner.report.words import capitalised
-from fa_runner.store.format import COSTS, LOSS, Metric
+from fa_runner.store.format import COSTS, LOSS, PROJECTION, Metric
 
 _LEAST_SEEDS = 3  # with two, a t-test cannot tell even gaps of ten points
 # Each rule may have its own optimizer and regularisers, but these have to be the same for bold.
@@ -69,7 +69,7 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     cells = {v: {place: _cell(row, v, most) for place, row in placed.items()} for v in values}
     for name, value in by_name.items():
         # The baseline has no difference, so the best of the other rules would pass for the best.
-        if name not in (comparison.difference_name, "lr"):
+        if name not in (comparison.difference_name, "lr", PROJECTION):
             for places in _rivals(comparison, placed, down, across):
                 entries = [(placed[place], cells[value][place]) for place in places]
                 _mark_best(entries, value, comparison.tuned)
@@ -126,7 +126,7 @@ def _cell(row: Row, value: Value, most: int) -> Cell:
     if spread is None:
         return Cell(marks=marks) if group.finished else Cell(group.runs[0].status)
     lacks_seed = len(group.finished) < len(group.runs) or _seeds(group) < most
-    is_measured = metric not in (*COSTS.values(), RATE, PROJECTED)
+    is_measured = metric not in (*COSTS.values(), RATE)
     return Cell(printed(spread, metric), incomplete=lacks_seed and is_measured, marks=marks)
 
 

@@ -39,6 +39,7 @@ Texts = Mapping[Group, str]
 def protocol(comparison: Comparison, shown: Sequence[str], with_rates: bool = True) -> str:
     """`shown` are the keys whose values the table itself has."""
     sentences = [*_data(comparison), *_origins(comparison), _projections(comparison)]
+    sentences.append(_parts(comparison))
     sentences += _settings(comparison, shown)
     if with_rates:
         sentences += [
@@ -323,6 +324,18 @@ def _origin(group: Group) -> str:
     if result["config"]["epochs"] or group.is_untrained:
         return f"starts from {run}"
     return f"only evaluates the weights from {run}"
+
+
+def _parts(comparison: Comparison) -> str:
+    """Which rows leave most of their layers to the inner rule."""
+    groups = [group for group in comparison.groups if group.settings.get("mode.parts")]
+    if not groups:
+        return ""
+    inner = listed(comparison.names.value(group, "mode.inner") for group in groups)
+    return (
+        f"Under {who(comparison, groups)} the model is cut into parts, with {inner} inside each. "
+        "The last part learns from the output, and the others by the rule."
+    )
 
 
 def _projections(comparison: Comparison) -> str:

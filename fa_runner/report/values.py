@@ -14,7 +14,7 @@ from fa_runner.store.format import COST_UNITS, COSTS, F1, PROJECTION, R2, Metric
 from fa_runner.store.runs import need_r2
 
 RATE = Metric("learning rate", higher_is_better=False)  # of which none is the best
-PROJECTED = Metric("projection on backprop's gradient", False, digits=".2f")  # nor of these
+_PROJECTED = Metric("projection on backprop's gradient", True, digits=".2f")
 _SPLITS = {"test": "test", "val": "validation"}
 _METRICS = {R2.name: "R²", F1.name: "F1"}
 Value = Callable[[Row], tuple[Spread | None, Metric]]  # the metric's name is for the reader
@@ -56,7 +56,7 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
     values |= {f"{kind}_angle": angle(kind) for kind in ANGLES} | {
         comparison.difference_name: difference
     }
-    values[PROJECTION] = lambda row: (row.group.angle(PROJECTION), PROJECTED)
+    values[PROJECTION] = lambda row: (row.group.angle(PROJECTION), _PROJECTED)
     values |= {key: cost(key) for key in COSTS}
     values["lr"] = lambda row: (Spread.of([row.group.settings.get("lr")]), RATE)
     if name not in values:
