@@ -26,6 +26,7 @@ def alignment(
     indices: Tensor | Sequence[int] | None = None,
     mask: Tensor | None = None,
     preconditioner: Any = None,
+    projection: bool = False,
 ) -> Angles:
     """Each layer's angles to backprop on one batch, in degrees; None where there is no angle.
 
@@ -33,11 +34,15 @@ def alignment(
     "weight" the weights with the feedback. A `preconditioner` adds "preconditioned": the rule's
     gradient after it, against backprop's plain one. Training is not disturbed in any way.
 
-    "projection" is no angle, but ⟨ĝ, g⟩ / ‖g‖² for the rule's weight gradient ĝ and backprop's g.
-    Its mean over many batches is 1 for a rule that is noisy but unbiased.
+    `projection` adds ⟨ĝ, g⟩ / ‖g‖² under that name, for the rule's weight gradient ĝ and
+    backprop's g. Its mean over many batches is 1 for a rule that is noisy but unbiased.
     """
     require_attached(rule, "alignment")
-    return in_degrees(angle_tensors(rule, loss_fn, inputs, targets, indices, mask, preconditioner))
+    angles = angle_tensors(rule, loss_fn, inputs, targets, indices, mask, preconditioner)
+    if not projection:
+        for found in angles.values():
+            del found[PROJECTION]
+    return in_degrees(angles)
 
 
 def in_degrees(angles: Mapping[str, Mapping[str, Tensor | float | None]]) -> Angles:

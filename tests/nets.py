@@ -10,8 +10,9 @@ from fa_runner.files import CONF
 ALL_MODES = sorted({path.stem for path in (CONF / "mode").glob("*.yaml")} - {"untrained"})
 # FF needs a wider input than the nets here have, and SoftHebb makes its own updates.
 MODES = [mode for mode in ALL_MODES if mode not in ("FF", "SoftHebb")]
-WITH_HEADS = ["NDFA", "local", "predsim", "CwComp"]
-WITHOUT_KFAC = ["PEPITA", "PC", "EP", "DTP", "FF", "SoftHebb", "NP", "MeZO"]
+WITH_HEADS = ["NDFA", "local", "predsim", "AugLocal", "CwComp"]
+WITHOUT_KFAC = ["PEPITA", "PC", "PCALM", "ePC", "EP", "DTP", "FF", "SoftHebb", "NP", "MeZO"]
+ENERGIES = ["PC", "PCALM", "ePC", "EP"]
 WHOLE_PASS = ["FDFA", *WITHOUT_KFAC]
 MATRIX_MODES = [mode for mode in MODES if mode not in WITH_HEADS + WHOLE_PASS]
 

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from commands import read_metrics
 from nets import batch, convnet, copy_weights_to_feedback, gradients, mlp
 from torch import nn
 from torch.nn import functional as F
@@ -22,10 +23,13 @@ def test_the_three_angles_of_fa():
     own, feedback = gradients(model, rule, x, y), rule.feedback["4"]
     with torch.no_grad():
         error, slope = model(x).softmax(1) - F.one_hot(y, 4), 1 - model[:4](x) ** 2
-    assert fa_runner.alignment(rule, F.cross_entropy, x, y)["2"] == {
+    assert fa_runner.alignment(rule, F.cross_entropy, x, y, projection=True)["2"] == {
         "gradient": degrees(own["2.weight"], backprop["2.weight"]),
         "delta": degrees(error @ feedback * slope, error @ model[4].weight * slope),
         "weight": degrees(model[2].weight, rule.feedback["2"]),
+        "projection": pytest.approx(
+            float((own["2.weight"] * backprop["2.weight"]).sum() / backprop["2.weight"].norm() ** 2)
+        ),
     }
 
 
@@ -84,3 +88,18 @@ def test_mezo_has_no_room_for_the_gradients_of_a_large_model(fa_run, monkeypatch
     assert outcome.result["angles"] == {}
     assert "so there are none" in (outcome.folder / "comparison.md").read_text(encoding="utf-8")
     assert fa_run(*command, "alignment.samples=4").result["angles"]
+
+
+def test_a_runs_projection_is_the_mean_of_its_measurements_and_tells_noise_from_bias(fa_run):
+    words = ("model.hidden=[10]", "lr=1e-9", "epochs=3", "alignment.every=1", "batch_size=256")
+    outcome = fa_run("-m", "mode=NP,DFA", *words)
+    found = {}
+    for result in outcome.results:
+        each = [r["projection/fc1"] for r in read_metrics(result) if "projection/fc1" in r]
+        assert len(each) > 10
+        assert result["initial_angles"]["fc1"]["projection"] == each[0]
+        found[result["mode"]] = result["angles"]["fc1"]["projection"]
+        assert found[result["mode"]] == pytest.approx(sum(each) / len(each))
+    assert 0.8 < found["NP"] < 1.2
+    assert abs(found["DFA"]) < 0.5
+    assert [float(row["projection"]) for row in outcome.table] == [found["DFA"], found["NP"]]

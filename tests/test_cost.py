@@ -71,9 +71,9 @@ def test_the_cost_equals_a_count_by_hand(build, mode):
 
 
 WAITS_FOR = {
-    "nothing": "DRTP F3 local predsim CwComp FF SoftHebb",
+    "nothing": "DRTP F3 local predsim AugLocal CwComp FF SoftHebb",
     "output": "DFA sDFA noisyDFA DKP NDFA FDFA PEPITA NP MeZO shallow",
-    "backward": "BP FA uSF frSF brSF KP WM PC EP DTP",
+    "backward": "BP FA uSF frSF brSF KP WM PC PCALM ePC EP DTP",
 }
 
 

@@ -192,7 +192,7 @@ class States:
     def _error(self, index: int) -> Tensor | None:
         multiplier = self._multipliers.get(index)
         residual = self._residual(index)
-        return residual if multiplier is None else multiplier + residual
+        return residual if multiplier is None or residual is None else multiplier + residual
 
     def _residual(self, index: int) -> Tensor | None:
         shift = self._shifts[index]

@@ -20,8 +20,9 @@ def limited(model, generator, bits=3, noise=0.1):
     return twin
 
 
-def trained(model, mode, x, y, **options):
+def trained(model, mode, x, y, weights=None, **options):
     rule = awake(fa_runner.attach(model, mode, example=x, **options))
+    model.load_state_dict(weights or model.state_dict())
     output, _ = rule.backward(F.cross_entropy, x, y, range(len(y)))
     return output, [parameter.grad for parameter in model.parameters()]
 
@@ -31,7 +32,11 @@ def test_every_rule_gives_the_gradient_at_the_limited_weights_and_keeps_the_exac
     model, (x, y) = convnet(), batch(2, 8, 8)
     before, twin = copy.deepcopy(model), limited(model, stream(0, "draw", "weights", 1))
     found = trained(model, mode, x, y, weight_bits=3, weight_noise=0.1)
-    assert_same(found, trained(twin, mode, x, y), 1e-8)
+    if mode == "AugLocal":  # whose heads are drawn from the exact weights
+        expected = trained(copy.deepcopy(before), mode, x, y, twin.state_dict())
+    else:
+        expected = trained(twin, mode, x, y)
+    assert_same(found, expected, 1e-8)
     assert_same(model.state_dict(), before.state_dict(), 0)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from nets import (
     ALL_MODES,
+    ENERGIES,
     MATRIX_MODES,
     MODES,
     WHOLE_PASS,
@@ -50,7 +51,7 @@ def reaching(mode, rule, tap, above, through, e, t, shape):
 
 
 def test_every_mode_has_a_formula():
-    """Those of the rules with heads or several passes are in the two files beside this."""
+    """Those of the rules with heads or several passes are in the files beside this."""
     assert set(ALL_MODES) == {"BP", "shallow", *LAYERWISE, *DIRECT, *WITH_HEADS, *WHOLE_PASS}
 
 
@@ -151,7 +152,7 @@ def test_given_the_error_a_direct_rule_ignores_the_weights_above(mode):
     assert torch.equal(found[0]["0.weight"], found[1]["0.weight"])
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("BP", "PC", "EP")])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("BP", *ENERGIES)])
 def test_backprops_signal_is_never_computed(mode):
     model, (x, y) = mlp(), batch()
     rule = fa_runner.attach(model, mode, example=x)
@@ -254,7 +255,7 @@ def test_measuring_angles_at_any_moment_does_not_change_training(mode):
     def measure(rule, x, y):
         angles = fa_runner.alignment(rule, F.cross_entropy, x, y)
         # Their output layers learn from another pass than the plain one.
-        assert (angles["6"]["gradient"] == 0) == (mode not in ("PEPITA", "PC", "EP", "MeZO"))
+        assert (angles["6"]["gradient"] == 0) == (mode not in ("PEPITA", *ENERGIES, "MeZO"))
 
     assert_same(train(mode, between=measure), train(mode), 0)
 

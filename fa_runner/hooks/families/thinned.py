@@ -5,7 +5,8 @@ the model first gets a `Replay` of its blocks, from a recording that is made onc
 """
 
 from collections import Counter
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +30,7 @@ from fa_runner.planning.taps import Tap
 from fa_runner.rules import AugLocal
 from fa_runner.rules.base import Batch
 from fa_runner.rules.tap_rule import Site, Visit
-from fa_runner.torch_compat import unrecorded
+from fa_runner.torch_compat import unrecorded, unseen_by_modes
 
 
 class ThinnedFamily(HeadFamily):
@@ -136,6 +137,7 @@ class ThinnedFamily(HeadFamily):
         try:
             with (
                 unrecorded(),
+                _intercepted(plan.layers),
                 torch.inference_mode(False),
                 self._observing(),
                 calls.untouched(model),
@@ -167,12 +169,25 @@ class ThinnedFamily(HeadFamily):
         dtype = self.context.reference.dtype
 
         def predict(inputs: Tensor) -> Tensor:
-            return rows.spread(self.readout.rows(head(inputs))).to(dtype)
+            with unseen_by_modes():  # which are there for the model's own functions
+                logits = head(inputs)
+            return rows.spread(self.readout.rows(logits)).to(dtype)
 
         tapped = activity.detach().requires_grad_()
         channel = self.channels[tap.name]
         visit = Visit(tap.name, tapped, predict, rows.activity, batch, task_loss, channel)
         return self._teach(tap, visit, task_loss)
+
+
+@contextmanager
+def _intercepted(layers: list[Layer]) -> Iterator[None]:
+    """A weight that a function applies is a step of its own only while something watches it."""
+    wraps = calls.show_hooks_to_compiler(layer.module for layer in layers)
+    try:
+        yield
+    finally:
+        for wrap in wraps:
+            wrap.remove()
 
 
 def _changes_shape(block: Piece) -> bool:

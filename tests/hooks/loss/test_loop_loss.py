@@ -11,14 +11,24 @@ import pytest
 import torch
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
-from nets import MODES, WHOLE_PASS, WITHOUT_KFAC, assert_same, awake, batch, mlp
+from nets import (
+    ENERGIES,
+    MODES,
+    WHOLE_PASS,
+    WITH_HEADS,
+    WITHOUT_KFAC,
+    assert_same,
+    awake,
+    batch,
+    mlp,
+)
 from torch import nn
 from torch.nn import functional as F
 
 import fa_runner
 from fa_runner.hooks.state import LateChecks
 
-READERS = ["DRTP", "sDFA", "F3", "local", "predsim", "NDFA", "CwComp", "PEPITA", "PC", "EP", "DTP"]
+READERS = ["DRTP", "sDFA", "F3", *WITH_HEADS, "PEPITA", *ENERGIES, "DTP"]
 FUNCTIONS = {"ce": F.cross_entropy, "bce": F.binary_cross_entropy_with_logits, "mse": F.mse_loss}
 
 
