@@ -29,6 +29,8 @@ def first_range(interval: Interval, config: Mapping[str, Any]) -> Interval:
     decades = 0
     if config["optimizer"].get("_target_") == "torch.optim.SGD":
         decades += 1
+    if config["model"].get("_target_") == "fa_runner.models.resmlp":  # whose weights are N(0, 1)
+        decades += 1
     if config["model"].get("pretrained") or config["model"].get("weights"):
         decades -= 2
     return replace(interval, low=_moved(interval.low, decades), high=_moved(interval.high, decades))
