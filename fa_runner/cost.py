@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -168,11 +169,14 @@ def _counted(rule: AttachedRule, train: Callable[[], object], in_place: bool) ->
         layer: _Origin.OUTPUT for layer in rule.plan.layers if layer.name in rule.plan.output_layers
     }
     trained = [w for w in (*rule.model.parameters(), *rule.state.tensors()) if w.requires_grad]
+
+    def mark_output(origin: _Origin, module: nn.Module, args: Any, output: Any) -> None:
+        if not passes.is_cutting:
+            counter.mark(output, origin)
+
     with ExitStack() as stack:
         for layer, origin in marks.items():
-            hook = layer.module.register_forward_hook(
-                lambda _, __, output, origin=origin: counter.mark(output, origin), prepend=True
-            )
+            hook = layer.module.register_forward_hook(partial(mark_output, origin), prepend=True)
             stack.enter_context(hook)
         use_up = counter.use_up if in_place else None
         gradients = stack.enter_context(passes.probing(trained, use_up=use_up))

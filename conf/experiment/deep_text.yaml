@@ -19,7 +19,7 @@ dataset:
 scheduler:
   warmup: 0.05
 batch_size: 24
-epochs: 2
+epochs: 3
 
 hydra:
   sweeper:

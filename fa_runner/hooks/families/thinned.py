@@ -140,6 +140,7 @@ class ThinnedFamily(HeadFamily):
                 _intercepted(plan.layers),
                 torch.inference_mode(False),
                 self._observing(),
+                self.context.state.having(is_cutting=True),
                 calls.untouched(model),
                 saved_tensors_hooks(_forget, _forget),
             ):
