@@ -18,7 +18,7 @@
 # tuned      The rates that we chose on the validation set.
 # published  The rates of the paper or its code.
 # borrowed   The rates of other rules. `default` is for each rule that is not named.
-slower_at_depth: [BP, FA, uSF, frSF, brSF, KP, WM, PC, EP, DTP, NP]
+slower_at_depth: [BP, FA, uSF, frSF, brSF, KP, WM, PC, PCALM, ePC, EP, DTP, NP]
 spoil_pretrained: [FA, uSF, frSF, brSF, KP, WM, DFA, sDFA, DRTP, noisyDFA, DKP, F3, NDFA,
   FDFA, PEPITA, local, predsim, CwComp, DTP, NP]
 entries:

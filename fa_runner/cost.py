@@ -73,6 +73,7 @@ class PassCost:
     flops: int  # for one sample
     activation_bytes: int  # for one sample
     peak_bytes: int  # of all that the pass allocates, for the whole batch
+    allocations: int  # how many tensors it makes
     rule_bytes: int
     waits_for: str
     reached: set[Tensor]  # the weights that get a gradient
@@ -151,6 +152,7 @@ def count_pass(
         flops=round(flops / batch_size),
         activation_bytes=round(counter.peak(activations) / batch_size),
         peak_bytes=counter.peak(sizes),
+        allocations=len(counter.made),
         rule_bytes=counter.rule_bytes,
         waits_for=_waits_for(rule, counter.gradient_origins),
         reached=set(counter.gradient_origins),

@@ -40,5 +40,7 @@ output_lr: >-
   ${by_rule:{MeZO:${vars.unset}, shallow:${vars.unset}, spoiling:${vars.output_rate},
   default:${vars.usual_output_rate.${vars.inputs}}}}
 lr_scale: ${vars.scale_of.${vars.trained}}
+mode:
+  head_init: ${by_mode:{AugLocal:model}}
 batch_size: ${by_dataset:{text:8, default:${by_rule:{MeZO:8, default:16}}}}
 epochs: 3

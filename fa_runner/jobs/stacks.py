@@ -110,8 +110,9 @@ def _size_of(kind: str) -> _Size | None:
         return None
     with machine.collected_afterwards():
         parts = assemble(settings, load_data(settings), torch.device("cpu"))
+        size = _measured(settings, parts)
         parts.rule.remove()
-        return _measured(settings, parts)
+        return size
 
 
 def _measured(settings: Settings, parts: Assembly) -> _Size | None:
@@ -125,10 +126,10 @@ def _measured(settings: Settings, parts: Assembly) -> _Size | None:
     has_convolutions = any(layer.kind.startswith("conv") for layer in parts.rule.plan.layers)
     # A GPU has its own kernels for attention and recurrence, which no stack has been tried on.
     is_untried = on_gpu and not isinstance(parts.model, Chain)
-    has_one_shape = not parts.splits.train.trims
+    suits_recording = parts.cost.is_short and not parts.splits.train.trims
     return _Size(
         settings.epochs * -(-len(parts.splits.train) // settings.batch_size),
         min(_MOST_RUNS, room // each),
         int(min(2**20, parts.spare_bytes / (2 * parts.own_bytes) + 1)),
-        has_one_shape and not (has_convolutions or is_untried or obstacle_to_stacking(settings)),
+        suits_recording and not (has_convolutions or is_untried or obstacle_to_stacking(settings)),
     )

@@ -133,4 +133,5 @@ def replay_pays(settings: Settings, step: Step, steps: int) -> bool:
     if parts.rule.traits.recomputes_blocks:
         return False
     is_chain = isinstance(parts.model, Chain)
-    return ours and is_chain and parts.device.type == "cpu" and steps >= LEAST_STEPS
+    is_long = steps >= LEAST_STEPS
+    return ours and is_chain and parts.device.type == "cpu" and is_long and parts.cost.is_short

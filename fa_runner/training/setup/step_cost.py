@@ -22,6 +22,7 @@ from fa_runner.training.setup.model import optimizer_for
 from fa_runner.training.tasks import Task
 
 _COUNTED_BYTES = 2**26  # about the most that backprop would hold for the samples that are counted
+_MOST_RECORDED = 10_000  # results of operations. Recording takes up to 100 kB for each.
 
 
 @dataclass
@@ -77,6 +78,11 @@ class StepCost:
     @property
     def activation_bytes(self) -> int:
         return self.batch_size * self._pass.activation_bytes
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it has few enough operations to be recorded unasked."""
+        return self._pass.allocations <= _MOST_RECORDED
 
     @functools.cached_property
     def _pass(self) -> PassCost:
