@@ -82,7 +82,10 @@ class StepCost:
     @property
     def is_short(self) -> bool:
         """Whether it has few enough operations to be recorded unasked."""
-        return self._pass.allocations <= _MOST_RECORDED
+        try:
+            return self._pass.allocations <= _MOST_RECORDED
+        except Exception:  # if the pass itself is at fault, the first step will say so
+            return False
 
     @functools.cached_property
     def _pass(self) -> PassCost:
