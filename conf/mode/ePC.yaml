@@ -1,3 +1,3 @@
 _target_: fa_runner.rules.EPC
 steps: 5
-rate: 0.001
+rate: auto

@@ -162,7 +162,8 @@ class Cutter(TorchFunctionMode):
         before = piece.obstacle, piece.has_side_inputs
         step = self._step(func, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
-        step.answer = result if name in _READERS else None
+        is_reader = name in _READERS and not isinstance(result, Tensor)  # unlike `x.float()`
+        step.answer = result if is_reader else None
         made = list(calls.tensors_in(result))
         if not (made or name in ("setitem", "register_hook") or step.answer is not None):
             piece.obstacle, piece.has_side_inputs = before  # it has only asked for a size or a type

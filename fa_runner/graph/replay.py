@@ -1,9 +1,10 @@
 """A model's blocks for any batch, without another pass of the model.
 
-A pass is recorded once for each shape of input (`blocks.py`). Its blocks may also read side values,
-such as an attention mask or rotary positions. Those are computed anew for each batch, by the steps
-that made them. If one of these steps then hands another value to Python, the model might take
-another branch, and the batch gets a recording of its own.
+A pass is recorded once for each shape of input (`blocks.py`), and again when an attribute of the
+model has changed. Its blocks may also read side values, such as an attention mask or rotary
+positions. Those are computed anew for each batch, by the steps that made them. If one of these
+steps then hands another value to Python, the model might take another branch, and the batch gets a
+recording of its own.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -62,8 +63,17 @@ class Replay:
 class Recording:
     """`blocks` are lasting pieces, from the model's input to its logits."""
 
-    def __init__(self, blocks: Sequence[Piece]) -> None:
+    def __init__(self, model: nn.Module, blocks: Sequence[Piece]) -> None:
         self.blocks = blocks
+        self._model = model
+        arguments = [step.arguments for block in blocks for step in block.steps]
+        constants = set(map(id, calls.tensors_in(arguments)))
+        self._held = [
+            (module, name, value)
+            for module in model.modules()
+            for name, value in vars(module).items()
+            if id(value) in constants
+        ]
         # The input of each later block is the output of the one before.
         self._sources = {next(iter(b.inputs)): a.output for a, b in pairwise(blocks)}
         self._sides = {value for block in blocks[1:] for value in _side_values(block)}
@@ -79,13 +89,15 @@ class Recording:
                     wanted.update(map(self._source_of, step.reads))
 
     @torch.no_grad()
-    def sides_for(self, model: nn.Module, inputs: Any) -> dict[Value, Tensor] | None:
-        """None if the model takes another branch for these inputs."""
-        given = zip(self.blocks[0].inputs, calls.tensors_in(inputs), strict=True)
+    def sides_for(self, inputs: Any) -> dict[Value, Tensor] | None:
+        """None if the model takes another branch for these inputs, or has replaced a tensor."""
+        if any(vars(module).get(name) is not value for module, name, value in self._held):
+            return None
         if not (self._side_steps or self._sides):
             return {}
+        given = zip(self.blocks[0].inputs, calls.tensors_in(inputs), strict=True)
         values = {value: tensor.detach().clone() for value, tensor in given}
-        with calls.untouched(model) if self._side_steps else ExitStack():
+        with calls.untouched(self._model) if self._side_steps else ExitStack():
             for step in self._side_steps:
                 values |= {it: values[self._source_of(it)] for it in step.reads}
                 if not step.run(values):
@@ -113,20 +125,29 @@ class Recordings:
         weight = next(self._model.parameters())
         device = "cpu" if weight.is_meta else weight.device.type
         autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        kind = repr(mapped(_kind_of, arguments)), _kind_of(weight), autocast, self._model.training
+        attributes = {module: plain_attributes(module) for module in self._model.modules()}
+        settings = tuple(tuple(own.values()) for own in attributes.values())
+        kind = repr(mapped(_kind_of, arguments)), _kind_of(weight), autocast, settings
         known = self._kept.pop(kind, [])
         self._kept[kind] = known
         if len(self._kept) > _MOST_RECORDINGS:
             del self._kept[next(iter(self._kept))]
         for recording in known:
-            if (sides := recording.sides_for(self._model, arguments)) is not None:
+            if (sides := recording.sides_for(arguments)) is not None:
                 return Replay(recording.blocks, sides, autocast)
         recording = self._record(arguments)
-        if (sides := recording.sides_for(self._model, arguments)) is None:
+        for module, own in attributes.items():
+            vars(module).update(own)  # a module may count its calls
+        if (sides := recording.sides_for(arguments)) is None:
             raise SetupError("The model branches at random, so a head cannot copy it. Use local.")
         known.insert(0, recording)
         del known[_MOST_BRANCHES:]
         return Replay(recording.blocks, sides, autocast)
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Its numbers, flags and names, such as `training`."""
+    return {name: it for name, it in vars(module).items() if isinstance(it, int | float | str)}
 
 
 def _kind_of(item: Any) -> Hashable:

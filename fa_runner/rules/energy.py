@@ -6,16 +6,19 @@ is added to its error.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from fa_runner.layers.calls import as_type
+from fa_runner.options import Positive
 from fa_runner.rules.base import DRAWING, PROJECTING
 from fa_runner.rules.pass_rule import Network, PassRule
 
 Steps = Annotated[int, Field(ge=1, le=10**5)]
+Rate = Positive | Literal["auto"]
 
 
 class EnergyRule(PassRule):
@@ -86,6 +89,13 @@ class States:
         for index in range(self.top, -1, -1):
             slopes.insert(0, self._send_down(index, slopes[0] if slopes else None))
         return slopes
+
+    @torch.no_grad()
+    def joint_curvature(self, loss_slopes: Sequence[Tensor]) -> Tensor:
+        """An estimate of N · ∂²F/∂ε² for all errors together, from the gain that these show."""
+        error = self._blocks[-1].per_sample(self._sent[self.top][0], self._batch)
+        gains = torch.stack([length_ratio(slope, error) for slope in loss_slopes])
+        return 1 + gains.square().sum()
 
     def slope(self, index: int) -> Tensor:
         """N · ∂F/∂s = ε − ε′J, where ε′ and the Jacobian J are those of the block above.
@@ -180,7 +190,8 @@ class States:
     def _call(self, index: int) -> tuple[Any, Tensor]:
         if (call := self._calls[index]) is None:
             shift = self._shifts[index - 1]
-            state = (self._at_rest[index][0].detach() + shift).requires_grad_()
+            h = self._at_rest[index][0].detach()
+            state = as_type(h + shift, h.dtype).requires_grad_()
             with torch.enable_grad():
                 call = self._calls[index] = state, self._blocks[index](state)
         return call

@@ -1,14 +1,13 @@
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fa_runner.errors import SetupError
-from fa_runner.options import Fraction, Positive
-from fa_runner.rules.energy import EnergyRule, States, Steps
+from fa_runner.options import Fraction
+from fa_runner.rules.energy import EnergyRule, Rate, States, Steps
 from fa_runner.rules.pass_rule import Network
 
-Rate = Positive | Literal["auto"]
 # Descent is stable below 2 / curvature. The states are coupled, and each estimate is from below.
 _RATE_TIMES_CURVATURE = 0.5
 

@@ -151,7 +151,11 @@ def bert():
 
 NETWORKS = {
     "resmlp": lambda: (models.resmlp((6,), 4, depth=5), [batch(), batch(size=2)], None),
-    "resnet": lambda: (models.resnet((2, 8, 8), 4, depth=14, width=2), [batch(2, 8, 8)], None),
+    "resnet": lambda: (
+        models.resnet((2, 8, 8), 4, depth=14, width=2),
+        [batch(2, 8, 8), batch(2, 12, 12)],
+        None,
+    ),
     "vit": lambda: (models.vit((2, 8, 8), 4, width=8, depth=2), [batch(2, 8, 8)], None),
     "transformer": lambda: (language_model(), [torch.randint(20, (2, 3, n)) for n in (6, 4)], None),
     "tied": lambda: (Tied(), [torch.randint(20, (2, 3, 5))], None),
@@ -194,6 +198,40 @@ def test_two_passes_before_one_backward_pass_keep_their_own_side_inputs():
             losses.append(F.cross_entropy(net(*x), y))
         sum(losses).backward()
     assert_same(*([p.grad for p in net.parameters()] for net in (model, plain)))
+
+
+class Changing(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.layers = nn.ModuleList(wrap(nn.Linear(6, 6)) for _ in range(3))
+        self.drop = nn.Dropout(0.5)
+        self.out = nn.Linear(6, 4)
+        self.temperature = 1.0
+        self.gate = torch.ones(6)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        for layer in self.layers:
+            x = (layer(x).float().double() * self.gate / self.temperature).tanh()
+        return self.out(self.drop(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.utils.weight_norm])
+def test_heads_follow_a_model_whose_attributes_change(wrap):
+    model, (x, y) = Changing(wrap), batch()
+    rule = fa_runner.attach(model, "AugLocal", example=x, **EXACT)
+    calls = model.calls
+    trained(model, rule, x, y)
+    assert model.calls == calls + 1
+    changes = [(model.drop, "p", 0.0), (model, "temperature", 2.0), (model, "gate", x[0])]
+    for module, name, value in changes:
+        setattr(module, name, value)
+        model.calls = calls
+        with rule.paused():
+            expected = gradients(model, None, x, y)
+        assert_same(trained(model, rule, x, y), expected)
 
 
 def test_the_model_makes_no_further_pass_for_a_shape_that_it_has_had():

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from nets import assert_same, batch, convnet, gradients, mlp
+from torch import nn
 from torch.nn import functional as F
 
 import fa_runner
@@ -121,3 +122,24 @@ def test_at_depth_pcs_signal_dies_and_pcalms_arrives():
         rule.remove()
     assert abs(found["PC"]) < 1e-4
     assert found["PCALM"] > 0.2
+
+
+def test_epc_lowers_its_rate_only_where_the_published_one_overshoots():
+    model, (x, y) = mlp(nn.LayerNorm(7)), batch(size=16)
+    assert_same(under("ePC", model, x, y), under("ePC", model, x, y, rate=0.001))
+    for parameter in model[2].parameters():
+        parameter.data *= 0.01
+    angles = {}
+    for rate in (0.001, "auto"):
+        rule = fa_runner.attach(model, "ePC", example=x, taps=["3"], rate=rate)
+        angles[rate] = fa_runner.alignment(rule, F.cross_entropy, x, y)["2"]["gradient"]
+        rule.remove()
+    assert angles["auto"] < 5 < angles[0.001]
+
+
+def test_epc_takes_bf16_weights_with_an_ignored_row():
+    model, (x, y) = mlp(), batch()
+    y[0] = -100
+    exact = under("ePC", model, x, y)["0.weight"].flatten()
+    rounded = under("ePC", model.bfloat16(), x.bfloat16(), y)["0.weight"].flatten()
+    assert F.cosine_similarity(exact, rounded.double(), 0) > 0.99

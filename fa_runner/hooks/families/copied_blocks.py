@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.graph.blocks import Piece
-from fa_runner.graph.replay import Replay
+from fa_runner.graph.replay import Replay, plain_attributes
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import WrappedForward
 from fa_runner.layers.weight_origin import FunctionalWeight
@@ -103,8 +103,9 @@ class CopiedBlocks(nn.Module):
         found |= {id(buffers(of_model)): buffers(own) for of_model, own in self._buffer_owners}
         for of_model, own in self._modules_of_model:
             found[id(of_model)] = own.run if isinstance(own, FunctionalWeight) else own
-            for original, inner in zip(of_model.modules(), own.modules(), strict=False):
-                inner.training = original.training
+            if type(own) is type(of_model):  # a copy follows `eval()`, or a new rate of dropout
+                for original, inner in zip(of_model.modules(), own.modules(), strict=True):
+                    vars(inner).update(plain_attributes(original))
         return found
 
     def _copy(self, model: nn.Module, blocks: list[Piece], left_out: Layer | None) -> None:
@@ -153,6 +154,9 @@ def _unhooked_copy(module: nn.Module, copies: dict[int, Any]) -> nn.Module:
     """Without our wrappers round `forward`, which lead to all of the model."""
     with ExitStack() as restored:
         for inner in module.modules():
+            for value in vars(inner).values():
+                if isinstance(value, Tensor) and value.grad_fn:  # as `weight_norm` leaves one
+                    copies[id(value)] = value.detach()
             wrapped = vars(inner).get("forward")
             if isinstance(wrapped, WrappedForward):
                 restored.callback(setattr, inner, "forward", wrapped)

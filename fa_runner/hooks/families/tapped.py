@@ -161,7 +161,8 @@ class TappedFamily(Family):
         name = tap.name
         if name in self._reached and not tap.over_time:
             raise RuntimeError(f"Tap '{name}' was reached twice in one pass.")
-        tap.check(activity)
+        if not self.rule.copies_blocks:  # which take any size that the model takes
+            tap.check(activity)
         visits = self._reached.setdefault(name, [])
         if not (activity.requires_grad and self._stops.before(activity)):
             return

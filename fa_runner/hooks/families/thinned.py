@@ -153,7 +153,7 @@ class ThinnedFamily(HeadFamily):
                 f"them, because {cause}. Use local."
             ) from None
         blocks[-1].name = "output"
-        return Recording(blocks)
+        return Recording(model, blocks)
 
     def _gradients_at(
         self, tap: Tap, activity: Tensor, error: Tensor, loss: LoopLoss, batch: Batch
