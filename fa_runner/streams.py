@@ -53,6 +53,19 @@ def separate_streams(device: torch.device, seed: int, *name: object) -> Iterator
         yield
 
 
+@contextmanager
+def as_global(generator: torch.Generator, device: torch.device) -> Iterator[None]:
+    """What is drawn inside from the device's global generator comes from this one."""
+    shared = global_generator(device)
+    before = shared.get_state()
+    shared.set_state(generator.get_state())
+    try:
+        yield
+        generator.set_state(shared.get_state())
+    finally:
+        shared.set_state(before)
+
+
 def position_of_global_stream() -> int:
     """A seed that changes whenever PyTorch's stream on the host has moved."""
     return derive_seed(0, hashlib.blake2b(position(torch.default_generator)).digest())

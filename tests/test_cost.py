@@ -10,7 +10,7 @@ import pytest
 import snntorch
 import torch
 from loops import loop_on
-from nets import ALL_MODES, assert_same
+from nets import ALL_MODES, assert_same, in_zoo
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -163,6 +163,7 @@ WIDE = "model.hidden=[500,500,500] batch_size=400"
     "overrides",
     [
         *(f"mode={mode} {WIDE}" for mode in ("BP", "FA", "DFA", "local", "predsim")),
+        *in_zoo(f"mode=AugLocal {WIDE}", f"mode=ePC {WIDE}", f"mode=PCALM mode.steps=3 {WIDE}"),
         f"mode=PC mode.steps=3 {WIDE}",
         f"mode=BP optimizer=sgd {WIDE}",
         "mode=BP model.hidden=[300,300] batch_size=64 preconditioner=kfac",
@@ -259,7 +260,17 @@ def test_by_default_the_rules_hold_no_more_than_they_have_to(monkeypatch):
     assert held["DFA"] <= held["BP"] + 4 * 10  # its error, which it keeps to the end
 
 
-@pytest.mark.parametrize("mode", ["DRTP", "local", "predsim", "CwComp"])
+@pytest.mark.parametrize("precision", ["fp32", *in_zoo("bf16")])
+def test_auglocal_holds_one_part_and_its_head_and_waits_for_nothing(precision):
+    resnet = ("model=resnet32", "model.width=8", "batch_size=7", f"precision={precision}")
+    backprop = cost_under("mode=BP", *resnet)
+    cost = cost_under("mode=AugLocal", "mode.parts=4", *resnet)
+    assert cost["activation_bytes"] < 0.6 * backprop["activation_bytes"]
+    assert cost["flops"] > backprop["flops"]
+    assert cost["waits_for"] == "nothing"
+
+
+@pytest.mark.parametrize("mode", ["DRTP", "local", "predsim", "CwComp", *in_zoo("AugLocal")])
 def test_updating_in_the_forward_pass_changes_no_bit(fa_run, mode):
     command = (f"mode={mode}", "model=resnet20", "model.width=10", "model.depth=8", "subset=200")
     early, late = fa_run(*command), fa_run(*command, "mode.update_in_forward=false")

@@ -383,6 +383,7 @@ def test_two_ranks_take_the_steps_of_one(fa_run, bert, mode):
     in_zoo(
         *("FA", "sDFA", "DRTP", "noisyDFA", "uSF", "frSF", "brSF", "WM", "DKP", "F3", "NDFA"),
         *("FDFA", "PEPITA", "local", "predsim", "PC", "EP", "DTP", "CwComp", "NP", "MeZO"),
+        *("AugLocal", "PCALM", "ePC"),
     ),
 )
 def test_every_adapter_learns_under_every_rule(fa_run, monkeypatch, mode):

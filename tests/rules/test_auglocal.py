@@ -234,6 +234,17 @@ def test_heads_follow_a_model_whose_attributes_change(wrap):
         assert_same(trained(model, rule, x, y), expected)
 
 
+def test_a_heads_dropout_moves_no_mask_of_the_model():
+    (x, y), found = batch(), []
+    for early in (False, True):
+        torch.manual_seed(1)
+        model = models.mlp((6,), 4, hidden=[8, 8, 8], dropout=0.3)
+        rule = fa_runner.attach(model, "AugLocal", example=x, update_in_forward=early)
+        assert fa_runner.alignment(rule, F.cross_entropy, x, y)["fc4"]["gradient"] == 0
+        found.append([copy.deepcopy(trained(model, rule, x, y)) for _ in range(2)])
+    assert_same(*found, 0)
+
+
 def test_the_model_makes_no_further_pass_for_a_shape_that_it_has_had():
     model, (x, y) = convnet(), batch(2, 8, 8)
     rule = fa_runner.attach(model, "AugLocal", example=x)

@@ -86,6 +86,12 @@ class CopiedBlocks(nn.Module):
                 state.pop(kwargs.get("prefix", "") + name, None)
         return state
 
+    @property
+    def draws(self) -> bool:
+        """Whether its next call takes random numbers."""
+        replay = self.replay
+        return replay is not None and any(replay.blocks[index].draws for index in self._chosen)
+
     def is_shared(self, tensor: Tensor) -> bool:
         return self.originals.get(tensor) is tensor
 

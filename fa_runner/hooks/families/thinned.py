@@ -6,7 +6,7 @@ the model first gets a `Replay` of its blocks, from a recording that is made onc
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -27,9 +27,11 @@ from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.planning.taps import Tap
+from fa_runner.ranks import rank
 from fa_runner.rules import AugLocal
 from fa_runner.rules.base import Batch
 from fa_runner.rules.tap_rule import Site, Visit
+from fa_runner.streams import as_global
 from fa_runner.torch_compat import unrecorded, unseen_by_modes
 
 
@@ -170,7 +172,8 @@ class ThinnedFamily(HeadFamily):
         dtype = self.context.reference.dtype
 
         def predict(inputs: Tensor) -> Tensor:
-            with unseen_by_modes():  # which are there for the model's own functions
+            # The modes are there for the model's own functions.
+            with unseen_by_modes(), self._own_stream(tap, head, inputs):
                 logits = head(inputs)
             return rows.spread(self.readout.rows(logits)).to(dtype)
 
@@ -178,6 +181,14 @@ class ThinnedFamily(HeadFamily):
         channel = self.channels[tap.name]
         visit = Visit(tap.name, tapped, predict, rows.activity, batch, task_loss, channel)
         return self._teach(tap, visit, task_loss)
+
+    def _own_stream(
+        self, tap: Tap, head: CopiedBlocks, like: Tensor
+    ) -> AbstractContextManager[None]:
+        """A head's dropout leaves the model's masks as they are under any other rule."""
+        if not head.draws:
+            return nullcontext()
+        return as_global(self.channels[tap.name].generator(rank(), like=like), like.device)
 
 
 @contextmanager

@@ -24,7 +24,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fa_runner.errors import first_line
 from fa_runner.ranks import world_size
 from fa_runner.rules.feedback import Channel, Request
-from fa_runner.streams import global_generator, global_streams_restored, position
+from fa_runner.streams import (
+    as_global,
+    global_generator,
+    global_streams_restored,
+    position,
+    torch_generators,
+)
 from fa_runner.torch_compat import (
     argument_names,
     buffers,
@@ -63,13 +69,18 @@ def _start_autograd() -> None:
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
     """Runs the function once, with all its effects."""
     sources: list[tuple[int | None, bytes]] = []
+    global_seeds = {
+        it.initial_seed() for tensor in inputs for it in torch_generators(tensor.device)
+    }
 
     def note_source(operation: Any, tensor: Tensor, *options: Any, generator: Any = None) -> Any:
         if generator is None:
-            sources.append((None, position(global_generator(tensor.device))))
+            shared = global_generator(tensor.device)
+            seed = shared.initial_seed()  # which is another's under `as_global`
+            sources.append((None if seed in global_seeds else seed, position(shared)))
             return NotImplemented  # so the operation is recorded as it is
         # Not every PyTorch can hold a generator in a graph, so the draw is recorded without it.
-        with _as_global(generator, tensor.device):
+        with as_global(generator, tensor.device):
             drawn = operation(tensor, *options)
         sources[-1] = generator.initial_seed(), sources[-1][1]
         return drawn
@@ -158,21 +169,8 @@ def _fill(operation: Any, arguments: Sequence[Any], tensor: Tensor, generator: A
 
 def _fused_mask(options: Sequence[Any], tensor: Tensor, generator: Any) -> Tensor:
     """The mask that a GPU's dropout kernel would draw. It takes none but the global generator."""
-    with _as_global(generator, tensor.device) if generator else contextlib.nullcontext():
+    with as_global(generator, tensor.device) if generator else contextlib.nullcontext():
         return aten.native_dropout(tensor, *options)[1]
-
-
-@contextlib.contextmanager
-def _as_global(generator: torch.Generator, device: torch.device) -> Iterator[None]:
-    """What is drawn inside from the device's global generator comes from this one."""
-    shared = global_generator(device)
-    before = shared.get_state()
-    shared.set_state(generator.get_state())
-    try:
-        yield
-        generator.set_state(shared.get_state())
-    finally:
-        shared.set_state(before)
 
 
 def _dropped(inputs: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from loops import loop_of, settings_for
+from loops import loop_of, loop_on, settings_for
 from nets import ALL_MODES, assert_same, in_zoo
 from torch import nn
 
@@ -16,6 +16,7 @@ from fa_runner.config.settings import checked
 from fa_runner.store.format import flatten
 from fa_runner.training.recorded.check import Unrecordable
 from fa_runner.training.recorded.graph import _draws_inside
+from fa_runner.training.recorded.step import replay_pays
 from fa_runner.training.stack import RunStack
 
 CPU = torch.device("cpu")
@@ -88,7 +89,7 @@ def stacked(loops):
     "choice",
     [
         *(f"mode={m} {MLP} {OWN.get(m, '')}" for m in ALL_MODES),
-        *(f"mode={m} {MLP} model.dropout=0.3" for m in ("DTP", "PEPITA")),
+        *(f"mode={m} {MLP} model.dropout=0.3" for m in ("DTP", "PEPITA", "AugLocal")),
         f"mode=DRTP {CNN}",
         *in_zoo(*(f"mode={m} {CNN} {OWN_ON_CNN.get(m, '')}" for m in ALL_MODES if m != "DRTP")),
         *in_zoo(*(f"mode={m} {MLP} model.dropout=0.3" for m in ("PC", "EP", "FF"))),
@@ -345,3 +346,9 @@ def test_replaying_a_small_step_keeps_every_bit(choice, monkeypatch):
     replayed.warm_up()
     monkeypatch.delattr("fa_runner.training.step.Step.gradients")
     assert_same(outcome(finished(replayed)), outcome(plain), 0)
+
+
+def test_a_step_of_very_many_operations_is_not_replayed_unasked():
+    for depth, pays in ((4, True), (20, False)):
+        loop = loop_on(CPU, "mode=PCALM", "model=resmlp", f"model.depth={depth}", "batch_size=3")
+        assert replay_pays(loop.settings, loop.step, steps=10**6) is pays
