@@ -29,7 +29,7 @@ from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.layers.weight_origin import FunctionalWeight
 from fa_runner.streams import position, torch_generators
-from fa_runner.torch_compat import buffers, map_leaves, map_tensors, unseen_by_modes, version
+from fa_runner.torch_compat import buffers, hooks, map_leaves, map_tensors, unseen_by_modes, version
 
 # These hand a tensor's value to Python, which may branch on it.
 _READERS = {
@@ -140,11 +140,11 @@ class Cutter(TorchFunctionMode):
         torch.clear_autocast_cache()
         self._autocast = self._autocast_now()
         interception = self._flow.interception
-        with ExitStack() as hooks, torch.enable_grad():
+        with ExitStack() as undo, torch.enable_grad():
             for handle in self._hooks(ports):
-                hooks.callback(handle.remove)
+                undo.callback(handle.remove)
             interception.recorder = self._run_weight
-            hooks.callback(setattr, interception, "recorder", None)
+            undo.callback(setattr, interception, "recorder", None)
             inputs = self._begin(map_tensors(lambda it: it.detach().clone(), inputs))
             with self:
                 output = (forward or calls.caller(self._model))(inputs)
@@ -180,17 +180,29 @@ class Cutter(TorchFunctionMode):
     def _hooks(self, ports: Iterable[Port]) -> list[Any]:
         handles = []
         for module in self._whole:
+            inside = self._is_inside_hooks(module)
             handles += [
-                module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True),
-                module.register_forward_hook(self._leave),
+                module.register_forward_pre_hook(self._enter, prepend=not inside, with_kwargs=True),
+                module.register_forward_hook(self._leave, prepend=inside),
             ]
         cuts = [hook_port(self._model, p, partial(self._cut, p.name), first=True) for p in ports]
         return handles + cuts
 
+    def _is_inside_hooks(self, module: Any) -> bool:
+        """A hook may read or keep the state of a pass, so lasting pieces record what it does.
+
+        Those of `weight_norm` and the like set the module's weight, and stay with it.
+        """
+        if not (self._lasting and isinstance(module, nn.Module)):
+            return False
+        return not any(type(it).__module__.startswith("torch.nn.utils") for it in hooks(module))
+
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._entered.append((module, None))
         if len(self._entered) == 1:
-            self._entered[0] = module, self._step(module, args, kwargs)
+            step = self._step(module, args, kwargs)
+            step.skips_hooks = self._is_inside_hooks(module)
+            self._entered[0] = module, step
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if step := self._entered[-1][1]:

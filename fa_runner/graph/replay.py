@@ -24,13 +24,14 @@ from fa_runner.layers import calls
 _MOST_RECORDINGS = 512
 _MOST_BRANCHES = 4  # for one shape
 _UNKNOWN = count()
+_PLAIN = (int, float, str)
 
 
 @dataclass(frozen=True)
 class Replay:
     """The blocks of one batch, which can run with other modules and weights than the model's."""
 
-    blocks: Sequence[Piece]
+    recording: "Recording"
     sides: dict[Value, Tensor]
     autocast: tuple[str, torch.dtype, bool]  # as the model was called
 
@@ -38,7 +39,7 @@ class Replay:
         return type(None), ()  # a copy of the model makes its own
 
     def run(self, index: int, inputs: Tensor, stand_ins: StandIns) -> Tensor:
-        block = self.blocks[index]
+        block = self.recording.blocks[index]
         (entry,) = block.inputs
         if inputs.shape != entry.shape:
             raise SetupError(
@@ -65,6 +66,7 @@ class Recording:
 
     def __init__(self, model: nn.Module, blocks: Sequence[Piece]) -> None:
         self.blocks = blocks
+        self.attributes = _plain_attributes(model)  # as any hooks have set them for this pass
         self._model = model
         arguments = [step.arguments for block in blocks for step in block.steps]
         constants = set(map(id, calls.tensors_in(arguments)))
@@ -125,7 +127,7 @@ class Recordings:
         weight = next(self._model.parameters())
         device = "cpu" if weight.is_meta else weight.device.type
         autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        attributes = {module: plain_attributes(module) for module in self._model.modules()}
+        attributes = _plain_attributes(self._model)
         settings = tuple(tuple(own.values()) for own in attributes.values())
         kind = repr(mapped(_kind_of, arguments)), _kind_of(weight), autocast, settings
         known = self._kept.pop(kind, [])
@@ -134,7 +136,7 @@ class Recordings:
             del self._kept[next(iter(self._kept))]
         for recording in known:
             if (sides := recording.sides_for(arguments)) is not None:
-                return Replay(recording.blocks, sides, autocast)
+                return Replay(recording, sides, autocast)
         recording = self._record(arguments)
         for module, own in attributes.items():
             vars(module).update(own)  # a module may count its calls
@@ -142,12 +144,15 @@ class Recordings:
             raise SetupError("The model branches at random, so a head cannot copy it. Use local.")
         known.insert(0, recording)
         del known[_MOST_BRANCHES:]
-        return Replay(recording.blocks, sides, autocast)
+        return Replay(recording, sides, autocast)
 
 
-def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Its numbers, flags and names, such as `training`."""
-    return {name: it for name, it in vars(module).items() if isinstance(it, int | float | str)}
+def _plain_attributes(model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    """Each module's numbers, flags and names, such as `training`."""
+    return {
+        module: {name: it for name, it in vars(module).items() if isinstance(it, _PLAIN)}
+        for module in model.modules()
+    }
 
 
 def _kind_of(item: Any) -> Hashable:

@@ -47,6 +47,7 @@ class Step:
     modes: list[Callable[[], Any]]  # the model's own `no_grad` and `autocast`
     results: list[Value] = field(default_factory=list)
     answer: Any = None  # of a function that hands a tensor's value to Python
+    skips_hooks: bool = False  # of a module, since what they did is among the other steps
 
     def __post_init__(self) -> None:
         args, kwargs = self.arguments
@@ -58,6 +59,8 @@ class Step:
     def run(self, values: dict[Value, Tensor], stand_ins: StandIns = NO_STAND_INS) -> bool:
         """Whether the results have the recorded shapes, and a reader the recorded answer."""
         function = stand_ins.get(id(self.callee), self.function)
+        if self.skips_hooks:
+            function = function.forward
         if self._is_plain and not self.modes:  # the usual case, which has to be quick
             result = function(*[values[value] for value in self.reads])
         else:

@@ -11,7 +11,7 @@ import torch
 import yaml
 from commands import QUICK, USER_CONF, Process, read_checkpoint, read_metrics, read_results
 from loops import settings_for
-from nets import ALL_MODES, MODES, assert_same, in_zoo
+from nets import ALL_MODES, ENERGIES, MODES, assert_same, in_zoo
 from sklearn.datasets import load_digits
 
 import fa_runner
@@ -176,6 +176,8 @@ TINY = {
     "vit": ["model.width=8", "model.depth=1"],
     "gru": ["model.width=4"],
     "transformer": ["model.width=4", "model.depth=1"],
+    "resnet32": ["model.width=3", "model.depth=8"],
+    "resmlp": ["model.width=8", "model.depth=4"],
     "lstm": ["model.width=8", "model.peepholes=true"],
     "torchvision": [
         "model.arch=mobilenet_v2",
@@ -194,7 +196,7 @@ def pictures(tmp_path):
 
 # `make test` gives these one rule of each family.
 SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "hebb_cnn", "resnet20", "resnet56")
-SIMILAR += ("small_mlp", "lstm", "gru", "vit", "torchvision")
+SIMILAR += ("resnet32", "resmlp", "small_mlp", "lstm", "gru", "vit", "torchvision")
 NAMED = ("custom", "hf", "timm")  # which need a name, and have tests of their own
 
 
@@ -216,7 +218,8 @@ def test_every_rule_trains_every_model(fa_run, pictures, model, modes):
     assert [result["status"] for result in results] == ["finished"] * len(modes)
     for result in results:
         backprop = [wire for wire in result["wiring"] if "backprop" in wire["signal"]]
-        assert bool(backprop) == (result["mode"] in ("BP", "PC", "EP", "DTP"))
+        if result["mode"] != "AugLocal":  # which has backprop inside any residual block
+            assert bool(backprop) == (result["mode"] in ("BP", *ENERGIES, "DTP"))
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -320,7 +320,7 @@ def test_each_rule_is_refused_or_has_one_gradient_at_any_width(fa_run, model_typ
         return
     narrow, wide = (loop_under(f"mode={mode}") for _ in range(2))
     assert narrow.splits.train.trims
-    if mode in ("EP", "MeZO"):  # they divide a difference by a small number, and its rounding too
+    if mode in ("EP", "PCALM", "MeZO"):  # they magnify a small difference, and its rounding too
         narrow.parts.model.double()
         wide.parts.model.double()
     assert step_on_short_texts(narrow)[0].shape < step_on_short_texts(wide, False)[0].shape

@@ -234,6 +234,42 @@ def test_heads_follow_a_model_whose_attributes_change(wrap):
         assert_same(trained(model, rule, x, y), expected)
 
 
+class Conditioned(nn.Module):
+    """A hook scales a layer's output by something of this pass, and keeps the result."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = models.mlp((6,), 4, hidden=[6, 6, 6], activation="tanh")
+        self.layers.fc3.register_forward_hook(self.modulate)
+        self.kept = []
+
+    def modulate(self, module, args, output):
+        self.kept.append(output.detach())
+        return output * self.condition
+
+    def forward(self, x):
+        self.condition = x.cos()
+        return self.layers(x)
+
+
+def test_a_head_does_what_a_hook_did_and_does_not_call_it():
+    model = Conditioned()
+    plain = copy.deepcopy(model)
+    rule = fa_runner.attach(model, "AugLocal", example=batch()[0], **EXACT)
+    for x, y in (batch(), batch()):
+        model.kept.clear()
+        assert_same(trained(model, rule, x, y), gradients(plain, None, x, y))
+    assert len(model.kept) == 1
+
+
+def test_a_norm_that_a_hook_keeps_in_eval_mode_is_so_in_the_heads():
+    model, (x, y) = models.mlp((6,), 4, hidden=[6, 6], norm="batch"), batch()
+    model.norm2.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
+    plain = copy.deepcopy(model)
+    rule = fa_runner.attach(model, "AugLocal", example=x, update_in_forward=True, **EXACT)
+    assert_same(trained(model.train(), rule, x, y), gradients(plain, None, x, y))
+
+
 def test_a_heads_dropout_moves_no_mask_of_the_model():
     (x, y), found = batch(), []
     for early in (False, True):

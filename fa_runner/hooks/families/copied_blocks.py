@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.graph.blocks import Piece
-from fa_runner.graph.replay import Replay, plain_attributes
+from fa_runner.graph.replay import Replay
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import WrappedForward
 from fa_runner.layers.weight_origin import FunctionalWeight
-from fa_runner.torch_compat import buffers
+from fa_runner.torch_compat import buffers, hooks
 
 
 class SharedReadout(nn.Module):
@@ -68,9 +68,9 @@ class CopiedBlocks(nn.Module):
             raise RuntimeError(
                 "This head repeats the model's steps, so train the model once first."
             )
-        stand_ins = self._stand_ins()
+        stand_ins = self._stand_ins(self.replay)
         for index in self._chosen:
-            for step in self.replay.blocks[index].steps:
+            for step in self.replay.recording.blocks[index].steps:
                 if isinstance(step.callee, nn.Module) and id(step.callee) not in stand_ins:
                     raise SetupError(
                         f"For this batch the model calls a {type(step.callee).__name__} that it "
@@ -89,8 +89,8 @@ class CopiedBlocks(nn.Module):
     @property
     def draws(self) -> bool:
         """Whether its next call takes random numbers."""
-        replay = self.replay
-        return replay is not None and any(replay.blocks[index].draws for index in self._chosen)
+        assert self.replay is not None
+        return any(self.replay.recording.blocks[index].draws for index in self._chosen)
 
     def is_shared(self, tensor: Tensor) -> bool:
         return self.originals.get(tensor) is tensor
@@ -104,14 +104,14 @@ class CopiedBlocks(nn.Module):
                 order = torch.rand(rows.shape, device="cpu").argsort(1).to(own.device)
                 own.copy_(rows.gather(1, order).view(own.shape))
 
-    def _stand_ins(self) -> dict[int, Any]:
+    def _stand_ins(self, replay: Replay) -> dict[int, Any]:
         found: dict[int, Any] = {id(of_model): own for own, of_model in self.originals.items()}
         found |= {id(buffers(of_model)): buffers(own) for of_model, own in self._buffer_owners}
         for of_model, own in self._modules_of_model:
             found[id(of_model)] = own.run if isinstance(own, FunctionalWeight) else own
             if type(own) is type(of_model):  # a copy follows `eval()`, or a new rate of dropout
                 for original, inner in zip(of_model.modules(), own.modules(), strict=True):
-                    vars(inner).update(plain_attributes(original))
+                    vars(inner).update(replay.recording.attributes.get(original, {}))
         return found
 
     def _copy(self, model: nn.Module, blocks: list[Piece], left_out: Layer | None) -> None:
@@ -124,7 +124,7 @@ class CopiedBlocks(nn.Module):
         tables = {key for block in blocks for key in block.buffer_tables}
         for name, module in model.named_modules():
             if module in called:
-                self._place(name, _unhooked_copy(module, copies))
+                self._place(name, _copy_alone(module, copies))
                 self._modules_of_model.append((module, copies[id(module)]))
             for key, parameter in module.named_parameters(name, recurse=False):
                 if parameter in parameters:
@@ -156,10 +156,11 @@ class CopiedBlocks(nn.Module):
         return self.get_submodule(path)
 
 
-def _unhooked_copy(module: nn.Module, copies: dict[int, Any]) -> nn.Module:
-    """Without our wrappers round `forward`, which lead to all of the model."""
+def _copy_alone(module: nn.Module, copies: dict[int, Any]) -> nn.Module:
+    """Its hooks, and our wrappers round `forward`, may lead to all else and are not copied."""
     with ExitStack() as restored:
         for inner in module.modules():
+            copies |= {id(hook): hook for hook in hooks(inner)}
             for value in vars(inner).values():
                 if isinstance(value, Tensor) and value.grad_fn:  # as `weight_norm` leaves one
                     copies[id(value)] = value.detach()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class ThinnedFamily(HeadFamily):
                 self._observing(),
                 self.context.state.having(is_cutting=True),
                 calls.untouched(model),
-                saved_tensors_hooks(_forget, _forget),
+                saved_tensors_hooks(_forget, _refuse_kept),
             ):
                 *blocks, _ = cutter.cut(arguments, ports, lambda it: model(*it[0], **it[1]))
             if [block.name for block in blocks] != [port.name for port in ports]:
@@ -214,5 +214,12 @@ def _looks_trained(model: nn.Module) -> bool:
     return any(isinstance(it, Tensor) and not it.is_meta and it.min() != it.max() for it in gains)
 
 
-def _forget(_: Any) -> Any:
+def _forget(_: Tensor) -> None:
     return None
+
+
+def _refuse_kept(_: None) -> NoReturn:
+    raise SetupError(
+        "For a new shape of input, AugLocal first records a pass of the model. The loss has used a "
+        "tensor that the model or a hook has kept from that pass. Keep only the latest of each."
+    )
