@@ -58,7 +58,7 @@ class Step:
 
     def run(self, values: dict[Value, Tensor], stand_ins: StandIns = NO_STAND_INS) -> bool:
         """Whether the results have the recorded shapes, and a reader the recorded answer."""
-        function = stand_ins.get(id(self.callee), self.function)
+        function: Any = stand_ins.get(id(self.callee), self.function)
         if self.skips_hooks:
             function = function.forward
         if self._is_plain and not self.modes:  # the usual case, which has to be quick
