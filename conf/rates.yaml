@@ -130,6 +130,17 @@ entries:
     settings: [experiment=best_text dataset.path=data/tinyshakespeare.txt]
     note: BP, DFA, local and shallow each tried three rates for one epoch of Tiny Shakespeare.
     borrowed: {default: 0.01}
+  deep_cifar10:
+    settings: [experiment=deep_cifar10 precision=bf16]
+    note: BP's is the better of 0.005 and 0.01 on the validation split. DFA, DRTP and shallow
+      tried four rates or more with subset=10000 epochs=2.
+    tuned: {BP: 0.01}
+    borrowed: {shallow: 0.1, default: 0.01}
+  deep_text:
+    settings: [experiment=deep_text dataset.path=data/tinyshakespeare.txt]
+    note: Each rule tried three rates under AdamW, with subset=6000 epochs=1. Only shallow
+      has tried higher ones.
+    borrowed: {shallow: 0.03, default: 0.01}
   drtp_cifar10_short:
     settings: [experiment=drtp_cifar10_short]
     paper: Frenkel, Lefebvre and Bol

@@ -11,6 +11,7 @@ vars:
 mode:
   checkpoint: ${by_mode:{BP:${vars.checkpoint}}}
   parts: ${by_mode:{DFA:4, DRTP:4, local:4, AugLocal:4, default:null}}
+  head_depth: ${by_mode:{AugLocal:3}}
 dataset:
   whiten_patches: 5
   crop: 2

@@ -5,13 +5,15 @@ defaults:
   - override /mode: AugLocal
   - override /dataset: text
   - override /model: transformer
-  - override /optimizer: adamw
+  - override /optimizer: muon
 
 vars:
   checkpoint: false
 mode:
   checkpoint: ${by_mode:{BP:${vars.checkpoint}}}
   parts: ${by_mode:{DFA:4, DRTP:4, local:4, AugLocal:4, default:null}}
+  # Two of the model's blocks, since attention and the MLP count apart.
+  head_depth: ${by_mode:{AugLocal:4}}
 model:
   depth: ${by_model:{transformer:12}}
 dataset:
