@@ -65,12 +65,13 @@ entries:
     settings: ['dataset=mnist model=small_mlp optimizer=adam model.hidden=[128,128] model.activation=tanh
         scheduler=linear epochs=10 batch_size=128']
     note: The winners of experiment=all_rules. The rates of PC, EP, FF and CwComp were chosen
-      for earlier forms of those rules.
+      for earlier forms of those rules. Version 0.3.0 chose the rates of AugLocal, PCALM,
+      ePC by `search`.
     search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
     tuned: {BP: 0.00118, FA: 0.00118, DFA: 0.00293, sDFA: 0.00118, DRTP: 0.00293, noisyDFA: 0.00118,
       uSF: 0.00293, frSF: 0.00293, brSF: 0.00293, WM: 0.00118, F3: 0.0099, NDFA: 0.00118,
       FDFA: 0.00118, PEPITA: 0.00118, local: 0.00118, predsim: 0.00293, DTP: 0.00118, SoftHebb: 0.155,
-      NP: 0.000422, MeZO: 0.00293, shallow: 0.155}
+      NP: 0.000422, MeZO: 0.00293, shallow: 0.155, AugLocal: 0.00118, PCALM: 0.00118, ePC: 0.00293}
     borrowed: {PC: 0.00293, FF: 0.00293, CwComp: 0.0099, default: 0.00118}
   mnist-small_mlp-plain_sgd:
     settings: ['dataset=mnist model=small_mlp optimizer=plain_sgd model.hidden=[128,128] model.activation=tanh
