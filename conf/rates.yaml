@@ -132,10 +132,9 @@ entries:
     note: BP, DFA, local and shallow each tried three rates for one epoch of Tiny Shakespeare.
     borrowed: {default: 0.01}
   deep_cifar10:
-    settings: [experiment=deep_cifar10 precision=bf16]
-    note: BP's is the better of 0.005 and 0.01 on the validation split. DFA, DRTP and shallow
+    settings: [experiment=deep_cifar10]
+    note: In bf16, BP's is the better of 0.005 and 0.01 on the validation split. DFA, DRTP and shallow
       tried four rates or more with subset=10000 epochs=2.
-    tuned: {BP: 0.01}
     borrowed: {shallow: 0.1, default: 0.01}
   deep_text:
     settings: [experiment=deep_text dataset.path=data/tinyshakespeare.txt]

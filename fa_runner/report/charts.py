@@ -12,9 +12,10 @@ from fa_runner.report.layout import columns_of, swept_keys, varied
 from fa_runner.report.names import RULE
 from fa_runner.report.rows import Group, Spread, grouped
 from fa_runner.report.words import value_in_words
+from fa_runner.store.format import MODES
 
 MOST_PANELS = 16
-MOST_LINES = 28
+MOST_LINES = len(MODES)
 
 
 @dataclass

@@ -68,7 +68,7 @@ def test_the_result_is_that_of_the_best_validation_epoch(fa_run):
     )
     assert result["format"] == 3
     assert result["seconds_per_epoch"] > 0
-    assert set(result["angles"]["fc1"]) == {"gradient", "delta", "weight"}
+    assert set(result["angles"]["fc1"]) == {"gradient", "delta", "weight", "projection"}
     assert yaml.safe_load((result["folder"] / "config.yaml").read_text()) == result["config"]
 
     data = Data(fa_runner.data.digits())

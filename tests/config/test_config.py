@@ -16,7 +16,7 @@ from fa_runner.store.format import run_name
 
 
 def choosing(preset):
-    needed = {"best_text": ["dataset.path=plays.txt"]}
+    needed = dict.fromkeys(("best_text", "deep_text"), ("dataset.path=plays.txt",))
     return [f"experiment={preset}", *needed.get(preset, [])]
 
 
@@ -127,6 +127,8 @@ def test_a_preset_is_one_run_alone_and_its_sweep_with_m(configs):
 def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
     typed = ("mode=drtp", "lr=0.3", "mode.gain=2", "model=lenet", "optimizer=nag", "batch_size=7")
     for preset in (CONF / "experiment").glob("*.yaml"):
+        if preset.stem == "depth":  # which it sweeps, and LeNet has none
+            continue
         for config in configs("-m", *choosing(preset.stem), *typed):
             chosen = [config[group]["name"] for group in ("mode", "model", "optimizer")]
             assert chosen == ["DRTP", "lenet", "nag"], preset

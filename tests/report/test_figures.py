@@ -33,8 +33,8 @@ def tick_labels(chart):
 
 def test_the_listed_rules_have_a_name_and_a_look_of_their_own():
     assert set(MODES) == set(LOOKS)
-    assert len({value_in_words("mode.name", mode) for mode in MODES}) == len(MODES) == 28
-    assert len({look[1:] for look in LOOKS.values()}) == 28  # in black and white too
+    assert len({value_in_words("mode.name", mode) for mode in MODES}) == len(MODES) == 31
+    assert len({look[1:] for look in LOOKS.values()}) == 31  # in black and white too
     for first, second in itertools.combinations(LOOKS.values(), 2):
         assert np.linalg.norm(np.subtract(to_rgb(first[0]), to_rgb(second[0]))) > 0.15
     labels = {f"{mode} {n}": mode for mode in ("DFA", "mine", "yours") for n in range(8)}

@@ -145,7 +145,7 @@ class CopiedBlocks(nn.Module):
     def _place(self, name: str, part: nn.Module | nn.Parameter) -> None:
         path, _, key = name.rpartition(".")
         owner = self._container(path)
-        if key in vars(owner):
+        if key in vars(owner) or hasattr(type(owner), key):
             raise SetupError(f"A head cannot copy a part of the model that is named '{key}'.")
         if not hasattr(owner, key):
             setattr(owner, key, part)
