@@ -15,6 +15,9 @@ WITHOUT_KFAC = ["PEPITA", "PC", "PCALM", "ePC", "EP", "DTP", "FF", "SoftHebb", "
 ENERGIES = ["PC", "PCALM", "ePC", "EP"]
 WHOLE_PASS = ["FDFA", *WITHOUT_KFAC]
 MATRIX_MODES = [mode for mode in MODES if mode not in WITH_HEADS + WHOLE_PASS]
+# By family, for the slow tests. `make test` takes the first, and the zoo the others.
+ONE_OF_EACH = ["BP", "KP", "F3", "local", "PC", "SoftHebb", "NP", "shallow"]
+THE_OTHERS = [mode for mode in ALL_MODES if mode not in ONE_OF_EACH]
 
 
 def in_zoo(*cases):

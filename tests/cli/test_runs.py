@@ -194,9 +194,10 @@ def pictures(tmp_path):
     return ("dataset=npz", f"dataset.path={tmp_path / 'pictures.npz'}", "batch_size=8")
 
 
-# `make test` gives these one rule of each family.
+# `make test` gives these two rules, and the zoo all.
 SIMILAR = ("topology", "lenet", "small_cnn", "wide_cnn", "hebb_cnn", "resnet20", "resnet56")
 SIMILAR += ("resnet32", "resmlp", "small_mlp", "lstm", "gru", "vit", "torchvision")
+SIMILAR += ("cnn", "transformer")
 NAMED = ("custom", "hf", "timm")  # which need a name, and have tests of their own
 
 
@@ -204,7 +205,7 @@ NAMED = ("custom", "hf", "timm")  # which need a name, and have tests of their o
     ("model", "modes"),
     [
         *((name, MODES) for name in options("model") if name not in (*NAMED, *SIMILAR)),
-        *((name, ["FA", "DFA", "local", "PEPITA"]) for name in SIMILAR),
+        *((name, ["DFA", "local"]) for name in SIMILAR),
         *in_zoo(*((name, MODES) for name in SIMILAR)),
     ],
 )

@@ -124,6 +124,7 @@ def test_a_preset_is_one_run_alone_and_its_sweep_with_m(configs):
     }
 
 
+@pytest.mark.zoo
 def test_the_command_line_wins_over_presets_and_per_mode_defaults(configs):
     typed = ("mode=drtp", "lr=0.3", "mode.gain=2", "model=lenet", "optimizer=nag", "batch_size=7")
     for preset in (CONF / "experiment").glob("*.yaml"):

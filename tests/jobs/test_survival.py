@@ -59,7 +59,7 @@ def assert_same_runs(actual, expected):
         assert_same(first[1], second[1], 0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGKILL, *in_zoo(signal.SIGTERM, signal.SIGINT)])
 def test_a_killed_sweep_goes_on_to_the_unbroken_results(fa_run, tmp_path, number):
     sweep = ["-m", "mode=BP,noisyDFA,F3", *TROUBLED, "preconditioner=kfac", "checkpoint_seconds=0"]
     sweep += ["epochs=3", *QUICK[1:], "alignment.every=7", f"threads={torch.get_num_threads()}"]

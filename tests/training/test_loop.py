@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from loops import loop_on
-from nets import ALL_MODES, assert_same
+from nets import ONE_OF_EACH, THE_OTHERS, assert_same, in_zoo
 from torch.utils.data import Subset
 
 CPU = torch.device("cpu")
@@ -52,7 +52,8 @@ STREAMED = f"dataset=custom dataset._target_={__name__}.jittered batch_size=12"
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={mode}" for mode in ALL_MODES if mode not in ("BP", "DFA", "sDFA", "uSF", "frSF")),
+        *(f"mode={mode}" for mode in ONE_OF_EACH),
+        *in_zoo(*(f"mode={mode}" for mode in THE_OTHERS)),
         "preconditioner=kfac dataset.crop=1",
         STREAMED,
         f"{STREAMED} dataset.workers=1",

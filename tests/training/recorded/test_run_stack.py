@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from loops import loop_of, loop_on, settings_for
-from nets import ALL_MODES, assert_same, in_zoo
+from nets import ALL_MODES, ONE_OF_EACH, THE_OTHERS, assert_same, in_zoo
 from torch import nn
 
 from fa_runner.config.settings import checked
@@ -88,7 +88,8 @@ def stacked(loops):
 @pytest.mark.parametrize(
     "choice",
     [
-        *(f"mode={m} {MLP} {OWN.get(m, '')}" for m in ALL_MODES),
+        *(f"mode={m} {MLP} {OWN.get(m, '')}" for m in ONE_OF_EACH),
+        *in_zoo(*(f"mode={m} {MLP} {OWN.get(m, '')}" for m in THE_OTHERS)),
         *(f"mode={m} {MLP} model.dropout=0.3" for m in ("DTP", "PEPITA", "AugLocal")),
         f"mode=DRTP {CNN}",
         *in_zoo(*(f"mode={m} {CNN} {OWN_ON_CNN.get(m, '')}" for m in ALL_MODES if m != "DRTP")),
