@@ -112,6 +112,12 @@ entries:
     search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
     tuned: {KP: 0.00293, DKP: 0.00118}
     borrowed: {default: 0.001}
+  fashion_mnist-resmlp-adam:
+    settings: [dataset=fashion_mnist model=resmlp optimizer=adam]
+    also_for: [mnist-resmlp-adam]
+    note: The winners of experiment=depth at depth 32, after one epoch. ePC takes BP's.
+    borrowed: {BP: 0.1, FA: 0.01, DFA: 0.1, DRTP: 0.01, PEPITA: 0.00316, AugLocal: 0.1, PC: 0.1,
+      ePC: 0.1, shallow: 10.0, default: 0.0316}
   tour:
     settings: [experiment=tour]
     note: Each rate is the best of 0.001, 0.003, 0.01, … on the validation split, over three

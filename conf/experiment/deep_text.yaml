@@ -14,6 +14,7 @@ mode:
   parts: ${by_mode:{DFA:4, DRTP:4, local:4, AugLocal:4, default:null}}
   # Two of the model's blocks, since attention and the MLP count apart.
   head_depth: ${by_mode:{AugLocal:4}}
+  head_init: ${by_mode:{AugLocal:model}}
 model:
   depth: ${by_model:{transformer:12}}
 dataset:
