@@ -155,9 +155,10 @@ class _Comparison:
 
     def _compare_gradients(self, layer: Layer, true_gradient: Tensor | None) -> None:
         for kind, gradients in self._updates.items():
-            self._angles[layer][kind] = _angle(_of_weight(layer, gradients), true_gradient)
-        gradient = _of_weight(layer, self._updates["gradient"])
-        self._angles[layer][PROJECTION] = _projection(gradient, true_gradient)
+            update = _of_weight(layer, gradients)
+            self._angles[layer][kind] = _angle(update, true_gradient)
+            if kind == "gradient":
+                self._angles[layer][PROJECTION] = _projection(update, true_gradient)
 
 
 def _of_weight(layer: Layer, gradients: Mapping[Tensor, Tensor]) -> Tensor | None:

@@ -138,7 +138,7 @@ class Cutter(TorchFunctionMode):
         tables = (buffers(module) for module in self._model.modules())
         self._buffers = {id(t): Buffer(table, k) for table in tables for k, t in table.items()}
         torch.clear_autocast_cache()
-        self._autocast = self._autocast_now()
+        self._autocast = calls.autocast_now(self._device)
         interception = self._flow.interception
         with ExitStack() as undo, torch.enable_grad():
             for handle in self._hooks(ports):
@@ -224,7 +224,7 @@ class Cutter(TorchFunctionMode):
     def _step(self, function: Any, args: Any, kwargs: Any) -> Step:
         reads: list[Value] = []
         modes: list[Callable[[], Any]] = [] if torch.is_grad_enabled() else [torch.no_grad]
-        if (autocast := self._autocast_now()) != self._autocast:
+        if (autocast := calls.autocast_now(self._device)) != self._autocast:
             modes.append(partial(torch.autocast, *autocast))
         return Step(function, mapped(partial(self._stand_for, reads), (args, kwargs)), reads, modes)
 
@@ -302,10 +302,6 @@ class Cutter(TorchFunctionMode):
         if self._lasting:
             piece.inputs.update(dict.fromkeys(piece.inputs, torch.empty(0)))
             piece.given = None
-
-    def _autocast_now(self) -> tuple[str, torch.dtype, bool]:
-        kind = "cpu" if self._device.type == "meta" else self._device.type
-        return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
 
 def smallest_modules(

@@ -125,8 +125,7 @@ class Recordings:
 
     def replay(self, arguments: calls.Arguments) -> Replay:
         weight = next(self._model.parameters())
-        device = "cpu" if weight.is_meta else weight.device.type
-        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        autocast = calls.autocast_now(weight.device)
         attributes = _plain_attributes(self._model)
         settings = tuple(tuple(own.values()) for own in attributes.values())
         kind = repr(mapped(_kind_of, arguments)), _kind_of(weight), autocast, settings

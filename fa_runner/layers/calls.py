@@ -103,6 +103,12 @@ def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def autocast_now(device: torch.device) -> tuple[str, torch.dtype, bool]:
+    """The arguments with which `torch.autocast` would set what is in force."""
+    kind = "cpu" if device.type == "meta" else device.type
+    return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """For arithmetic that a hook does on its own account, inside the user's autocast region."""
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)

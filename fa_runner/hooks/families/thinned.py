@@ -81,7 +81,8 @@ class ThinnedFamily(HeadFamily):
         first = 1 + [block.name for block in blocks].index(tap.name)
         later = range(first, len(blocks) - 1)
         # A block without a layer, such as a final norm, is always kept and does not count.
-        counted = [index for index in later if self._has_layer(blocks[index])]
+        weights = {p for layer in self.context.plan.layers for p in layer.weight_parameters()}
+        counted = [index for index in later if not weights.isdisjoint(blocks[index].parameters())]
         picked = self.rule.copied([_changes_shape(blocks[index]) for index in counted])
         left_out = set(counted) - {counted[place] for place in picked}
         chosen = [index for index in range(first, len(blocks)) if index not in left_out]
@@ -95,10 +96,6 @@ class ThinnedFamily(HeadFamily):
         if init == "fresh" or (init == "auto" and not _looks_trained(self.context.model)):
             head.draw_afresh()
         return head
-
-    def _has_layer(self, block: Piece) -> bool:
-        weights = {p for layer in self.context.plan.layers for p in layer.weight_parameters()}
-        return not weights.isdisjoint(block.parameters())
 
     def _shared_output_layer(self) -> Layer | None:
         plan = self.context.plan
