@@ -39,6 +39,8 @@ cuda_graphs: false
 deterministic: false
 threads: null
 stack: auto
+parallel: data
+micro_batches: null
 
 data_dir: data
 output_dir: null

@@ -142,6 +142,8 @@ class Settings(Section):
     compile: bool
     cuda_graphs: bool
     deterministic: bool
+    parallel: Literal["data", "pipeline"] = "data"
+    micro_batches: Count | None = None
     threads: Annotated[Annotated[int, Field(ge=1, le=4096)] | None, Incidental]
     stack: Annotated[Count | Literal["auto"], Incidental]
 
@@ -161,6 +163,10 @@ class Settings(Section):
     def plain(self) -> dict[str, Any]:
         """The dict that was checked. It is what is hashed, stored, and passed to a `_target_`."""
         return self._plain
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.parallel == "pipeline"
 
     @property
     def only_rescores(self) -> bool:
@@ -188,6 +194,8 @@ OF_TRAINING = (
     "preconditioner",
     "compile",
     "cuda_graphs",
+    "parallel",
+    "micro_batches",
 )
 
 

@@ -44,13 +44,18 @@ def separate_streams(device: torch.device, seed: int, *name: object) -> Iterator
 
     Afterwards they are as they were.
     """
-    derived = derive_seed(seed, *name)
     with global_streams_restored(device):
-        for generator in torch_generators(device):
-            generator.manual_seed(derived)
-        random.seed(derived)
-        np.random.seed(derived % 2**32)
+        seed_streams_of(device, seed, *name)
         yield
+
+
+def seed_streams_of(device: torch.device, seed: int, *name: object) -> None:
+    """The global streams of the host and of this one device."""
+    derived = derive_seed(seed, *name)
+    for generator in torch_generators(device):
+        generator.manual_seed(derived)
+    random.seed(derived)
+    np.random.seed(derived % 2**32)
 
 
 @contextmanager

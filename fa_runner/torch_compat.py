@@ -153,6 +153,10 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return _pytree.tree_map(change, value)
 
 
+def leaves_of(value: Any) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
 def convolve(convolution: Any, inputs: Tensor, weight: Tensor) -> Tensor:
     return convolution._conv_forward(inputs, weight, None)
 

@@ -42,6 +42,9 @@ class Process:
         )
         self._process.start()
 
+    def kill(self, number):
+        os.kill(self._process.pid, number)
+
     def wait(self):
         self._process.join(200)
         self._process.kill()
@@ -103,6 +106,13 @@ def on_two_ranks(*arguments):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def on_ranks(count, *arguments, **environment):
+    """A `Process` for each rank. Forked, they start far sooner than under torchrun."""
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= LOOPBACK | environment
+    return [Process(*arguments, RANK=str(it), LOCAL_RANK=str(it), **shared) for it in range(count)]
 
 
 def read_results(folder):

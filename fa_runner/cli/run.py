@@ -23,6 +23,7 @@ from fa_runner.config.sweep import Sweep, plan_sweep
 from fa_runner.errors import SetupError
 from fa_runner.files import CONF
 from fa_runner.jobs.process import (
+    RankLost,
     Terminated,
     importing,
     new_output_dir,
@@ -67,6 +68,7 @@ settings:
   wandb.mode               auto, online, offline, disabled
   search.trials            how many settings each row tries (10 for lr=search)
   stack                    the most runs of a sweep that train at once (auto)
+  parallel                 under torchrun: data, or pipeline for a part on each rank
   dry_run=true             check and list every job, and show its wiring
   mode.*, model.*, ...     as in model.hidden=[500,500]; --cfg lists them all
 
@@ -175,6 +177,8 @@ def _run(arguments: list[str]) -> int:
                 folder = f"output_dir={sweep.jobs[0].config['output_dir']}"
                 command = shlex.join([*started_as, *kept, folder])
                 print(f"\nInterrupted. To go on from here:\n{command}", file=sys.stderr)
+            if isinstance(interruption, RankLost):
+                return 1
             return 143 if isinstance(interruption, Terminated) else 130
 
 

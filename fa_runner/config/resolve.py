@@ -94,6 +94,8 @@ def plain_config(
     pin_init_from(config)
     checked(config)
     _settle_untrained(config)
+    if not config["epochs"]:  # only training is divided into stages
+        config["parallel"] = "data"
     _settle_lr_scale(config, composed)
     _settle_label_words(config["dataset"])
     _settle_mlp_size(config["model"], overrides)

@@ -17,14 +17,17 @@ from fa_runner.torch_compat import in_backward
 Change = Callable[[Tensor], Tensor]
 
 
-def hook_port(model: nn.Module, port: Port, change: Change, first: bool = False) -> Any:
+def hook_port(
+    model: nn.Module, port: Port, change: Change, first: bool = False, always: bool = False
+) -> Any:
     """What `change` returns goes on in the tensor's place. Hooks run in the order of these calls.
 
-    With `first`, a hook at an input runs before those that are there. The result has `remove()`.
+    With `first`, a hook at an input runs before those that are there. One after a function runs
+    only while autograd is on, unless it is to run `always`. The result has `remove()`.
     """
     module = model.get_submodule(port.module)
     if port.call:
-        return CallHook(module, port.call, change)
+        return CallHook(module, port.call, change, always)
     if port.at_input:
         hook = partial(_at_input, change)
         return module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True)
@@ -49,7 +52,8 @@ def _at_output(change: Change, module: nn.Module, args: Any, output: Any) -> Any
 class CallHook:
     """A hook after one call of a function, found by counting its calls since a module returned."""
 
-    def __init__(self, module: nn.Module, call: Call, change: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, module: nn.Module, call: Call, change: Change, always: bool) -> None:
+        self.always = always
         self.call = call
         self.change = change
         self.spellings = spellings_of(call.function or "")
@@ -94,8 +98,9 @@ class _CallCounter(TorchFunctionMode):
         for hook in self.hooks:
             hook.visits = hook.to_come = 0
         self.open = True
+        counts = torch.is_grad_enabled() or any([hook.always for hook in self.hooks])  # noqa: C419
         try:
-            with self if torch.is_grad_enabled() else nullcontext():
+            with self if counts else nullcontext():
                 output = forward(*args, **kwargs)
         finally:
             self.open = False

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from fa_runner.errors import SetupError
 from fa_runner.hooks.context import Context, Family
+from fa_runner.hooks.division import Division
 from fa_runner.hooks.families.registry import Families
 from fa_runner.hooks.fixed_point import FixedPointBiases
 from fa_runner.hooks.float32 import Float32Guard
@@ -20,6 +21,7 @@ from fa_runner.hooks.loop_link import Indices, LoopLink
 from fa_runner.hooks.observer import PassObserver
 from fa_runner.hooks.pass_hooks import PassHooks
 from fa_runner.hooks.rule_state import RuleState
+from fa_runner.hooks.stage import Stage
 from fa_runner.hooks.state import LossFunction, Phase
 from fa_runner.hooks.traits import Traits
 from fa_runner.hooks.weight_limits import WeightLimits
@@ -173,7 +175,7 @@ class AttachedRule:
             mask = earlier.mask if mask is None else mask
         self.set_targets(y, indices, mask)
         state.next_targets = state.next_targets._replace(loss_fn=loss_fn)
-        network = self.model if through is None else through
+        network = self._network if through is None else through
         train = Family.train if plain else type(self._families.main).train
         begin = self._pass_hooks.begin_without_call
         self._context.steps.open()
@@ -195,7 +197,7 @@ class AttachedRule:
     def predict(self, x: Any) -> Any:
         """The model's output, unless the rule has a way of its own to predict."""
         if not self._families.main.rule.has_own_prediction():
-            return calls.caller(self.model)(x)
+            return calls.caller(self._network)(x)
         with self._limited_weights(trains=False):
             return self._families.main.predict(calls.caller(self.model), x)
 
@@ -219,6 +221,8 @@ class AttachedRule:
     def remove(self) -> None:
         """Leave the model as it was before `attach`."""
         self._freeze(False)
+        if self._context.stage:
+            self._context.stage.remove()
         for handle in reversed(self._handles):
             handle.remove()
         self._handles = []
@@ -237,6 +241,14 @@ class AttachedRule:
     def __repr__(self) -> str:
         rows = (f"  {wire.layer} ({wire.kind}): {wire.signal}" for wire in self.wiring)
         return "\n".join(itertools.chain([f"{self.name} on {type(self.model).__name__}"], rows))
+
+    def new_stage(self, division: Division, parts: range) -> Stage:
+        """For fa-run's pipeline. Once it is entered, this process computes only those parts."""
+        return Stage(self._context, self._families, division, parts)
+
+    @property
+    def _network(self) -> Callable[..., Any]:
+        return self._context.stage or self.model
 
     def _limited_weights(self, trains: bool) -> AbstractContextManager[None]:
         limits = self._weight_limits

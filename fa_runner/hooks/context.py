@@ -1,8 +1,9 @@
 """What all hooks on one model share, and the base class of each family's hooks."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fa_runner.hooks import padding
@@ -18,7 +19,11 @@ from fa_runner.planning.wiring import SeenSignals
 from fa_runner.rules.base import Rule
 from fa_runner.rules.feedback import Channel, Feedback
 
+if TYPE_CHECKING:
+    from fa_runner.hooks.stage import Stage
+
 Call = Callable[[Any], Any]  # of the model, on a tensor, a tuple or a dict
+NO_LOGITS: Any = object()  # the output of a pipeline's stage that ends below them
 
 
 class Stateful(Protocol):
@@ -50,6 +55,7 @@ class Context:
         self.epoch: int | None = None  # how many are complete, if the loop has said
         self.promises = LoopPromises()
         self.compiled = False  # some pass has gone through torch.compile
+        self.stage: Stage | None = None  # in a pipeline, the parts that this process computes
         # All that belongs to no layer takes this parameter's device and type.
         self.reference = next(p for p in self.model.parameters() if p.is_floating_point())
         # Where the logits are not known, no rule is allowed that would ask about the loss.
@@ -61,6 +67,10 @@ class Context:
         """Whether the rule's epochs are over, so that only the output layer learns."""
         after = self.plan.assignment.default.freezes_after
         return after is not None and self.epoch is not None and self.epoch >= after
+
+    def is_elsewhere(self, part: str | Tensor | Feedback) -> bool:
+        """Whether this tap's name, weight or feedback belongs to another stage of a pipeline."""
+        return self.stage is not None and part in self.stage.elsewhere
 
     def follow_model(self) -> None:
         for link in self.feedback.values():
@@ -121,6 +131,8 @@ class Family:
         loss_fn = self.state.next_targets.loss_fn
         assert loss_fn is not None and targets is not None
         output = call(inputs)
+        if output is NO_LOGITS:
+            return output, torch.tensor(torch.nan)
         loss = loss_fn(output, targets)
         self.state.backward([loss], [None])
         return output, loss

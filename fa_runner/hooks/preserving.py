@@ -40,7 +40,9 @@ def _copy_of_state(part: Stateful) -> dict[str, Tensor]:
 
 def _within_reach(context: Context, families: Families) -> list[Any]:
     """What the hooks hand to a user's rule, and it need not keep."""
-    found = [*families.modules().values(), *(link.state for link in families.links)]
+    found: list[Any] = [it for at, it in families.modules().items() if not context.is_elsewhere(at)]
+    found += [link.state for link in families.links if not context.is_elsewhere(link)]
     if any(is_users(rule) and (rule.owns_pass or rule.is_layerwise) for rule in families.by_rule):
-        found += [weight for weight in context.model.parameters() if weight.requires_grad]
+        trained = (weight for weight in context.model.parameters() if weight.requires_grad)
+        found += [weight for weight in trained if not context.is_elsewhere(weight)]
     return found

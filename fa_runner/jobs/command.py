@@ -12,6 +12,7 @@ from fa_runner.jobs.display import Display
 from fa_runner.jobs.launch import Launcher
 from fa_runner.jobs.notebook_bar import in_notebook
 from fa_runner.jobs.preflight import Preflight
+from fa_runner.jobs.rank_watch import ranks_watched
 from fa_runner.jobs.repeat import comparison_with, require_new_place
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.ranks import rank, world_size
@@ -37,6 +38,14 @@ def carry_out(
     """`original` is the run that the sweep's one job repeats."""
     if world_size() > 1 and sweep.launcher != "basic":
         raise SetupError("torchrun cannot be combined with a launcher.")
+    has_pipeline = any(job.config.get("parallel") == "pipeline" for job in sweep.jobs)
+    with ranks_watched() if has_pipeline and world_size() > 1 else nullcontext():
+        return _check_and_run(hydra, sweep, import_path, drawing, original)
+
+
+def _check_and_run(
+    hydra: Hydra, sweep: Sweep, import_path: list[str], drawing: Drawing, original: Run | None
+) -> Ending:
     config = sweep.jobs[0].config
     preflight = Preflight(run_here=sweep.launcher != "submitit_slurm")
     jobs = preflight.distinct(sweep.jobs)

@@ -108,7 +108,9 @@ class Identity:
     def require_continues(self, earlier: Result | None, folder: Path) -> None:
         unfinished = earlier and earlier["status"] in ("interrupted", "failed")
         ranks = earlier["ranks"] if earlier else 1
-        if unfinished and ranks != world_size() and (folder / CHECKPOINT).exists():
+        is_pipeline = self.facts["config"].get("parallel") == "pipeline"
+        needs_as_many = unfinished and not is_pipeline and (folder / CHECKPOINT).exists()
+        if needs_as_many and ranks != world_size():
             how = f"torchrun --nproc-per-node={ranks}" if ranks > 1 else "fa-run, without torchrun"
             raise SetupError(
                 f"{folder} was started on {ranks} rank{'s' * (ranks > 1)}, and would go on with "
@@ -169,6 +171,12 @@ def keys_without_effect(config: Mapping[str, Any], data: Data) -> list[str]:
     for other in (config["mode"]["layers"] or {}).values():
         ignored &= getattr(BUILT_IN.get(str(other).lower()), "ignores", set())
     keys = {f"mode.{option}" for option in ignored} | data.no_effect(config)
+    is_pipeline = config.get("parallel") == "pipeline"
+    if is_pipeline:
+        keys.discard("mode.parts")
+    has_micro_batches = is_pipeline and getattr(rule, "uses_transposed_weights", False)
+    if config.get("micro_batches") and not has_micro_batches:
+        keys.add("micro_batches")
     if is_untrained(config):
         keys |= {key for key in flatten(config) if key.partition(".")[0] in OF_TRAINING}
     if lora.is_offered(config["model"]) and trains_no_hidden_layer(config):
@@ -189,7 +197,8 @@ def notes_on(jobs: Sequence[tuple[Planned, Sequence[str]]]) -> list[str]:
                 continue  # which goes without saying
             in_file = _has_own_mode(job) and values.get(key) != defaults.get(key)
             if key in typed or (key in nowhere and in_file):
-                group = "mode" if key.startswith(("mode.", "model.lora")) else "dataset"
+                is_rules = key.startswith(("mode.", "model.lora", "micro_batches"))
+                group = "mode" if is_rules else "dataset"
                 found.setdefault(key, {})[f"{group}={job.config[group]['name']}"] = None
     return [
         f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect with "

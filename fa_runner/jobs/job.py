@@ -27,15 +27,17 @@ from fa_runner.jobs.display import Display
 from fa_runner.jobs.identity import Identity
 from fa_runner.jobs.machine import describe_device, peak_memory_mb
 from fa_runner.jobs.provenance import versions
+from fa_runner.jobs.rank_watch import cause_on_other_rank
 from fa_runner.jobs.saved_adapter import adapter_files, can_be_saved
 from fa_runner.jobs.tracking import Tracker
 from fa_runner.jobs.wiring_notes import wiring_notes
-from fa_runner.ranks import from_first_rank, rank, world_size
+from fa_runner.ranks import from_every_rank, from_first_rank, rank, world_size
 from fa_runner.schema import Settings
 from fa_runner.store.checkpoints import looks_whole
 from fa_runner.store.folder import RunFolder
 from fa_runner.store.format import FORMAT
 from fa_runner.store.runs import Run, earlier_result, read_metrics
+from fa_runner.store.stages import stage_files
 from fa_runner.training.loop import ONLY_FOR_STEPS, SCORED, Loop, Record
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.data import settled
@@ -86,11 +88,15 @@ class Job:
             self._lock = stack.pop_all()
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._lock:
             if not self.is_done:
+                if error and (cause := cause_on_other_rank(error)):
+                    self._result.update(status="interrupted", error=cause, traceback=None)
                 self._record_files()
-                self._result["peak_memory_mb"] = peak_memory_mb(self._device)
+                peaks = self._result.get("pipeline", {}).get("peak_memory_mb", [])
+                peaks = [*peaks, peak_memory_mb(self._device)]
+                self._result["peak_memory_mb"] = max(filter(None, peaks), default=None)
                 self._result["ended"] = datetime.now(UTC).isoformat(timespec="seconds")
                 finished = self._result["status"] == "finished"
                 is_written = self._folder.finish(self._result if finished else self._standing)
@@ -99,7 +105,7 @@ class Job:
                     self._result["checkpoint_saved"] = True
                     self._folder.finish(self._result)
             self._tracker.close(self._result)
-        if not self.is_done and error[0] is None:
+        if not self.is_done and error is None:
             if self._result.get("stacked", 1) > 1:  # its heading is far above
                 self._display.say(self._folder.path.name)
             self._display.result(self._result)
@@ -136,7 +142,8 @@ class Job:
     def resume(self, loop: Loop) -> None:
         """From the checkpoint, if there is one."""
         if self._has_checkpoint:
-            checkpoint = self._folder.load_checkpoint(loop.parts.model.state_dict())
+            live = None if loop.parts.stage else loop.parts.model.state_dict()
+            checkpoint = self._folder.load_checkpoint(live)
             loop.load_state_dict(checkpoint)
             if loop.has_best_on_disk and "best_file" not in checkpoint:  # from an earlier release
                 self._save_best(loop, {key: checkpoint[key] for key in SCORED})
@@ -173,14 +180,26 @@ class Job:
                 return
             state = {key: part for key, part in state.items() if key not in ONLY_FOR_STEPS}
         self._update_files()
+        if "stage" in state:
+            names = stage_files(loop.progress.step, world_size())
+            self._folder.save_stage(names[rank()], state.pop("stage"))
+            self._folder.await_stages(state | loop.parts.recipe | {"stage_files": names})
+            return
         saved = self._folder.save_checkpoint(state | loop.parts.recipe, loop.parts.frozen)
         self._result["checkpoint_saved"] = saved and loop.finished
+
+    def is_saving(self) -> bool:
+        """Whether a pipeline's checkpoint still lacks a rank's file. If not, it is written now."""
+        return self._folder.still_awaits_stages()
 
     def complete(self, loop: Loop) -> None:
         is_on_disk = self._result["checkpoint_saved"] or self._folder.has_best_file
         if is_on_disk and can_be_saved(loop.parts):
             self._folder.save_adapter(partial(adapter_files, loop.parts))
         self._result |= loop.summary() | {"status": "finished", "error": None}
+        if loop.parts.stage:
+            peaks = from_every_rank(peak_memory_mb(self._device))
+            self._result["pipeline"]["peak_memory_mb"] = peaks
 
     def fail(self, error: Exception) -> None:
         """Records the error. Under torchrun or on Slurm's signal it is raised again."""
@@ -290,7 +309,6 @@ def blank_result(identity: Identity, device: torch.device) -> dict[str, Any]:
 
 
 _SAVING_SHARE = 0.01  # of the time, at most, goes to checkpoints within an epoch
-_STEPS_PER_VOTE = 16  # ranks have to agree on a checkpoint, and agreeing stalls a GPU
 
 
 class Schedule:
@@ -299,11 +317,9 @@ class Schedule:
         self._took = 0.0
         self._saved_at = time.monotonic()
 
-    def is_due(self, step: int, ends_epoch: bool) -> bool:
-        if not ends_epoch and world_size() > 1 and step % _STEPS_PER_VOTE:
-            return False
+    def is_due(self, ends_epoch: bool) -> bool:
         wait = self._seconds if ends_epoch else max(self._seconds, self._took / _SAVING_SHARE)
-        return from_first_rank(lambda: time.monotonic() - self._saved_at >= wait)
+        return time.monotonic() - self._saved_at >= wait
 
     @contextmanager
     def saving(self) -> Iterator[None]:

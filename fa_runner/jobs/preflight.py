@@ -21,12 +21,12 @@ from fa_runner.jobs.machine import choose_device, collected_afterwards, speed_up
 from fa_runner.jobs.tracking import require_usable
 from fa_runner.jobs.wiring_notes import Wires, wiring_notes
 from fa_runner.options import check_options
-from fa_runner.ranks import world_size
+from fa_runner.ranks import ranks_as, replicas, world_size
 from fa_runner.schema import Settings
 from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.measures import Measures, require_measurable
 from fa_runner.training.setup.assembly import Assembly, assemble
-from fa_runner.training.setup.data import load_data
+from fa_runner.training.setup.data import load_data, settled
 from fa_runner.training.setup.memory import bytes_of
 from fa_runner.training.step import Step, StepInput, smallest_batch
 
@@ -131,8 +131,8 @@ class Preflight:
             require_own_defaults(job)
             identity = Identity.of(settings, data)
             if not variants <= self._tried:
-                with collected_afterwards(), identity.files.watched():
-                    wires = self._build(settings, data, on_cpu)
+                with collected_afterwards(), identity.files.watched(), ranks_as(settings.parallel):
+                    wires = self._build(settled(settings, data), data, on_cpu)
                 identity.files.require_older_than_unrecorded_runs()
                 self._tried |= variants
                 if shown:
@@ -147,7 +147,7 @@ class Preflight:
             _require_enough_samples(settings, parts)
             wires = parts.wiring()
             require_measurable(parts)
-            if self._tries_steps and settings.epochs:
+            if self._tries_steps and settings.epochs and not parts.stage:  # which has had two
                 # Its class may keep a state, which the runs share.
                 with parts.rule.state.preserved():
                     _try_step(settings, parts, on_cpu)
@@ -210,11 +210,13 @@ def _explained(subject: str) -> Iterator[None]:
 
 
 def _require_enough_samples(settings: Settings, parts: Assembly) -> None:
-    least = smallest_batch(parts.model)
+    least = smallest_batch(settings, parts)
     if min(settings.batch_size, len(parts.splits.train)) < least:
-        normalises = least > world_size()
+        micro_batches = parts.stage and parts.rule.traits.is_backprop and settings.micro_batches
+        normalises = least > (micro_batches or replicas())
         reason = "batch normalisation needs two samples" if normalises else "a sample is needed"
-        raise SetupError(f"batch_size must be at least {least}: {reason} in each process.")
+        share = f"of the {micro_batches} micro_batches" if micro_batches else "process"
+        raise SetupError(f"batch_size must be at least {least}: {reason} in each {share}.")
     if settings.search.trials and not parts.splits.val:
         raise SetupError("A search chooses on the validation set. Set val_fraction above 0.")
 

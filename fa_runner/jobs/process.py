@@ -19,6 +19,10 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, handled as Ctrl-C is."""
 
 
+class RankLost(KeyboardInterrupt):
+    """Another rank has failed, so this one stops as it would for Ctrl-C."""
+
+
 def is_guest() -> bool:
     """Whether the process is a caller's. Then nothing is forked, or changed beyond undoing."""
     return _is_guest.get()

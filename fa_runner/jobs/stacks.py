@@ -69,6 +69,8 @@ def obstacle_to_stacking(settings: Settings) -> str | None:
     """What is known before a step is recorded, to follow "because"."""
     if settings.plain["preconditioner"].get("_target_"):
         return "K-FAC updates its factors only in some steps"
+    if settings.is_pipeline:
+        return "each is a pipeline"
     if world_size() > 1:
         return "torchrun spreads each run over its ranks"
     return impure_code(settings) if settings.epochs else "they only evaluate"
@@ -107,6 +109,8 @@ def _size_of(kind: str) -> _Size | None:
     is_ours = all(name.startswith(("fa_runner.", "torch.")) for name in targets_in(settings.plain))
     is_ours &= "arch" not in settings.plain["model"]  # which a library builds
     if not (settings.stack == "auto" and is_ours) or settings.compile or world_size() > 1:
+        return None
+    if settings.is_pipeline:
         return None
     with machine.collected_afterwards():
         parts = assemble(settings, load_data(settings), torch.device("cpu"))

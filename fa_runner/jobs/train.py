@@ -17,13 +17,15 @@ from fa_runner.jobs import machine
 from fa_runner.jobs.display import Display
 from fa_runner.jobs.job import Job, Schedule
 from fa_runner.jobs.stacks import obstacle_to_stacking
+from fa_runner.ranks import from_every_rank, ranks_as
 from fa_runner.schema import Settings
 from fa_runner.store.runs import Run
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.loop import Loop, Record
+from fa_runner.training.pipeline.loop import PipelineLoop
 from fa_runner.training.recorded.check import Unrecordable
 from fa_runner.training.setup.assembly import Assembly, assemble
-from fa_runner.training.setup.data import load_data
+from fa_runner.training.setup.data import load_data, settled
 from fa_runner.training.stack import RunStack
 
 
@@ -55,12 +57,14 @@ def run_stacks(stacks: Sequence[list[Planned]], display: Display) -> list[Run | 
 def _run_stack(stack: Sequence[Planned], display: Display) -> list[Run]:
     members = []
     with ExitStack() as everything:
+        everything.enter_context(ranks_as(checked(stack[0].config).parallel))
         for planned in stack:
             settings = checked(planned.config)
             data = load_data(settings)
             device = machine.choose_device(settings.device)
             own = everything.enter_context(ExitStack())
             job = own.enter_context(Job(planned, settings, data, device, display))
+            settings = settled(settings, data) if settings.is_pipeline else settings
             members.append(OpenJob(job, settings, data, device, close=own.close))
         # How a product is rounded may depend on the stack's size. So the runs that ended before
         # their stack was stopped keep their places in it.
@@ -105,7 +109,10 @@ def train(members: Sequence[OpenJob], display: Display) -> None:
 def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
     job = member.job
     job.begin(stack_id)
-    if member.device.type == "cpu":
+    if member.settings.is_pipeline:
+        parts = assemble(member.settings, member.data, member.device)
+        cost, notes = _cost_of_stages(parts), list[str]()
+    elif member.device.type == "cpu":
         parts = assemble(member.settings, member.data, member.device)
         cost, notes = _cost_of(parts)
     else:
@@ -124,7 +131,10 @@ def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
         if member.is_training:
             job.log(record)
 
-    member.loop = Loop(member.settings, parts, log, runs)
+    if parts.stage:
+        member.loop = PipelineLoop(member.settings, parts, log)
+    else:
+        member.loop = Loop(member.settings, parts, log, runs)
     job.resume(member.loop)
 
 
@@ -136,6 +146,13 @@ def _cost_of(parts: Assembly) -> tuple[dict[str, Any] | None, list[str]]:
         return parts.cost.as_result(), []
     except Exception as error:  # if the pass itself is at fault, the first step will say so
         return None, [f"The cost could not be counted: {first_line(error)}"]
+
+
+def _cost_of_stages(parts: Assembly) -> dict[str, Any] | None:
+    """Each number of bytes is that of the rank with the most."""
+    each = from_every_rank(parts.cost.as_result())
+    cost = {key: max(own[key] for own in each) for key in each[0]}
+    return cost | {"step_bytes_by_rank": [own["step_bytes"] for own in each]}
 
 
 def _still_training(members: Sequence[OpenJob]) -> list[OpenJob]:
@@ -158,9 +175,11 @@ def _train_alone(member: OpenJob, display: Display) -> None:
         _forget_warm_up(member.device)
         on_step = display.training(member.settings.epochs, loop.batches.total)
         while not loop.finished:
-            if record := loop.advance():
+            record = loop.advance()
+            is_free = not member.job.is_saving() or bool(record)
+            if record:
                 member.job.ended_epoch(loop, record)
-            if loop.finished or schedule.is_due(loop.progress.step, ends_epoch=bool(record)):
+            if loop.finished or loop.agree_to_save(is_free and schedule.is_due(bool(record))):
                 with schedule.saving():
                     member.job.save(loop, loop.state_dict())
             on_step(loop.progress.step)
@@ -224,7 +243,7 @@ def _advance_stack(
             elif outcome and member in live:
                 with _failing([member]):
                     member.job.ended_epoch(member.loop, outcome)
-        is_due = schedule.is_due(step, ends_epoch=not step % len(first.loop.batches.sizes))
+        is_due = schedule.is_due(ends_epoch=not step % len(first.loop.batches.sizes))
         if is_due or any(outcomes):
             with schedule.saving() if is_due else nullcontext():
                 for member in live:

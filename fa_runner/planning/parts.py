@@ -1,12 +1,12 @@
 """Cutting a model into a few parts of about equal work, by leaving out most of its taps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fa_runner.errors import SetupError
-from fa_runner.graph.dataflow import Dataflow, Node, upstream
+from fa_runner.graph.dataflow import Dataflow, Node, Port, upstream
 from fa_runner.layers.kinds import ConvTranspose
 from fa_runner.planning.taps import Tap
 
@@ -25,6 +25,13 @@ def taps_between_parts(taps: Sequence[Tap], parts: int, flow: Dataflow) -> list[
     ordered = sorted(taps, key=below.__getitem__)
     places = most_even_cuts([below[tap] for tap in ordered], sum(work.values()), parts)
     return [ordered[place] for place in places]
+
+
+def cuts_in_order(taps: Iterable[Tap], flow: Dataflow) -> list[Port]:
+    """Their ports, as a pass reaches them."""
+    ports = {tap.name: tap.port for tap in taps}
+    reached = dict.fromkeys(node.port.name for node in flow.nodes if node.port)
+    return [ports[name] for name in reached if name in ports]
 
 
 def most_even_cuts(offsets: Sequence[float], total: float, parts: int) -> list[int]:

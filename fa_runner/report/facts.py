@@ -25,7 +25,8 @@ def facts_of(run: Run) -> dict[str, Any]:
             facts.pop(key, None)
     if facts.get("mode.inner") == "FA" and not _uses_inner_rule(run):
         del facts["mode.inner"]
-    facts["ranks"] = run.result.get("ranks", 1)
+    facts["stages" if "parallel" in facts else "ranks"] = run.result.get("ranks", 1)
+    facts.setdefault("ranks", 1)
     return facts
 
 

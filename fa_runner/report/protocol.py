@@ -22,7 +22,7 @@ from fa_runner.store.runs import Range
 # A reader expects these, even at their defaults.
 _ALWAYS = ("epochs", "batch_size", "optimizer.name", "scheduler.name")
 # These have sentences of their own.
-_SAID_APART = (RULE, *PARTS_OF_NAME[DATA], *PARTS_OF_NAME[MODEL], "lr", "mode.error_at")
+_SAID_APART = (RULE, *PARTS_OF_NAME[DATA], *PARTS_OF_NAME[MODEL], "lr", "mode.error_at", "parallel")
 _SOURCES = {
     "tuned": "was tuned in advance by fa-runner's authors, on the validation set",
     "published": "was borrowed from the published protocol",
@@ -39,7 +39,7 @@ Texts = Mapping[Group, str]
 def protocol(comparison: Comparison, shown: Sequence[str], with_rates: bool = True) -> str:
     """`shown` are the keys whose values the table itself has."""
     sentences = [*_data(comparison), *_origins(comparison), _projections(comparison)]
-    sentences.append(_parts(comparison))
+    sentences += [_parts(comparison), _pipelines(comparison)]
     sentences += _settings(comparison, shown)
     if with_rates:
         sentences += [
@@ -328,7 +328,8 @@ def _origin(group: Group) -> str:
 
 def _parts(comparison: Comparison) -> str:
     """Which rows leave most of their layers to the inner rule."""
-    groups = [group for group in comparison.groups if group.settings.get("mode.parts")]
+    in_parts = (group for group in comparison.groups if group.settings.get("mode.parts"))
+    groups = [group for group in in_parts if "mode.inner" in group.settings]
     if not groups:
         return ""
     inner = listed(comparison.names.value(group, "mode.inner") for group in groups)
@@ -336,6 +337,18 @@ def _parts(comparison: Comparison) -> str:
         f"Under {who(comparison, groups)} the model is cut into parts, with {inner} inside each. "
         "The last part learns from the output, and the others by the rule."
     )
+
+
+def _pipelines(comparison: Comparison) -> str:
+    """What a pipeline changes about the table's figures, and about backprop."""
+    groups = [group for group in comparison.groups if group.settings.get("parallel")]
+    if not groups:
+        return ""
+    rows = "All rows" if len(groups) == len(comparison.groups) else who(comparison, groups)
+    text = f"{rows} ran as a pipeline, where memory is that of the rank that holds most."
+    if any(group.settings.get("micro_batches") for group in groups):
+        text += " Backprop there follows the 1F1B schedule, with batch statistics by micro-batch."
+    return text
 
 
 def _projections(comparison: Comparison) -> str:

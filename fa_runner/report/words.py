@@ -83,6 +83,9 @@ _KEYS = {
     "loss._target_": "loss",
     "metric._target_": "metric",
     "metric.name": "metric's name",
+    "stages": "pipeline ranks",
+    "parallel": "parallelism",
+    "micro_batches": "micro-batches",
     "ranks": "data-parallel processes",
     "mode.inner": "rule within blocks",
     "mode.parts": "number of parts",
@@ -140,6 +143,7 @@ _ABBREVIATIONS = {"lr": "rate", "std": "deviation", "val": "validation", "init":
 # What null stands for, where "none" would mislead.
 _UNSET = {
     "subset": "all",
+    "parallel": "no pipeline",
     "mode.taps": "automatic",
     "mode.parts": "one for each block",
     "mode.steps": "by depth",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fa_runner.errors import require_choice
-from fa_runner.ranks import from_every_rank, world_size
+from fa_runner.ranks import from_every_rank, replicas
 from fa_runner.rules.base import Batch, DirectRule
 
 _SET_LOSS = "give F3 loss='ce', 'bce' or 'mse' (fa-run: +mode.loss=ce)"
@@ -44,7 +44,7 @@ class F3(DirectRule):
             if isinstance(weights, Tensor):  # nor does an ignored row
                 own = torch.where(weights == 0, stored, own)
             self._errors[indices] = own
-            if world_size() > 1:
+            if replicas() > 1:
                 self._fresh.index_fill_(0, indices, True)
         return delayed * batch.weights
 
@@ -83,7 +83,7 @@ class F3(DirectRule):
         self._fresh = self._fresh[: len(self._errors)]
 
     def synchronize(self) -> None:
-        if world_size() == 1:
+        if replicas() == 1:
             return
         indices = self._fresh.nonzero()[:, 0]
         for rows, errors in from_every_rank((indices.cpu(), self._errors[indices].cpu())):

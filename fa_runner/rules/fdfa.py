@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from fa_runner.errors import SetupError
 from fa_runner.layers.calls import full_precision
 from fa_runner.options import Positive
-from fa_runner.ranks import average_over_ranks, rank
+from fa_runner.ranks import average_over_ranks, replica
 from fa_runner.rules.feedback import Feedback
 from fa_runner.rules.pass_rule import Network, PassRule
 from fa_runner.rules.tap_rule import Visit
@@ -58,7 +58,7 @@ class FDFA(PassRule):
 
         def perturb(name: str, activity: Tensor) -> Tensor:
             h, tangent = forward_ad.unpack_dual(activity)
-            v = noise[name] = self.feedback[name].normal(h.shape, rank()).to(h.dtype)
+            v = noise[name] = self.feedback[name].normal(h.shape, replica()).to(h.dtype)
             return forward_ad.make_dual(h.detach(), v if tangent is None else tangent.detach() + v)
 
         # Under autocast, a normalisation's tangent gets another type than its value.

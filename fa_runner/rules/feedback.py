@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fa_runner.errors import SetupError, require_choice
 from fa_runner.layers.base import Layer
 from fa_runner.layers.calls import as_type
-from fa_runner.ranks import rank
+from fa_runner.ranks import replica
 from fa_runner.streams import global_generator, global_streams_restored, stream
 
 
@@ -120,7 +120,7 @@ class Channel:
         vector = quantise(vector, self.limits.error_bits)
         signal = project(vector)
         if self.limits.noisy:
-            signal = self.limits.add_noise(signal, vector, self.generator(rank(), like=signal))
+            signal = self.limits.add_noise(signal, vector, self.generator(replica(), like=signal))
         return signal
 
     def generator(self, *name: object, like: Tensor | None = None) -> torch.Generator:

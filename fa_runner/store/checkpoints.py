@@ -17,6 +17,7 @@ from fa_runner.store.format import CHECKPOINT, FROZEN
 from fa_runner.store.migrations import migrated_checkpoint
 from fa_runner.store.moves import relocated
 from fa_runner.store.runs import earlier_result
+from fa_runner.store.stages import joined
 
 Record = dict[str, Any]
 MODELS = ("model", "best_model")
@@ -65,6 +66,8 @@ def load_verified(path: Path, mapped: bool = False) -> Record:
     if name := checkpoint.get("best_file"):
         best = _beside(path, name, mapped)
         checkpoint |= {key: best[key] for key in ("best_model", "best_rule")}
+    if files := checkpoint.get("stage_files"):
+        checkpoint = joined(checkpoint, [_beside(path, name, mapped) for name in files])
     if names := checkpoint.get("frozen"):
         weights = _beside(path, FROZEN, mapped).get("weights", {})
         if set(weights) != set(names):

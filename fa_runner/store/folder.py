@@ -16,16 +16,20 @@ from fa_runner.store import checkpoints
 from fa_runner.store.checkpoints import MODELS, Damaged, load_verified, read_into
 from fa_runner.store.format import ADAPTER, CHECKPOINT, CONFIG, FROZEN, METRICS, RESULT, strict_json
 from fa_runner.store.runs import read_metrics
+from fa_runner.store.stages import STAGE_FILES
 from fa_runner.torch_compat import map_tensors
 
 _RESERVED_BYTES = 2**19
 
 
 class RunFolder:
-    """Only the `writer`, which is rank 0, changes anything.
+    """Only the `writer`, which is rank 0, changes anything but the files of stages.
 
     A large model's best epoch has a file of its own, which the checkpoint names. When the run has
     finished, that file takes the checkpoint's place.
+
+    In a pipeline each rank saves its own stage, and the checkpoint names those files. It is written
+    once all of them are there.
     """
 
     def __init__(self, path: Path, warn: Callable[[str], None], writer: bool) -> None:
@@ -37,6 +41,7 @@ class RunFolder:
         self._has_frozen = False
         self._best: str | None = None  # the best epoch's file, if it has reached the disk
         self._needed_best: str | None = None  # the one that the checkpoint on the disk names
+        self._waiting: Mapping[str, Any] | None = None  # a checkpoint, for its stages' files
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -76,11 +81,17 @@ class RunFolder:
         self._has_frozen = bool(checkpoint.get("frozen"))
         self._needed_best = checkpoint.get("best_file")
         self._best = self._needed_best
+        self._remove_stages_but(checkpoint.get("stage_files", ()))
         return checkpoint["progress"]["step"] if "model" in checkpoint else None
 
-    def load_checkpoint(self, live: Mapping[str, Any]) -> dict[str, Any]:
-        """The weights are read into the `live` ones. Those of `best_model` stay in their file."""
+    def load_checkpoint(self, live: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The weights are read into the `live` ones. Those of `best_model` stay in their file.
+
+        Without live ones, all tensors stay there.
+        """
         path = self.path / CHECKPOINT
+        if live is None:
+            return load_verified(path, mapped=True)
         frozen = read_into(live, self.path / FROZEN, "weights") if self._has_frozen else {}
         filled = frozen | read_into(live, path, "model")
         checkpoint = load_verified(path, mapped=True)
@@ -116,12 +127,29 @@ class RunFolder:
         if is_saved:
             self._needed_best = best
             self._remove_old_bests()
+            self._remove_stages_but(state.get("stage_files", ()))
         return is_saved
+
+    def save_stage(self, name: str, state: Mapping[str, Any]) -> None:
+        self._save(name, state)
+
+    def await_stages(self, checkpoint: Mapping[str, Any]) -> None:
+        self._waiting = checkpoint if self._writer else None
+        self.still_awaits_stages()
+
+    def still_awaits_stages(self) -> bool:
+        """Writes the waiting checkpoint if it can."""
+        waiting = self._waiting
+        if waiting and all((self.path / name).exists() for name in waiting["stage_files"]):
+            self._waiting = None
+            self.save_checkpoint(waiting)
+        return self._waiting is not None
 
     def save_best(self, state: Mapping[str, Any], frozen: Sequence[str]) -> None:
         if self._writer:
             name = f"best-{state['progress']['best']['epoch']}.pt"
             self._best = None
+            self._waiting = None  # which has an earlier best epoch
             self._remove_old_bests()
             self._best = name if self._save_with_frozen(name, state, frozen) else None
 
@@ -132,6 +160,7 @@ class RunFolder:
                 (self.path / self._best).replace(self.path / CHECKPOINT)
                 self._needed_best = None
                 self._remove_old_bests()
+                self._remove_stages_but(())
                 return True
         return False
 
@@ -174,6 +203,12 @@ class RunFolder:
     def _remove_old_bests(self) -> None:
         for path in self.path.glob("best-[0-9]*.pt"):
             if path.name not in (self._best, self._needed_best):
+                with self._optional(path.name):
+                    path.unlink()
+
+    def _remove_stages_but(self, needed: Sequence[str]) -> None:
+        for path in self.path.glob(STAGE_FILES) if self._writer else ():
+            if path.name not in needed:
                 with self._optional(path.name):
                     path.unlink()
 

@@ -41,7 +41,7 @@ _LOCAL_FOLDERS = {
     "dataset.tokenizer": ("fa_runner.data.csv", "fa_runner.data.text"),
 }
 # So that the runs which were stored without these keys keep their names.
-_ABSENT_IF_NULL = ("alignment.samples", "mode.parts")
+_ABSENT_IF_NULL = ("alignment.samples", "mode.parts", "micro_batches")
 _LORA = ("model.lora", "model.lora_targets")
 
 
@@ -77,6 +77,8 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     for key in (*_ABSENT_IF_NULL, *(_LORA if is_ours else ())):
         if settings.get(key) is None:
             settings.pop(key, None)
+    if settings.get("parallel") == "data":
+        del settings["parallel"]
     for key, targets in _LOCAL_FOLDERS.items():
         folder = PureWindowsPath(str(settings.get(key)))  # which reads the paths of any system
         if folder.root and settings.get(f"{key.partition('.')[0]}._target_") in targets:

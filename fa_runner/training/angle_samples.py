@@ -25,6 +25,7 @@ def angle_samples(settings: Settings, parts: Assembly) -> tuple[int, str | None]
 
     of_layers = (bytes_of(layer.weight_parameters()) for layer in parts.rule.plan.flow.called)
     fixed = gradients + _PER_LARGEST_WEIGHT * max(of_layers, default=0)
+    fixed += bytes_of(parts.stage.absent) if parts.stage else 0
     fitting = int((room - fixed) // (_PER_ACTIVATION * parts.activations.total))
     if fitting >= wanted:
         return wanted, None

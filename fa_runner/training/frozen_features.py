@@ -43,6 +43,7 @@ class FrozenFeatures:
         if (
             parts.augmentation
             or parts.task.padded
+            or parts.stage
             or (parts.rule.traits.owns_pass and not parts.rule.loop.is_shallow)
             or parts.rule.traits.limits_weights
             or parts.rule.traits.copies_blocks

@@ -15,9 +15,9 @@ from torch import Tensor
 from fa_runner.angles import Angles
 from fa_runner.config.instantiate import impure_code
 from fa_runner.errors import SetupError
-from fa_runner.ranks import from_every_rank, rank, world_size
+from fa_runner.ranks import from_every_rank, from_first_rank, replica, replicas, world_size
 from fa_runner.schema import Settings
-from fa_runner.store.format import PROJECTION, mean_angle
+from fa_runner.store.format import PROJECTION
 from fa_runner.streams import (
     global_states,
     global_streams_restored,
@@ -26,7 +26,7 @@ from fa_runner.streams import (
 from fa_runner.torch_compat import map_tensors
 from fa_runner.training.chance import chance_of
 from fa_runner.training.frozen_features import FrozenFeatures
-from fa_runner.training.measures import Measures
+from fa_runner.training.measures import Measures, as_logged
 from fa_runner.training.movement import Movement
 from fa_runner.training.recorded.check import Unrecordable
 from fa_runner.training.recorded.step import RecordedStep, replay_pays
@@ -41,6 +41,7 @@ _LOSSES = {"train/loss", "val/loss", "test/loss"}
 SCORED = ("best_model", "best_rule")
 ONLY_FOR_STEPS = ("optimizer", "kfac")  # which the state of a finished run may lack
 _MOST_COPIED_BYTES = 2**25  # of the best epoch's weights. More are kept on the disk.
+_STEPS_PER_VOTE = 16  # ranks have to agree on a checkpoint, and agreeing stalls a GPU
 _LARGE_STEP_BYTES = 2**27  # beside a smaller step, the memory that angles leave is not returned
 
 
@@ -53,6 +54,7 @@ class Progress:
     angles: Record = field(default_factory=dict)
     initial_angles: Record = field(default_factory=dict)
     projections: dict[str, tuple[float, int]] = field(default_factory=dict)  # a sum and a count
+    traffic: Record = field(default_factory=dict)  # of a pipeline: its bytes, and its ranks' times
 
     def add_angles(self, angles: Angles) -> None:
         """Keeps the latest angles, and each layer's mean projection."""
@@ -73,15 +75,15 @@ class Loop:
         """`runs` is how many share the memory."""
         self.settings = settings
         self._log = log
-        self.measures = Measures(settings, parts)
         self.parts = parts
+        self.measures = self._new_measures()
         self._runs = runs
         self.progress = Progress()
         self._since: float | None = None
         self._movement = Movement(parts)
         self._initial_loss = self.measures.probe_loss()
         self._skip_frozen_layers()
-        self.step = Step(settings, parts)
+        self.step = self._new_step()
         self._do_step: Callable[[StepInput], Sums] | None = None
         self.tally = Tally(parts.task)
         self._pending: Iterator[StepInput] | None = None
@@ -171,13 +173,7 @@ class Loop:
             if progress.step == 0 and self.wants_angles(0):
                 self._measure_angles()
                 progress.initial_angles = progress.angles
-            self._pending = self.batches.of_epoch(progress.epoch)
-            # Read and dropped, so that the workers of a streamed data set draw what they did.
-            for _ in range(progress.step % len(self.batches.sizes)):
-                next(self._pending)
-            if self._streams:
-                set_global_states(self._streams, self.parts.device)
-                self._streams = None
+            self._pending = self._rest_of_epoch()
         return next(self._pending)
 
     def complete(self, batch: StepInput) -> Record | None:
@@ -211,6 +207,13 @@ class Loop:
     def changes_step(self) -> bool:
         """Whether the rule's own epochs have just ended, so that a recorded step is out of date."""
         return self.progress.step == self._last_hidden_step < self.batches.total
+
+    def agree_to_save(self, is_due: bool) -> bool:
+        """The first rank's answer. Every rank has to ask after the same step."""
+        step = self.progress.step
+        if world_size() > 1 and step % len(self.batches.sizes) and step % _STEPS_PER_VOTE:
+            return False
+        return from_first_rank(lambda: is_due)
 
     def summary(self) -> Record:
         """The entries of result.json for a run that has finished."""
@@ -252,25 +255,44 @@ class Loop:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.progress = Progress(**state["progress"])
-        for name, part in self.parts.stateful().items():
-            if not (self.finished and name in ONLY_FOR_STEPS):
-                part.load_state_dict(state[name])
+        self._load_parts(state)
         self._pending = None
         self._do_step = None
         self.parts.rule.state.steps.taken = self.progress.step
         is_kept = self.splits.val and self.progress.best and not self._is_large
         self._best = self._copy_of({key: state[key] for key in SCORED}) if is_kept else {}
         if ranks := state.get("within_epoch"):
-            if len(ranks) != world_size():
+            if len(ranks) != replicas():
                 raise SetupError(
                     f"This run stopped within an epoch, on {len(ranks)} ranks. Go on with as many."
                 )
-            sums: Sums = ranks[rank()]["sums"]
+            sums: Sums = ranks[replica()]["sums"]
             device = self.parts.device
-            self._streams = ranks[rank()]["streams"]
+            self._streams = ranks[replica()]["streams"]
             self.tally.totals = {
                 k: v.to(device) if isinstance(v, Tensor) else v for k, v in sums.items()
             }
+
+    def _new_measures(self) -> Measures:
+        return Measures(self.settings, self.parts)
+
+    def _new_step(self) -> Step:
+        return Step(self.settings, self.parts)
+
+    def _load_parts(self, state: Mapping[str, Any]) -> None:
+        for name, part in self.parts.stateful().items():
+            if not (self.finished and name in ONLY_FOR_STEPS):
+                part.load_state_dict(state[name])
+
+    def _rest_of_epoch(self) -> Iterator[StepInput]:
+        batches = self.batches.of_epoch(self.progress.epoch)
+        # Read and dropped, so that the workers of a streamed data set draw what they did.
+        for _ in range(self.progress.step % len(self.batches.sizes)):
+            next(batches)
+        if self._streams:
+            set_global_states(self._streams, self.parts.device)
+            self._streams = None
+        return batches
 
     @property
     def _last_hidden_step(self) -> int:
@@ -374,17 +396,7 @@ class Loop:
         if self.parts.step_bytes > _LARGE_STEP_BYTES:
             return_freed_memory()
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
-        self._log(record | _as_logged(angles, self.parts.rule.plan.output_layers))
-
-
-def _as_logged(angles: Angles, output_layers: list[str]) -> Record:
-    kinds = next(iter(angles.values()), {})
-    names = {kind: kind if kind == PROJECTION else f"angle/{kind}" for kind in kinds}
-    record: Record = {}
-    for layer, found in angles.items():
-        record |= {f"{names[kind]}/{layer}": value for kind, value in found.items()}
-    means = {f"mean_{names[kind]}": mean_angle(angles, output_layers, kind) for kind in kinds}
-    return record | means
+        self._log(record | as_logged(angles, self.parts.rule.plan.output_layers))
 
 
 def _changing_bytes(parts: Assembly) -> int:

@@ -1,7 +1,7 @@
 """What is measured beside the training: held-out scores and angles."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor
 from fa_runner.angles import Angles, angle_tensors, in_degrees
 from fa_runner.data.batches import Split, Splits
 from fa_runner.errors import SetupError
-from fa_runner.ranks import from_every_rank, rank, world_size
+from fa_runner.ranks import from_every_rank, replica, replicas
 from fa_runner.schema import Settings
+from fa_runner.store.format import PROJECTION, mean_angle
 from fa_runner.streams import global_streams_restored, seed_global_streams, stream
 from fa_runner.training.angle_samples import angle_samples
 from fa_runner.training.setup.assembly import Assembly
@@ -32,7 +33,7 @@ class Measures:
         train = parts.splits.train
         size = settings.batch_size
         order = torch.randperm(len(train), generator=stream(self.seed, "probe"))
-        self.angle_samples, remark = angle_samples(settings, parts)
+        self.angle_samples, remark = self._angle_samples(settings)
         self.warnings = [remark] if remark and settings.alignment.every else []
         self._loss_indices = order[: max(2, size)]
         self._probe_indices = order[: max(2, self.angle_samples)]
@@ -42,7 +43,7 @@ class Measures:
         self.batch_size = max(size, room // parts.activations.largest)
 
     def scores(self, splits: Splits) -> dict[str, float | None]:
-        if world_size() > 1:
+        if replicas() > 1:
             for buffer in self.parts.model.buffers():
                 torch.distributed.broadcast(buffer, 0)
         with self.evaluating():
@@ -80,9 +81,8 @@ class Measures:
             parts.rule.state.preserved(),
             global_streams_restored(parts.device),
             self.evaluating(),
-            parts.autocast(),
         ):
-            return parts.task.loss(parts.rule.predict(parts.arguments(inputs)), targets)
+            return self._loss_on(inputs, targets)
 
     def angles(self) -> Angles:
         """Always on the same training batch and dropout mask, and in full precision."""
@@ -97,17 +97,31 @@ class Measures:
         mask = task.mask(x, y)
         return angle_tensors(rule, task.loss, x, y, self._probe_indices, mask, self.parts.kfac)
 
+    def _angle_samples(self, settings: Settings) -> tuple[int, str | None]:
+        return angle_samples(settings, self.parts)
+
+    def _loss_on(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        parts = self.parts
+        with parts.autocast():
+            return parts.task.loss(parts.rule.predict(parts.arguments(inputs)), targets)
+
     def _training_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         seed_global_streams(self.seed, "probe")
         return next(self.parts.splits.train.batches([indices]))
 
     def _evaluate(self, split: Split, prefix: str) -> dict[str, float | None]:
-        positions = split.by_length().split(self.batch_size)[rank() :: world_size()]
+        positions = split.by_length().split(self.batch_size)[replica() :: replicas()]
         tally = Tally(self.parts.task)
         kept = list[Any]()
-        for inputs, targets in split.batches(positions) if positions else ():
-            tally.add(self.sums(inputs, targets, kept))
+        for sums in self._sums_of(split, positions, kept):
+            tally.add(sums)
         return tally.read(prefix) | self._own_metric(kept, prefix)
+
+    def _sums_of(
+        self, split: Split, positions: Sequence[Tensor], kept: list[Any]
+    ) -> Iterator[Sums]:
+        for inputs, targets in split.batches(positions) if positions else ():
+            yield self.sums(inputs, targets, kept)
 
     def _own_metric(self, kept: list[tuple[Tensor, Tensor]], prefix: str) -> dict[str, float]:
         task = self.parts.task
@@ -121,9 +135,19 @@ class Measures:
         return {f"{prefix}/{task.own_metric.metric.name}": value}
 
 
+def as_logged(angles: Angles, output_layers: list[str]) -> dict[str, Any]:
+    kinds = next(iter(angles.values()), {})
+    names = {kind: kind if kind == PROJECTION else f"angle/{kind}" for kind in kinds}
+    record: dict[str, Any] = {}
+    for layer, found in angles.items():
+        record |= {f"{names[kind]}/{layer}": value for kind, value in found.items()}
+    means = {f"mean_{names[kind]}": mean_angle(angles, output_layers, kind) for kind in kinds}
+    return record | means
+
+
 def require_measurable(parts: Assembly) -> None:
     """Raises if a measurement moves a user's rule in a way that the hooks cannot undo."""
-    if not parts.rule.traits.has_users_rule:
+    if not parts.rule.traits.has_users_rule or parts.stage:  # whose check has repeated it
         return
     try:
         if _repeats(parts):

@@ -1,14 +1,15 @@
 """One training step: the batch that it gets, its gradients and its update."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fa_runner.data.batches import Split
-from fa_runner.ranks import rank, world_size
+from fa_runner.ranks import replica, replicas
 from fa_runner.schema import Settings
 from fa_runner.streams import seed_global_streams, stream
 from fa_runner.torch_compat import BatchNorm, keep_compiled_graphs_reusable
@@ -29,7 +30,7 @@ class Batches:
         self._settings = settings
         self._parts = parts
         self._train = train
-        self.sizes = _sizes(len(train), settings.batch_size, smallest_batch(parts.model))
+        self.sizes = _sizes(len(train), settings.batch_size, smallest_batch(settings, parts))
         self.total = settings.epochs * len(self.sizes)
 
     def of_epoch(self, epoch: int) -> Iterator[StepInput]:
@@ -37,14 +38,14 @@ class Batches:
         seed = self._settings.seed
         parts = self._parts
         train = self._train
-        seed_global_streams(seed, "epoch", epoch, rank())
+        seed_global_streams(seed, "epoch", epoch, replica())
         mine = self._mine(torch.randperm(len(train), generator=stream(seed, "order", epoch)))
         draws: list[Tensor] = []
         if augmentation := parts.augmentation:
             drawn = augmentation.draw(len(train), stream(seed, "augmentation", epoch))
             draws = self._mine(drawn.to(parts.device))
         batches = zip(train.batches(mine, augmentation, draws), mine, self.sizes, strict=True)
-        ranks = world_size()
+        ranks = replicas()
         rate = self._settings.lr
         for step, ((inputs, targets), indices, size) in enumerate(batches, epoch * len(self.sizes)):
             lr = rate * parts.schedule(step / self.total)
@@ -52,18 +53,20 @@ class Batches:
 
     def examples(self) -> list[StepInput]:
         """One batch of each size, for recording. They lie in memory as real ones do."""
-        ranks = world_size()
-        rows = [torch.arange(size)[rank() :: ranks] for size in dict.fromkeys(self.sizes)]
+        ranks = replicas()
+        rows = [torch.arange(size)[replica() :: ranks] for size in dict.fromkeys(self.sizes)]
         return [StepInput(*next(self._train.batches([own])), own, 0.0, 1.0) for own in rows]
 
     def _mine(self, rows: Tensor) -> list[Tensor]:
         batches = rows.split(self.sizes)
-        return [b[rank() :: world_size()] for b in batches] if world_size() > 1 else list(batches)
+        return [b[replica() :: replicas()] for b in batches] if replicas() > 1 else list(batches)
 
 
-def smallest_batch(model: nn.Module) -> int:
-    """Every rank needs a sample, and two for batch statistics."""
-    return world_size() * (2 if any(isinstance(m, BatchNorm) for m in model.modules()) else 1)
+def smallest_batch(settings: Settings, parts: Assembly) -> int:
+    """Every replica or micro-batch needs a sample, and two for batch statistics."""
+    has_micro_batches = parts.stage and parts.rule.traits.is_backprop
+    shares = settings.micro_batches if has_micro_batches and settings.micro_batches else replicas()
+    return shares * (2 if any(isinstance(m, BatchNorm) for m in parts.model.modules()) else 1)
 
 
 def _sizes(samples: int, batch_size: int, least: int) -> list[int]:
@@ -83,16 +86,17 @@ class Step:
         self._clip_norm = settings.clip_norm
         self._weights = list(parts.model.parameters())
         self._network: Any = None
-        if world_size() > 1 and parts.rule.traits.suits_wrappers:
+        if replicas() > 1 and parts.rule.traits.suits_wrappers:
             unused = parts.rule.traits.has_unreached_layers
             self._network = DistributedDataParallel(parts.model, find_unused_parameters=unused)
 
     def __call__(self, batch: StepInput) -> Sums:
+        parts = self.parts
         self.set_rate(batch.lr)
-        if self.parts.steps_in_place:
-            return self.gradients(batch, self.parts.optimizer)
-        sums = self.gradients(batch)
-        self.parts.optimizer.step()
+        with parts.streams.of_step(parts.device) if parts.streams else nullcontext():
+            sums = self.gradients(batch, parts.optimizer if parts.steps_in_place else None)
+        if not parts.steps_in_place:
+            parts.optimizer.step()
         return sums
 
     def set_rate(self, lr: float) -> None:
@@ -123,6 +127,8 @@ class Step:
             parts.kfac.step()
         if self._clip_norm:
             torch.nn.utils.clip_grad_norm_(self._weights, self._clip_norm)
+        if parts.stage and not parts.stage.is_last:  # which has no output
+            return {}
         sums = batch_sums(task, output, loss if share == 1 else loss / share, batch.targets)
         for name, value in parts.rule.logged.items():
             sums |= {f"rule/{name}": value, f"steps/rule/{name}": 1}

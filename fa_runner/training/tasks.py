@@ -287,6 +287,8 @@ class Tally:
         self.totals: Sums = {}
 
     def add(self, sums: Sums) -> None:
+        if not sums:
+            return
         totals = self.totals
         rows = sums["rows"]
         loss = torch.as_tensor(sums["loss"])

@@ -124,6 +124,8 @@ class Activities:
     def _read(self, tap: LayerTap, tensor: Tensor) -> Tensor:
         if not self._on:
             return tensor
+        if stage := self._family.context.stage:
+            tensor = stage.passed_up(tensor)
         name = _next_key(tap.layer.name, self.activities)
         self.activities[name] = tensor.detach().clone()
         return self._change(name, tensor)
@@ -147,7 +149,7 @@ def keeping_products(layers: Sequence[Layer], context: Context) -> Iterator[dict
     with ExitStack() as hooks:
         for layer in layers:
             assert isinstance(layer, MatrixLayer)
-            if layer.weight.requires_grad:
+            if layer.weight.requires_grad and not context.is_elsewhere(layer.weight):
                 hook = partial(keep, layer)
                 module = layer.module
                 hooks.enter_context(

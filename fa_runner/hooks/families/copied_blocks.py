@@ -22,7 +22,7 @@ class SharedReadout(nn.Module):
 
     def __init__(self, layer: Layer, outputs: int) -> None:
         super().__init__()
-        self._layer = layer
+        self.layer = layer
         weight = layer.stored_weight
         self.scale = nn.Parameter(weight.new_ones(()))
         bias = weight.new_zeros(outputs) if layer.bias is None else layer.bias.detach().clone()
@@ -30,9 +30,9 @@ class SharedReadout(nn.Module):
 
     def forward(self, inputs: Tensor, weight: Tensor | None = None, *_: Any) -> Tensor:
         """A weight that a function applies is given, as it is to `FunctionalWeight.run`."""
-        matrix = self._layer.weight if weight is None else weight
-        logits = self._layer.apply(inputs * self.scale, matrix.detach())
-        positions = [1] * (-1 - self._layer.channel_axis)
+        matrix = self.layer.weight if weight is None else weight
+        logits = self.layer.apply(inputs * self.scale, matrix.detach())
+        positions = [1] * (-1 - self.layer.channel_axis)
         return logits + self.bias.view(-1, *positions).to(logits.dtype)
 
 

@@ -128,7 +128,11 @@ class HeadFamily(TappedFamily):
         return [t for head in self.modules.values() for t in (*head.parameters(), *head.buffers())]
 
     def stateful(self) -> dict[str, Stateful]:
-        heads = {f"head at {name}": _HeadState(head) for name, head in self.modules.items()}
+        heads = {
+            head_key(name): _HeadState(head)
+            for name, head in self.modules.items()
+            if not self.context.is_elsewhere(name)
+        }
         channels = {f"noise at {name}": channel for name, channel in self.channels.items()}
         return {**super().stateful(), **heads, **channels}
 
@@ -180,7 +184,12 @@ class HeadFamily(TappedFamily):
         return Visit(name, activity, head, errors, batch, task_loss, channel)
 
     # A rule differentiates within the backward pass, which the compiler cannot follow.
-    _join = torch.compiler.disable(TappedFamily._join)
+    join = torch.compiler.disable(TappedFamily.join)
+
+
+def head_key(tap: str) -> str:
+    """What the rule's `state_dict` has before the names of this head's tensors."""
+    return f"head at {tap}"
 
 
 class Rows:

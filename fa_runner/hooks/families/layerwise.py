@@ -123,6 +123,8 @@ class LayerwiseFamily(Family):
     @torch.no_grad()
     def refresh(self, link: Feedback) -> None:
         assert link.layer is not None
+        if self.context.is_elsewhere(link):
+            return
         self.rule.refresh(link.matrix.detach(), link.layer.weight.detach(), link)
         if "mask" in link.state:
             link.matrix.data.mul_(link.state["mask"])

@@ -26,7 +26,7 @@ from fa_runner.hooks.loss.reader import Backward
 from fa_runner.hooks.padding import at_samples, real_units
 from fa_runner.hooks.state import NOTHING, BatchInfo, Maker, Phase
 from fa_runner.layers import calls
-from fa_runner.ranks import rank
+from fa_runner.ranks import replica
 from fa_runner.rules.base import Batch
 from fa_runner.rules.feedback import Channel, Feedback
 from fa_runner.rules.pass_rule import AtTap, Offsets, Product, Trace
@@ -95,7 +95,7 @@ class RuleNetwork:
         context = self._context
         if self._given is NOTHING:  # a prediction must not move the training steps' streams
             return streams.stream(context.stream.seed, "predict", device=context.reference.device)
-        return context.stream.generator(rank(), like=context.reference)
+        return context.stream.generator(replica(), like=context.reference)
 
     def log(self, name: str, value: float | Tensor) -> None:
         value = torch.as_tensor(value)

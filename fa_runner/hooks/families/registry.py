@@ -85,7 +85,9 @@ class Families:
         return {name: module for family in with_heads for name, module in family.modules.items()}
 
     def stateful(self) -> dict[str, Stateful]:
-        named: dict[str, Stateful] = {link.name: link for link in self.links}
+        named: dict[str, Stateful] = {
+            link.name: link for link in self.links if not self._context.is_elsewhere(link)
+        }
         return named | {
             k: s for family in self.by_rule.values() for k, s in family.stateful().items()
         }

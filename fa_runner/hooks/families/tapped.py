@@ -136,6 +136,8 @@ class TappedFamily(Family):
     def _at_tap(self, tap: Tap, activity: Tensor) -> Tensor:
         if not self.state.active or self.state.phase is Phase.BLOCK:
             return activity
+        if self.context.is_elsewhere(tap.name):
+            return activity
         self.state.require_whole_model("Tap", tap.name)
         if self.state.in_forward:
             self._visit(tap, activity)
@@ -144,6 +146,8 @@ class TappedFamily(Family):
     def _at_cut(self, name: str, tensor: Tensor) -> None:
         """Under LayerDrop, gives a skipped block's input tap the input of the next that runs."""
         if name in self._reached or not self.state.in_forward or torch.compiler.is_compiling():
+            return
+        if self.context.stage:  # which skips the blocks of the other stages
             return
         earlier = itertools.takewhile(lambda tap: tap.name != name, self.taps)
         for tap in reversed(list(earlier)):
@@ -194,16 +198,18 @@ class TappedFamily(Family):
     def _at_readout(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self.state.in_forward or not self.state.active:
             return output
-        return calls.map_first_output(output, self._join)
+        return calls.map_first_output(output, self.join)
 
-    def _join(self, output: Tensor) -> Tensor:
+    def join(self, output: Tensor) -> Tensor:
+        """The same logits. Their backward pass gives each tap its signal."""
         reached = self._reached
         self._reached = {}
         taps = []
         tensors = []
         for tap in self.taps:
             if tap.name not in reached:
-                self._stops.require_skipped(tap)
+                if not self.context.is_elsewhere(tap.name):
+                    self._stops.require_skipped(tap)
             elif visits := reached[tap.name]:
                 taps.append(tap)
                 tensors.append(tap.joined(visits))
@@ -211,7 +217,8 @@ class TappedFamily(Family):
                     tap, tensors[-1], self.state.latest.given.mask, self.context.checks
                 )
         self._stops.before(output)
-        if not taps:
+        # A pipeline's last stage may have no tap, but only there can a rule store the error.
+        if not (taps or (self.context.stage and self.rule.needs_error and not self.rule.owns_pass)):
             return self._early.checked(output) if self._updates_now else output
         tensors += [tensor for tap in taps for tensor in self.learned_at(tap)]
         join: Callable[..., Tensor] = _JoinTaps.apply

@@ -27,7 +27,7 @@ from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
 from fa_runner.planning.taps import Tap
-from fa_runner.ranks import rank
+from fa_runner.ranks import replica
 from fa_runner.rules import AugLocal
 from fa_runner.rules.base import Batch
 from fa_runner.rules.tap_rule import Site, Visit
@@ -117,6 +117,8 @@ class ThinnedFamily(HeadFamily):
         state = self.state
         if not (state.in_forward and state.active) or state.latest.given.replay:
             return
+        if all(self.context.is_elsewhere(tap.name) for tap in self.taps):
+            return
         with self._observing():
             replay = self._recordings.replay((args, kwargs))
         state.latest.given = state.latest.given._replace(replay=replay)
@@ -185,7 +187,7 @@ class ThinnedFamily(HeadFamily):
         """A head's dropout leaves the model's masks as they are under any other rule."""
         if not head.draws:
             return nullcontext()
-        return as_global(self.channels[tap.name].generator(rank(), like=like), like.device)
+        return as_global(self.channels[tap.name].generator(replica(), like=like), like.device)
 
 
 @contextmanager

@@ -259,6 +259,8 @@ def record_gradients(step: Step, batch: StepInput) -> GradientGraph:
     state = state_of(step.parts)
     if world_size() > 1:
         raise Unrecordable("torchrun spreads each run over its ranks")
+    if parts.streams:
+        raise Unrecordable("each of its parts has a random stream of its own")
     if parts.task.own_loss and parts.rule.traits.reads_loss:
         raise Unrecordable("its rule reads the loss anew in each step")
     if parts.kfac:

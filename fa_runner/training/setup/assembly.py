@@ -16,8 +16,10 @@ from fa_runner.data.batches import Split, Splits
 from fa_runner.data.splits import Data
 from fa_runner.data.transforms import Augmentation
 from fa_runner.hooks.attached import AttachedRule
+from fa_runner.hooks.stage import Stage
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.models.published import heads, look_up
+from fa_runner.ranks import rank
 from fa_runner.schema import Settings, is_untrained
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.adapters import add_adapters
@@ -31,6 +33,7 @@ from fa_runner.training.setup.model import (
     give_logits,
 )
 from fa_runner.training.setup.padding import can_trim
+from fa_runner.training.setup.part_streams import PartStreams, needs_part_streams
 from fa_runner.training.setup.recipe import frozen_weights, recipe_of
 from fa_runner.training.setup.rule import (
     attach_rule,
@@ -39,6 +42,14 @@ from fa_runner.training.setup.rule import (
     choose_when_to_update,
     require_suitable,
     steps_in_place,
+)
+from fa_runner.training.setup.stage_check import settle_what_goes_up
+from fa_runner.training.setup.stages import (
+    StageCost,
+    cuts_for,
+    require_no_waiting,
+    require_settings_suit_pipeline,
+    stages_of,
 )
 from fa_runner.training.setup.step_cost import StepCost
 from fa_runner.training.tasks import Task, choose_task
@@ -67,6 +78,8 @@ class Assembly:
     frozen: list[str]  # the weights of a published model that never change
     notes: list[str] = field(default_factory=list)  # for the person who starts the run
     arguments: Callable[[Tensor], Any] = lambda inputs: inputs  # from a batch to the model's input
+    streams: PartStreams | None = None  # if the model is cut into parts, and draws
+    stage: Stage | None = None  # in a pipeline
 
     @functools.cached_property
     def step_bytes(self) -> int:
@@ -105,6 +118,10 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     """Builds the parts in their order, each once the estimate has found room for it."""
     published = look_up(settings.plain["model"])
     settings = settled(settings, data)
+    destination = device
+    if settings.is_pipeline:  # only this rank's stage goes to the device
+        require_settings_suit_pipeline(settings)
+        device = torch.device("cpu")
     start = StartingPoint.of(settings)
     data, notes = start.prepared(data, settings) if start else (data, [])
     task = choose_task(settings, data, device)
@@ -114,7 +131,7 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     estimate.before_building(recipe)
     splits = data.split(settings.seed, device)
     notes += splits.notes
-    model = build_model(settings, recipe, published, on_gpu=device.type == "cuda")
+    model = build_model(settings, recipe, published, on_gpu=destination.type == "cuda")
     give_logits(model, settings, data.outputs)
     if start:
         notes += start.load_into(model, settings, data)
@@ -153,8 +170,9 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     estimate.before_counting(cost)
     cost = choose_when_to_update(settings, cost)
 
-    estimate.before_training(cost, splits)
-    return Assembly(
+    if not settings.is_pipeline:
+        estimate.before_training(cost, splits)
+    parts = Assembly(
         model,
         rule,
         kfac,
@@ -176,6 +194,46 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         notes=notes,
         warnings=_about_low_rate(settings, model) if published and published.weights else [],
     )
+    if settings.is_pipeline:
+        _divide(parts, settings, example, estimate)
+        _move_stage(parts, settings, data, destination)
+    elif needs_part_streams(rule, task, splits.train):
+        parts.streams = PartStreams(rule, [tap.port for tap in rule.plan.taps], settings.seed)
+    return parts
+
+
+def _divide(parts: Assembly, settings: Settings, example: Tensor, estimate: Estimate) -> None:
+    """Leaves only this rank's stage. Each rank checks all stages, so all come to one answer."""
+    rule = parts.rule
+    counted = parts.cost.as_result()
+    require_no_waiting(rule, counted["waits_for"])
+    cuts = cuts_for(rule, settings)
+    stages = stages_of(rule, cuts, example)
+    parts.streams = PartStreams(rule, cuts, settings.seed)
+    settle_what_goes_up(parts, stages)
+    parts.stage = stages[rank()]
+    parts.stage.enter()
+    memory.return_freed_memory()
+    parts.cost = StageCost.of(parts.cost, counted, parts.stage)
+    estimate.after_dividing(rule, parts.splits.train)
+    estimate.before_training(parts.cost, parts.splits)
+    parts.own_bytes = estimate.own_bytes
+    parts.spare_bytes = estimate.budget.spare
+
+
+def _move_stage(parts: Assembly, settings: Settings, data: Data, device: torch.device) -> None:
+    if device == parts.device:
+        return
+    assert parts.stage is not None
+    parts.cost.as_result()  # which is counted on the host
+    train = parts.splits.train
+    parts.stage.move_to(device)
+    parts.rule.state.reserve(len(train))
+    parts.optimizer = build_optimizer(settings, parts.rule, device)
+    parts.task = dataclasses.replace(choose_task(settings, data, device), doubts=parts.task.doubts)
+    splits = data.split(settings.seed, device)
+    parts.splits = splits.changed(amounts=train.amounts, trims=train.trims)
+    parts.device = device
 
 
 def _about_low_rate(settings: Settings, model: nn.Module) -> list[str]:

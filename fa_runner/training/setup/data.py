@@ -19,6 +19,7 @@ from fa_runner.errors import SetupError
 from fa_runner.models.published import Published, look_up
 from fa_runner.models.published.from_transformers import token_needs
 from fa_runner.planning.assignment import BUILT_IN, default_inner
+from fa_runner.ranks import world_size
 from fa_runner.schema import Settings
 from fa_runner.streams import seed_global_streams
 from fa_runner.training.setup import lineage
@@ -184,7 +185,9 @@ def _for_images(
 
 
 def settled(settings: Settings, data: Data) -> Settings:
-    """With `auto` decided for `mode.error_at` and `mode.inner`, so that a config says what runs."""
+    """With the open choices made, such as `auto` for `mode.inner`, so a config says what runs."""
+    if settings.is_pipeline:
+        settings = _with_parts(settings)
     if "auto" not in (settings.mode.error_at, settings.mode.inner):
         return settings
     spec = settings.plain["mode"]
@@ -199,6 +202,25 @@ def settled(settings: Settings, data: Data) -> Settings:
     }
     decided = {key: choice for key, choice in choices.items() if spec.get(key) == "auto"}
     return checked(settings.plain | {"mode": spec | decided})
+
+
+def _with_parts(settings: Settings) -> Settings:
+    """A pipeline has a part for each rank, and backprop two micro-batches for each part."""
+    parts = settings.mode.parts or world_size()
+    if parts < 2:
+        raise SetupError(
+            "parallel=pipeline needs several ranks. Start it with torchrun --nproc-per-node=2 -m "
+            "fa_runner, or set mode.parts to run all parts in this process."
+        )
+    if parts < world_size():
+        raise SetupError(
+            f"Each of the {world_size()} ranks needs a part, and mode.parts is {parts}. Leave it "
+            "out, or use fewer ranks."
+        )
+    config = settings.plain | {"mode": settings.plain["mode"] | {"parts": parts}}
+    if getattr(instantiate.locate("mode", config["mode"]), "uses_transposed_weights", False):
+        config["micro_batches"] = settings.micro_batches or 2 * parts
+    return checked(config)
 
 
 def build_augmentation(settings: Settings, data: Data) -> Augmentation:

@@ -34,7 +34,8 @@ class Estimate:
     activations: memory.Activations
 
     def __init__(self, settings: Settings, data: Data, task: Task, device: torch.device) -> None:
-        self.budget = memory.Budget(settings, data.held_bytes)
+        # A pipeline's model is built whole on the host, and only then divided.
+        self.budget = memory.Budget(settings, data.held_bytes, on_host=settings.is_pipeline)
         self._settings = settings
         self._data = data
         self._task = task
@@ -66,7 +67,14 @@ class Estimate:
 
     def before_counting(self, step: StepCost) -> None:
         """The counting holds the gradients too, so they have to fit before it starts."""
-        self.budget.count(_WEIGHTS, step.weight_bytes + _gradient_bytes(step))
+        self.budget.count(_WEIGHTS, step.weight_bytes + step.gradient_bytes)
+
+    def after_dividing(self, rule: AttachedRule, train: Split) -> None:
+        """From here on only this rank's stage counts."""
+        self.budget = memory.Budget(self._settings, self._data.held_bytes)
+        if not self.budget.is_a_gpus:
+            self.budget.count(_DATA, self._data.held_bytes)
+        self.before_reserving(rule, train)
 
     def before_training(self, step: StepCost, splits: Splits) -> None:
         budget = self.budget
@@ -74,7 +82,7 @@ class Estimate:
         if task.own_metric:
             held_out = max(len(splits.test), len(splits.val or ()))
             budget.count("the outputs that metric gets", 8 * held_out * math.prod(task.shapes[0]))
-        gradients = _gradient_bytes(step)
+        gradients = step.gradient_bytes
         outputs = self._batch_size * self.activations.total
         needs = {
             _WEIGHTS: step.weight_bytes + 3 * gradients,
@@ -91,11 +99,6 @@ class Estimate:
     def own_bytes(self) -> float:
         """All that the job needs but the data."""
         return self.budget.total_but(_DATA)
-
-
-def _gradient_bytes(step: StepCost) -> int:
-    trained = memory.bytes_of(p for p in step.rule.model.parameters() if p.requires_grad)
-    return 0 if step.steps_in_place else trained
 
 
 def _rehearsed_feedback(settings: Settings, model: nn.Module, example: Tensor, task: Task) -> int:

@@ -25,8 +25,8 @@ _held_at_first: dict[str, int] = {}
 
 
 class Budget:
-    def __init__(self, settings: Settings, data_bytes: float) -> None:
-        gpu = _gpu_limit(settings)
+    def __init__(self, settings: Settings, data_bytes: float, on_host: bool = False) -> None:
+        gpu = None if on_host else _gpu_limit(settings)
         self.is_a_gpus = gpu is not None
         self._needs: dict[str, float] = {}
         self._advice = "Make it smaller, or raise limits.memory_mb."

@@ -14,7 +14,7 @@ from fa_runner.hooks.in_place import MOST_WAITING_BYTES
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.state import LoopPromises
 from fa_runner.kfac.preconditioner import KFAC
-from fa_runner.ranks import world_size
+from fa_runner.ranks import replicas
 from fa_runner.rules.base import Rule
 from fa_runner.schema import Settings
 from fa_runner.training.setup.step_cost import StepCost
@@ -47,7 +47,7 @@ def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Tas
     rule = attach(model, mode, example=example, **options)  # type: ignore[arg-type]
     # K-FAC needs the graph, and the others would be slower or would have to guess the loss.
     needs_graph = settings.plain["preconditioner"].get("_target_") or task.own_loss
-    if is_automatic and not (needs_graph or settings.compile or world_size() > 1):
+    if is_automatic and not (needs_graph or settings.compile or replicas() > 1):
         rule.loop.update_in_forward_where_possible()
     rule.loop.promise(_PROMISES)
     rule.loss_scale = 1.0

@@ -63,12 +63,17 @@ class StepCost:
             state += self.kfac.held_bytes
             working = max(working, gradients)  # the preconditioned ones
         batch = self.batch_size * bytes_of(self._batch(self._longest(1)))
-        peak = max(counted.peak_bytes, gradients + working)
+        peak = max(self._peak_bytes, gradients + working)
         return self.weight_bytes + self.rule_bytes + state + batch + peak
 
     @property
     def weight_bytes(self) -> int:
         return storage_bytes([*self.rule.model.parameters(), *self.rule.model.buffers()])
+
+    @property
+    def gradient_bytes(self) -> int:
+        trained = bytes_of(p for p in self.rule.model.parameters() if p.requires_grad)
+        return 0 if self.steps_in_place else trained
 
     @property
     def rule_bytes(self) -> int:
@@ -87,13 +92,20 @@ class StepCost:
         except Exception:  # if the pass itself is at fault, the first step will say so
             return False
 
+    @property
+    def _peak_bytes(self) -> int:
+        return self._pass.peak_bytes
+
+    @property
+    def _samples_at_once(self) -> int:
+        return self.batch_size
+
     @functools.cached_property
     def _pass(self) -> PassCost:
-        samples = min(self.batch_size, max(3, _COUNTED_BYTES // self.activations.total))
+        size = self._samples_at_once
+        samples = min(size, max(3, _COUNTED_BYTES // self.activations.total))
         with global_streams_restored(self.device):
-            return count_pass(
-                self.rule, self._pass_on, samples, self.batch_size, in_place=self.steps_in_place
-            )
+            return count_pass(self.rule, self._pass_on, samples, size, in_place=self.steps_in_place)
 
     def _pass_on(self, samples: int) -> Callable[[], object]:
         indices = self._longest(samples)

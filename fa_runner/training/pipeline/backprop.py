@@ -1,0 +1,166 @@
+"""Backprop in a pipeline, on PyTorch's 1F1B schedule. Each rank reads the batches itself.
+
+The schedule needs tensors of one known size. So a stage passes its activation on as a row that is
+filled up to the size of the largest micro-batch's, and each shape of batch gets a schedule.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.nn import functional as F
+
+from fa_runner.errors import SetupError
+from fa_runner.graph.dataflow import Port
+from fa_runner.hooks.stage import Stage
+from fa_runner.layers import calls
+from fa_runner.ranks import from_every_rank, rank, world_size
+from fa_runner.schema import Settings
+from fa_runner.training.pipeline.link import Traffic
+from fa_runner.training.setup.assembly import Assembly
+from fa_runner.training.step import Step, StepInput
+from fa_runner.training.tasks import Sums, Tally, batch_sums
+
+_KEPT_SCHEDULES = 2  # each holds a batch's activations: one for the usual batch, and the last
+
+
+class BackpropStep(Step):
+    def __init__(self, settings: Settings, parts: Assembly, stage: Stage, traffic: Traffic) -> None:
+        super().__init__(settings, parts)
+        assert settings.micro_batches is not None
+        self._stage = stage
+        self._traffic = traffic
+        self._count = settings.micro_batches
+        self._micro_batches: Iterator[tuple[Tensor, Tensor]] = iter(())
+        self._rows: int | Tensor = 0  # that count in the whole batch
+        self._tally = Tally(parts.task)
+        self._checksum = torch.zeros((), dtype=torch.float64, device=parts.device)
+        self._ends: dict[torch.Size, tuple[Tensor, Tensor]] = {}  # by the shape of the inputs
+        self._schedule_for = functools.lru_cache(_KEPT_SCHEDULES)(self._new_schedule)
+
+    def gradients(self, batch: StepInput, optimizer: torch.optim.Optimizer | None = None) -> Sums:
+        self.clear_gradients()
+        inputs = batch.inputs.tensor_split(self._count)
+        self._micro_batches = zip(inputs, batch.targets.tensor_split(self._count), strict=True)
+        self._rows = self.parts.task.rows(batch.targets)
+        self._tally = Tally(self.parts.task)
+        flat = batch.targets.flatten().double()
+        self._checksum += flat @ torch.arange(1, len(flat) + 1).to(flat)
+        if world_size() == 1:
+            for _ in inputs:
+                self._forward(torch.empty(0), torch.empty(0)).backward()
+        else:
+            self._run_schedule(inputs[0])
+        if sums := self._tally.totals:
+            sums["loss"] = torch.as_tensor(sums["loss"]) / _at_least_one(self._rows)
+        return sums
+
+    def require_same_batches(self) -> None:
+        """Every rank has to call this after the same step."""
+        if len({repr(it) for it in from_every_rank(float(self._checksum))}) > 1:
+            raise SetupError(
+                "Under BP each rank of a pipeline reads the batches itself, and they got different "
+                "targets. Let the data set draw from torch's, numpy's or Python's global stream."
+            )
+
+    def _run_schedule(self, largest: Tensor) -> None:
+        if largest.shape not in self._ends:
+            self._ends[largest.shape] = self._find_ends(largest)
+        incoming, outgoing = self._ends[largest.shape]
+        schedule, timed = self._schedule_for(largest.shape)
+        places = torch.zeros(self._count, device=self.parts.device)  # it splits these for us
+        began = time.perf_counter()
+        timed.busy = 0.0
+        try:
+            schedule.step(*([places] if self._stage.is_first else []), target=places)
+        except RuntimeError as error:
+            raise error.__cause__ or error from None  # which says more than "failed to run"
+        self._traffic.waited_seconds += time.perf_counter() - began - timed.busy
+        self._traffic.bytes_up += 0 if self._stage.is_last else self._count * outgoing.nbytes
+        self._traffic.bytes_down += 0 if self._stage.is_first else self._count * incoming.nbytes
+
+    @torch.no_grad()
+    def _find_ends(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """What the stage takes and gives for a micro-batch, as rows on the meta device."""
+        taken = [torch.zeros(1)]
+
+        def imagine(like: Tensor) -> Tensor:
+            taken.append(torch.zeros_like(like))
+            return taken[-1]
+
+        parts = self.parts
+        with (
+            calls.untouched(parts.model),
+            parts.autocast(),
+            self._stage.exchanging(imagine) as given,
+        ):
+            self._stage(inputs)
+        ends = taken[-1], given[0] if given else torch.zeros(1)
+        incoming, outgoing = (torch.empty(it.numel(), dtype=it.dtype, device="meta") for it in ends)
+        return incoming.requires_grad_(not self._stage.is_first), outgoing.requires_grad_()
+
+    def _new_schedule(self, shape: torch.Size) -> tuple[Schedule1F1B, "_TimedStage"]:
+        incoming, outgoing = self._ends[shape]
+        module = _AsModule(functools.partial(self._forward, outgoing))
+        timed = _TimedStage(module, rank(), world_size(), self.parts.device, incoming, outgoing)
+        schedule = Schedule1F1B(timed, self._count, lambda loss, _: loss.sum(), scale_grads=False)
+        return schedule, timed
+
+    def _forward(self, outgoing: Tensor, incoming: Tensor) -> Tensor:
+        """Of the next micro-batch. The last stage gives its share of the batch's loss."""
+        stage = self._stage
+        task = self.parts.task
+        inputs, targets = next(self._micro_batches)
+        receive = functools.partial(_from_row, incoming, stage.cut_below)
+        with self.parts.autocast(), stage.exchanging(receive) as given:
+            output = stage(inputs)
+            loss = task.loss(output, targets) if stage.is_last else None
+        if loss is not None:
+            self._tally.add(batch_sums(task, output, loss.detach(), targets))
+            return (loss * (task.rows(targets) / _at_least_one(self._rows))).float().view(1)
+        row = _in_memory_order(given[0], stage.cut_above).flatten()
+        row = F.pad(row, (0, len(outgoing) - len(row))) if len(row) < len(outgoing) else row
+        return row if row.requires_grad else row.requires_grad_()  # a stage may be frozen
+
+
+class _AsModule(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+class _TimedStage(PipelineStage):
+    busy = 0.0  # seconds
+
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self._timing():
+            return super().forward_one_chunk(*args, **kwargs)
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self._timing():
+            return super().backward_one_chunk(*args, **kwargs)
+
+    @contextmanager
+    def _timing(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.busy += time.perf_counter() - began
+
+
+def _in_memory_order(tensor: Tensor, cut: Port | None) -> Tensor:
+    return tensor.movedim(1, -1) if cut and cut.channels_last else tensor
+
+
+def _from_row(row: Tensor, cut: Port | None, like: Tensor) -> Tensor:
+    """A copy, since the model may change it in place."""
+    tensor = row[: like.numel()].view(_in_memory_order(like, cut).shape).clone()
+    return tensor.movedim(-1, 1) if cut and cut.channels_last else tensor
+
+
+def _at_least_one(rows: int | Tensor) -> int | Tensor:
+    return rows.clamp(min=1) if isinstance(rows, Tensor) else rows
