@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import profiles, resident, scaling, speedups, stacks, steps
+from benchmarks import pipelines, profiles, resident, scaling, speedups, stacks, steps
 from benchmarks.workloads import Bench
 from fa_runner.jobs.machine import choose_device, describe_device
 
@@ -19,6 +19,7 @@ ALL = {
         *(stacks.stacked_command, stacks.stacked_training, stacks.stacked_steps, stacks.operators),
         *(scaling.costs, scaling.counting, scaling.startup, scaling.sweep, scaling.samples),
         *(resident.resident_resnet, resident.resident_fine_tuning),
+        pipelines.pipelines,
         *(speedups.step_speedups, speedups.process_speedups),
     )
 }

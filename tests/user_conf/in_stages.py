@@ -5,7 +5,7 @@ import os
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
 import fa_runner
 
@@ -87,19 +87,23 @@ class Failing(nn.Module):
         return output
 
 
+def jittered():
+    x = torch.randn(280, 64, generator=torch.Generator().manual_seed(0))
+    held_out = [TensorDataset(part, part[:, :3].argmax(1)) for part in x[200:].chunk(2)]
+    return {"train": Jittered(x[:200]), "val": held_out[0], "test": held_out[1]}
+
+
 class Jittered(Dataset):
     """It draws for each sample, as an augmentation does."""
 
-    def __init__(self, seeded=True):
-        generator = torch.Generator().manual_seed(0)
-        self.x = torch.randn(200, 64, generator=generator)
-        self.seeded = seeded
+    def __init__(self, x):
+        self.x = x
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
-        label = int(self.x[index, :3].argmax()) if self.seeded else os.urandom(1)[0] % 3
+        label = int(self.x[index, :3].argmax())
         return self.x[index] + 0.1 * torch.randn(64), label
 
 

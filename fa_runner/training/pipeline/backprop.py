@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn import functional as F
 
-from fa_runner.errors import SetupError
 from fa_runner.graph.dataflow import Port
 from fa_runner.hooks.stage import Stage
 from fa_runner.layers import calls
-from fa_runner.ranks import from_every_rank, rank, world_size
+from fa_runner.ranks import rank, world_size
 from fa_runner.schema import Settings
 from fa_runner.training.pipeline.link import Traffic
 from fa_runner.training.setup.assembly import Assembly
@@ -39,7 +38,6 @@ class BackpropStep(Step):
         self._micro_batches: Iterator[tuple[Tensor, Tensor]] = iter(())
         self._rows: int | Tensor = 0  # that count in the whole batch
         self._tally = Tally(parts.task)
-        self._checksum = torch.zeros((), dtype=torch.float64, device=parts.device)
         self._ends: dict[torch.Size, tuple[Tensor, Tensor]] = {}  # by the shape of the inputs
         self._schedule_for = functools.lru_cache(_KEPT_SCHEDULES)(self._new_schedule)
 
@@ -49,8 +47,6 @@ class BackpropStep(Step):
         self._micro_batches = zip(inputs, batch.targets.tensor_split(self._count), strict=True)
         self._rows = self.parts.task.rows(batch.targets)
         self._tally = Tally(self.parts.task)
-        flat = batch.targets.flatten().double()
-        self._checksum += flat @ torch.arange(1, len(flat) + 1).to(flat)
         if world_size() == 1:
             for _ in inputs:
                 self._forward(torch.empty(0), torch.empty(0)).backward()
@@ -59,14 +55,6 @@ class BackpropStep(Step):
         if sums := self._tally.totals:
             sums["loss"] = torch.as_tensor(sums["loss"]) / _at_least_one(self._rows)
         return sums
-
-    def require_same_batches(self) -> None:
-        """Every rank has to call this after the same step."""
-        if len({repr(it) for it in from_every_rank(float(self._checksum))}) > 1:
-            raise SetupError(
-                "Under BP each rank of a pipeline reads the batches itself, and they got different "
-                "targets. Let the data set draw from torch's, numpy's or Python's global stream."
-            )
 
     def _run_schedule(self, largest: Tensor) -> None:
         if largest.shape not in self._ends:

@@ -34,7 +34,6 @@ class PipelineLoop(Loop):
         self._readout = ReadoutCopy(parts, parts.stage, self._link.traffic, settings.mode.parts)
         self._is_backprop = parts.rule.traits.is_backprop
         self._began = 0.0  # the steps of this epoch
-        self._check_epoch: Callable[[], None] = lambda: None
         super().__init__(settings, parts, log)
 
     def warm_up(self) -> None:
@@ -123,9 +122,7 @@ class PipelineLoop(Loop):
             return StageStep(self.settings, self.parts, self._relay)
         from fa_runner.training.pipeline.backprop import BackpropStep  # which takes a second
 
-        step = BackpropStep(self.settings, self.parts, self._stage, self._link.traffic)
-        self._check_epoch = step.require_same_batches
-        return step
+        return BackpropStep(self.settings, self.parts, self._stage, self._link.traffic)
 
     def _load_parts(self, state: Mapping[str, Any]) -> None:
         self._state.load(state)
@@ -137,6 +134,8 @@ class PipelineLoop(Loop):
     def _rest_of_epoch(self) -> Iterator[StepInput]:
         self._began = time.perf_counter()
         self._link.traffic.clear()
+        if not self._steps_in_epoch:
+            self._readout.refresh()
         if self._stage.is_first or self._is_backprop:
             return super()._rest_of_epoch()
         self._streams = None
@@ -157,7 +156,6 @@ class PipelineLoop(Loop):
             traffic["seconds"][number] += seconds
             traffic["idle_seconds"][number] += max(0.0, seconds - busy)
             self._add_bytes(sent)
-        self._check_epoch()
         self._state.synchronize()
 
     def _add_bytes(self, sent: Record) -> None:

@@ -39,11 +39,16 @@ class ReadoutCopy:
     def is_under_way(self) -> bool:
         return bool(self._transfers)
 
+    def refresh(self) -> None:
+        """While no batch is under way."""
+        self._begin_transfer()
+        self.finish_transfer()
+
     def before_step(self, step: int) -> None:
         """`step` counts from the start of the epoch."""
-        if self._weights and step % self._period == 0:
+        if step and step % self._period == 0:
             self._begin_transfer()
-        if step == 0 or step % self._period == self._delay:
+        elif step % self._period == self._delay:
             self.finish_transfer()
 
     def finish_transfer(self) -> None:

@@ -27,7 +27,7 @@ PADDED = ["dataset=custom", "dataset._target_=user_code.sentences", "+dataset.le
 PADDED += ["model=custom", "model._target_=in_stages.Tagger", "batch_size=8", "dataset.group=none"]
 FUNCTIONAL = ["model=custom", "model._target_=in_stages.Functional"]
 FAILING = ["model=custom", "model._target_=in_stages.Failing"]
-JITTERED = ["dataset=custom", "dataset._target_=in_stages.Jittered", "+dataset.workers=0"]
+JITTERED = ["dataset=custom", "dataset._target_=in_stages.jittered", "+dataset.workers=0"]
 DEEP = ["model.hidden=[24,24,24,24]"]
 TEXT = ["dataset=text", "dataset.path=words.txt", "dataset.context=8", "model=transformer"]
 TEXT += ["model.depth=3", "model.width=16", "model.dropout=0.1", "batch_size=8"]
@@ -115,6 +115,7 @@ def test_rules_that_own_their_pass_are_served_if_they_wait_for_nothing(
     ("ranks", "command"),
     [
         (2, [*DEEP, "batch_size=50"]),
+        (2, [*OWN, *JITTERED, *DEEP, "batch_size=16"]),
         (3, ["model=cnn", "model.hidden=[16]", "micro_batches=5"]),
         (3, [*TEXT, "model.dropout=0"]),
     ],
@@ -268,13 +269,6 @@ def test_what_would_have_to_pass_between_ranks_is_refused(pipeline, command, cau
     refused = pipeline(4, *OWN, *FUNCTIONAL, *command)
     assert [refused.status, *(other.status for other in refused.others)] == [2] * 4
     assert cause in refused.err
-
-
-@pytest.mark.zoo
-def test_backprop_refuses_data_that_differs_between_ranks(pipeline):
-    outcome = pipeline(2, *OWN, "mode=BP", *FAILING, *JITTERED, "+dataset.seeded=false")
-    assert outcome.status != 0
-    assert "different targets" in outcome.err
 
 
 def test_a_stage_holds_only_its_own_weights():
