@@ -29,9 +29,8 @@ def pipelines(bench: Bench) -> None:
         words = (*SHARED, *workload)
         command("fa-run", *words, f"mode={','.join(RULES)},BP", f"output_dir={alone}")()
         ranks = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={_free_port()}")
-        command(
-            "torchrun", *ranks, "-m", "fa_runner", *words, *IN_PIPELINE, f"output_dir={piped}"
-        )()
+        program = ("-m", "fa_runner", *words, *IN_PIPELINE, f"output_dir={piped}")
+        command("torchrun", *ranks, *program)()
         singles = {run["mode"]: run for run in timed_runs(alone)}
         runs = timed_runs(piped)
         against_1f1b(name, runs, target=1.2)

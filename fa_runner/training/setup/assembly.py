@@ -46,6 +46,7 @@ from fa_runner.training.setup.rule import (
 from fa_runner.training.setup.stage_check import settle_what_goes_up
 from fa_runner.training.setup.stages import (
     StageCost,
+    counted_without_gradients,
     cuts_for,
     require_no_waiting,
     require_settings_suit_pipeline,
@@ -167,10 +168,9 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
     cost = StepCost(
         settings, rule, task, splits.train, estimate.activations, kfac, optimizer, in_place, device
     )
-    estimate.before_counting(cost)
-    cost = choose_when_to_update(settings, cost)
-
     if not settings.is_pipeline:
+        estimate.before_counting(cost)
+        cost = choose_when_to_update(settings, cost)
         estimate.before_training(cost, splits)
     parts = Assembly(
         model,
@@ -205,8 +205,8 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
 def _divide(parts: Assembly, settings: Settings, example: Tensor, estimate: Estimate) -> None:
     """Leaves only this rank's stage. Each rank checks all stages, so all come to one answer."""
     rule = parts.rule
-    counted = parts.cost.as_result()
-    require_no_waiting(rule, counted["waits_for"])
+    whole = counted_without_gradients(parts.cost)
+    require_no_waiting(rule, whole.waits_for)
     cuts = cuts_for(rule, settings)
     stages = stages_of(rule, cuts, example)
     parts.streams = PartStreams(rule, cuts, settings.seed)
@@ -214,8 +214,9 @@ def _divide(parts: Assembly, settings: Settings, example: Tensor, estimate: Esti
     parts.stage = stages[rank()]
     parts.stage.enter()
     memory.return_freed_memory()
-    parts.cost = StageCost.of(parts.cost, counted, parts.stage)
+    parts.cost = StageCost.of(parts.cost, whole, parts.stage)
     estimate.after_dividing(rule, parts.splits.train)
+    estimate.before_counting(parts.cost)
     estimate.before_training(parts.cost, parts.splits)
     parts.own_bytes = estimate.own_bytes
     parts.spare_bytes = estimate.budget.spare

@@ -88,7 +88,7 @@ def _outcome(
     if stage:
         exchange = stage.exchanging(lambda _: next(waiting).detach().clone())
     assert parts.streams is not None
-    with exchange as sent, parts.autocast():
+    with exchange as sent, parts.autocast(), _sampling_gradients(parts) as gradients:
         for x, y, indices in _batches(parts):
             mask = parts.task.mask(x, y)
             if stage and x.is_floating_point() and not (stage.is_first or stage.needs_inputs):
@@ -97,12 +97,30 @@ def _outcome(
                 rule.backward(parts.task.loss, x.clone(), y, indices, mask=mask)
         with torch.no_grad(), _evaluating(parts):
             output = rule.predict(x)
-    found = {_OUTPUT: output}
-    found |= {(_GRADIENT, k): v.grad for k, v in parts.model.named_parameters()}
-    found |= {("the value of", k): v for k, v in parts.model.state_dict().items()}
-    found |= {(_OF_RULE, str(k)): v.grad for k, v in enumerate(rule.parameters())}
+    found = {("the value of", name): it for name, it in parts.model.state_dict().items()}
+    found[_OUTPUT] = output
     samples = {key: _sample(it) for key, it in found.items() if isinstance(it, Tensor)}
-    return samples, [tensor.detach() for tensor in sent]
+    return gradients | samples, [tensor.detach() for tensor in sent]
+
+
+@contextmanager
+def _sampling_gradients(parts: "Assembly") -> Iterator[Outcome]:
+    """Sums a sample of each and frees it, since all of them together may not fit on one rank."""
+    keys: dict[Tensor, Key] = {it: (_GRADIENT, k) for k, it in parts.model.named_parameters()}
+    keys |= {it: (_OF_RULE, str(place)) for place, it in enumerate(parts.rule.parameters())}
+    sums: Outcome = {}
+
+    def take(weight: Tensor) -> None:
+        if weight.grad is not None:
+            sums[keys[weight]] = _sample(weight.grad) + sums.get(keys[weight], 0)
+            weight.grad = None
+
+    with ExitStack() as undo:
+        for weight in keys:
+            undo.callback(take, weight)  # a rule may have set it without autograd
+            if weight.requires_grad:
+                undo.enter_context(weight.register_post_accumulate_grad_hook(take))
+        yield sums
 
 
 def _batches(parts: "Assembly") -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -130,15 +148,14 @@ def _unchanged(parts: "Assembly") -> Iterator[None]:
         undo.enter_context(global_streams_restored(parts.device))
         undo.enter_context(calls.untouched(parts.model))
         undo.enter_context(rule.state.preserved())
-        undo.callback(parts.optimizer.zero_grad)
         for weight in parts.model.parameters() if rule.traits.owns_pass else ():
             undo.callback(weight.data.copy_, weight.detach().clone())  # it may update them itself
         yield
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().to_dense().flatten()
-    return flat[:: 1 + len(flat) // _MOST_COMPARED].to(torch.float64, copy=True)
+    places = torch.arange(0, tensor.numel(), 1 + tensor.numel() // _MOST_COMPARED)
+    return tensor.detach().to_dense().take(places).double()
 
 
 def _are_close(found: Tensor | None, expected: Tensor | None, tolerance: float) -> bool:

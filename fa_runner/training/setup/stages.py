@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fa_runner.cost import PassCost
 from fa_runner.errors import SetupError, listing
 from fa_runner.graph.dataflow import Port
 from fa_runner.hooks.attached import AttachedRule
@@ -73,6 +75,21 @@ def _require_weight_by_weight(settings: Settings) -> None:
         )
 
 
+def counted_without_gradients(cost: StepCost) -> PassCost:
+    """The whole model's pass. Each gradient shrinks to its sum at once, so they never pile up."""
+
+    def shrunk(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.is_sparse:
+            return None
+        return gradient.sum().expand_as(gradient)
+
+    with ExitStack() as hooks:
+        for weight in (*cost.rule.model.parameters(), *cost.rule.parameters()):
+            if weight.requires_grad:
+                hooks.enter_context(weight.register_hook(shrunk))
+        return cost.counted
+
+
 def require_no_waiting(rule: AttachedRule, waits_for: str) -> None:
     longest = waits_for.partition(",")[0]
     if longest in _WAITS and not rule.traits.is_backprop:
@@ -127,16 +144,19 @@ class StageCost(StepCost):
     """The bytes are those of this rank. The rest is as for the `whole` model."""
 
     stage: Stage = field(kw_only=True)
-    whole: dict[str, Any] = field(kw_only=True)
+    whole: PassCost = field(kw_only=True)
 
     @classmethod
-    def of(cls, whole: StepCost, counted: dict[str, Any], stage: Stage) -> "StageCost":
-        fields = {it.name: getattr(whole, it.name) for it in dataclasses.fields(whole)}
-        return cls(**fields, stage=stage, whole=counted)
+    def of(cls, cost: StepCost, whole: PassCost, stage: Stage) -> "StageCost":
+        fields = {it.name: getattr(cost, it.name) for it in dataclasses.fields(cost)}
+        return cls(**fields, stage=stage, whole=whole)
 
     def as_result(self) -> dict[str, Any]:
-        own = super().as_result() | {"activation_bytes": self.activation_bytes // self.batch_size}
-        return own | {key: self.whole[key] for key in ("flops", "waits_for")}
+        return super().as_result() | {
+            "flops": self.whole.flops,
+            "activation_bytes": self.activation_bytes // self.batch_size,
+            "waits_for": self.whole.waits_for,
+        }
 
     @property
     def gradient_bytes(self) -> int:
@@ -148,13 +168,13 @@ class StageCost(StepCost):
         """With the messages that wait on either side."""
         incoming, outgoing = (self.batch_size * size for size in self._message_bytes)
         if self._is_backprop:
-            return self._samples_at_once * self._pass.activation_bytes + incoming + outgoing
+            return self._samples_at_once * self.counted.activation_bytes + incoming + outgoing
         return super().activation_bytes + incoming + MOST_UNDER_WAY * outgoing
 
     @property
     def _peak_bytes(self) -> int:
         if self._is_backprop:  # the gradients of earlier micro-batches are there throughout
-            return bytes_of(self._pass.reached) + self.activation_bytes
+            return bytes_of(self.counted.reached) + self.activation_bytes
         return super()._peak_bytes + self.activation_bytes - super().activation_bytes
 
     @property

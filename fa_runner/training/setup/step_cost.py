@@ -40,7 +40,7 @@ class StepCost:
     device: torch.device
 
     def as_result(self) -> dict[str, Any]:
-        counted = self._pass
+        counted = self.counted
         return {
             "flops": counted.flops,
             "step_bytes": self.step_bytes,
@@ -56,7 +56,7 @@ class StepCost:
     @functools.cached_property
     def step_bytes(self) -> int:
         """The peak comes either in the pass, or in the update that follows it."""
-        counted = self._pass
+        counted = self.counted
         state, working = self._optimizer_bytes(counted.reached)
         gradients = 0 if self.steps_in_place else bytes_of(counted.reached)
         if self.kfac:
@@ -82,26 +82,26 @@ class StepCost:
 
     @property
     def activation_bytes(self) -> int:
-        return self.batch_size * self._pass.activation_bytes
+        return self.batch_size * self.counted.activation_bytes
 
     @property
     def is_short(self) -> bool:
         """Whether it has few enough operations to be recorded unasked."""
         try:
-            return self._pass.allocations <= _MOST_RECORDED
+            return self.counted.allocations <= _MOST_RECORDED
         except Exception:  # if the pass itself is at fault, the first step will say so
             return False
 
     @property
     def _peak_bytes(self) -> int:
-        return self._pass.peak_bytes
+        return self.counted.peak_bytes
 
     @property
     def _samples_at_once(self) -> int:
         return self.batch_size
 
     @functools.cached_property
-    def _pass(self) -> PassCost:
+    def counted(self) -> PassCost:
         size = self._samples_at_once
         samples = min(size, max(3, _COUNTED_BYTES // self.activations.total))
         with global_streams_restored(self.device):
