@@ -243,7 +243,8 @@ def _add_differences(comparison: Comparison) -> list[tuple[Group, str]]:
         if row.group.mode == comparison.baseline:
             baselines.setdefault(setting(row.group), row)
     chosen = ("lr", *comparison.tuned)
-    fixed = [k for k in comparison.columns if k not in chosen and not k.startswith("mode.")]
+    of_rules = ("mode.", "micro_batches")
+    fixed = [k for k in comparison.columns if k not in chosen and not k.startswith(of_rules)]
     warnings = []
     for row in comparison.rows:
         if row.group.mode != comparison.baseline and setting(row.group) in baselines:

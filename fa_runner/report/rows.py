@@ -118,6 +118,8 @@ class Group:
         owner, _, option = key.partition(".")
         if self.is_untrained and owner in OF_TRAINING:
             return True
+        if key == "micro_batches":
+            return key not in self.settings
         if owner not in GROUPS or key in self.settings:
             return False
         return key in self.runs[0].no_effect or not ("." in option or option.startswith("_"))

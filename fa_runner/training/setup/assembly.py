@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -213,6 +214,7 @@ def _divide(parts: Assembly, settings: Settings, example: Tensor, estimate: Esti
     settle_what_goes_up(parts, stages)
     parts.stage = stages[rank()]
     parts.stage.enter()
+    gc.collect()  # the graph of a trial pass may still hold a view of a weight
     memory.return_freed_memory()
     parts.cost = StageCost.of(parts.cost, whole, parts.stage)
     estimate.after_dividing(rule, parts.splits.train)

@@ -117,8 +117,9 @@ def _sampling_gradients(parts: "Assembly") -> Iterator[Outcome]:
 
     with ExitStack() as undo:
         for weight in keys:
-            undo.callback(take, weight)  # a rule may have set it without autograd
-            if weight.requires_grad:
+            undo.callback(take, weight)
+            # The wiring of a rule that owns its pass is read from the gradients that it leaves.
+            if weight.requires_grad and not parts.rule.traits.owns_pass:
                 undo.enter_context(weight.register_post_accumulate_grad_hook(take))
         yield sums
 
