@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +19,6 @@ from fa_runner.hooks.attached import AttachedRule
 from fa_runner.hooks.stage import Stage
 from fa_runner.kfac.preconditioner import KFAC
 from fa_runner.models.published import heads, look_up
-from fa_runner.ranks import rank
 from fa_runner.schema import Settings, is_untrained
 from fa_runner.training.setup import memory
 from fa_runner.training.setup.adapters import add_adapters
@@ -44,15 +42,7 @@ from fa_runner.training.setup.rule import (
     require_suitable,
     steps_in_place,
 )
-from fa_runner.training.setup.stage_check import settle_what_goes_up
-from fa_runner.training.setup.stages import (
-    StageCost,
-    counted_without_gradients,
-    cuts_for,
-    require_no_waiting,
-    require_settings_suit_pipeline,
-    stages_of,
-)
+from fa_runner.training.setup.stages import divide, move_stage, require_settings_suit_pipeline
 from fa_runner.training.setup.step_cost import StepCost
 from fa_runner.training.tasks import Task, choose_task
 
@@ -196,47 +186,11 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         warnings=_about_low_rate(settings, model) if published and published.weights else [],
     )
     if settings.is_pipeline:
-        _divide(parts, settings, example, estimate)
-        _move_stage(parts, settings, data, destination)
+        divide(parts, settings, example, estimate)
+        move_stage(parts, settings, data, destination)
     elif needs_part_streams(rule, task, splits.train):
         parts.streams = PartStreams(rule, [tap.port for tap in rule.plan.taps], settings.seed)
     return parts
-
-
-def _divide(parts: Assembly, settings: Settings, example: Tensor, estimate: Estimate) -> None:
-    """Leaves only this rank's stage. Each rank checks all stages, so all come to one answer."""
-    rule = parts.rule
-    whole = counted_without_gradients(parts.cost)
-    require_no_waiting(rule, whole.waits_for)
-    cuts = cuts_for(rule, settings)
-    stages = stages_of(rule, cuts, example)
-    parts.streams = PartStreams(rule, cuts, settings.seed)
-    settle_what_goes_up(parts, stages)
-    parts.stage = stages[rank()]
-    parts.stage.enter()
-    gc.collect()  # the graph of a trial pass may still hold a view of a weight
-    memory.return_freed_memory()
-    parts.cost = StageCost.of(parts.cost, whole, parts.stage)
-    estimate.after_dividing(rule, parts.splits.train)
-    estimate.before_counting(parts.cost)
-    estimate.before_training(parts.cost, parts.splits)
-    parts.own_bytes = estimate.own_bytes
-    parts.spare_bytes = estimate.budget.spare
-
-
-def _move_stage(parts: Assembly, settings: Settings, data: Data, device: torch.device) -> None:
-    if device == parts.device:
-        return
-    assert parts.stage is not None
-    parts.cost.as_result()  # which is counted on the host
-    train = parts.splits.train
-    parts.stage.move_to(device)
-    parts.rule.state.reserve(len(train))
-    parts.optimizer = build_optimizer(settings, parts.rule, device)
-    parts.task = dataclasses.replace(choose_task(settings, data, device), doubts=parts.task.doubts)
-    splits = data.split(settings.seed, device)
-    parts.splits = splits.changed(amounts=train.amounts, trims=train.trims)
-    parts.device = device
 
 
 def _about_low_rate(settings: Settings, model: nn.Module) -> list[str]:

@@ -1,17 +1,14 @@
 """Cutting an assembled model into the stages of a pipeline, if its rule and settings allow that."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+import gc
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fa_runner.cost import PassCost
+from fa_runner.data.splits import Data
 from fa_runner.errors import SetupError, listing
 from fa_runner.graph.dataflow import Port
 from fa_runner.hooks.attached import AttachedRule
@@ -22,10 +19,16 @@ from fa_runner.planning.readout import find_readout
 from fa_runner.planning.tap_search import TapSearch
 from fa_runner.ranks import rank, world_size
 from fa_runner.schema import Settings
-from fa_runner.training.pipeline.link import MOST_UNDER_WAY
-from fa_runner.training.setup.memory import bytes_of
-from fa_runner.training.setup.model import optimizer_for
-from fa_runner.training.setup.step_cost import StepCost
+from fa_runner.training.setup.estimate import Estimate
+from fa_runner.training.setup.memory import return_freed_memory
+from fa_runner.training.setup.model import build_optimizer, optimizer_for
+from fa_runner.training.setup.part_streams import PartStreams
+from fa_runner.training.setup.stage_check import settle_what_goes_up
+from fa_runner.training.setup.stage_cost import StageCost, counted_without_gradients
+from fa_runner.training.tasks import choose_task
+
+if TYPE_CHECKING:
+    from fa_runner.training.setup.assembly import Assembly
 
 _WAITS = {
     "backward": "a backward sweep",
@@ -53,6 +56,42 @@ def require_settings_suit_pipeline(settings: Settings) -> None:
         _require_weight_by_weight(settings)
 
 
+def divide(parts: "Assembly", settings: Settings, example: Tensor, estimate: Estimate) -> None:
+    """Leaves only this rank's stage. Each rank checks all stages, so all come to one answer."""
+    rule = parts.rule
+    whole = counted_without_gradients(parts.cost)
+    _require_no_waiting(rule, whole.waits_for)
+    cuts = _cuts_for(rule, settings)
+    stages = _stages_of(rule, cuts, example)
+    parts.streams = PartStreams(rule, cuts, settings.seed)
+    settle_what_goes_up(parts, stages)
+    parts.stage = stages[rank()]
+    parts.stage.enter()
+    gc.collect()  # the graph of a trial pass may still hold a view of a weight
+    return_freed_memory()
+    parts.cost = StageCost.of(parts.cost, whole, parts.stage)
+    estimate.after_dividing(rule, parts.splits.train)
+    estimate.before_counting(parts.cost)
+    estimate.before_training(parts.cost, parts.splits)
+    parts.own_bytes = estimate.own_bytes
+    parts.spare_bytes = estimate.budget.spare
+
+
+def move_stage(parts: "Assembly", settings: Settings, data: Data, device: torch.device) -> None:
+    if device == parts.device:
+        return
+    assert parts.stage is not None
+    parts.cost.as_result()  # which is counted on the host
+    train = parts.splits.train
+    parts.stage.move_to(device)
+    parts.rule.state.reserve(len(train))
+    parts.optimizer = build_optimizer(settings, parts.rule, device)
+    parts.task = dataclasses.replace(choose_task(settings, data, device), doubts=parts.task.doubts)
+    splits = data.split(settings.seed, device)
+    parts.splits = splits.changed(amounts=train.amounts, trims=train.trims)
+    parts.device = device
+
+
 def _require_weight_by_weight(settings: Settings) -> None:
     """Steps a matrix alone, and beside one with far larger gradients."""
 
@@ -75,22 +114,7 @@ def _require_weight_by_weight(settings: Settings) -> None:
         )
 
 
-def counted_without_gradients(cost: StepCost) -> PassCost:
-    """The whole model's pass. Each gradient shrinks to its sum at once, so they never pile up."""
-
-    def shrunk(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or gradient.is_sparse:
-            return None
-        return gradient.sum().expand_as(gradient)
-
-    with ExitStack() as hooks:
-        for weight in (*cost.rule.model.parameters(), *cost.rule.parameters()):
-            if weight.requires_grad:
-                hooks.enter_context(weight.register_hook(shrunk))
-        return cost.counted
-
-
-def require_no_waiting(rule: AttachedRule, waits_for: str) -> None:
+def _require_no_waiting(rule: AttachedRule, waits_for: str) -> None:
     longest = waits_for.partition(",")[0]
     if longest in _WAITS and not rule.traits.is_backprop:
         raise SetupError(
@@ -99,7 +123,7 @@ def require_no_waiting(rule: AttachedRule, waits_for: str) -> None:
         )
 
 
-def cuts_for(rule: AttachedRule, settings: Settings) -> list[Port]:
+def _cuts_for(rule: AttachedRule, settings: Settings) -> list[Port]:
     """The taps, or for a rule without any, the inputs of the layers that would follow its taps."""
     plan = rule.plan
     assert settings.mode.parts is not None
@@ -121,7 +145,7 @@ def cuts_for(rule: AttachedRule, settings: Settings) -> list[Port]:
     return cuts_in_order(taps, plan.flow)
 
 
-def stages_of(rule: AttachedRule, cuts: list[Port], example: Tensor) -> list[Stage]:
+def _stages_of(rule: AttachedRule, cuts: list[Port], example: Tensor) -> list[Stage]:
     """One for each rank."""
     division = Division(rule.model, cuts, example)
     shares = np.array_split(np.arange(len(cuts) + 1), world_size())
@@ -137,97 +161,3 @@ def stages_of(rule: AttachedRule, cuts: list[Port], example: Tensor) -> list[Sta
                 "come down. Untie it, or freeze it as model.lora does."
             )
     return [rule.new_stage(division, share) for share in ranges]
-
-
-@dataclass
-class StageCost(StepCost):
-    """The bytes are those of this rank. The rest is as for the `whole` model."""
-
-    stage: Stage = field(kw_only=True)
-    whole: PassCost = field(kw_only=True)
-
-    @classmethod
-    def of(cls, cost: StepCost, whole: PassCost, stage: Stage) -> "StageCost":
-        fields = {it.name: getattr(cost, it.name) for it in dataclasses.fields(cost)}
-        return cls(**fields, stage=stage, whole=whole)
-
-    def as_result(self) -> dict[str, Any]:
-        return super().as_result() | {
-            "flops": self.whole.flops,
-            "activation_bytes": self.activation_bytes // self.batch_size,
-            "waits_for": self.whole.waits_for,
-        }
-
-    @property
-    def gradient_bytes(self) -> int:
-        trained = (it for it in self.rule.model.parameters() if it.requires_grad)
-        return bytes_of(it for it in trained if it not in self.stage.untrained)
-
-    @property
-    def activation_bytes(self) -> int:
-        """With the messages that wait on either side."""
-        incoming, outgoing = (self.batch_size * size for size in self._message_bytes)
-        if self._is_backprop:
-            return self._samples_at_once * self.counted.activation_bytes + incoming + outgoing
-        return super().activation_bytes + incoming + MOST_UNDER_WAY * outgoing
-
-    @property
-    def _peak_bytes(self) -> int:
-        if self._is_backprop:  # the gradients of earlier micro-batches are there throughout
-            return bytes_of(self.counted.reached) + self.activation_bytes
-        return super()._peak_bytes + self.activation_bytes - super().activation_bytes
-
-    @property
-    def _is_backprop(self) -> bool:
-        return self.rule.traits.is_backprop
-
-    @property
-    def _samples_at_once(self) -> int:
-        count = self.settings.micro_batches if self._is_backprop else None
-        return -(-self.batch_size // (count or 1))
-
-    @functools.cached_property
-    def _message_bytes(self) -> tuple[int, int]:
-        """For one sample: what the stage receives, and what it sends."""
-        received: list[Tensor] = []
-        with self.stage.exchanging(functools.partial(_imagined, received)) as sent:
-            self._rehearse(super()._pass_on(2))
-        return bytes_of(received) // 2, bytes_of(sent) // 2
-
-    def _pass_on(self, samples: int) -> Callable[[], object]:
-        plain = super()._pass_on(samples)
-
-        def train() -> None:
-            with self.stage.exchanging(functools.partial(_imagined, [])):
-                plain()
-
-        self._rehearse(train)  # the first pass with a shape still computes the lower stages
-        return functools.partial(self._micro_batches, samples) if self._is_backprop else train
-
-    def _rehearse(self, train: Callable[[], object]) -> None:
-        trained: list[Tensor] = [it for it in self.rule.model.parameters() if it.requires_grad]
-        with self.rule.passes.probing(trained):
-            train()
-
-    def _micro_batches(self, samples: int) -> None:
-        """Under 1F1B a rank has one under way for itself, and one for each rank above it."""
-        x, y = self._batch(self._longest(samples))
-        stage = self.stage
-
-        def receive(like: Tensor) -> Tensor:
-            return torch.zeros_like(like).requires_grad_().clone()
-
-        def forward(inputs: Tensor) -> Tensor:
-            output = stage(inputs)
-            end = self.task.loss(output, y) if stage.is_last else sent[-1].sum()
-            return end if end.requires_grad else end.requires_grad_()
-
-        with self._autocast(), stage.exchanging(receive) as sent:
-            for _ in range(world_size() - rank() - 1):
-                forward(x)
-            self.rule.backward(lambda end, _: end, x, y, through=forward)
-
-
-def _imagined(received: list[Tensor], like: Tensor) -> Tensor:
-    received.append(torch.zeros_like(like))
-    return received[-1]
