@@ -142,7 +142,7 @@ class Settings(Section):
     compile: bool
     cuda_graphs: bool
     deterministic: bool
-    parallel: Literal["data", "pipeline"] = "data"
+    parallel: Literal["data", "pipeline"] | None = None
     micro_batches: Count | None = None
     threads: Annotated[Annotated[int, Field(ge=1, le=4096)] | None, Incidental]
     stack: Annotated[Count | Literal["auto"], Incidental]

@@ -4,7 +4,7 @@ Every stage calls the whole model, so its Python runs as ever and makes masks an
 weights of the other parts are NaN, and take no memory. Below the stage, a module that has given
 only NaN for some shape of input is not run again for that shape. At the stage's first cut, the
 tensor from the stage below takes the place of the NaN, and at its last the call ends. Whatever else
-might come from another part is NaN too, so it cannot go unnoticed.
+might come from another part is NaN too, which the check before training relies on.
 
 A rule that owns its pass expects an activity from every layer. Under it the call goes on above the
 stage as it does below, and only single layers are skipped.
@@ -45,8 +45,9 @@ class Stage:
         self.is_last = parts.stop > len(division.cuts)
         self.cut_below = None if self.is_first else division.cuts[parts.start - 1]
         self.cut_above = None if self.is_last else division.cuts[parts.stop - 1]
-        self.needs_inputs = False  # the model's own go up too, though they are no tokens
-        self.passes_activities = False  # and so do those of all lower layers
+        # A rule that owns its pass is given the inputs itself.
+        self.needs_inputs = division.may_reread_inputs or context.plan.assignment.default.owns_pass
+        self.passes_activities = False  # those of all lower layers go up too
         self._context = context
         self._families = families
         self._division = division

@@ -194,8 +194,10 @@ class Job:
 
     def complete(self, loop: Loop) -> None:
         is_on_disk = self._result["checkpoint_saved"] or self._folder.has_best_file
-        if is_on_disk and can_be_saved(loop.parts):
-            self._folder.save_adapter(partial(adapter_files, loop.parts))
+        if can_be_saved(loop.parts):
+            weights = loop.weights()
+            if is_on_disk:
+                self._folder.save_adapter(partial(adapter_files, loop.parts, weights))
         self._result |= loop.summary() | {"status": "finished", "error": None}
         if loop.parts.stage:
             peaks = from_every_rank(peak_memory_mb(self._device))

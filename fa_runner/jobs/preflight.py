@@ -210,13 +210,11 @@ def _explained(subject: str) -> Iterator[None]:
 
 
 def _require_enough_samples(settings: Settings, parts: Assembly) -> None:
-    least = smallest_batch(settings, parts)
+    least = smallest_batch(parts.model)
     if min(settings.batch_size, len(parts.splits.train)) < least:
-        micro_batches = parts.stage and parts.rule.traits.is_backprop and settings.micro_batches
-        normalises = least > (micro_batches or replicas())
+        normalises = least > replicas()
         reason = "batch normalisation needs two samples" if normalises else "a sample is needed"
-        share = f"of the {micro_batches} micro_batches" if micro_batches else "process"
-        raise SetupError(f"batch_size must be at least {least}: {reason} in each {share}.")
+        raise SetupError(f"batch_size must be at least {least}: {reason} in each process.")
     if settings.search.trials and not parts.splits.val:
         raise SetupError("A search chooses on the validation set. Set val_fraction above 0.")
 

@@ -12,14 +12,16 @@ def can_be_saved(parts: Assembly) -> bool:
     return (parts.recipe["adapters"] or {}).get("saved") is not None
 
 
-def adapter_files(parts: Assembly, best: Mapping[str, Tensor]) -> dict[str, bytes]:
-    """`best` has the reported epoch's weights, but for the frozen ones."""
+def adapter_files(
+    parts: Assembly, last: Mapping[str, Tensor], best: Mapping[str, Tensor]
+) -> dict[str, bytes]:
+    """`best` has the reported epoch's weights, but for the frozen ones, which `last` has too."""
     recipe = parts.recipe
     spec = recipe["config"]["model"]
     published = look_up(spec)
     assert published is not None
     saved = recipe["adapters"]["saved"]
-    weights = {**parts.model.state_dict(), **best}
+    weights = {**last, **best}
     inside_saved = tuple(f"{name}." for name in saved)
     whole = {key: tensor for key, tensor in weights.items() if key.startswith(inside_saved)}
     config = recipe["adapters"]["config"] | {

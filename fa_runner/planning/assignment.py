@@ -62,7 +62,7 @@ class Assignment:
         if self.parts and len(tapped) > 1:
             raise SetupError(
                 f"parts needs one rule for all taps, and there are {listing(tapped)}. "
-                "Name the taps in its place."
+                "Name the taps in its place, unless this is a pipeline."
             )
         self.inner = self._rule(inner or default_inner(default, bool(self.parts)))
         if not self.inner.is_layerwise:

@@ -116,7 +116,8 @@ def make_plan(
             assignment.accept_backprop(feature_reader.name)
             chosen = {tap: rule for tap, rule in chosen.items() if not _is_last(tap, flow, final)}
         if assignment.parts:
-            between = taps_between_parts(list(chosen), assignment.parts, flow)
+            teaching = [tap for tap in chosen if _has_trained_below(tap, model, flow)]
+            between = taps_between_parts(teaching, assignment.parts, flow)
             chosen = {tap: rule for tap, rule in chosen.items() if tap in between}
         if chosen and set(flow.outputs) - {found[1], *downstream([found[1]])}:
             warnings.warn(
@@ -169,6 +170,16 @@ def _feature_reader(node: Node) -> Linear:
     if not isinstance(node.layer, Linear):
         raise SetupError("error_at=features needs logits that come straight from a linear layer.")
     return node.layer
+
+
+def _has_trained_below(tap: Tap, model: nn.Module, flow: Dataflow) -> bool:
+    """If only frozen layers lay below the taps, all that learns would get backprop."""
+    for node in upstream(flow.visits(tap.name)):
+        weights = [*(node.layer.parameters() if node.layer else ())]
+        weights += map(model.get_parameter, node.reads)
+        if any(weight.requires_grad for weight in weights):
+            return True
+    return False
 
 
 def _is_last(tap: Tap, flow: Dataflow, final: set[Node]) -> bool:

@@ -22,7 +22,7 @@ from fa_runner.store.runs import Range
 # A reader expects these, even at their defaults.
 _ALWAYS = ("epochs", "batch_size", "optimizer.name", "scheduler.name")
 # These have sentences of their own.
-_SAID_APART = (RULE, *PARTS_OF_NAME[DATA], *PARTS_OF_NAME[MODEL], "lr", "mode.error_at", "parallel")
+_SAID_APART = (RULE, *PARTS_OF_NAME[DATA], *PARTS_OF_NAME[MODEL], "lr", "mode.error_at")
 _SOURCES = {
     "tuned": "was tuned in advance by fa-runner's authors, on the validation set",
     "published": "was borrowed from the published protocol",
@@ -344,8 +344,7 @@ def _pipelines(comparison: Comparison) -> str:
     groups = [group for group in comparison.groups if group.settings.get("parallel")]
     if not groups:
         return ""
-    rows = "All rows" if len(groups) == len(comparison.groups) else who(comparison, groups)
-    text = f"{rows} ran as a pipeline, where memory is that of the rank that holds most."
+    text = "In a pipeline, memory is that of the rank that holds most."
     if any(group.settings.get("micro_batches") for group in groups):
         text += " Backprop there follows the 1F1B schedule, with batch statistics by micro-batch."
     return text

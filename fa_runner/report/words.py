@@ -57,6 +57,7 @@ _CHOICES = {
         "muon": "Muon",
     },
     "preconditioner.name": {"kfac": "K-FAC"},
+    "parallel": {"pipeline": "yes"},
     "mode.inner": {"BP": "backprop"},
     "mode.distribution": {"he_uniform": "He uniform", "he_normal": "He normal", "xavier": "Xavier"},
     "model.init": {"pytorch": "PyTorch's", "he_uniform": "He uniform", "xavier": "Xavier"},
@@ -84,7 +85,7 @@ _KEYS = {
     "metric._target_": "metric",
     "metric.name": "metric's name",
     "stages": "pipeline ranks",
-    "parallel": "parallelism",
+    "parallel": "pipeline",
     "micro_batches": "micro-batches",
     "ranks": "data-parallel processes",
     "mode.inner": "rule within blocks",
@@ -143,7 +144,7 @@ _ABBREVIATIONS = {"lr": "rate", "std": "deviation", "val": "validation", "init":
 # What null stands for, where "none" would mislead.
 _UNSET = {
     "subset": "all",
-    "parallel": "no pipeline",
+    "parallel": "no",
     "mode.taps": "automatic",
     "mode.parts": "one for each block",
     "mode.steps": "by depth",

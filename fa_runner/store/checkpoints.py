@@ -32,7 +32,12 @@ class Damaged(ValueError):
 def write(path: Path, state: Mapping[str, Any]) -> None:
     with replacing(path) as file:
         writer = _Writer(file)
-        torch.save({"format": run_format.FORMAT, **state}, writer)  # type: ignore[arg-type]
+        try:
+            torch.save({"format": run_format.FORMAT, **state}, writer)  # type: ignore[arg-type]
+        except RuntimeError as error:  # torch goes on to close the archive, and fails at that
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
         if writer.error:
             raise writer.error
 

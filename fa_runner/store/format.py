@@ -77,8 +77,8 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     for key in (*_ABSENT_IF_NULL, *(_LORA if is_ours else ())):
         if settings.get(key) is None:
             settings.pop(key, None)
-    if settings.get("parallel") == "data":
-        del settings["parallel"]
+    if settings.get("parallel") in ("data", None):
+        settings.pop("parallel", None)
     for key, targets in _LOCAL_FOLDERS.items():
         folder = PureWindowsPath(str(settings.get(key)))  # which reads the paths of any system
         if folder.root and settings.get(f"{key.partition('.')[0]}._target_") in targets:

@@ -249,6 +249,10 @@ class Loop:
         best = {} if self.has_best_on_disk else self._best or self._scored()
         return state | within | {"progress": asdict(self.progress)} | best
 
+    def weights(self) -> Record:
+        """The whole model's, at least on the first rank. Every rank has to ask."""
+        return dict(self.parts.model.state_dict())
+
     def scored_to_save(self) -> Record:
         """A stack's weights are copied, because saving a view would save all the runs."""
         return self._copy_of(self._scored()) if self._runs > 1 else self._scored()
@@ -369,7 +373,7 @@ class Loop:
         """All that a prediction depends on."""
         rule = self.parts.rule
         own = rule.state_dict() if rule.traits.has_own_prediction else None
-        return {"best_model": dict(self.parts.model.state_dict()), "best_rule": own}
+        return {"best_model": self.weights(), "best_rule": own}
 
     def _copy_of(self, scored: Record) -> dict[str, Record | None]:
         """Tied weights stay one tensor, and those that never change are not copied."""

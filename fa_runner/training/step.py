@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fa_runner.data.batches import Split
@@ -30,7 +30,7 @@ class Batches:
         self._settings = settings
         self._parts = parts
         self._train = train
-        self.sizes = _sizes(len(train), settings.batch_size, smallest_batch(settings, parts))
+        self.sizes = _sizes(len(train), settings.batch_size, smallest_batch(parts.model))
         self.total = settings.epochs * len(self.sizes)
 
     def of_epoch(self, epoch: int) -> Iterator[StepInput]:
@@ -62,11 +62,9 @@ class Batches:
         return [b[replica() :: replicas()] for b in batches] if replicas() > 1 else list(batches)
 
 
-def smallest_batch(settings: Settings, parts: Assembly) -> int:
-    """Every replica or micro-batch needs a sample, and two for batch statistics."""
-    has_micro_batches = parts.stage and parts.rule.traits.is_backprop
-    shares = settings.micro_batches if has_micro_batches and settings.micro_batches else replicas()
-    return shares * (2 if any(isinstance(m, BatchNorm) for m in parts.model.modules()) else 1)
+def smallest_batch(model: nn.Module) -> int:
+    """Every replica needs a sample, and two for batch statistics."""
+    return replicas() * (2 if any(isinstance(m, BatchNorm) for m in model.modules()) else 1)
 
 
 def _sizes(samples: int, batch_size: int, least: int) -> list[int]:

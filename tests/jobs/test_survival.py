@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import itertools
 import json
 import os
 import re
@@ -360,3 +361,17 @@ def test_newer_and_damaged_files_are_refused_and_kept(fa_run):
     (folder / "result.json").write_text(json.dumps({"format": 4}))
     assert "Upgrade fa-runner" in fa_run.error(*TROUBLED, into=first.folder)
     assert json.loads((folder / "result.json").read_text()) == {"format": 4}
+
+
+def test_ctrl_c_in_the_middle_of_a_file_is_an_interruption(tmp_path, monkeypatch):
+    calls = itertools.count()
+
+    def write(self, content):
+        if next(calls) == 8:
+            raise KeyboardInterrupt
+        return len(content)
+
+    monkeypatch.setattr(checkpoints._Writer, "write", write)
+    with pytest.raises(KeyboardInterrupt):
+        checkpoints.write(tmp_path / "checkpoint.pt", {"model": [torch.ones(9) for _ in range(9)]})
+    assert not list(tmp_path.iterdir())

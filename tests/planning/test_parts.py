@@ -113,3 +113,12 @@ def test_the_table_says_that_a_part_uses_backprop(fa_run, mode):
     assert "the model is cut into parts, with backprop inside each." in " ".join(
         outcome.out.split()
     )
+
+
+def test_a_tap_with_only_frozen_layers_below_it_is_never_chosen():
+    widths = [(64, 64), (64, 8), (8, 8)]
+    hidden = [it for sizes in widths for it in (nn.Linear(*sizes), nn.Tanh())]
+    model = nn.Sequential(*hidden, nn.Linear(8, 4))
+    model[0].requires_grad_(False)
+    rule = fa_runner.attach(model, "DRTP", example=torch.randn(3, 64), parts=2)
+    assert list(rule.feedback) == ["3"]

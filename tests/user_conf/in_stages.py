@@ -60,9 +60,9 @@ class Functional(nn.Module):
         hidden = F.dropout(F.relu(self.second(hidden)), 0.1, self.training)
         hidden = F.relu(self.third(hidden))
         if self.quirk == "input":
-            hidden = hidden * (x[:, 20:36] > 0)
+            hidden = hidden * ~(x[:, 20:36] > 2)  # few samples have such a pixel
         if self.quirk == "early":
-            hidden = hidden * early.detach()
+            hidden = hidden * ~(early > 100)
         return self.last(hidden)
 
 
@@ -133,12 +133,24 @@ class Noisy(fa_runner.DirectRule):
 class Late(fa_runner.DirectRule):
     """It sends the mean error of the step before, which only the last stage has."""
 
-    last = 0.0
+    def __init__(self, start=0, **options):
+        super().__init__(**options)
+        self.start = start
+        self.last = 0.0
 
     def source(self, error, batch):
-        sent = self.last + torch.zeros_like(error)
+        sent = torch.zeros_like(error) + (self.last if batch.step >= self.start else 0)
         self.last = error.mean(0)
         return sent
+
+
+class Weighted(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__(torch.tensor([20.0] + [1.0] * 9), ignore_index=3)
+
+
+def spread_of_losses(output, targets):
+    return F.cross_entropy(output, targets, reduction="none").exp().std()
 
 
 class Clipping(torch.optim.SGD):

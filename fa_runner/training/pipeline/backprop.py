@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn import functional as F
 
+from fa_runner.errors import SetupError
 from fa_runner.graph.dataflow import Port
 from fa_runner.hooks.stage import Stage
 from fa_runner.layers import calls
@@ -22,8 +23,8 @@ from fa_runner.ranks import rank, world_size
 from fa_runner.schema import Settings
 from fa_runner.training.pipeline.link import Traffic
 from fa_runner.training.setup.assembly import Assembly
-from fa_runner.training.step import Step, StepInput
-from fa_runner.training.tasks import Sums, Tally, batch_sums
+from fa_runner.training.step import Step, StepInput, smallest_batch
+from fa_runner.training.tasks import Sums, Tally, Task, batch_sums
 
 _KEPT_SCHEDULES = 2  # each holds a batch's activations: one for the usual batch, and the last
 
@@ -35,26 +36,22 @@ class BackpropStep(Step):
         self._stage = stage
         self._traffic = traffic
         self._count = settings.micro_batches
-        self._micro_batches: Iterator[tuple[Tensor, Tensor]] = iter(())
-        self._rows: int | Tensor = 0  # that count in the whole batch
-        self._tally = Tally(parts.task)
+        self._least = smallest_batch(parts.model)
         self._ends: dict[torch.Size, tuple[Tensor, Tensor]] = {}  # by the shape of the inputs
         self._schedule_for = functools.lru_cache(_KEPT_SCHEDULES)(self._new_schedule)
 
     def gradients(self, batch: StepInput, optimizer: torch.optim.Optimizer | None = None) -> Sums:
         self.clear_gradients()
-        inputs = batch.inputs.tensor_split(self._count)
-        self._micro_batches = zip(inputs, batch.targets.tensor_split(self._count), strict=True)
-        self._rows = self.parts.task.rows(batch.targets)
-        self._tally = Tally(self.parts.task)
+        count = min(self._count, len(batch.targets) // self._least)
+        inputs = batch.inputs.tensor_split(count)
+        self._inputs = iter(inputs)
+        self._loss = _DividedLoss(self.parts.task, batch.targets, count)
         if world_size() == 1:
             for _ in inputs:
                 self._forward(torch.empty(0), torch.empty(0)).backward()
         else:
             self._run_schedule(inputs[0])
-        if sums := self._tally.totals:
-            sums["loss"] = torch.as_tensor(sums["loss"]) / _at_least_one(self._rows)
-        return sums
+        return self._loss.sums() if self._stage.is_last else {}
 
     def _run_schedule(self, largest: Tensor) -> None:
         if largest.shape not in self._ends:
@@ -102,18 +99,72 @@ class BackpropStep(Step):
     def _forward(self, outgoing: Tensor, incoming: Tensor) -> Tensor:
         """Of the next micro-batch. The last stage gives its share of the batch's loss."""
         stage = self._stage
-        task = self.parts.task
-        inputs, targets = next(self._micro_batches)
+        if (inputs := next(self._inputs, None)) is None:  # a short batch has too few samples
+            nothing = torch.zeros_like(outgoing, device=incoming.device)
+            return (nothing + incoming[:0].sum()).requires_grad_()
         receive = functools.partial(_from_row, incoming, stage.cut_below)
         with self.parts.autocast(), stage.exchanging(receive) as given:
             output = stage(inputs)
-            loss = task.loss(output, targets) if stage.is_last else None
-        if loss is not None:
-            self._tally.add(batch_sums(task, output, loss.detach(), targets))
-            return (loss * (task.rows(targets) / _at_least_one(self._rows))).float().view(1)
+            if stage.is_last:
+                return self._loss.share_of_next(output).float().view(1)
         row = _in_memory_order(given[0], stage.cut_above).flatten()
         row = F.pad(row, (0, len(outgoing) - len(row))) if len(row) < len(outgoing) else row
-        return row if row.requires_grad else row.requires_grad_()  # a stage may be frozen
+        return row.requires_grad_()  # a stage may be frozen
+
+
+class _DividedLoss:
+    """One batch's loss, as a weighted sum of its micro-batches' losses."""
+
+    def __init__(self, task: Task, targets: Tensor, count: int) -> None:
+        self._task = task
+        self._targets = targets
+        self._each = targets.tensor_split(count)
+        self._factors: list[Any] = []
+        self._outputs: list[Tensor] = []  # only under a user's own loss
+        self._shares: list[Tensor] = []
+        self._tally = Tally(task)
+
+    def share_of_next(self, output: Tensor) -> Tensor:
+        task = self._task
+        place = len(self._shares)
+        targets = self._each[place]
+        self._factors = self._factors or self._find_factors(output)
+        share = task.loss(output, targets) * self._factors[place]
+        if task.own_loss:
+            self._outputs.append(output.detach())
+            share = share if self._factors[place] else output.sum() * 0  # it may be 0 / 0
+        self._shares.append(share.detach())
+        self._tally.add(batch_sums(task, output, share.detach(), targets))
+        return share
+
+    def sums(self) -> Sums:
+        loss = torch.stack(self._shares).sum()
+        if self._outputs:
+            whole = self._task.loss(torch.cat(self._outputs), self._targets)
+            if (whole - loss).abs() > 1e-3 * whole.abs() + 1e-6:
+                raise SetupError(
+                    "This loss is no weighted sum over the samples, so BP cannot divide a batch "
+                    "into micro-batches. Use parallel=data for it."
+                )
+        return self._tally.totals | {"loss": loss}
+
+    def _find_factors(self, like: Tensor) -> list[Any]:
+        """A user's loss may weigh the classes, so it is asked about a made-up output."""
+        task = self._task
+        if not task.own_loss:
+            rows = torch.as_tensor(task.rows(self._targets)).clamp(min=1)
+            return [task.rows(targets) / rows for targets in self._each]
+        shape = torch.Size((len(self._targets), *like.shape[1:]))
+        output = torch.arange(shape.numel(), device=like.device).view(shape).cos() * 0.4 + 0.5
+        (whole,) = torch.autograd.grad(task.loss(output.requires_grad_(), self._targets), output)
+        factors = []
+        count = len(self._each)
+        for part, wanted, targets in zip(
+            output.tensor_split(count), whole.tensor_split(count), self._each, strict=True
+        ):
+            (own,) = torch.autograd.grad(task.loss(part, targets), part)
+            factors.append(float(((wanted * own).sum() / own.square().sum()).nan_to_num(0.0)))
+        return factors
 
 
 class _AsModule(nn.Module):
@@ -148,7 +199,3 @@ def _from_row(row: Tensor, cut: Port | None, like: Tensor) -> Tensor:
     """A copy, since the model may change it in place."""
     tensor = row[: like.numel()].view(_in_memory_order(like, cut).shape).clone()
     return tensor.movedim(-1, 1) if cut and cut.channels_last else tensor
-
-
-def _at_least_one(rows: int | Tensor) -> int | Tensor:
-    return rows.clamp(min=1) if isinstance(rows, Tensor) else rows

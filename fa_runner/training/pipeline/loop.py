@@ -102,6 +102,9 @@ class PipelineLoop(Loop):
         best = {} if self.has_best_on_disk else self._best or {"best_model": {}, "best_rule": None}
         return state | best | {"rule": self._state.common, "stage": own}
 
+    def weights(self) -> Record:
+        return self._state.whole("model")
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stages = state.get("stages", [])
         if not state["progress"]["step"] % len(self.batches.sizes):
@@ -166,7 +169,7 @@ class PipelineLoop(Loop):
     def _scored(self) -> dict[str, Record | None]:
         """Only the first rank's is whole, and only that is saved."""
         rule = self._state.whole("rule") if self.parts.rule.traits.has_own_prediction else None
-        return {"best_model": self._state.whole("model"), "best_rule": rule}
+        return {"best_model": self.weights(), "best_rule": rule}
 
     def _copy_of(self, scored: Record) -> dict[str, Record | None]:
         return super()._copy_of(scored) if rank() == 0 else {"best_model": {}, "best_rule": None}

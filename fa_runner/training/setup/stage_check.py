@@ -28,16 +28,13 @@ _OF_RULE = "the gradient of the rule's parameter"
 _OUTPUT = ("the model's", "output")
 
 
-def settle_what_goes_up(parts: "Assembly", stages: Sequence[Stage]) -> None:
-    """Tries the activation alone, then with the inputs, then with all layers' activities."""
+def check_stages(parts: "Assembly", stages: Sequence[Stage]) -> None:
+    """A rule that reads every layer gets the lower layers' activities too, if it needs them."""
     with _unchanged(parts):
         expected = _outcome(parts, None, [])[0]
-    choices = [(False, False), (True, False)]
-    if parts.rule.plan.assignment.default.per_layer:
-        choices += [(False, True), (True, True)]
-    for needs_inputs, passes_activities in choices:
+    choices = [False, True] if parts.rule.plan.assignment.default.per_layer else [False]
+    for passes_activities in choices:
         for stage in stages:
-            stage.needs_inputs = needs_inputs
             stage.passes_activities = passes_activities
         try:
             fault = _first_difference(parts, stages, expected)

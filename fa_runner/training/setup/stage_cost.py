@@ -78,7 +78,7 @@ class StageCost(StepCost):
     @property
     def _samples_at_once(self) -> int:
         count = self.settings.micro_batches if self._is_backprop else None
-        return -(-self.batch_size // (count or 1))
+        return max(min(2, self.batch_size), -(-self.batch_size // (count or 1)))
 
     @functools.cached_property
     def _message_bytes(self) -> tuple[int, int]:

@@ -23,7 +23,7 @@ from fa_runner.training.setup.estimate import Estimate
 from fa_runner.training.setup.memory import return_freed_memory
 from fa_runner.training.setup.model import build_optimizer, optimizer_for
 from fa_runner.training.setup.part_streams import PartStreams
-from fa_runner.training.setup.stage_check import settle_what_goes_up
+from fa_runner.training.setup.stage_check import check_stages
 from fa_runner.training.setup.stage_cost import StageCost, counted_without_gradients
 from fa_runner.training.tasks import choose_task
 
@@ -64,7 +64,7 @@ def divide(parts: "Assembly", settings: Settings, example: Tensor, estimate: Est
     cuts = _cuts_for(rule, settings)
     stages = _stages_of(rule, cuts, example)
     parts.streams = PartStreams(rule, cuts, settings.seed)
-    settle_what_goes_up(parts, stages)
+    check_stages(parts, stages)
     parts.stage = stages[rank()]
     parts.stage.enter()
     gc.collect()  # the graph of a trial pass may still hold a view of a weight
@@ -117,8 +117,9 @@ def _require_weight_by_weight(settings: Settings) -> None:
 def _require_no_waiting(rule: AttachedRule, waits_for: str) -> None:
     longest = waits_for.partition(",")[0]
     if longest in _WAITS and not rule.traits.is_backprop:
+        names = " with ".join(it.name for it in rule.plan.assignment.rules())
         raise SetupError(
-            f"{rule.name} waits for {_WAITS[longest]}, so it cannot run in a pipeline. That serves "
+            f"{names} waits for {_WAITS[longest]}, so it cannot run in a pipeline. That serves "
             "BP, and rules that wait for nothing, such as DRTP, local and AugLocal."
         )
 
@@ -159,5 +160,11 @@ def _stages_of(rule: AttachedRule, cuts: list[Port], example: Tensor) -> list[St
             raise SetupError(
                 f"The weight {listing(own)} is tied across ranks, and its gradient would have to "
                 "come down. Untie it, or freeze it as model.lora does."
+            )
+    for maker, reader in sorted(division.bypasses):
+        if not any(maker in share and reader in share for share in ranges):
+            raise SetupError(
+                f"Something that the weights before '{cuts[maker].name}' compute goes round that "
+                "cut, and only one tensor passes between two ranks. Try other mode.taps."
             )
     return [rule.new_stage(division, share) for share in ranges]

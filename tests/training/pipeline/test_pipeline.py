@@ -18,6 +18,8 @@ from commands import (
     read_metrics,
 )
 from nets import assert_same, in_zoo
+from safetensors.torch import load_file
+from tiny_published import HF, LAYERS, TABLE, save_text_model, save_tokenizer, write_table
 
 import fa_runner
 from fa_runner.store.checkpoints import load_verified
@@ -118,6 +120,8 @@ def test_rules_that_own_their_pass_are_served_if_they_wait_for_nothing(
         (2, [*OWN, *JITTERED, *DEEP, "batch_size=16"]),
         (3, ["model=cnn", "model.hidden=[16]", "micro_batches=5"]),
         (3, [*TEXT, "model.dropout=0"]),
+        (3, [*DEEP, "subset=130", "batch_size=32"]),  # the last batch has two samples
+        (2, [*OWN, *DEEP, "loss={_target_:in_stages.Weighted}", "batch_size=8"]),
     ],
 )
 def test_backprop_on_1f1b_has_the_gradient_of_the_whole_batch(fa_run, pipeline, ranks, command):
@@ -126,6 +130,36 @@ def test_backprop_on_1f1b_has_the_gradient_of_the_whole_batch(fa_run, pipeline, 
     assert_same_runs(piped, fa_run(*command))
     assert piped.result["pipeline"]["bytes_down"] == piped.result["pipeline"]["bytes_up"] > 0
     assert "1F1B" in piped.out
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (
+            ["mode=BP", "loss={_target_:in_stages.spread_of_losses}"],
+            "no weighted sum over the samples",
+        ),
+        ([*own_rule("Late"), "+mode.start=5"], "has made NaN of finite activations"),
+    ],
+)
+def test_what_shows_only_in_training_fails_with_its_cause(pipeline, command, cause):
+    outcome = pipeline(2, *OWN, *DEEP, *command)
+    assert outcome.status != 0
+    assert cause in outcome.results[0]["error"]
+
+
+@pytest.mark.zoo
+def test_the_adapter_of_a_prompted_model_is_that_of_one_process(fa_run, pipeline):
+    save_text_model("CausalLM", "llama", **LAYERS | {"num_hidden_layers": 2})
+    save_tokenizer()
+    write_table(labels=("a", "b"))
+    command = [*HF, *TABLE, "mode=BP", "model.lora=2", "optimizer=sgd", "lr=0.01", "batch_size=6"]
+    command += ["dataset.prompt='{text}:{label}'", "dataset.label_words={a:x,b:y}"]
+    runs = pipeline(2, *command), fa_run(*command)
+    assert_same_runs(*runs)
+    adapters = (run.result["folder"] / "adapter" / "adapter_model.safetensors" for run in runs)
+    assert_same(*map(load_file, adapters), 1e-5)
 
 
 @pytest.mark.zoo
@@ -247,7 +281,7 @@ def test_the_other_ranks_stop_with_the_cause(pipeline, monkeypatch, how, cause):
         (["mode=FA"], "FA waits for a backward sweep"),
         (["mode=DRTP", "clip_norm=1"], "cannot have clip_norm"),
         (["mode=DRTP", "mode.parts=null"], "needs several ranks"),
-        (["mode=BP", "model=cnn", "batch_size=3"], "each of the 4 micro_batches"),
+        (["mode=BP", "+mode.layers.fc1=DFA"], "BP with DFA waits for the output"),
         (["mode=DRTP", "optimizer=sgd", "optimizer._target_=in_stages.Clipping"], "other weights"),
     ],
 )
@@ -261,7 +295,7 @@ def test_what_cannot_run_in_a_pipeline_is_refused(fa_run, command, cause):
     [
         (["mode=local", "+model.quirk=tied"], "second.weight, third.weight is tied across ranks"),
         (["mode=BP", "+model.quirk=tied"], "is tied across ranks"),
-        (["mode=local", "+model.quirk=early"], "is not that of one process"),
+        (["mode=local", "+model.quirk=early"], "goes round that cut"),
         (own_rule("Late"), "the gradient of first.weight is not that of one process"),
     ],
 )
