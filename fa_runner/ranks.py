@@ -32,7 +32,7 @@ def replicas() -> int:
 
 
 @contextmanager
-def ranks_as(parallel: str) -> Iterator[None]:
+def ranks_as(parallel: str | None) -> Iterator[None]:
     """For the time of one job, whose setting `parallel` this is."""
     global _are_stages
     before = _are_stages

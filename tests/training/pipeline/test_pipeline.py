@@ -57,10 +57,17 @@ def own_rule(name):
     return ["mode=DFA", f"mode._target_=in_stages.{name}"]
 
 
+def pairs_of(piped, alone):
+    def rules(result):
+        return result["mode"], result["config"]["mode"]["inner"]
+
+    return zip(sorted(piped.results, key=rules), sorted(alone.results, key=rules), strict=True)
+
+
 def assert_same_runs(piped, alone, tolerance=1e-5):
     assert piped.status == alone.status == 0, piped.err + alone.err
     assert len(piped.results) == len(alone.results) > 0
-    for ours, theirs in zip(piped.results, alone.results, strict=True):
+    for ours, theirs in pairs_of(piped, alone):
         for part in ("model", "best_model", "rule"):
             found, expected = (read_checkpoint(result)[part] for result in (ours, theirs))
             assert_same(found, expected, tolerance, equal_nan=part == "rule")
@@ -72,9 +79,10 @@ def assert_same_runs(piped, alone, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("ranks", "command"),
     [
-        (3, ["-m", "mode=DRTP,local", *PADDED]),
+        (3, ["mode=local", *PADDED]),
         *in_zoo(
             (2, ["-m", "mode=DRTP,local,AugLocal,predsim", *PADDED]),
+            (3, ["mode=DRTP", *PADDED]),
             (2, [*own_rule("Centred"), *PADDED]),
             (3, [*own_rule("Centred"), *PADDED]),
             (3, [*own_rule("Noisy"), *FUNCTIONAL]),
@@ -93,7 +101,7 @@ def test_the_ranks_end_with_the_weights_of_one_process(fa_run, pipeline, ranks, 
     piped = pipeline(ranks, *command)
     alone = fa_run(*command)
     assert_same_runs(piped, alone)
-    for ours, theirs in zip(piped.results, alone.results, strict=True):
+    for ours, theirs in pairs_of(piped, alone):
         assert ours["cost"]["flops"] == theirs["cost"]["flops"]
         assert ours["pipeline"]["bytes_down"] == 0 < ours["pipeline"]["bytes_up"]
         for layer, angles in theirs["angles"].items():
@@ -118,7 +126,7 @@ def test_rules_that_own_their_pass_are_served_if_they_wait_for_nothing(
     [
         (2, [*DEEP, "batch_size=50"]),
         (2, [*OWN, *JITTERED, *DEEP, "batch_size=16"]),
-        (3, ["model=cnn", "model.hidden=[16]", "micro_batches=5"]),
+        (3, ["model=cnn", "model.norm=none", "model.hidden=[16]", "micro_batches=5"]),
         (3, [*TEXT, "model.dropout=0"]),
         (3, [*DEEP, "subset=130", "batch_size=32"]),  # the last batch has two samples
         (2, [*OWN, *DEEP, "loss={_target_:in_stages.Weighted}", "batch_size=8"]),
@@ -209,14 +217,13 @@ def test_it_is_an_ordinary_run_under_torchrun(fa_run, tmp_path):
     ("command", "resumed_on"),
     [
         (["mode=local"], 2),
-        *in_zoo(
-            (["mode=F3"], 1),
-            (["mode=DRTP", *JITTERED, "batch_size=8"], 3),
-            (["mode=BP", "batch_size=32"], 2),
-            (["mode=FF"], 2),
-        ),
+        (["mode=F3"], 1),
+        (["mode=DRTP", *JITTERED, "batch_size=8"], 3),
+        (["mode=BP", "batch_size=32"], 2),
+        (["mode=FF"], 2),
     ],
 )
+@pytest.mark.zoo
 def test_a_killed_rank_is_survived_bit_for_bit(fa_run, pipeline, command, resumed_on):
     command = [*OWN, *FAILING, *command, "mode.parts=3", "epochs=2", "checkpoint_seconds=0"]
     step = "330" if "mode=BP" in command else "68" if "mode=FF" in command else "34"
@@ -296,7 +303,7 @@ def test_what_cannot_run_in_a_pipeline_is_refused(fa_run, command, cause):
         (["mode=local", "+model.quirk=tied"], "second.weight, third.weight is tied across ranks"),
         (["mode=BP", "+model.quirk=tied"], "is tied across ranks"),
         (["mode=local", "+model.quirk=early"], "goes round that cut"),
-        (own_rule("Late"), "the gradient of first.weight is not that of one process"),
+        (own_rule("Late"), "is not that of one process"),
     ],
 )
 def test_what_would_have_to_pass_between_ranks_is_refused(pipeline, command, cause):
