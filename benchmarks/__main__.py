@@ -7,7 +7,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import pipelines, profiles, resident, scaling, speedups, stacks, steps
+from benchmarks import (
+    fine_tuning,
+    overhead,
+    pipelines,
+    profiles,
+    resident,
+    scaling,
+    speedups,
+    stacks,
+    steps,
+)
 from benchmarks.workloads import Bench
 from fa_runner.jobs.machine import choose_device, describe_device
 
@@ -19,7 +29,8 @@ ALL = {
         *(stacks.stacked_command, stacks.stacked_training, stacks.stacked_steps, stacks.operators),
         *(scaling.costs, scaling.counting, scaling.startup, scaling.sweep, scaling.samples),
         *(resident.resident_resnet, resident.resident_fine_tuning),
-        pipelines.pipelines,
+        *(overhead.attached, overhead.resnet_epochs, overhead.every_rule),
+        *(fine_tuning.fine_tuning, pipelines.pipelines),
         *(speedups.step_speedups, speedups.process_speedups),
     )
 }

@@ -252,7 +252,7 @@ def cost_under(*overrides):
 
 
 def test_by_default_the_rules_hold_no_more_than_they_have_to(monkeypatch):
-    monkeypatch.setattr("fa_runner.hooks.families.tapped._LEAST_DEFERRED", 0)  # the maps are tiny
+    monkeypatch.setattr("fa_runner.hooks.families.tapped.LARGE_TAP", 0)  # the maps are tiny
     resnet = ("model=resnet56", "model.width=8", "batch_size=7")
     held = {m: cost_under(f"mode={m}", *resnet)["activation_bytes"] for m in ("BP", "DFA", "DRTP")}
     held["local"] = cost_under("mode=local", *resnet)["activation_bytes"]
@@ -316,7 +316,7 @@ def test_checkpointed_backprop_holds_what_a_checkpoint_round_each_block_does():
 def test_a_signal_that_is_computed_late_is_the_same(monkeypatch):
     found, x, y = [], torch.randn(5, 3, 8, 8), torch.arange(5) % 4
     for least in (0, 2**40):
-        monkeypatch.setattr("fa_runner.hooks.families.tapped._LEAST_DEFERRED", least)
+        monkeypatch.setattr("fa_runner.hooks.families.tapped.LARGE_TAP", least)
         torch.manual_seed(0)
         model = models.resnet((3, 8, 8), 4, depth=8, width=4)
         rule = fa_runner.attach(model, "noisyDFA", example=x)

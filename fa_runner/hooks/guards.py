@@ -130,14 +130,10 @@ class UnseenPassGuard(WeightHooks):
         return weight.register_hook(self._at_gradient)
 
     def _at_gradient(self, gradient: Tensor) -> None:
-        state = self._state
-        if (
-            self._searched == torch_compat.backward_number()
-            or state.phase is not Phase.IDLE
-            or state.probing
-        ):
+        if self._searched == torch_compat.backward_number():
             return
-        if torch.compiler.is_compiling():
+        state = self._state
+        if state.phase is not Phase.IDLE or state.probing or torch.compiler.is_compiling():
             return
         self._searched = torch_compat.backward_number()
         sources, seen = self._unseen_part()

@@ -69,6 +69,7 @@ class Phase(Enum):
     PAUSED = auto()  # `rule.paused()`: every layer gets backprop's gradient
 
 
+_FORWARD = Phase.FORWARD  # every hook asks for it, and an enum is slow to give its members
 _WITHOUT_HOOKS = (Phase.OBSERVING, Phase.PAUSED)
 
 
@@ -98,7 +99,7 @@ class PassState:
 
     @property
     def in_forward(self) -> bool:
-        return self.phase is Phase.FORWARD
+        return self.phase is _FORWARD
 
     @property
     def probing(self) -> bool:
@@ -109,7 +110,9 @@ class PassState:
         """Whether autograd is building a graph whose gradients the rule has to give."""
         if self.phase in _WITHOUT_HOOKS or not torch.is_grad_enabled():
             return False
-        return not (torch_compat.in_transform() or torch_compat.in_export())
+        # A call of the model that is being exported never comes to the phase FORWARD.
+        is_exported = self.phase is not _FORWARD and torch_compat.in_export()
+        return not (is_exported or torch_compat.in_transform())
 
     @property
     def is_stray_call(self) -> bool:

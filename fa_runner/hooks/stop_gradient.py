@@ -50,10 +50,10 @@ class StopGradient:
 
     def behind(self, tap: Tap, activity: Tensor, freed: bool) -> Tensor:
         """The tensor that the model goes on with. With `freed`, the activity's graph is gone."""
-        cut = self._cuts[tap.name]
-        compiling = torch.compiler.is_compiling()
         if not activity.requires_grad:
             return activity
+        cut = self._cuts[tap.name]
+        compiling = torch.compiler.is_compiling()
         if compiling and cut.module is None:
             self._require_unseen(tap.name)
             return activity.detach()
@@ -83,19 +83,21 @@ class StopGradient:
 
     def _at_cut(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         state = self._state
+        in_forward = state.in_forward
+        if not state.active or (not in_forward and state.phase is Phase.BLOCK):
+            return forward(*args, **kwargs)
         blocker = self._context.blocker
         inputs = calls.first_input(args, kwargs)
-        if not state.active or state.phase is Phase.BLOCK:
-            return forward(*args, **kwargs)
         if not inputs.requires_grad:
             blocker.release(name)
             return forward(*args, **kwargs)
-        state.require_whole_model("The layer behind tap", name)
+        if not in_forward:
+            state.require_whole_model("The layer behind tap", name)
         self._tell(name, inputs)
         if not self._takes_no_penalty(self._cuts[name]):
             if not torch.compiler.is_compiling():
                 # The tap was skipped, or compiled.
-                if state.in_forward and not blocker.watches(name):
+                if in_forward and not blocker.watches(name):
                     inputs = boundary(inputs)
                     blocker.watch(name, inputs)
                 return calls.on_first_input(forward, inputs, args, kwargs)

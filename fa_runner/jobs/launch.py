@@ -124,7 +124,7 @@ class Launcher:
     def run(self, jobs: Sequence[Planned]) -> list[Run | None]:
         """Returns when all have ended. None stands for a job that left no result."""
         workers = self._workers(jobs)
-        stacks = stacks_of(jobs, workers)
+        stacks = stacks_of(jobs, workers, shared_by=1 if self._loop else workers)
         found = list[Run | None]()
         if self._loop is None and workers > 1:
             found += run_on_workers(stacks, workers, self._display)

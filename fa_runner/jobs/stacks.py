@@ -29,14 +29,17 @@ _MOST_RUNS = 32
 LEAST_SAVED_STEPS = 1000  # which pay for the recording
 
 
-def stacks_of(jobs: Sequence[Planned], workers: int = 1) -> list[list[Planned]]:
+def stacks_of(jobs: Sequence[Planned], workers: int = 1, shared_by: int = 1) -> list[list[Planned]]:
     """The jobs of a stack differ only in seed or rate.
 
-    Under `stack=auto`, stacks are split until each of the `workers` has one.
+    Under `stack=auto`, stacks are split until each of the `workers` has one. A number for `stack`
+    is `shared_by` so many processes, which then also get a stack each.
     """
     kinds = grouped(jobs, lambda job: id(job) if job.config["stack"] == 1 else _kind(job))
-    counts = [-(-len(alike) // _max_stack_size(alike)) for alike in kinds]
-    splittable = [at for at, alike in enumerate(kinds) if alike[0].config["stack"] == "auto"]
+    counts = [-(-len(alike) // _max_stack_size(alike, shared_by)) for alike in kinds]
+    splittable = [
+        at for at, alike in enumerate(kinds) if alike[0].config["stack"] == "auto" or shared_by > 1
+    ]
     while sum(counts) < workers and splittable:
         largest = max(splittable, key=lambda at: len(kinds[at]) / counts[at])
         if counts[largest] == len(kinds[largest]):
@@ -60,9 +63,10 @@ def workers_for(jobs: Sequence[Planned], cores: int) -> int:
     sizes = [_size_of(_kind(job)) for job in jobs]
     if not all(sizes) or sum(size.steps for size in sizes if size) < 2 * LEAST_SAVED_STEPS:
         return 1
-    return max(
-        1, min(cores, *(size.max_runs_in_memory // size.max_useful_runs for size in sizes if size))
-    )
+    fitting = (size.max_runs_in_memory // size.max_useful_runs for size in sizes if size)
+    # Each worker has to get a stack of two at least, if a size is asked for.
+    asked = (job.config["stack"] // 2 for job in jobs if job.config["stack"] != "auto")
+    return max(1, min(cores, *fitting, *asked))
 
 
 def obstacle_to_stacking(settings: Settings) -> str | None:
@@ -84,9 +88,9 @@ def _kind(job: Planned) -> str:
     return json.dumps({k: v for k, v in job.config.items() if k not in ("seed", "lr")})
 
 
-def _max_stack_size(alike: Sequence[Planned]) -> int:
+def _max_stack_size(alike: Sequence[Planned], shared_by: int) -> int:
     if (asked := alike[0].config["stack"]) != "auto":
-        return asked
+        return max(1, asked // shared_by)
     # A run that has ended keeps its place in the stack, so patience would save nothing.
     size = len(alike) > 1 and not alike[0].config["patience"] and _size_of(_kind(alike[0]))
     if not size or not size.can_stack:
@@ -104,11 +108,11 @@ class _Size(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _size_of(kind: str) -> _Size | None:
-    """None unless it is a small run of our own code, under `stack=auto`."""
+    """None unless it is a small run of our own code, which may be stacked."""
     settings = checked(json.loads(kind) | {"seed": 0, "lr": 1.0})
     is_ours = all(name.startswith(("fa_runner.", "torch.")) for name in targets_in(settings.plain))
     is_ours &= "arch" not in settings.plain["model"]  # which a library builds
-    if not (settings.stack == "auto" and is_ours) or settings.compile or world_size() > 1:
+    if settings.stack == 1 or not is_ours or settings.compile or world_size() > 1:
         return None
     if settings.is_pipeline:
         return None

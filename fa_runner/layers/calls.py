@@ -164,7 +164,7 @@ class WrappedForward:
     @property
     def __signature__(self) -> inspect.Signature:
         """That of the real `forward`. Hugging Face's Trainer picks a data set's columns by it."""
-        return inspect.signature(self._forward())
+        return inspect.signature(self.own or partial(type(self.module).forward, self.module))
 
     @property
     def __code__(self) -> CodeType:
@@ -175,13 +175,20 @@ class WrappedForward:
         # Reading the lengths makes a compiled graph check them before it is used again.
         len(self._pre_hooks)
         len(self._hooks)
-        forward = self._forward()
-        for wrapper in self.wrappers:
-            forward = partial(wrapper, forward)
-        return forward(*args, **kwargs)
+        return self._chain(*args, **kwargs)
 
-    def _forward(self) -> Callable[..., Any]:
-        return self.own or partial(type(self.module).forward, self.module)
+    def link(self) -> None:
+        """After `wrappers` has changed."""
+        chain: Callable[..., Any] = self._call_forward
+        for wrapper in self.wrappers:
+            if wrapper is not _unchanged:
+                chain = partial(wrapper, chain)
+        self._chain = chain
+
+    def _call_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.own:
+            return self.own(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
 
 class ForwardWrap:
@@ -194,10 +201,12 @@ class ForwardWrap:
         self._wrapped = wrapped
         self._wrapper = wrapper
         wrapped.wrappers.insert(0 if innermost else len(wrapped.wrappers), wrapper)
+        wrapped.link()
 
     def remove(self) -> None:
         wrapped = self._wrapped
         wrapped.wrappers.remove(self._wrapper)
+        wrapped.link()
         # If other code has wrapped `forward` since, ours stays inside it and does nothing.
         if not wrapped.wrappers and vars(wrapped.module).get("forward") is wrapped:
             del wrapped.module.forward

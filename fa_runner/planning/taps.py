@@ -1,7 +1,7 @@
 """Taps: the places that receive a rule's signal, its layout there, and the cut behind each."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch
@@ -20,14 +20,12 @@ class Tap:
     aligned: bool = False  # each position has an error of its own
     batch_axis: int = 0  # the tap's axis that matches the error's first
     flattened: bool = False  # each step has a conv map, which becomes one row of units
+    name: str = field(init=False)
+    width: int = field(init=False)
 
-    @property
-    def name(self) -> str:
-        return self.port.name
-
-    @property
-    def width(self) -> int:
-        return math.prod(self.units)
+    def __post_init__(self) -> None:
+        """Every pass reads these several times."""
+        vars(self).update(name=self.port.name, width=math.prod(self.units))
 
     def joined(self, visits: list[Tensor]) -> Tensor:
         """The tapped tensor, from all that a pass has brought here."""
@@ -63,7 +61,7 @@ class Tap:
         return (rows.T @ activity.reshape(len(rows), -1).to(rows.dtype)).view(-1, *self.units)
 
     def check(self, activity: Tensor) -> None:
-        units = tuple(activity.shape[-1 if self.sequence else 1 :])
+        units = tuple(activity.shape)[-1 if self.sequence else 1 :]
         if self.flattened:
             units = (math.prod(activity.shape[1:]),)
         if units != self.units:

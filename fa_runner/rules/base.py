@@ -214,6 +214,11 @@ class Batch:
             return torch.where(weights == 0, 0, error * weights.reciprocal())
         return error * (1 / weights if weights else 0)
 
+    def for_rows(self, targets: Tensor | None, lay_out: Callable[[Tensor], Tensor]) -> "Batch":
+        """The same for a tap's rows, which may be others than the error's."""
+        known = self.has_labels, self.indices, self.probing, self.count_steps
+        return Batch(self.loss, targets, *known, lay_out)
+
     def _laid_out(self, values: float | Tensor) -> float | Tensor:
         return self.lay_out(values) if self.lay_out and isinstance(values, Tensor) else values
 

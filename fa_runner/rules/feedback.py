@@ -118,10 +118,12 @@ class Channel:
     def carry(self, vector: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
         """`project(vector)`, with the vector's bits limited and with noise."""
         vector = quantise(vector, self.limits.error_bits)
-        signal = project(vector)
-        if self.limits.noisy:
-            signal = self.limits.add_noise(signal, vector, self.generator(replica(), like=signal))
-        return signal
+        return self._with_noise(project(vector), vector)
+
+    def _with_noise(self, signal: Tensor, vector: Tensor) -> Tensor:
+        if not self.limits.noisy:
+            return signal
+        return self.limits.add_noise(signal, vector, self.generator(replica(), like=signal))
 
     def generator(self, *name: object, like: Tensor | None = None) -> torch.Generator:
         """A new generator, the same on every rank, that no other draw shares."""
@@ -169,11 +171,11 @@ class Feedback(Channel):
             matrix = matrix * self.state["mask"]
         return quantise(matrix, self.limits.feedback_bits)
 
-    def send(self, vector: Tensor, project: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """`project(vector, B)`, within the hardware limits."""
-        return self.carry(
-            vector, lambda limited: project(limited, as_type(self.effective(), vector.dtype))
-        )
+    def send(self, vector: Tensor, project: Callable[..., Tensor], *further: Any) -> Tensor:
+        """`project(vector, B, *further)`, within the hardware limits."""
+        vector = quantise(vector, self.limits.error_bits)
+        signal = project(vector, as_type(self.effective(), vector.dtype), *further)
+        return self._with_noise(signal, vector)
 
     def project(self, rows: Tensor) -> Tensor:
         """rows · B, within the hardware limits."""

@@ -104,8 +104,12 @@ class Pooled(nn.Module):
         self.width = channels * math.prod(sides)
 
     def forward(self, rows: Tensor) -> Tensor:
+        if not self.sides and rows.ndim == 2:
+            return rows
         if list(rows.shape[2:]) == self.sides:
             return rows.flatten(1)
+        if not any(size % side for size, side in zip(rows.shape[2:], self.sides, strict=True)):
+            return self._mean_of_tiles(rows)
         if not torch.are_deterministic_algorithms_enabled():
             return _POOLS[len(self.sides) - 1](rows, self.sides).flatten(1)  # type: ignore[arg-type]
         # On a GPU that function has no deterministic backward pass, and a product has.
@@ -113,3 +117,11 @@ class Pooled(nn.Module):
             units = torch.eye(rows.shape[2], dtype=rows.dtype, device=rows.device)
             rows = rows.movedim(2, -1) @ F.adaptive_avg_pool1d(units, side)
         return rows.flatten(1)
+
+    def _mean_of_tiles(self, rows: Tensor) -> Tensor:
+        """Its backward pass writes the map once, where that of pooling fills it first."""
+        sums = rows.movedim(1, -1)
+        for axis, side in enumerate(self.sides, 1):
+            sums = sums.unflatten(axis, (side, -1)).sum(axis + 1)
+        share = math.prod(self.sides) / math.prod(rows.shape[2:])
+        return sums.movedim(-1, 1).flatten(1) * share

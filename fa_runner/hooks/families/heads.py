@@ -1,18 +1,20 @@
 """The hooks of rules that work out each tap's signal themselves, often with a head there."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fa_runner.errors import SetupError
 from fa_runner.hooks.context import Context, Stateful
-from fa_runner.hooks.families.tapped import TappedFamily, TapValue
+from fa_runner.hooks.families.tapped import LARGE_TAP, TappedFamily, TapValue
 from fa_runner.hooks.loss.loop_loss import LoopLoss, nonzero
 from fa_runner.hooks.padding import real_units
+from fa_runner.hooks.snapshot import is_users
 from fa_runner.hooks.state import LossFunction
+from fa_runner.layers.calls import as_type
 from fa_runner.planning.taps import Tap
 from fa_runner.rules.base import Batch
 from fa_runner.rules.feedback import Channel, copy_saved
@@ -46,7 +48,8 @@ class HeadLoss:
         if function is None or not self._suits_function():
             return loss.of_rows(logits, self._rows.spread, _SET_HEAD_LOSS)
         own = self._applied(lambda z, y: function(readout.as_returned(z), y), logits)
-        mean = own / nonzero(loss.scale(needed=False))
+        scale = loss.scale(needed=False)
+        mean = own if isinstance(scale, float) and scale == 1 else own / nonzero(scale)
         self._as_in_loop[mean] = own
         return mean
 
@@ -71,12 +74,37 @@ class HeadLoss:
         shape = self._loss.like.shape
         targets = self._loss.given.targets
         assert targets is not None
-        targets = targets.to(logits.device)
+        targets = targets if targets.device == logits.device else targets.to(logits.device)
         if not rows.tap.aligned:
-            return function(logits.view(-1, *shape[1:]), rows.spread(targets))
+            shaped = logits if logits.shape[1:] == shape[1:] else logits.view(-1, *shape[1:])
+            return function(shaped, rows.spread(targets))
         if rows.kept is None:
             return function(logits.view(shape), targets)
         return function(logits[None], rows.spread(targets)[None])
+
+
+class Lesson(NamedTuple):
+    """What a rule has worked out at one tap, before any backward pass."""
+
+    objective: Tensor | None
+    wanted: list[Any]  # the activity, unless the rule has a `signal` for it, and the head's weights
+    signal: Tensor | None
+    as_tapped: Callable[[Tensor], Tensor]
+
+
+def _gradients_of(lessons: Sequence[Lesson]) -> list[list[Tensor | None]]:
+    """For each one: its tap's signal, and the gradients of its head."""
+    objectives = [it.objective for it in lessons if it.objective is not None]
+    wanted = [tensor for it in lessons for tensor in it.wanted]
+    found: Iterator[Tensor | None] = itertools.repeat(None)
+    if objectives:
+        found = iter(torch.autograd.grad(objectives, wanted, allow_unused=True))
+    each = []
+    for lesson in lessons:
+        own = list(itertools.islice(found, len(lesson.wanted)))
+        signal = own.pop(0) if lesson.signal is None else lesson.signal.detach()
+        each.append([None if signal is None else lesson.as_tapped(signal), *own])
+    return each
 
 
 class HeadFamily(TappedFamily):
@@ -89,6 +117,8 @@ class HeadFamily(TappedFamily):
         self.channels = {t.name: Channel(t.name, rule.limits, context.seed) for t in self.taps}
         self.modules: dict[str, nn.Module] = {}
         self._learned: dict[str, list[nn.Parameter]] = {}
+        # Then the heads of small taps can share a backward pass. A user's may have shared weights.
+        self._has_separate_heads = not (is_users(rule) or rule.copies_blocks)
         self._placed: tuple[torch.device, torch.dtype] | None = None
         for tap, site in zip(self.taps, self.sites, strict=True):
             with separate_streams(context.reference.device, context.seed, "head", tap.name):
@@ -141,44 +171,43 @@ class HeadFamily(TappedFamily):
 
     def gradients(self, error: Tensor, loss: LoopLoss, values: Sequence[TapValue]) -> list[Any]:
         batch = self.batch(loss)
-        signals = []
-        updates = []
-        for tap, _, activity, _ in values:
-            assert activity is not None
-            with torch.enable_grad():
-                signal, *learned = self._gradients_at(tap, activity, error, loss, batch)
-            signals.append(signal)
-            updates += learned
-        return signals + updates
+        found: list[list[Tensor | None]] = []
+        waiting: list[Lesson] = []
+        with torch.enable_grad():
+            for tap, shape, activity, _ in values:
+                assert activity is not None
+                waiting.append(self._lesson_at(tap, activity, error, loss, batch))
+                if not self._has_separate_heads or shape.numel() >= LARGE_TAP:
+                    found += _gradients_of(waiting)
+                    waiting = []
+            found += _gradients_of(waiting)
+        return [signal for signal, *_ in found] + [it for _, *own in found for it in own]
 
-    def _gradients_at(
+    def _lesson_at(
         self, tap: Tap, activity: Tensor, error: Tensor, loss: LoopLoss, batch: Batch
-    ) -> list[Tensor | None]:
-        """The tap's signal, and the gradients of its head."""
+    ) -> Lesson:
         rows = Rows(tap, activity, loss.given.mask)
         task_loss = HeadLoss(loss, self.rule.head_loss, rows)
         visit = self._visit_of(rows, error, batch, task_loss)
-        signal, *learned = self._teach(tap, visit, task_loss)
-        return [None if signal is None else rows.as_tapped(signal), *learned]
+        return self._teach(tap, visit, task_loss, rows.as_tapped)
 
-    def _teach(self, tap: Tap, visit: Visit, task_loss: HeadLoss) -> list[Tensor | None]:
+    def _teach(
+        self, tap: Tap, visit: Visit, task_loss: HeadLoss, as_tapped: Callable[[Tensor], Tensor]
+    ) -> Lesson:
         signal = self.rule.signal(visit)
         objective = self.rule.objective(visit)
         learned = self.learned_at(tap)
         wanted = [visit.activity, *learned] if signal is None else learned
-        found: list[Tensor | None] = [None] * len(wanted)
-        if objective is not None and wanted:
-            scaled = task_loss.scaled(objective)
-            found = list(torch.autograd.grad(scaled, wanted, allow_unused=True))
-        return found if signal is None else [signal.detach(), *found]
+        scaled = task_loss.scaled(objective) if objective is not None and wanted else None
+        return Lesson(scaled, wanted, signal, as_tapped)
 
     def _visit_of(self, rows: "Rows", error: Tensor, batch: Batch, task_loss: HeadLoss) -> Visit:
         name = rows.tap.name
         dtype = self.context.reference.dtype
-        targets = None if batch.targets is None else rows.spread(batch.targets).to(dtype)
-        batch = replace(batch, targets=targets, lay_out=rows.for_activity)
-        activity = rows.activity.to(dtype).detach().requires_grad_()
-        errors = rows.spread(self.readout.rows(error)).to(dtype)
+        targets = None if batch.targets is None else as_type(rows.spread(batch.targets), dtype)
+        batch = batch.for_rows(targets, rows.for_activity)
+        activity = as_type(rows.activity, dtype).detach().requires_grad_()
+        errors = as_type(rows.spread(self.readout.rows(error)), dtype)
         head = self.modules.get(name)
         channel = self.channels[name]
         return Visit(name, activity, head, errors, batch, task_loss, channel)

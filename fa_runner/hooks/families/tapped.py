@@ -63,7 +63,7 @@ class _Defer(torch.autograd.Function):
         return signal(), None
 
 
-_LEAST_DEFERRED = 2**15  # entries. For fewer, the extra node would cost time and save little.
+LARGE_TAP = 2**15  # entries. For fewer, taking the taps one by one would cost time and save little.
 
 
 class TappedFamily(Family):
@@ -134,14 +134,16 @@ class TappedFamily(Family):
             )
 
     def _at_tap(self, tap: Tap, activity: Tensor) -> Tensor:
-        if not self.state.active or self.state.phase is Phase.BLOCK:
+        state = self.state
+        if not state.active or self.context.is_elsewhere(tap.name):
             return activity
-        if self.context.is_elsewhere(tap.name):
-            return activity
-        self.state.require_whole_model("Tap", tap.name)
-        if self.state.in_forward:
+        if state.in_forward:
             self._visit(tap, activity)
-        return self._stops.behind(tap, activity, freed=self._updates_now)
+        elif state.phase is Phase.BLOCK:
+            return activity
+        else:
+            state.require_whole_model("Tap", tap.name)
+        return self._stops.behind(tap, activity, self._updates_now)
 
     def _at_cut(self, name: str, tensor: Tensor) -> None:
         """Under LayerDrop, gives a skipped block's input tap the input of the next that runs."""
@@ -180,8 +182,9 @@ class TappedFamily(Family):
             visits.append(activity)
 
     def _is_large(self, tap: Tap, activity: Tensor) -> bool:
-        is_plain = not (tap.over_time or torch.compiler.is_compiling() or self.context.compiled)
-        return is_plain and activity.numel() >= _LEAST_DEFERRED
+        if tap.over_time or self.context.compiled or torch.compiler.is_compiling():
+            return False
+        return activity.numel() >= LARGE_TAP
 
     def _update_now(self, tap: Tap, activity: Tensor) -> None:
         require_mask_fits(tap, activity, self.state.latest.given.mask, self.context.checks)
@@ -206,6 +209,7 @@ class TappedFamily(Family):
         self._reached = {}
         taps = []
         tensors = []
+        mask = self.state.latest.given.mask
         for tap in self.taps:
             if tap.name not in reached:
                 if not self.context.is_elsewhere(tap.name):
@@ -213,9 +217,7 @@ class TappedFamily(Family):
             elif visits := reached[tap.name]:
                 taps.append(tap)
                 tensors.append(tap.joined(visits))
-                require_mask_fits(
-                    tap, tensors[-1], self.state.latest.given.mask, self.context.checks
-                )
+                require_mask_fits(tap, tensors[-1], mask, self.context.checks)
         self._stops.before(output)
         # A pipeline's last stage may have no tap, but only there can a rule store the error.
         if not (taps or (self.context.stage and self.rule.needs_error and not self.rule.owns_pass)):
@@ -379,7 +381,7 @@ class DirectFamily(TappedFamily):
         return signals + updates
 
     def _send(self, tap: Tap, vector: Tensor, shape: torch.Size, real: Tensor | None) -> Tensor:
-        signal = self.context.feedback[tap.name].send(vector, lambda v, b: tap.project(v, b, shape))
+        signal = self.context.feedback[tap.name].send(vector, tap.project, shape)
         scale = self.rule.scale(tap.width)
         signal = signal if scale == 1 else signal * scale
         return signal if real is None else signal * real

@@ -21,7 +21,7 @@ from fa_runner.graph.dry_run import as_in_training
 from fa_runner.graph.replay import Recording, Recordings
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.families.copied_blocks import CopiedBlocks, SharedReadout
-from fa_runner.hooks.families.heads import HeadFamily, HeadLoss, Rows
+from fa_runner.hooks.families.heads import HeadFamily, HeadLoss, Lesson, Rows
 from fa_runner.hooks.loss.loop_loss import LoopLoss
 from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
@@ -156,9 +156,9 @@ class ThinnedFamily(HeadFamily):
         blocks[-1].name = "output"
         return Recording(model, blocks)
 
-    def _gradients_at(
+    def _lesson_at(
         self, tap: Tap, activity: Tensor, error: Tensor, loss: LoopLoss, batch: Batch
-    ) -> list[Tensor | None]:
+    ) -> Lesson:
         """The head reads the tapped tensor as it is, and gives logits as the model does."""
         head: Any = self.modules[tap.name]
         head.replay = loss.given.replay
@@ -179,7 +179,7 @@ class ThinnedFamily(HeadFamily):
         tapped = activity.detach().requires_grad_()
         channel = self.channels[tap.name]
         visit = Visit(tap.name, tapped, predict, rows.activity, batch, task_loss, channel)
-        return self._teach(tap, visit, task_loss)
+        return self._teach(tap, visit, task_loss, lambda signal: signal)
 
     def _own_stream(
         self, tap: Tap, head: CopiedBlocks, like: Tensor

@@ -108,7 +108,7 @@ class LoopLoss:
         weights = self.weights() if needed else self.reading().weights
         if isinstance(weights, Tensor):
             return weights.mean(-1).sum()
-        return weights * self.readout.rows(self.like).shape[:-1].numel()
+        return weights * (self.like.numel() // self.readout.outputs)
 
     def is_even(self) -> bool:
         """Whether all rows that count have one weight. This waits for the device."""

@@ -31,7 +31,7 @@ from fa_runner.training.setup.model import (
     build_optimizer,
     give_logits,
 )
-from fa_runner.training.setup.padding import can_trim
+from fa_runner.training.setup.padding import can_trim, skip_padding_in_layers
 from fa_runner.training.setup.part_streams import PartStreams, needs_part_streams
 from fa_runner.training.setup.recipe import frozen_weights, recipe_of
 from fa_runner.training.setup.rule import (
@@ -145,6 +145,8 @@ def assemble(settings: Settings, data: Data, device: torch.device) -> Assembly:
         splits = splits.changed(amounts=output_shape[1:])
     if data.padded and can_trim(settings, rule, splits.train):
         splits = splits.changed(trims=True)
+        if destination.type == "cpu":  # a GPU would have to wait for the number of rows
+            skip_padding_in_layers(rule, splits.train)
     recipe["own_prediction"] = rule.traits.has_own_prediction
     if start and settings.only_rescores and rule.traits.has_own_prediction:
         load_scored_state(rule, start.checkpoint)

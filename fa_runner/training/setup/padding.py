@@ -1,16 +1,24 @@
-"""Whether a run's batches can do without the padding that none of their texts needs."""
+"""Sparing a run the work on padding, where its model is seen to give the same answer without."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from fa_runner.data.batches import Split, trimmed
 from fa_runner.data.source import IGNORED
 from fa_runner.hooks.attached import AttachedRule
-from fa_runner.layers.calls import untouched
+from fa_runner.layers.calls import ForwardWrap, untouched
 from fa_runner.schema import Settings
 from fa_runner.torch_compat import BatchNorm
 
 _LOOKED_AT = 64  # samples, of which the two shortest are tried
 _ROUNDING = 1e-3
+# With smaller layers or less padding, moving the rows would cost more time or memory than it saves.
+_LEAST_WEIGHTS = 2**16
+_LEAST_PADDING = 0.25
 
 
 def can_trim(settings: Settings, rule: AttachedRule, train: Split) -> bool:
@@ -42,3 +50,84 @@ def can_trim(settings: Settings, rule: AttachedRule, train: Split) -> bool:
         return False
     finally:
         model.train()
+
+
+def skip_padding_in_layers(rule: AttachedRule, train: Split) -> None:
+    """For a model that `can_trim`. Its large dense layers then compute only the real positions."""
+    model = rule.model
+    main = rule.plan.assignment.default
+    layers = [module for module in model.modules() if _is_large_and_dense(module)]
+    if (
+        not layers or main.needs_blocks or rule.traits.copies_blocks
+    ):  # which run layers on their own
+        return
+    tokens, _ = train.head(_LOOKED_AT)
+    lengths = (tokens != IGNORED).sum(1)
+    tokens = tokens[[lengths.argmin(), lengths.argmax(), lengths.argmin()], :]
+    model.eval()
+    try:
+        with torch.no_grad(), untouched(model), rule.paused():
+            # Two shapes, so that no other axis is taken for the batch or the positions.
+            expected, output = _rows_read(model, layers, tokens)
+            others, _ = _rows_read(model, layers, trimmed(tokens[:1], tokens[:1])[0])
+            layers = [layer for layer in expected if layer in others]
+            skipping = _RealRows(model, layers)
+            found, found_output = _rows_read(model, layers, tokens)
+    finally:
+        model.train()
+    pairs = [(found_output, output), *((found[it], expected[it]) for it in layers)]
+    if not (skipping.has_skipped and all((a - b).norm() <= _ROUNDING * b.norm() for a, b in pairs)):
+        skipping.remove()
+
+
+def _is_large_and_dense(module: nn.Module) -> bool:
+    is_dense = type(module) is nn.Linear or type(module).__name__ == "Conv1D"  # which GPT-2 has
+    return is_dense and next(module.parameters()).numel() >= _LEAST_WEIGHTS
+
+
+def _rows_read(
+    model: nn.Module, layers: list[nn.Module], tokens: Tensor
+) -> tuple[dict[nn.Module, Tensor], Tensor]:
+    """The real rows of the output, and of the inputs of the layers that read each position."""
+    real = tokens != IGNORED
+    read: dict[nn.Module, Tensor | None] = {}
+
+    def keep(layer: nn.Module, args: Any) -> None:
+        fits = len(args) == 1 and args[0].shape[:-1] == real.shape
+        read[layer] = args[0][real] if fits and read.get(layer, args) is not None else None
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(keep))
+        output = model(tokens)
+    rows = {layer: inputs for layer, inputs in read.items() if inputs is not None}
+    return rows, output[real] if output.shape[:-1] == real.shape else output
+
+
+class _RealRows:
+    """Gives these layers only the rows of real tokens. At padding their output is zero."""
+
+    def __init__(self, model: nn.Module, layers: list[nn.Module]) -> None:
+        self.has_skipped = False
+        self._shape = torch.Size()
+        self._rows: Tensor | None = None  # of the latest call, which a checkpoint may run again
+        self._handles: list[Any] = [model.register_forward_pre_hook(self._at_call, prepend=True)]
+        self._handles += [ForwardWrap(layer, self._at_layer, innermost=True) for layer in layers]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _at_call(self, model: nn.Module, args: Any) -> None:
+        real = args[0] != IGNORED
+        rows = real.flatten().nonzero()[:, 0]
+        self._shape = real.shape
+        self._rows = rows if len(rows) <= (1 - _LEAST_PADDING) * real.numel() else None
+
+    def _at_layer(self, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        if self._rows is None or inputs.shape[:-1] != self._shape:
+            return forward(inputs)
+        self.has_skipped = True
+        computed = forward(inputs.flatten(0, 1).index_select(0, self._rows))
+        output = computed.new_zeros(self._shape.numel(), computed.shape[1])
+        return output.index_put_((self._rows,), computed).unflatten(0, self._shape)

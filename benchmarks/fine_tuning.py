@@ -1,0 +1,91 @@
+"""Steps of DistilBERT, against the loops that people write. It downloads the model."""
+
+import csv
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.peers import stock_products
+from benchmarks.timing import at_least, interleaved
+from benchmarks.workloads import Bench
+
+ENCODER = "distilbert/distilbert-base-uncased"
+_WORDS = ("the", "film", "was", "good", "but", "long", "and", "dull", "with", "great", "music")
+_BATCH_SIZE = 16
+_EPSILON = 1e-3
+
+
+def fine_tuning(bench: Bench) -> None:
+    """Both sides get the same batches, each padded to its own longest sentence."""
+    data = table_of_sentences(bench.folder, rows=200)
+    for rule, plain_step, target in (("BP", _backprop, 2.2), ("MeZO", _mezo, 3)):
+        loop = bench.loop(*data, f"mode={rule}", f"batch_size={_BATCH_SIZE}")
+        batches = list(itertools.islice(loop.batches.of_epoch(0), 3))
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER)
+        plain = stock_products()(plain_step(model))
+        rivals = {"ours": _in_turn(loop.step, batches), "plain": _in_turn(plain, batches)}
+        ours, theirs = interleaved(rivals, rounds=4, calls=len(batches)).values()
+        detail = f"{1e3 * ours:.0f} ms against {1e3 * theirs:.0f}"
+        at_least(
+            f"{rule}'s step on DistilBERT, against a plain loop", theirs / ours, target, detail
+        )
+
+
+def table_of_sentences(folder: Path, rows: int) -> tuple[str, ...]:
+    """The settings for DistilBERT on random sentences, whose lengths are about those of SST-2's."""
+    path = folder / "sentences.csv"
+    generator = random.Random(0)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label"])
+        for row in range(rows):
+            length = round(generator.triangular(2, 52, 14))
+            writer.writerow([" ".join(generator.choices(_WORDS, k=length)), row % 2])
+    data = ("dataset=csv", f"dataset.path={path}", "dataset.text_column=text")
+    return (*data, "dataset.target=label", "model=hf", f"model.arch={ENCODER}")
+
+
+def _in_turn(step: Callable, batches: list) -> Callable[[], object]:
+    each: Iterator = itertools.cycle(batches)
+    return lambda: step(next(each))
+
+
+def _loss_on(model: torch.nn.Module, batch) -> torch.Tensor:
+    real = batch.inputs >= 0
+    return model(batch.inputs * real, real.long(), labels=batch.targets).loss
+
+
+def _backprop(model: torch.nn.Module) -> Callable:
+    optimizer = torch.optim.Adam(model.train().parameters(), lr=5e-5)
+
+    def step(batch) -> None:
+        _loss_on(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _mezo(model: torch.nn.Module) -> Callable:
+    """As its authors do, it draws z again for each of the four moves of the weights."""
+
+    def move(seed: int, size: float) -> None:
+        torch.manual_seed(seed)
+        for weight in model.parameters():
+            weight.data = weight.data + size * torch.randn_like(weight)
+
+    @torch.no_grad()
+    def step(batch) -> None:
+        seed = random.getrandbits(32)
+        move(seed, _EPSILON)
+        up = _loss_on(model.eval(), batch)
+        move(seed, -2 * _EPSILON)
+        down = _loss_on(model, batch)
+        move(seed, _EPSILON)
+        move(seed, -1e-6 * float(up - down) / (2 * _EPSILON))
+
+    return step

@@ -1,0 +1,147 @@
+"""What the hooks and the runner add to a rule's arithmetic."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import fa_runner
+from benchmarks import by_hand
+from benchmarks.timing import at_most, interleaved, report
+from benchmarks.workloads import Bench, first_batch, one_step, run_epoch
+from fa_runner.files import choices_of
+from fa_runner.training.loop import Loop
+from fa_runner.training.setup.model import build_model
+
+TINY_MLP = ("model.hidden=[32,32,32,32,32,32,32,32]", "model.activation=tanh", "batch_size=16")
+
+
+def attached(bench: Bench) -> None:
+    """`rule.backward` on 8 tanh layers of 32 at batch 16, with one thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    x = torch.randn(16, 32)
+    y = torch.randint(10, (16,))
+    for rule, limit in (("DFA", 1.2), ("DRTP", 1.3), ("local", 1.4)):
+        rivals = {"ours": _attached_pass(rule, _tiny_mlp(), x, y)}
+        rivals["by hand"] = _pass_by_hand(rule, _tiny_mlp(), x, y)
+        ours, theirs = interleaved(rivals, rounds=31, calls=100).values()
+        detail = f"{1e6 * ours:.0f} µs against {1e6 * theirs:.0f}"
+        at_most(f"{rule}: `rule.backward` over a hand-written pass", ours / theirs, limit, detail)
+    torch.set_num_threads(threads)
+
+
+def resnet_epochs(bench: Bench) -> None:
+    shared = (*_networks(bench)["ResNet-32"], "epochs=1000", "alignment.every=0")
+    loops = {rule: bench.loop(f"mode={rule}", *shared) for rule in ("BP", "DRTP", "local")}
+    epochs = {rule: functools.partial(run_epoch, loop) for rule, loop in loops.items()}
+    seconds = interleaved(epochs, rounds=7)
+    flops = {rule: loop.parts.cost.counted.flops for rule, loop in loops.items()}
+    for rule, limit in (("DRTP", 0.9), ("local", 0.95)):
+        detail = f"{seconds[rule]:.2f} s against {seconds['BP']:.2f}"
+        detail += f", with {flops[rule] / flops['BP']:.2f} of the FLOPs"
+        at_most(f"{rule}'s ResNet-32 epoch over BP's", seconds[rule] / seconds["BP"], limit, detail)
+
+
+def every_rule(bench: Bench) -> None:
+    """Each rule's pass over a plain one of backprop, through `attach` and as `fa-run` makes it."""
+    for name, network in _networks(bench).items():
+        for rule in sorted(choices_of("mode") - {"untrained"}, key=str.lower):
+            try:
+                loop = bench.loop(f"mode={rule}", *network)
+            except fa_runner.SetupError:  # the rule has no meaning for this model
+                continue
+            _report_rule(f"{rule} on {name}", loop)
+
+
+def _report_rule(subject: str, loop: Loop) -> None:
+    rule = loop.settings.mode.name
+    x, y, *_ = first_batch(loop)
+    plain = functools.partial(build_model, loop.settings, loop.parts.recipe)
+    step = first_batch(loop)
+    rivals = {
+        "BP": _pass_by_hand("BP", plain(), x, y),
+        "fa-run": lambda: loop.step.gradients(step),
+        "attach": _attached_pass(rule, plain(), x, y),
+    }
+    if rule in by_hand.RULES:
+        rivals["by hand"] = _pass_by_hand(rule, plain(), x, y)
+    once = interleaved({"": one_step(loop)}, rounds=1, warm_up=0)[""]
+    seconds = interleaved(rivals, rounds=3, calls=max(1, round(0.03 / once)))
+    backprop = seconds.pop("BP")
+    ratios = {way: spent / backprop for way, spent in seconds.items()}
+    detail = "; ".join(f"{way} {ratio:.2f}" for way, ratio in list(ratios.items())[1:])
+    detail += f"; {loop.parts.cost.counted.flops / 1e6:.3g} MFLOP"
+    report(f"{subject}, over plain backprop", f"{ratios['fa-run']:.2f}", "", None, detail)
+
+
+def _networks(bench: Bench) -> dict[str, tuple[str, ...]]:
+    text = bench.folder / "characters.txt"
+    text.write_bytes(np.random.default_rng(0).integers(33, 97, 50_000, dtype=np.uint8).tobytes())
+    colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}")
+    characters = ("dataset=text", f"dataset.path={text}", "dataset.context=64")
+    return {
+        "a tiny MLP": TINY_MLP,
+        "ResNet-32": (*colour, "model=resnet32", "batch_size=64"),
+        "a transformer": (*characters, "model=transformer", "model.depth=4", "batch_size=16"),
+    }
+
+
+def _tiny_mlp() -> nn.Sequential:
+    hidden = [module for _ in range(8) for module in (nn.Linear(32, 32), nn.Tanh())]
+    return nn.Sequential(*hidden, nn.Linear(32, 10))
+
+
+def _attached_pass(name: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], None]:
+    inner = {"inner": "FA"} if name in ("DFA", "DRTP", "local") else {}
+    rule = fa_runner.attach(model, name, example=x[:3], **inner)
+    rule.set_epoch(0)
+    indices = torch.arange(len(y)) if name == "F3" else None
+
+    def loss(logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+    train = functools.partial(rule.backward, loss, x, y, indices)
+    return _from_no_gradients(train, [*model.parameters(), *rule.parameters()])
+
+
+def _pass_by_hand(rule: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], None]:
+    *blocks, output = _blocks_of(model)
+    train, own = by_hand.pass_by_hand(rule, blocks, output, x, y)
+    return _from_no_gradients(train, [*model.parameters(), *own])
+
+
+def _from_no_gradients(train: Callable[[], object], weights: list[nn.Parameter]) -> Callable:
+    def step() -> None:
+        for weight in weights:
+            weight.grad = None
+        train()
+
+    return step
+
+
+def _blocks_of(model: nn.Module) -> list[by_hand.Block]:
+    """From one tap to the next. Inside a block, a hand-written loop uses backprop."""
+    if not isinstance(model, nn.Sequential):
+        halves = [half for block in model.blocks for half in (block.attention, block.mlp)]
+        return [model.embed, *halves, _in_turn([model.norm, model.fc])]
+    modules = list(model)
+    weighted = [any(it.ndim > 1 for it in module.parameters()) for module in modules]
+    starts = [place for place, is_weighted in enumerate(weighted) if is_weighted]
+    if isinstance(modules[-3], nn.AdaptiveAvgPool2d):
+        starts[-1] -= 2
+    bounds = [0, *starts[1:], len(modules)]
+    return [_in_turn(modules[start:end]) for start, end in itertools.pairwise(bounds)]
+
+
+def _in_turn(modules: Iterable[nn.Module]) -> by_hand.Block:
+    def block(h: Tensor) -> Tensor:
+        for module in modules:
+            h = module(h)
+        return h
+
+    return block
