@@ -24,7 +24,15 @@ from fa_runner.jobs.machine import choose_device, describe_device
 ALL = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(steps.epochs, steps.conv, steps.biotorch, steps.pcx, steps.rules, steps.heads),
+        *(
+            steps.epochs,
+            steps.conv,
+            steps.biotorch,
+            steps.pcx,
+            steps.pcx_vgg,
+            steps.rules,
+            steps.heads,
+        ),
         *(steps.angles, steps.kfac, profiles.profiles),
         *(stacks.stacked_command, stacks.stacked_training, stacks.stacked_steps, stacks.operators),
         *(scaling.costs, scaling.counting, scaling.startup, scaling.sweep, scaling.samples),

@@ -21,6 +21,8 @@ _EPSILON = 1e-3
 
 def fine_tuning(bench: Bench) -> None:
     """Both sides get the same batches, each padded to its own longest sentence."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     data = table_of_sentences(bench.folder, rows=200)
     for rule, plain_step, target in (("BP", _backprop, 2.2), ("MeZO", _mezo, 3)):
         loop = bench.loop(*data, f"mode={rule}", f"batch_size={_BATCH_SIZE}")

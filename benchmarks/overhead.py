@@ -29,21 +29,27 @@ def attached(bench: Bench) -> None:
     for rule, limit in (("DFA", 1.2), ("DRTP", 1.3), ("local", 1.4)):
         rivals = {"ours": _attached_pass(rule, _tiny_mlp(), x, y)}
         rivals["by hand"] = _pass_by_hand(rule, _tiny_mlp(), x, y)
-        ours, theirs = interleaved(rivals, rounds=31, calls=100).values()
-        detail = f"{1e6 * ours:.0f} µs against {1e6 * theirs:.0f}"
+        rivals["floor"] = _pass_by_hand(rule, _with_empty_hooks(_tiny_mlp()), x, y)
+        ours, theirs, floor = interleaved(rivals, rounds=31, calls=100).values()
+        detail = f"{1e6 * ours:.0f} µs against {1e6 * theirs:.0f}; "
+        detail += f"{floor / theirs:.2f} with hooks that do nothing"
         at_most(f"{rule}: `rule.backward` over a hand-written pass", ours / theirs, limit, detail)
     torch.set_num_threads(threads)
 
 
 def resnet_epochs(bench: Bench) -> None:
-    shared = (*_networks(bench)["ResNet-32"], "epochs=1000", "alignment.every=0")
+    shared = (*_networks(bench)["ResNet-32"], "batch_size=64", "epochs=1000", "alignment.every=0")
     loops = {rule: bench.loop(f"mode={rule}", *shared) for rule in ("BP", "DRTP", "local")}
     epochs = {rule: functools.partial(run_epoch, loop) for rule, loop in loops.items()}
     seconds = interleaved(epochs, rounds=7)
+    x, y, *_ = first_batch(loops["BP"])
+    plain = functools.partial(build_model, loops["BP"].settings, loops["BP"].parts.recipe)
+    floors = interleaved({rule: _pass_by_hand(rule, plain(), x, y) for rule in loops}, rounds=21)
     flops = {rule: loop.parts.cost.counted.flops for rule, loop in loops.items()}
     for rule, limit in (("DRTP", 0.9), ("local", 0.95)):
         detail = f"{seconds[rule]:.2f} s against {seconds['BP']:.2f}"
         detail += f", with {flops[rule] / flops['BP']:.2f} of the FLOPs"
+        detail += f"; {floors[rule] / floors['BP']:.2f} for hand-written passes"
         at_most(f"{rule}'s ResNet-32 epoch over BP's", seconds[rule] / seconds["BP"], limit, detail)
 
 
@@ -86,7 +92,7 @@ def _networks(bench: Bench) -> dict[str, tuple[str, ...]]:
     characters = ("dataset=text", f"dataset.path={text}", "dataset.context=64")
     return {
         "a tiny MLP": TINY_MLP,
-        "ResNet-32": (*colour, "model=resnet32", "batch_size=64"),
+        "ResNet-32": (*colour, "model=resnet32", "batch_size=16"),
         "a transformer": (*characters, "model=transformer", "model.depth=4", "batch_size=16"),
     }
 
@@ -94,6 +100,17 @@ def _networks(bench: Bench) -> dict[str, tuple[str, ...]]:
 def _tiny_mlp() -> nn.Sequential:
     hidden = [module for _ in range(8) for module in (nn.Linear(32, 32), nn.Tanh())]
     return nn.Sequential(*hidden, nn.Linear(32, 10))
+
+
+def _with_empty_hooks(model: nn.Sequential) -> nn.Sequential:
+    """The least that any rule needs: at each activation, and at each layer and its weight."""
+    for module in model:
+        if isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(lambda *_: None)
+            module.weight.register_hook(lambda _: None)
+        else:
+            module.register_forward_hook(lambda *_: None)
+    return model
 
 
 def _attached_pass(name: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], None]:

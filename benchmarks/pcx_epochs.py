@@ -1,4 +1,4 @@
-"""pcx's MNIST recipe on random data. It runs in the environment that `make bench` gives pcx.
+"""pcx_epochs.py mnist|vgg: PC on random data, in the environment that `make bench` gives pcx.
 
 Each line on standard input starts one training epoch, and a line is printed when that has ended.
 The batches lie ready in memory, so none of the time goes to a data loader.
@@ -15,7 +15,13 @@ import pcx.nn as layers
 import pcx.predictive_coding as coding
 import pcx.utils as tools
 
-WIDTHS, BATCH, STEPS = (784, 128, 128, 128, 10), 128, 8
+IS_VGG = sys.argv[1] == "vgg"
+WIDTHS = (784, 128, 128, 128, 10)
+CHANNELS = (3, 32, 64, 128, 128)
+SAMPLE_SHAPE = (3, 32, 32) if IS_VGG else WIDTHS[:1]
+SAMPLES = 384 if IS_VGG else 60000
+BATCH = 128
+STEPS = 8
 CACHE = coding.VodeParam.Cache
 EACH_SAMPLE = tools.M(coding.VodeParam | CACHE).to((None, 0))
 FREE_STATES = tools.M_hasnot(coding.VodeParam, frozen=True)
@@ -25,12 +31,18 @@ class Network(coding.EnergyModule):
     def __init__(self) -> None:
         super().__init__()
         self.maps = [layers.Linear(*sizes) for sizes in itertools.pairwise(WIDTHS)]
+        if IS_VGG:
+            pairs = itertools.pairwise(CHANNELS)
+            self.maps = [layers.Conv2d(*sizes, 3, padding=1) for sizes in pairs]
+            self.maps.append(layers.Linear(4 * CHANNELS[-1], 10))
+            self.pool = layers.MaxPool2d(2, 2)
         self.states = [coding.Vode() for _ in self.maps]
         self.states[-1].h.frozen = True
 
     def __call__(self, h: jax.Array, target: jax.Array | None) -> None:
-        for index, (linear, state) in enumerate(zip(self.maps, self.states, strict=True), 1):
-            h = state(linear(h) if index == len(self.maps) else jax.nn.gelu(linear(h)))
+        for layer, state in zip(self.maps[:-1], self.states, strict=False):
+            h = state(jax.nn.gelu(self.pool(layer(h)) if IS_VGG else layer(h)))
+        self.states[-1](self.maps[-1](h.flatten()))
         if target is not None:
             self.states[-1].set("h", target)
 
@@ -70,7 +82,7 @@ def main() -> None:
     trained = tools.M(layers.LayerParam)(model)
     weights = tools.Optim(lambda: optax.adamw(2.97e-4, weight_decay=3.6e-4), trained)
     states = tools.Optim(lambda: optax.sgd(0.0105, momentum=0.65))
-    images = random.uniform(-1, 1, (60000 // BATCH, BATCH, WIDTHS[0])).astype(np.float32)
+    images = random.uniform(-1, 1, (SAMPLES // BATCH, BATCH, *SAMPLE_SHAPE)).astype(np.float32)
     targets = np.eye(10, dtype=np.float32)[random.integers(0, 10, images.shape[:2])]
     batches = jax.device_put(list(zip(images, targets, strict=True)))
     first = np.array(model.maps[1].nn.weight.get())

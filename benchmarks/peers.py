@@ -95,12 +95,12 @@ def biotorch_step(network: nn.Sequential, x: Tensor, y: Tensor) -> Callable[[], 
 
 
 @contextlib.contextmanager
-def pcx_epochs() -> Iterator[Callable[[], None]]:
+def pcx_epochs(network: str) -> Iterator[Callable[[], None]]:
     """Gives a function that has pcx train for one epoch, in its own process and environment."""
     here = Path(__file__).parent
     command = [here.parent / ".venv" / "pcx" / "bin" / "python", "-P", here / "pcx_epochs.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes) as peer:
+    with subprocess.Popen([*command, network], text=True, **pipes) as peer:
 
         def epoch() -> None:
             print(file=peer.stdin, flush=True)

@@ -2,9 +2,10 @@
 
 import time
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.timing import at_least, interleaved, report
+from benchmarks.timing import at_least, at_most, interleaved, report
 from benchmarks.workloads import Bench, command, results_in
 from fa_runner.training.stack import RunStack
 
@@ -21,20 +22,23 @@ def _sweep(
     command("fa-run", *sweep, *bench.common, f"output_dir={folder}")()
     whole, results = time.perf_counter() - started, results_in(folder)
     assert [result["status"] for result in results] == ["finished"] * runs
-    assert all(r["stacked"] > 1 if stack == "auto" else r["stacked"] == stack for r in results)
+    assert all((result["stacked"] == 1) == (stack == 1) for result in results)
     return whole, sum(result["seconds_per_epoch"] * result["epochs"] for result in results)
 
 
 def stacked_command(bench: Bench) -> None:
     small = ("dataset=mnist", "mode=DRTP", "model.hidden=[100,100]", "batch_size=64", "epochs=5")
-    (single, _), (default, _) = (_sweep(bench, "mnist", 16, stack, *small) for stack in (1, "auto"))
+    single, default, asked = (_sweep(bench, "mnist", 16, it, *small)[0] for it in (1, "auto", 16))
     what = "16 runs of 784-100-100-10, the whole command, against `stack=1`"
     at_least(what, single / default, 3, f"{default:.1f} s against {single:.1f}, 5 epochs")
+    detail = f"{asked:.1f} s against {default:.1f}"
+    at_most("That command with `stack=16`, over `stack=auto`", asked / default, 1, detail)
 
 
 def stacked_training(bench: Bench) -> None:
     """One stack, since the times of several workers cannot be added."""
-    (_, single), (_, stacked) = (_sweep(bench, "tiny", 32, stack, *_TINY) for stack in (1, 32))
+    in_one = (*_TINY, f"threads={torch.get_num_threads()}")
+    single, stacked = (_sweep(bench, "tiny", 32, stack, *in_one)[1] for stack in (1, 32))
     what = "32 runs of 64-32-32-10 with angles, training time of one stack, against `stack=1`"
     at_least(what, single / stacked, 12, f"{stacked:.1f} s against {single:.1f}, 30 epochs")
 

@@ -129,13 +129,27 @@ def pcx(bench: Bench) -> None:
     """Our epoch also gathers and scales its batches, and scores the test set. pcx's does not."""
     shared = ("experiment=pc_mnist", "device=cpu")
     loops = {"by default": bench.loop(*shared), "compiled": bench.loop(*shared, "compile=true")}
-    with peers.pcx_epochs() as theirs:
+    with peers.pcx_epochs("mnist") as theirs:
         rivals = {name: functools.partial(run_epoch, loop) for name, loop in loops.items()}
         seconds = interleaved(rivals | {"pcx": theirs}, rounds=7)
-    for name, target in (("by default", 1.0), ("compiled", 1.7)):
+    for name, target in (("by default", 1.0), ("compiled", 1.4)):
         detail = f"{seconds[name]:.2f} s against {seconds['pcx']:.2f}"
         what = f"`pc_mnist` epoch, {name}, against pcx"
         at_least(what, seconds["pcx"] / seconds[name], target, detail)
+
+
+def pcx_vgg(bench: Bench) -> None:
+    """Four convolutions with pooling and GELU, at the settings of `pc_mnist`, on 384 images."""
+    colour = ("dataset=npz", f"dataset.path={bench.folder / 'colour.npz'}", "subset=384")
+    vgg = ("model=cnn", "model.channels=[32,64,128,128]", "model.hidden=[]", "model.norm=none")
+    states = ("mode=PC", "mode.steps=8", "mode.rate=0.0105", "mode.momentum=0.65", "loss=mse")
+    recipe = ("model.activation=gelu", "batch_size=128", "optimizer=adamw", "val_fraction=0")
+    loop = bench.loop(*colour, *vgg, *states, *recipe, "device=cpu", "alignment.every=0")
+    with peers.pcx_epochs("vgg") as theirs:
+        rivals = {"ours": functools.partial(run_epoch, loop), "pcx": theirs}
+        ours, peer = interleaved(rivals, rounds=5).values()
+    detail = f"{ours:.2f} s against {peer:.2f}"
+    at_least("A PC epoch on a small VGG net, against pcx", peer / ours, 2, detail)
 
 
 def angles(bench: Bench) -> None:

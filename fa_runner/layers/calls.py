@@ -111,7 +111,9 @@ def autocast_now(device: torch.device) -> tuple[str, torch.dtype, bool]:
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """For arithmetic that a hook does on its own account, inside the user's autocast region."""
-    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+    kind = tensor.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Annotated, Any
 
@@ -8,6 +10,9 @@ from torch import Tensor, nn
 from fa_runner.options import Positive
 from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING
 from fa_runner.rules.pass_rule import Network, PassRule
+from fa_runner.torch_compat import in_dispatch_mode
+
+_LEAST_PIECE = 2**20  # numbers. For fewer, a further thread gains nothing.
 
 
 class MeZO(PassRule):
@@ -56,11 +61,11 @@ class MeZO(PassRule):
 
         pairs = zip(losses[::2], losses[1::2], strict=True)
         slopes = [(up - down) / (2 * self.epsilon * self.samples) for up, down in pairs]
-        streams = [torch.Generator(generator.device).set_state(start) for start in positions]
-        for weight in weights:
-            gradient = _normal_like(weight, streams[0]).mul_(slopes[0])
-            for stream, slope in zip(streams[1:], slopes[1:], strict=True):
-                gradient.add_(_normal_like(weight, stream).mul_(slope))
+        streams = [torch.Generator(generator.device).set_state(start) for start in positions[:-1]]
+        for place, weight in enumerate(weights):
+            gradient = direction.part(place).mul_(slopes[-1])
+            for stream, slope in zip(streams, slopes, strict=False):
+                gradient.add_(weight.new_empty(weight.shape).normal_(generator=stream).mul_(slope))
             network.add_gradient(weight, gradient)
             del gradient
         return output, torch.stack(losses).mean()
@@ -77,27 +82,49 @@ class _Direction:
         self._generator = generator
         self._positions = [start]
         self._next: int | None = None  # the place at which the generator stands
+        self._piece_positions: dict[int, list[Tensor]] = {}  # within the large parts
 
     def moved(self, epsilon: float, weight: Tensor) -> Tensor:
-        z = self._part(self._places[weight])
+        z = self.part(self._places[weight])
         if weight.is_contiguous():
             return z.mul_(epsilon).add_(weight)
         return weight.add(z, alpha=epsilon)  # which keeps a kernel's memory layout
 
     def position_before(self, place: int) -> Tensor:
         while len(self._positions) <= place:
-            self._part(len(self._positions) - 1)
+            self.part(len(self._positions) - 1)
         return self._positions[place]
 
-    def _part(self, place: int) -> Tensor:
+    def part(self, place: int) -> Tensor:
+        """A CPU draws with one thread. A part that is drawn again can use all, piece by piece."""
+        z = self._weights[place].new_empty(self._weights[place].shape)
+        pieces = _pieces_of(z)
+        if len(pieces) == len(starts := self._piece_positions.get(place, ())):
+            with ThreadPoolExecutor(len(pieces) - 1) as pool:
+                others = pool.map(_draw, pieces[1:], starts[1:])
+                _draw(pieces[0], starts[0])
+                list(others)
+            return z
         if place != self._next:
             self._generator.set_state(self.position_before(place))
-        z = _normal_like(self._weights[place], self._generator)
+        for piece in pieces:
+            if len(pieces) > 1:
+                self._piece_positions.setdefault(place, []).append(self._generator.get_state())
+            piece.normal_(generator=self._generator)
         self._next = place + 1
         if place + 1 == len(self._positions):
             self._positions.append(self._generator.get_state())
         return z
 
 
-def _normal_like(weight: Tensor, generator: torch.Generator) -> Tensor:
-    return weight.new_empty(weight.shape).normal_(generator=generator)
+def _pieces_of(z: Tensor) -> Sequence[Tensor]:
+    """They are cut at multiples of 16, so that they get the numbers of one whole draw."""
+    count = min(torch.get_num_threads(), z.numel() // _LEAST_PIECE)
+    if count < 2 or not z.is_cpu or in_dispatch_mode():
+        return [z]
+    size = z.numel() // count // 16 * 16
+    return z.view(-1).tensor_split([size * number for number in range(1, count)])
+
+
+def _draw(piece: Tensor, position: Tensor) -> None:
+    piece.normal_(generator=torch.Generator().set_state(position))
