@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 
 import fa_runner
 from benchmarks import by_hand
+from benchmarks.peers import stock_products
 from benchmarks.timing import at_most, interleaved, report
 from benchmarks.workloads import Bench, first_batch, one_step, run_epoch
 from fa_runner.files import choices_of
@@ -20,6 +22,7 @@ from fa_runner.training.setup.model import build_model
 TINY_MLP = ("model.hidden=[32,32,32,32,32,32,32,32]", "model.activation=tanh", "batch_size=16")
 
 
+@stock_products()
 def attached(bench: Bench) -> None:
     """`rule.backward` on 8 tanh layers of 32 at batch 16, with one thread."""
     threads = torch.get_num_threads()
@@ -58,15 +61,14 @@ def every_rule(bench: Bench) -> None:
     for name, network in _networks(bench).items():
         for rule in sorted(choices_of("mode") - {"untrained"}, key=str.lower):
             try:
-                loop = bench.loop(f"mode={rule}", *network)
-            except fa_runner.SetupError:  # the rule has no meaning for this model
-                continue
-            _report_rule(f"{rule} on {name}", loop)
+                _report_rule(f"{rule} on {name}", bench.loop(f"mode={rule}", *network))
+            except fa_runner.SetupError:
+                report(f"{rule} on {name}", "refused", "", None)
 
 
 def _report_rule(subject: str, loop: Loop) -> None:
     rule = loop.settings.mode.name
-    x, y, *_ = first_batch(loop)
+    x, y = loop.parts.splits.train.head(loop.settings.batch_size)
     plain = functools.partial(build_model, loop.settings, loop.parts.recipe)
     step = first_batch(loop)
     rivals = {
@@ -114,8 +116,8 @@ def _with_empty_hooks(model: nn.Sequential) -> nn.Sequential:
 
 
 def _attached_pass(name: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], None]:
-    inner = {"inner": "FA"} if name in ("DFA", "DRTP", "local") else {}
-    rule = fa_runner.attach(model, name, example=x[:3], **inner)
+    with warnings.catch_warnings(action="ignore"):  # that the inner rule is FA
+        rule = fa_runner.attach(model, name, example=x[:3])
     rule.set_epoch(0)
     indices = torch.arange(len(y)) if name == "F3" else None
 

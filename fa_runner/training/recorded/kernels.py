@@ -12,7 +12,7 @@ aten = torch.ops.aten
 _POOLING_BACKWARD = aten.max_pool2d_with_indices_backward.default
 LEAST_NUMBERS = 2**14  # for fewer, the further calls would cost more than they save
 # Up to so many multiplications, oneDNN takes longer to start a product than it gains on it.
-_SMALL_PRODUCT = 2**19
+SMALL_PRODUCT = 2**19
 _SMALL_FOR_THREADS = 2**24  # where MKL shares the work out better
 
 
@@ -45,7 +45,7 @@ def _is_quicker_without_onednn(node: Any) -> bool:
     if not (isinstance(result, Tensor) and result.is_cpu and result.dtype == torch.float32):
         return False
     if node.target in (torch.mm, torch.addmm):
-        most = _SMALL_FOR_THREADS if torch.get_num_threads() > 1 else _SMALL_PRODUCT
+        most = _SMALL_FOR_THREADS if torch.get_num_threads() > 1 else SMALL_PRODUCT
         return result.numel() * node.args[-1].meta["val"].shape[0] <= most
     return node.target in (aten.gelu.default, aten.gelu_backward.default)
 
