@@ -1,20 +1,16 @@
 """Steps of DistilBERT, against the loops that people write. It downloads the model."""
 
-import csv
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 import transformers
 
 from benchmarks.peers import stock_products
 from benchmarks.timing import at_least, interleaved
-from benchmarks.workloads import Bench
+from benchmarks.workloads import ENCODER, Bench, table_of_sentences
 
-ENCODER = "distilbert/distilbert-base-uncased"
-_WORDS = ("the", "film", "was", "good", "but", "long", "and", "dull", "with", "great", "music")
 _BATCH_SIZE = 16
 _EPSILON = 1e-3
 
@@ -23,7 +19,7 @@ def fine_tuning(bench: Bench) -> None:
     """Both sides get the same batches, each padded to its own longest sentence."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    data = table_of_sentences(bench.folder, rows=200)
+    data = table_of_sentences(bench.folder / "sentences.csv", 200, _length_as_in_sst2)
     for rule, plain_step, target in (("BP", _backprop, 2.2), ("MeZO", _mezo, 3)):
         loop = bench.loop(*data, f"mode={rule}", f"batch_size={_BATCH_SIZE}")
         batches = list(itertools.islice(loop.batches.of_epoch(0), 3))
@@ -37,18 +33,8 @@ def fine_tuning(bench: Bench) -> None:
         )
 
 
-def table_of_sentences(folder: Path, rows: int) -> tuple[str, ...]:
-    """The settings for DistilBERT on random sentences, whose lengths are about those of SST-2's."""
-    path = folder / "sentences.csv"
-    generator = random.Random(0)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["text", "label"])
-        for row in range(rows):
-            length = round(generator.triangular(2, 52, 14))
-            writer.writerow([" ".join(generator.choices(_WORDS, k=length)), row % 2])
-    data = ("dataset=csv", f"dataset.path={path}", "dataset.text_column=text")
-    return (*data, "dataset.target=label", "model=hf", f"model.arch={ENCODER}")
+def _length_as_in_sst2(generator: random.Random) -> int:
+    return round(generator.triangular(2, 52, 14))
 
 
 def _in_turn(step: Callable, batches: list) -> Callable[[], object]:

@@ -1,8 +1,6 @@
 """The memory that a whole process takes, beside what the table counts. It needs Linux."""
 
 import contextlib
-import csv
-import random
 import subprocess
 import sys
 import tempfile
@@ -13,10 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.timing import at_most, report
-from benchmarks.workloads import Bench, results_in
-
-_ENCODER = "distilbert/distilbert-base-uncased"
-_WORDS = ("the", "film", "was", "good", "but", "long", "and", "dull", "with", "great", "music")
+from benchmarks.workloads import ENCODER, Bench, results_in, table_of_sentences
 
 
 class Use(NamedTuple):
@@ -54,25 +49,13 @@ def resident_resnet(bench: Bench) -> None:
 def resident_fine_tuning(bench: Bench) -> None:
     """DistilBERT on sentences of up to 55 words, beside plain transformers. It downloads."""
     path = bench.folder / "sentences.csv"
-    _write_sentences(path)
-    plain = (sys.executable, "-m", "benchmarks.plain_transformers", _ENCODER, str(path))
+    data = table_of_sentences(path, 64, lambda generator: generator.randint(5, 55))
+    plain = (sys.executable, "-m", "benchmarks.plain_transformers", ENCODER, str(path))
     floors = {"BP": _peak(*plain, "train"), "MeZO": _peak(*plain, "infer")}
-    data = ("dataset=csv", f"dataset.path={path}", "dataset.text_column=text")
-    data += ("dataset.target=label", "model=hf", f"model.arch={_ENCODER}")
     for rule, rival, limit in (("BP", "a plain loop", 1.15), ("MeZO", "plain inference", 1.3)):
         use = _fa_run(bench, *data, f"mode={rule}")
         detail = f"{use.resident:.0f} MB against {floors[rule]:.0f}; step_bytes {use.counted:.0f}"
         at_most(f"DistilBERT: {rule} over {rival}", use.resident / floors[rule], limit, detail)
-
-
-def _write_sentences(path: Path) -> None:
-    generator = random.Random(0)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["text", "label"])
-        for row in range(64):
-            words = generator.choices(_WORDS, k=generator.randint(5, 55))
-            writer.writerow([" ".join(words), row % 2])
 
 
 def _fa_run(bench: Bench, *words: str) -> Use:

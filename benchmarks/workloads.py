@@ -1,6 +1,8 @@
 """Our own trainer, on random data of the real sizes."""
 
+import csv
 import json
+import random
 import struct
 import subprocess
 import sys
@@ -20,6 +22,9 @@ from fa_runner.training.recorded.step import RecordedStep
 from fa_runner.training.setup.assembly import assemble
 from fa_runner.training.setup.data import load_data
 from fa_runner.training.step import StepInput
+
+ENCODER = "distilbert/distilbert-base-uncased"
+_WORDS = ("the", "film", "was", "good", "but", "long", "and", "dull", "with", "great", "music")
 
 
 @dataclass
@@ -90,3 +95,17 @@ def command(name: str, *arguments: str, status: int = 0) -> Callable[[], object]
 def results_in(folder: Path) -> list[dict]:
     found = (json.loads(path.read_text()) for path in folder.glob("runs/*/result.json"))
     return sorted(found, key=lambda result: result["seed"])
+
+
+def table_of_sentences(
+    path: Path, rows: int, length: Callable[[random.Random], int]
+) -> tuple[str, ...]:
+    """Writes random sentences, and gives the settings that train DistilBERT on them."""
+    generator = random.Random(0)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label"])
+        for row in range(rows):
+            writer.writerow([" ".join(generator.choices(_WORDS, k=length(generator))), row % 2])
+    data = ("dataset=csv", f"dataset.path={path}", "dataset.text_column=text")
+    return (*data, "dataset.target=label", "model=hf", f"model.arch={ENCODER}")

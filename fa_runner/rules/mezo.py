@@ -65,7 +65,7 @@ class MeZO(PassRule):
         for place, weight in enumerate(weights):
             gradient = direction.part(place).mul_(slopes[-1])
             for stream, slope in zip(streams, slopes, strict=False):
-                gradient.add_(weight.new_empty(weight.shape).normal_(generator=stream).mul_(slope))
+                gradient.add_(_normal_like(weight, stream).mul_(slope))
             network.add_gradient(weight, gradient)
             del gradient
         return output, torch.stack(losses).mean()
@@ -99,7 +99,7 @@ class _Direction:
         """A CPU draws with one thread. A part that is drawn again can use all, piece by piece."""
         z = self._weights[place].new_empty(self._weights[place].shape)
         pieces = _pieces_of(z)
-        if len(pieces) == len(starts := self._piece_positions.get(place, ())):
+        if len(pieces) == len(starts := self._piece_positions.get(place, [])):
             with ThreadPoolExecutor(len(pieces) - 1) as pool:
                 others = pool.map(_draw, pieces[1:], starts[1:])
                 _draw(pieces[0], starts[0])
@@ -124,6 +124,13 @@ def _pieces_of(z: Tensor) -> Sequence[Tensor]:
         return [z]
     size = z.numel() // count // 16 * 16
     return z.view(-1).tensor_split([size * number for number in range(1, count)])
+
+
+def _normal_like(weight: Tensor, generator: torch.Generator) -> Tensor:
+    z = weight.new_empty(weight.shape)
+    for piece in _pieces_of(z):
+        piece.normal_(generator=generator)
+    return z
 
 
 def _draw(piece: Tensor, position: Tensor) -> None:

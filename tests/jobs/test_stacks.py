@@ -210,6 +210,19 @@ def test_the_size_of_a_stack_follows_from_the_config(settings, workers, sizes):
     assert [len(stack) for stack in stacks_of(jobs, workers)] == sizes
 
 
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ("seed=range(16) stack=16", [8, 8]),
+        ("seed=range(8) stack=5", [2, 2, 2, 2]),
+        ("seed=range(6) stack=16", [3, 3]),
+    ],
+)
+def test_two_workers_together_hold_no_more_runs_than_were_asked_for(settings, sizes):
+    jobs = plan_sweep(start_hydra(None), ["device=cpu", *settings.split()], True, "unused").jobs
+    assert [len(stack) for stack in stacks_of(jobs, workers=2, shared_by=2)] == sizes
+
+
 @pytest.mark.parametrize("saves", [4, *in_zoo(7)])  # amid the second and the last round
 def test_a_stack_that_is_killed_as_it_saves_goes_on_to_the_same_bits(fa_run, monkeypatch, saves):
     monkeypatch.setattr("fa_runner.jobs.stacks.LEAST_SAVED_STEPS", 0)

@@ -406,6 +406,20 @@ def test_mezo_follows_its_equations_and_gives_every_bit_back(net, monkeypatch, s
     assert_same(net.model.state_dict(), before.model.state_dict(), 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_mezo_draws_the_same_numbers_on_any_number_of_threads(monkeypatch, dtype):
+    monkeypatch.setattr("fa_runner.rules.mezo._LEAST_PIECE", 32)
+    model = nn.Sequential(nn.Linear(13, 11), nn.Tanh(), nn.Linear(11, 7)).to(dtype)
+    x = torch.randn(6, 13, dtype=dtype)
+    found = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        own = copy.deepcopy(model)
+        rule = fa_runner.attach(own, "MeZO", example=x, samples=2)
+        found.append(gradients(own, rule, x, torch.arange(6)))
+    assert_same(*found, 0)
+
+
 @pytest.mark.parametrize("mode", ["NP", "MeZO"])
 def test_the_mean_estimate_tends_to_backprop_on_the_same_dropout_masks(mode):
     model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Dropout(0.4), nn.Linear(3, 2)).double()

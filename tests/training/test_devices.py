@@ -136,6 +136,15 @@ def test_heads_pool_without_the_kernel_that_a_gpu_cannot_repeat(shape, monkeypat
     assert_same(pooled(rows), expected)
 
 
+@pytest.mark.parametrize("shape", [(2, 12), (2, 8, 4), (3, 6, 6), (1, 4, 6, 2)])
+def test_the_mean_of_even_tiles_is_adaptive_pooling(shape):
+    pooled = Pooled(Site("tap", shape, 4), most=12)
+    rows = torch.randn(5, *shape, dtype=torch.float64)
+    assert not any(size % side for size, side in zip(shape[1:], pooled.sides, strict=True))
+    pool = getattr(torch.nn.functional, f"adaptive_avg_pool{len(shape) - 1}d")
+    assert_same(pooled(rows), pool(rows, pooled.sides).flatten(1))
+
+
 def test_only_tf32_turns_tf32_on_and_never_in_a_pass_that_needs_float32(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     kinds = torch.backends.cuda.matmul, torch.backends.cudnn.conv

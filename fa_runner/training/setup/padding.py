@@ -55,11 +55,9 @@ def can_trim(settings: Settings, rule: AttachedRule, train: Split) -> bool:
 def skip_padding_in_layers(rule: AttachedRule, train: Split) -> None:
     """For a model that `can_trim`. Its large dense layers then compute only the real positions."""
     model = rule.model
-    main = rule.plan.assignment.default
+    runs_layers_itself = rule.plan.assignment.default.needs_blocks or rule.traits.copies_blocks
     layers = [module for module in model.modules() if _is_large_and_dense(module)]
-    if (
-        not layers or main.needs_blocks or rule.traits.copies_blocks
-    ):  # which run layers on their own
+    if not layers or runs_layers_itself:
         return
     tokens, _ = train.head(_LOOKED_AT)
     lengths = (tokens != IGNORED).sum(1)

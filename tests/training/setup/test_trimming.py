@@ -1,6 +1,7 @@
-"""A batch is padded only to its own longest text."""
+"""A batch is padded only to its own longest text, and large layers skip what padding is left."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from loops import loop_on
 from nets import ALL_MODES, in_zoo
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 CPU = torch.device("cpu")
 WIDTH = 24
@@ -60,6 +62,41 @@ def test_trimming_changes_no_gradient(tmp_path, mode, per_position):
     assert inputs.shape[1] == train.lengths()[rows].max() < whole.shape[1] == WIDTH
     assert any(gradient.any() for gradient in expected)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def with_and_without_skipping(monkeypatch, *settings):
+    """For each: what gives the gradients of a batch that is mostly padding."""
+    model = ("model=transformer", "model.width=16", "model.depth=1", "model.dropout=0")
+    for least_weights in (1, 2**40):
+        monkeypatch.setattr("fa_runner.training.setup.padding._LEAST_WEIGHTS", least_weights)
+        loop = loop_on(CPU, *settings, *model)
+        loop.parts.model.double()
+        rows = loop.splits.train.lengths().argsort()[[0, 1, 2, -1]]
+        yield functools.partial(gradients, loop, loop.splits.train, rows)
+
+
+@pytest.mark.parametrize(
+    ("mode", "per_position"),
+    [
+        *((mode, False) for mode in ("BP", "DFA")),
+        *in_zoo(*((mode, False) for mode in ("local", "MeZO", "NP", *COMPARED))),
+        *in_zoo(*((mode, True) for mode in ("BP", "DFA", "local"))),
+    ],
+)
+def test_skipping_padded_rows_changes_no_gradient(tmp_path, monkeypatch, mode, per_position):
+    settings = (*archive(tmp_path, per_position), f"mode={mode}")
+    found, expected = (train()[1] for train in with_and_without_skipping(monkeypatch, *settings))
+    assert any(gradient.any() for gradient in expected)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-7)
+
+
+def test_skipping_padded_rows_saves_their_products(tmp_path, monkeypatch):
+    flops = []
+    for train in with_and_without_skipping(monkeypatch, *archive(tmp_path), "mode=BP"):
+        with FlopCounterMode(display=False) as counter:
+            train()
+        flops.append(counter.get_total_flops())
+    assert flops[0] < 0.6 * flops[1]
 
 
 class Flat(nn.Module):
