@@ -1,7 +1,7 @@
 """Sparing a run the work on padding, where its model is seen to give the same answer without."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -39,13 +39,13 @@ def can_trim(settings: Settings, rule: AttachedRule, train: Split) -> bool:
         return False
     model.eval()
     try:
-        with torch.no_grad(), untouched(model), rule.paused():
+        with _on_trial(rule):
             expected = model(whole)
             found = model(cut)
         if targets.shape == tokens.shape and expected.ndim == 3:  # a class at each position
             expected = expected[whole != IGNORED]
             found = found[cut != IGNORED]
-        return bool((found - expected).norm() <= _ROUNDING * expected.norm())
+        return _agree(found, expected)
     except Exception:  # it needs the length that it was built for
         return False
     finally:
@@ -60,22 +60,40 @@ def skip_padding_in_layers(rule: AttachedRule, train: Split) -> None:
     if not layers or runs_layers_itself:
         return
     tokens, _ = train.head(_LOOKED_AT)
-    lengths = (tokens != IGNORED).sum(1)
-    tokens = tokens[[lengths.argmin(), lengths.argmax(), lengths.argmin()], :]
-    model.eval()
+    order = (tokens != IGNORED).sum(1).argsort(stable=True)
+    mixed = tokens[order[[0, -1, 0]]]
+    short, _ = trimmed(tokens[order[[0, 0]]], tokens[:2])
+    # Any error is from a model that cannot take such batches, or such a layer's output.
+    with suppress(Exception), _on_trial(rule), ExitStack() as unless_equal:
+        # Two shapes, so that no other axis is taken for the batch or the positions.
+        expected, output = _rows_read(model, layers, mixed)
+        others, _ = _rows_read(model, layers, short)
+        layers = [layer for layer in expected if layer in others]
+        skipping = _RealRows(model, layers)
+        unless_equal.callback(skipping.remove)
+        found, found_output = _rows_read(model, layers, mixed)
+        pairs = [(found_output, output), *((found[it], expected[it]) for it in layers)]
+        if skipping.has_skipped and all(_agree(*pair) for pair in pairs):
+            unless_equal.pop_all()
+
+
+@contextmanager
+def _on_trial(rule: AttachedRule) -> Iterator[None]:
+    """Weights that start at zero get values meanwhile, since they hide a path until they learn."""
+    zeros = [weight.data for weight in rule.model.parameters() if not weight.any()]
+    generator = torch.Generator().manual_seed(0)
     try:
-        with torch.no_grad(), untouched(model), rule.paused():
-            # Two shapes, so that no other axis is taken for the batch or the positions.
-            expected, output = _rows_read(model, layers, tokens)
-            others, _ = _rows_read(model, layers, trimmed(tokens[:1], tokens[:1])[0])
-            layers = [layer for layer in expected if layer in others]
-            skipping = _RealRows(model, layers)
-            found, found_output = _rows_read(model, layers, tokens)
+        for zero in zeros:
+            zero.copy_(0.1 * torch.randn(zero.shape, generator=generator))
+        with torch.no_grad(), untouched(rule.model), rule.paused():
+            yield
     finally:
-        model.train()
-    pairs = [(found_output, output), *((found[it], expected[it]) for it in layers)]
-    if not (skipping.has_skipped and all((a - b).norm() <= _ROUNDING * b.norm() for a, b in pairs)):
-        skipping.remove()
+        for zero in zeros:
+            zero.zero_()
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= _ROUNDING * expected.norm())
 
 
 def _is_large_and_dense(module: nn.Module) -> bool:
@@ -94,7 +112,7 @@ def _rows_read(
         fits = len(args) == 1 and args[0].shape[:-1] == real.shape
         read[layer] = args[0][real] if fits and read.get(layer, args) is not None else None
 
-    with ExitStack() as hooks:
+    with untouched(model), ExitStack() as hooks:  # each call gets the same dropout
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(keep))
         output = model(tokens)
@@ -103,7 +121,10 @@ def _rows_read(
 
 
 class _RealRows:
-    """Gives these layers only the rows of real tokens. At padding their output is zero."""
+    """Gives these layers only the rows of real tokens.
+
+    Padding gets a copy of a real row, because a model could divide by the length of a row of zeros.
+    """
 
     def __init__(self, model: nn.Module, layers: list[nn.Module]) -> None:
         self.has_skipped = False
@@ -120,12 +141,12 @@ class _RealRows:
         real = args[0] != IGNORED
         rows = real.flatten().nonzero()[:, 0]
         self._shape = real.shape
-        self._rows = rows if len(rows) <= (1 - _LEAST_PADDING) * real.numel() else None
+        self._rows = rows if 0 < len(rows) <= (1 - _LEAST_PADDING) * real.numel() else None
 
     def _at_layer(self, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         if self._rows is None or inputs.shape[:-1] != self._shape:
             return forward(inputs)
         self.has_skipped = True
         computed = forward(inputs.flatten(0, 1).index_select(0, self._rows))
-        output = computed.new_zeros(self._shape.numel(), computed.shape[1])
+        output = computed.detach()[:1].repeat(self._shape.numel(), 1)
         return output.index_put_((self._rows,), computed).unflatten(0, self._shape)

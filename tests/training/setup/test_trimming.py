@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 CPU = torch.device("cpu")
 WIDTH = 24
+TRANSFORMER = ("model=transformer", "model.width=16", "model.depth=1", "model.dropout=0")
 # Each needs more of its data or its model than padded tokens give.
 REFUSING = ("PEPITA", "FF", "SoftHebb", "CwComp")
 QUICK = ("BP", "DFA", "local", "MeZO")
@@ -47,8 +48,7 @@ def gradients(loop, split, rows):
     ],
 )
 def test_trimming_changes_no_gradient(tmp_path, mode, per_position):
-    model = ("model=transformer", "model.width=16", "model.depth=1", "model.dropout=0")
-    settings = (*archive(tmp_path, per_position), *model, f"mode={mode}")
+    settings = (*archive(tmp_path, per_position), *TRANSFORMER, f"mode={mode}")
     loop = loop_on(CPU, *settings)
     other = loop_on(CPU, *settings)
     if mode in ("EP", "MeZO"):  # they divide a difference by a small number, and its rounding too
@@ -66,10 +66,9 @@ def test_trimming_changes_no_gradient(tmp_path, mode, per_position):
 
 def with_and_without_skipping(monkeypatch, *settings):
     """For each: what gives the gradients of a batch that is mostly padding."""
-    model = ("model=transformer", "model.width=16", "model.depth=1", "model.dropout=0")
     for least_weights in (1, 2**40):
         monkeypatch.setattr("fa_runner.training.setup.padding._LEAST_WEIGHTS", least_weights)
-        loop = loop_on(CPU, *settings, *model)
+        loop = loop_on(CPU, *settings)
         loop.parts.model.double()
         rows = loop.splits.train.lengths().argsort()[[0, 1, 2, -1]]
         yield functools.partial(gradients, loop, loop.splits.train, rows)
@@ -84,7 +83,7 @@ def with_and_without_skipping(monkeypatch, *settings):
     ],
 )
 def test_skipping_padded_rows_changes_no_gradient(tmp_path, monkeypatch, mode, per_position):
-    settings = (*archive(tmp_path, per_position), f"mode={mode}")
+    settings = (*archive(tmp_path, per_position), *TRANSFORMER, f"mode={mode}")
     found, expected = (train()[1] for train in with_and_without_skipping(monkeypatch, *settings))
     assert any(gradient.any() for gradient in expected)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-7)
@@ -92,11 +91,48 @@ def test_skipping_padded_rows_changes_no_gradient(tmp_path, monkeypatch, mode, p
 
 def test_skipping_padded_rows_saves_their_products(tmp_path, monkeypatch):
     flops = []
-    for train in with_and_without_skipping(monkeypatch, *archive(tmp_path), "mode=BP"):
+    settings = (*archive(tmp_path), *TRANSFORMER, "mode=BP")
+    for train in with_and_without_skipping(monkeypatch, *settings):
         with FlopCounterMode(display=False) as counter:
             train()
         flops.append(counter.get_total_flops())
     assert flops[0] < 0.6 * flops[1]
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(20, 4)
+        self.dense = nn.Linear(4, 4)
+        self.gain = nn.Parameter(torch.ones(4))
+        self.gate = nn.Parameter(torch.zeros(4))
+        self.output = nn.Linear(4, 3)
+
+    def forward(self, tokens, attention_mask):
+        h = self.mixed(self.dense(self.embedding(tokens)))
+        return self.output(h.masked_fill(~attention_mask.bool()[..., None], 0).sum(1))
+
+
+class UnitLength(Summing):
+    def mixed(self, h):
+        return self.gain * (h / h.norm(dim=-1, keepdim=True))
+
+
+class Gated(Summing):
+    def mixed(self, h):
+        return h + self.gate * h.mean(1, keepdim=True)
+
+
+class CentredInTraining(Summing):
+    def mixed(self, h):
+        return h - h.mean((0, 1)) if self.training else h
+
+
+@pytest.mark.parametrize("model", ["UnitLength", "Gated", "CentredInTraining"])
+def test_a_model_that_computes_with_its_padding_keeps_its_gradients(tmp_path, monkeypatch, model):
+    settings = (*archive(tmp_path), "model=custom", f"model._target_={__name__}.{model}", "mode=BP")
+    found, expected = (train()[1] for train in with_and_without_skipping(monkeypatch, *settings))
+    torch.testing.assert_close(found, expected)
 
 
 class Flat(nn.Module):
@@ -114,7 +150,7 @@ class MeanOfAll(Flat):
         return self.output(self.embedding(tokens).mean(1).repeat(1, WIDTH))
 
 
-@pytest.mark.parametrize("model", ["Flat", "MeanOfAll"])
+@pytest.mark.parametrize("model", ["Flat", "MeanOfAll", "Gated"])
 def test_a_model_whose_answer_depends_on_the_padding_keeps_it(tmp_path, model):
     own = ("model=custom", f"model._target_={__name__}.{model}", "mode=BP")
     loop = loop_on(CPU, *archive(tmp_path), *own)
