@@ -112,7 +112,7 @@ def autocast_now(device: torch.device) -> tuple[str, torch.dtype, bool]:
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """For arithmetic that a hook does on its own account, inside the user's autocast region."""
     kind = tensor.device.type
-    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    is_on = not tensor.is_meta and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 

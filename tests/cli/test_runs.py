@@ -151,8 +151,8 @@ def test_the_configured_noise_reaches_the_photonic_run(fa_run, monkeypatch):
 
     noise, send = [], Feedback.send
 
-    def measuring(feedback, error, project):
-        signal = send(feedback, error, project)
+    def measuring(feedback, error, *projection):
+        signal = send(feedback, error, *projection)
         noise.append(((signal - error @ feedback.matrix) / error.abs().max()).flatten())
         return signal
 
