@@ -15,7 +15,7 @@ import numpy as np
 from fa_runner.config.settings import checked
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
-from fa_runner.jobs.machine import choose_device, configure, keep_small_products_on_mkl
+from fa_runner.jobs.machine import choose_device, configure
 from fa_runner.schema import Settings
 from fa_runner.training.loop import Loop
 from fa_runner.training.recorded.step import RecordedStep
@@ -56,9 +56,7 @@ class Bench:
     def loop(self, *overrides: str) -> Loop:
         settings, device = self.settings(*overrides), choose_device(self.device)
         configure(settings, device)
-        parts = assemble(settings, load_data(settings), device)
-        keep_small_products_on_mkl(parts)
-        return Loop(settings, parts, lambda record: None)
+        return Loop(settings, assemble(settings, load_data(settings), device), lambda record: None)
 
 
 def first_batch(loop: Loop) -> StepInput:

@@ -197,11 +197,6 @@ def has_wide_onednn() -> bool:
     return is_wide and torch.backends.mkldnn.is_available()
 
 
-def switch_onednn(is_on: bool) -> None:
-    """As `torch.backends.mkldnn.enabled`, which takes several times as long."""
-    torch._C._set_mkldnn_enabled(is_on)
-
-
 def in_dispatch_mode() -> bool:
     """True while this thread's operations are recorded or counted."""
     return torch._C._len_torch_dispatch_stack() > 0

@@ -18,11 +18,8 @@ import torch
 from fa_runner.errors import SetupError, first_line
 from fa_runner.hooks.float32 import without_onednn_rounding
 from fa_runner.jobs.process import is_guest
-from fa_runner.planning.parts import multiplications
 from fa_runner.schema import Settings
 from fa_runner.torch_compat import CPU_ATTENTION, has_wide_onednn
-from fa_runner.training.recorded.kernels import SMALL_PRODUCT
-from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.memory import return_freed_memory
 
 _M_TRIM_THRESHOLD = -1
@@ -73,15 +70,6 @@ def configure(settings: Settings, device: torch.device) -> None:
     else:
         speed_up_cpu()
         torch.backends.mkldnn.enabled = _needs_onednn(settings)  # type: ignore[assignment]
-
-
-def keep_small_products_on_mkl(parts: Assembly) -> None:
-    """For a single run whose layers are all too small for oneDNN. `configure` takes it back."""
-    plan = parts.rule.plan
-    largest = max((multiplications(node) for node in plan.flow.nodes if node.layer), default=0)
-    is_small = largest * parts.cost.batch_size <= SMALL_PRODUCT * (plan.samples or 1)
-    if parts.device.type == "cpu" and is_small and _onednn_keeps_float32():
-        torch.set_float32_matmul_precision("highest")
 
 
 def _needs_onednn(settings: Settings) -> bool:

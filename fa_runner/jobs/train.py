@@ -126,8 +126,6 @@ def _start(member: OpenJob, runs: int, stack_id: str | None) -> None:
         parts = assemble(member.settings, member.data, member.device)
     parts.notes += notes
     job.describe(parts, cost)
-    if runs == 1:
-        machine.keep_small_products_on_mkl(parts)
 
     def log(record: Record) -> None:
         if member.is_training:

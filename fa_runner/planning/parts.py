@@ -18,7 +18,7 @@ def taps_between_parts(taps: Sequence[Tap], parts: int, flow: Dataflow) -> list[
             f"parts={parts} needs {parts - 1} taps, and this model has {len(taps)}. "
             + (f"Use parts={len(taps) + 1} or fewer." if taps else "Leave parts out.")
         )
-    work = {node: multiplications(node) for node in flow.nodes if node.layer}
+    work = {node: _multiplications(node) for node in flow.nodes if node.layer}
     below = {
         tap: sum(work.get(node, 0) for node in upstream(flow.visits(tap.name))) for tap in taps
     }
@@ -53,7 +53,7 @@ def most_even_cuts(offsets: Sequence[float], total: float, parts: int) -> list[i
     return cuts[::-1]
 
 
-def multiplications(call: Node) -> int:
+def _multiplications(call: Node) -> int:
     """A layer applies its whole weight once for each row or position."""
     layer = call.layer
     assert layer is not None

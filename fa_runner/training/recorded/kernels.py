@@ -1,4 +1,4 @@
-"""Quicker ways to do some of a recorded graph's operations on the CPU, equal up to rounding."""
+"""Quicker ways to do three of a recorded graph's operations on the CPU, equal up to rounding."""
 
 import functools
 from typing import Any
@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fa_runner.torch_compat import has_wide_onednn, switch_onednn
+from fa_runner.torch_compat import has_wide_onednn
 
 aten = torch.ops.aten
 _POOLING_BACKWARD = aten.max_pool2d_with_indices_backward.default
 LEAST_NUMBERS = 2**14  # for fewer, the further calls would cost more than they save
-# Up to so many multiplications, oneDNN takes longer to start a product than it gains on it.
-SMALL_PRODUCT = 2**19
-_SMALL_FOR_THREADS = 2**24  # where MKL shares the work out better
 
 
 def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> fx.GraphModule:
@@ -33,33 +30,8 @@ def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> 
         is_plain = values.dtype == torch.float32 and values.is_contiguous()
         if is_plain and has_wide_onednn():
             node.target = _tanh
-    if not for_compiler and torch.backends.mkldnn.enabled and has_wide_onednn():
-        for node in filter(_is_quicker_without_onednn, module.graph.nodes):
-            node.target = _without_onednn(node.target)
     module.recompile()
     return module
-
-
-def _is_quicker_without_onednn(node: Any) -> bool:
-    result = node.meta.get("val")
-    if not (isinstance(result, Tensor) and result.is_cpu and result.dtype == torch.float32):
-        return False
-    if node.target in (torch.mm, torch.addmm):
-        most = _SMALL_FOR_THREADS if torch.get_num_threads() > 1 else SMALL_PRODUCT
-        return result.numel() * node.args[-1].meta["val"].shape[0] <= most
-    return node.target in (aten.gelu.default, aten.gelu_backward.default)
-
-
-@functools.cache
-def _without_onednn(operation: Any) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Tensor:
-        switch_onednn(False)
-        try:
-            return operation(*args, **kwargs)
-        finally:
-            switch_onednn(True)
-
-    return call
 
 
 def _large(module: fx.GraphModule, operation: Any) -> list[Any]:

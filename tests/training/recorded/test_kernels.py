@@ -74,13 +74,3 @@ def test_adams_kernel_gives_the_bits_of_its_step(kind, options):
         return weights, optimizer.state_dict()["state"]
 
     torch.testing.assert_close(trained(take_step), trained(kind.step), rtol=0, atol=0)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_a_small_layer_runs_without_onednn_and_leaves_it_on(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
-    x, weight = torch.randn(16, 32), torch.randn(32, 8)
-    found = quicker(lambda x, weight: F.gelu(x @ weight), x, weight)
-    torch.testing.assert_close(found, F.gelu(x.double() @ weight.double()).float())
-    assert torch.backends.mkldnn.enabled

@@ -13,7 +13,6 @@ from nets import ALL_MODES, ONE_OF_EACH, THE_OTHERS, assert_same, in_zoo
 from torch import nn
 
 from fa_runner.config.settings import checked
-from fa_runner.jobs import machine
 from fa_runner.store.format import flatten
 from fa_runner.training.recorded.check import Unrecordable
 from fa_runner.training.recorded.graph import _draws_inside
@@ -343,10 +342,7 @@ def test_a_compiled_stack(uncompiled):
     ],
 )
 def test_replaying_a_small_step_keeps_every_bit(choice, monkeypatch):
-    plain, replayed = *loops_for(choice, MEMBERS[:1]), *loops_for(choice, MEMBERS[:1])
-    machine.configure(plain.settings, plain.parts.device)  # as fa-run prepares a single run
-    machine.keep_small_products_on_mkl(plain.parts)
-    plain = finished(plain)
+    plain, replayed = finished(*loops_for(choice, MEMBERS[:1])), *loops_for(choice, MEMBERS[:1])
     monkeypatch.setattr("fa_runner.training.recorded.step.LEAST_STEPS", 0)
     replayed.warm_up()
     monkeypatch.delattr("fa_runner.training.step.Step.gradients")
