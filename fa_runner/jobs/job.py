@@ -38,7 +38,8 @@ from fa_runner.store.folder import RunFolder
 from fa_runner.store.format import FORMAT
 from fa_runner.store.runs import Run, earlier_result, read_metrics
 from fa_runner.store.stages import stage_files
-from fa_runner.training.loop import ONLY_FOR_STEPS, SCORED, Loop, Record
+from fa_runner.training.best import SCORED
+from fa_runner.training.loop import ONLY_FOR_STEPS, Loop, Record
 from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.data import settled
 
@@ -172,7 +173,7 @@ class Job:
         self._display.epoch(record, loop.parts.task.scoring, self._new_angle)
         self._new_angle = None
         if loop.has_best_on_disk and loop.progress.best is record:
-            self._save_best(loop, loop.scored_to_save())
+            self._save_best(loop, loop.best_weights.present_to_save())
 
     def save(self, loop: Loop, state: Record) -> None:
         if loop.finished:

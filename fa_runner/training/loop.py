@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fa_runner.angles import Angles
@@ -23,7 +22,7 @@ from fa_runner.streams import (
     global_streams_restored,
     set_global_states,
 )
-from fa_runner.torch_compat import map_tensors
+from fa_runner.training.best import BestWeights
 from fa_runner.training.chance import chance_of
 from fa_runner.training.frozen_features import FrozenFeatures
 from fa_runner.training.measures import Measures, as_logged
@@ -38,9 +37,7 @@ from fa_runner.training.tasks import Sums, Tally
 
 Record = dict[str, Any]
 _LOSSES = {"train/loss", "val/loss", "test/loss"}
-SCORED = ("best_model", "best_rule")
 ONLY_FOR_STEPS = ("optimizer", "kfac")  # which the state of a finished run may lack
-_MOST_COPIED_BYTES = 2**25  # of the best epoch's weights. More are kept on the disk.
 _STEPS_PER_VOTE = 16  # ranks have to agree on a checkpoint, and agreeing stalls a GPU
 _LARGE_STEP_BYTES = 2**27  # beside a smaller step, the memory that angles leave is not returned
 
@@ -89,8 +86,7 @@ class Loop:
         self._pending: Iterator[StepInput] | None = None
         self._streams: Record | None = None  # as a checkpoint within an epoch left them
         self.measured: Record = {}  # the next scores and angles, if a stack has found them
-        self._best: dict[str, Record | None] = {}  # what `_scored` gave in the best epoch
-        self._is_large = _changing_bytes(parts) > _MOST_COPIED_BYTES
+        self.best_weights = self._new_best_weights()
 
     @property
     def finished(self) -> bool:
@@ -103,8 +99,7 @@ class Loop:
     @property
     def has_best_on_disk(self) -> bool:
         """Whether the loop's owner has to save the best epoch as it ends. No state holds it."""
-        is_chosen = self.splits.val or self.finished
-        return bool(self._is_large and self.progress.best and is_chosen)
+        return bool(self.progress.best) and self.best_weights.belong_on_disk(self.finished)
 
     def advance(self) -> Record | None:
         """One step, and the epoch's record if that ends one. Divergence is a FloatingPointError."""
@@ -246,16 +241,12 @@ class Loop:
                 {"sums": self.tally.on_host(), "streams": streams}
             )
         state = {name: part.state_dict() for name, part in self.parts.stateful().items()}
-        best = {} if self.has_best_on_disk else self._best or self._scored()
+        best = {} if self.has_best_on_disk else self.best_weights.state(self.finished)
         return state | within | {"progress": asdict(self.progress)} | best
 
     def weights(self) -> Record:
         """The whole model's, at least on the first rank. Every rank has to ask."""
         return dict(self.parts.model.state_dict())
-
-    def scored_to_save(self) -> Record:
-        """A stack's weights are copied, because saving a view would save all the runs."""
-        return self._copy_of(self._scored()) if self._runs > 1 else self._scored()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.progress = Progress(**state["progress"])
@@ -263,8 +254,7 @@ class Loop:
         self._pending = None
         self._do_step = None
         self.parts.rule.state.steps.taken = self.progress.step
-        is_kept = self.splits.val and self.progress.best and not self._is_large
-        self._best = self._copy_of({key: state[key] for key in SCORED}) if is_kept else {}
+        self.best_weights.load(state)
         if ranks := state.get("within_epoch"):
             if len(ranks) != replicas():
                 raise SetupError(
@@ -282,6 +272,9 @@ class Loop:
 
     def _new_step(self) -> Step:
         return Step(self.settings, self.parts)
+
+    def _new_best_weights(self) -> BestWeights:
+        return BestWeights(self.parts, self._runs)
 
     def _load_parts(self, state: Mapping[str, Any]) -> None:
         for name, part in self.parts.stateful().items():
@@ -366,25 +359,7 @@ class Loop:
             return  # the output layer has yet to learn, so this epoch does not count
         if not progress.best or not splits.val or task.merit(record) > task.merit(progress.best):
             progress.best = record
-            if splits.val and not self._is_large:
-                self._best = self._copy_of(self._scored())
-
-    def _scored(self) -> dict[str, Record | None]:
-        """All that a prediction depends on."""
-        rule = self.parts.rule
-        own = rule.state_dict() if rule.traits.has_own_prediction else None
-        return {"best_model": self.weights(), "best_rule": own}
-
-    def _copy_of(self, scored: Record) -> dict[str, Record | None]:
-        """Tied weights stay one tensor, and those that never change are not copied."""
-        copies = {_memory_of(it): it for it in map(scored["best_model"].get, self.parts.frozen)}
-
-        def copy(tensor: Tensor) -> Tensor:
-            if _memory_of(tensor) not in copies:
-                copies[_memory_of(tensor)] = tensor.clone()
-            return copies[_memory_of(tensor)]
-
-        return map_tensors(copy, scored)
+            self.best_weights.keep()
 
     def _stop_clock(self) -> None:
         if self._since:
@@ -401,17 +376,3 @@ class Loop:
             return_freed_memory()
         record: Record = {"step": step, "epoch": step / len(self.batches.sizes)}
         self._log(record | as_logged(angles, self.parts.rule.plan.output_layers))
-
-
-def _changing_bytes(parts: Assembly) -> int:
-    state = parts.model.state_dict()
-    for name in parts.frozen:
-        state.pop(name, None)
-    distinct = {_memory_of(it): it for it in state.values() if isinstance(it, Tensor)}
-    return sum(tensor.numel() * tensor.element_size() for tensor in distinct.values())
-
-
-def _memory_of(tensor: Tensor) -> object:
-    if tensor.layout != torch.strided:
-        return id(tensor)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -23,7 +23,7 @@ from fa_runner.jobs.process import program
 from fa_runner.store import checkpoints
 from fa_runner.store.checkpoints import looks_whole
 from fa_runner.store.folder import RunFolder
-from fa_runner.training import loop
+from fa_runner.training import best
 from fa_runner.training.step import Step
 from fa_runner.training.tasks import Task
 
@@ -116,7 +116,7 @@ def peaks_early(monkeypatch):
 
 
 def count_as_large(monkeypatch):
-    monkeypatch.setattr(loop, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(best, "_MOST_COPIED_BYTES", 0)
     monkeypatch.setattr(checkpoints, "_MAPPED_BYTES", 1)
 
 

@@ -344,7 +344,7 @@ def test_a_stopped_run_goes_on_bit_for_bit(fa_run, bert, monkeypatch, mode):
 
 
 def test_a_best_epoch_that_is_kept_on_disk_gives_the_adapter(fa_run, bert, monkeypatch):
-    monkeypatch.setattr("fa_runner.training.loop._MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr("fa_runner.training.best._MOST_COPIED_BYTES", 0)
     run = fa_run(*TEXT, "mode=DFA", *PAST_THE_BEST)
     assert run.result["best_epoch"] < run.result["epochs"]
     assert "model" not in read_checkpoint(run.result)

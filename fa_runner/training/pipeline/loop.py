@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fa_runner.ranks import from_every_rank, rank, world_size
+from fa_runner.ranks import from_every_rank, world_size
 from fa_runner.schema import Settings
 from fa_runner.streams import global_states
+from fa_runner.training.best import BestWeights
 from fa_runner.training.loop import Loop, Record
 from fa_runner.training.measures import Measures
+from fa_runner.training.pipeline.best import PipelineBestWeights
 from fa_runner.training.pipeline.measures import PipelineMeasures
 from fa_runner.training.pipeline.readout import ReadoutCopy
 from fa_runner.training.pipeline.state import DividedState
@@ -91,7 +93,7 @@ class PipelineLoop(Loop):
             return state
         if self.finished:
             whole = {name: self._state.whole(name) for name in ("model", "rule")}
-            return state | whole | (self._best or self._scored())
+            return state | whole | self.best_weights.state(finished=True)
         within = {
             "sums": self.tally.on_host(),
             "streams": self._streams or global_states(self.parts.device),
@@ -99,7 +101,7 @@ class PipelineLoop(Loop):
             "traffic": asdict(self._link.traffic),
         }
         own = self._state.own() | {"within_epoch": within}
-        best = {} if self.has_best_on_disk else self._best or {"best_model": {}, "best_rule": None}
+        best = {} if self.has_best_on_disk else self.best_weights.state(finished=False)
         return state | best | {"rule": self._state.common, "stage": own}
 
     def weights(self) -> Record:
@@ -126,6 +128,9 @@ class PipelineLoop(Loop):
         from fa_runner.training.pipeline.backprop import BackpropStep  # which takes a second
 
         return BackpropStep(self.settings, self.parts, self._stage, self._link.traffic)
+
+    def _new_best_weights(self) -> BestWeights:
+        return PipelineBestWeights(self.parts, self._state)
 
     def _load_parts(self, state: Mapping[str, Any]) -> None:
         self._state.load(state)
@@ -165,11 +170,3 @@ class PipelineLoop(Loop):
         traffic = self.progress.traffic
         for key in ("bytes_up", "bytes_down"):
             traffic[key] = traffic.get(key, 0) + sent[key]
-
-    def _scored(self) -> dict[str, Record | None]:
-        """Only the first rank's is whole, and only that is saved."""
-        rule = self._state.whole("rule") if self.parts.rule.traits.has_own_prediction else None
-        return {"best_model": self.weights(), "best_rule": rule}
-
-    def _copy_of(self, scored: Record) -> dict[str, Record | None]:
-        return super()._copy_of(scored) if rank() == 0 else {"best_model": {}, "best_rule": None}
