@@ -5,9 +5,7 @@ filled up to the size of the largest micro-batch's, and each shape of batch gets
 """
 
 import functools
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,15 +55,13 @@ class BackpropStep(Step):
         if largest.shape not in self._ends:
             self._ends[largest.shape] = self._find_ends(largest)
         incoming, outgoing = self._ends[largest.shape]
-        schedule, timed = self._schedule_for(largest.shape)
+        schedule = self._schedule_for(largest.shape)
         places = torch.zeros(self._count, device=self.parts.device)  # it splits these for us
-        began = time.perf_counter()
-        timed.busy = 0.0
         try:
-            schedule.step(*([places] if self._stage.is_first else []), target=places)
+            with self._traffic.waiting():
+                schedule.step(*([places] if self._stage.is_first else []), target=places)
         except RuntimeError as error:
             raise error.__cause__ or error from None  # which says more than "failed to run"
-        self._traffic.waited_seconds += time.perf_counter() - began - timed.busy
         self._traffic.bytes_up += 0 if self._stage.is_last else self._count * outgoing.nbytes
         self._traffic.bytes_down += 0 if self._stage.is_first else self._count * incoming.nbytes
 
@@ -89,12 +85,12 @@ class BackpropStep(Step):
         incoming, outgoing = (torch.empty(it.numel(), dtype=it.dtype, device="meta") for it in ends)
         return incoming.requires_grad_(not self._stage.is_first), outgoing.requires_grad_()
 
-    def _new_schedule(self, shape: torch.Size) -> tuple[Schedule1F1B, "_TimedStage"]:
+    def _new_schedule(self, shape: torch.Size) -> Schedule1F1B:
         incoming, outgoing = self._ends[shape]
         module = _AsModule(functools.partial(self._forward, outgoing))
         timed = _TimedStage(module, rank(), world_size(), self.parts.device, incoming, outgoing)
-        schedule = Schedule1F1B(timed, self._count, lambda loss, _: loss.sum(), scale_grads=False)
-        return schedule, timed
+        timed.traffic = self._traffic
+        return Schedule1F1B(timed, self._count, lambda loss, _: loss.sum(), scale_grads=False)
 
     def _forward(self, outgoing: Tensor, incoming: Tensor) -> Tensor:
         """Of the next micro-batch. The last stage gives its share of the batch's loss."""
@@ -174,21 +170,15 @@ class _AsModule(nn.Module):
 
 
 class _TimedStage(PipelineStage):
-    busy = 0.0  # seconds
+    traffic: Traffic
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self._timing():
+        with self.traffic.working():
             return super().forward_one_chunk(*args, **kwargs)
 
     def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self._timing():
+        with self.traffic.working():
             return super().backward_one_chunk(*args, **kwargs)
-
-    @contextmanager
-    def _timing(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.busy += time.perf_counter() - began
 
 
 def _in_memory_order(tensor: Tensor, cut: Port | None) -> Tensor:

@@ -7,7 +7,8 @@ and a rank takes a message only when it has made room for the next one, or knows
 import json
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,10 +41,22 @@ class Traffic:
         vars(self).update(vars(Traffic()))
 
     def wait_for(self, transfers: Iterable[Any]) -> None:
+        with self.waiting():
+            for transfer in transfers:
+                transfer.wait()
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self._timed(sign=1)
+
+    def working(self) -> AbstractContextManager[None]:
+        """Within `waiting`, for time that does not count as such."""
+        return self._timed(sign=-1)
+
+    @contextmanager
+    def _timed(self, sign: int) -> Iterator[None]:
         began = time.perf_counter()
-        for transfer in transfers:
-            transfer.wait()
-        self.waited_seconds += time.perf_counter() - began
+        yield
+        self.waited_seconds += sign * (time.perf_counter() - began)
 
 
 class Link:
