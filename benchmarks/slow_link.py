@@ -6,6 +6,7 @@ vde-wirefilter.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -54,25 +55,38 @@ def two_hosts(folder: Path) -> Iterator[None]:
         yield
 
 
-def on_both_hosts(*arguments: str) -> list[subprocess.Popen]:
+@contextmanager
+def on_both_hosts(*arguments: str) -> Iterator[list[subprocess.Popen]]:
+    """The ranks end with the block, since a namespace lasts as long as a process in it."""
     processes = []
-    for number, host in enumerate(HOSTS):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
-        torchrun += [f"--node-rank={number}", f"--master-addr={ADDRESSES[0]}"]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": f"tap{number}"}
-        words = (*torchrun, "-m", "fa_runner", *arguments)
-        processes.append(start(host, *words, env=environment, stdout=subprocess.DEVNULL))
-    return processes
+    with ExitStack() as undo:
+        for number, host in enumerate(HOSTS):
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+            torchrun += [f"--node-rank={number}", f"--master-addr={ADDRESSES[0]}"]
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": f"tap{number}"}
+            words = (*torchrun, "-m", "fa_runner", *arguments)
+            process = start(host, *words, env=environment, stdout=subprocess.DEVNULL)
+            undo.callback(process.wait)
+            undo.callback(process.terminate)  # which torchrun passes on to its rank
+            processes.append(process)
+        yield processes
+
+
+def exit_on_signal(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a second one must not cut the cleanup short
+    sys.exit(128 + number)
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, exit_on_signal)
     print("| What | Measured | Target | | Detail |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name, two_hosts(folder := Path(name)):
         for title, workload in workloads(folder).items():
             output = folder / title
-            processes = on_both_hosts(*SHARED, *workload, *IN_PIPELINE, f"output_dir={output}")
-            if any([process.wait() for process in processes]):  # noqa: C419
-                sys.exit("A rank has failed.")
+            arguments = (*SHARED, *workload, *IN_PIPELINE, f"output_dir={output}")
+            with on_both_hosts(*arguments) as processes:
+                if any([process.wait() for process in processes]):  # noqa: C419
+                    sys.exit("A rank has failed.")
             against_1f1b(title, timed_runs(output), target=2)
 
 
