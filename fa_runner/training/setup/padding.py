@@ -12,19 +12,23 @@ from fa_runner.data.source import IGNORED
 from fa_runner.hooks.attached import AttachedRule
 from fa_runner.layers.calls import ForwardWrap, untouched
 from fa_runner.schema import Settings
-from fa_runner.torch_compat import BatchNorm
+from fa_runner.torch_compat import BatchNorm, TorchDispatchMode, argument_names
 
 _LOOKED_AT = 64  # samples, of which the two shortest are tried
 _ROUNDING = 1e-3
 # With smaller layers or less padding, moving the rows would cost more time or memory than it saves.
 _LEAST_WEIGHTS = 2**16
 _LEAST_PADDING = 0.25
+# For `_WithoutNoise`: what these operators give in place of a draw, and what others are told.
+_FIXED_DRAWS = {"bernoulli": 1, "rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5}
+_NOISE_OFF = {"train": False, "training": False, "dropout_p": 0.0}
 
 
 def can_trim(settings: Settings, rule: AttachedRule, train: Split) -> bool:
     """Only if the model is seen to give the same answer, so that no gradient changes.
 
-    One that flattens its positions, or convolves along them, does not.
+    One that flattens its positions, or convolves along them, does not. Another may read its
+    padding only in training, so both modes are tried.
     """
     model = rule.model
     has_batch_statistics = any(isinstance(module, BatchNorm) for module in model.modules())
@@ -37,15 +41,21 @@ def can_trim(settings: Settings, rule: AttachedRule, train: Split) -> bool:
     cut = trimmed(whole, targets[shortest])[0]
     if cut.shape == whole.shape:
         return False
-    model.eval()
+
+    def answer(inputs: Tensor) -> Tensor:
+        with untouched(model):
+            output = model(inputs)
+        is_per_position = targets.shape == tokens.shape and output.ndim == 3
+        return output[inputs != IGNORED] if is_per_position else output
+
     try:
         with _on_trial(rule):
-            expected = model(whole)
-            found = model(cut)
-        if targets.shape == tokens.shape and expected.ndim == 3:  # a class at each position
-            expected = expected[whole != IGNORED]
-            found = found[cut != IGNORED]
-        return _agree(found, expected)
+            model.eval()
+            if not _agree(answer(cut), answer(whole)):
+                return False
+            model.train()
+            with _WithoutNoise():
+                return _agree(answer(cut), answer(whole))
     except Exception:  # it needs the length that it was built for
         return False
     finally:
@@ -79,17 +89,35 @@ def skip_padding_in_layers(rule: AttachedRule, train: Split) -> None:
 
 @contextmanager
 def _on_trial(rule: AttachedRule) -> Iterator[None]:
-    """Weights that start at zero get values meanwhile, since they hide a path until they learn."""
+    """Weights that start at zero get values meanwhile, since they hide a path until they learn.
+
+    Each call of the model inside has to be `untouched` by itself, so that all start alike.
+    """
     zeros = [weight.data for weight in rule.model.parameters() if not weight.any()]
     generator = torch.Generator().manual_seed(0)
     try:
         for zero in zeros:
             zero.copy_(0.1 * torch.randn(zero.shape, generator=generator))
-        with torch.no_grad(), untouched(rule.model), rule.paused():
+        with torch.no_grad(), rule.paused():
             yield
     finally:
         for zero in zeros:
             zero.zero_()
+
+
+class _WithoutNoise(TorchDispatchMode):
+    """Dropout keeps everything inside. One seed would give batches of two shapes other masks."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        names = argument_names(func)
+        args = [_NOISE_OFF.get(name, value) for name, value in zip(names, args, strict=False)]
+        kwargs = {name: _NOISE_OFF.get(name, value) for name, value in kwargs.items()}
+        output = func(*args, **kwargs)
+        draw = func.overloadpacket.__name__.removesuffix("_like").removesuffix("_")
+        return output.fill_(_FIXED_DRAWS[draw]) if draw in _FIXED_DRAWS else output
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

@@ -11,6 +11,8 @@ from nets import ALL_MODES, in_zoo
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from fa_runner.training.setup import padding
+
 CPU = torch.device("cpu")
 WIDTH = 24
 TRANSFORMER = ("model=transformer", "model.width=16", "model.depth=1", "model.dropout=0")
@@ -150,11 +152,56 @@ class MeanOfAll(Flat):
         return self.output(self.embedding(tokens).mean(1).repeat(1, WIDTH))
 
 
-@pytest.mark.parametrize("model", ["Flat", "MeanOfAll", "Gated"])
+class CentredBehindDropout(CentredInTraining):
+    def mixed(self, h):
+        return super().mixed(nn.functional.dropout(h, 0.9, self.training))
+
+
+@pytest.mark.parametrize(
+    "model", ["Flat", "MeanOfAll", "Gated", "CentredInTraining", "CentredBehindDropout"]
+)
 def test_a_model_whose_answer_depends_on_the_padding_keeps_it(tmp_path, model):
     own = ("model=custom", f"model._target_={__name__}.{model}", "mode=BP")
     loop = loop_on(CPU, *archive(tmp_path), *own)
     assert {batch.inputs.shape[1] for batch in loop.batches.of_epoch(0)} == {WIDTH}
+
+
+class Noisy(Summing):
+    def __init__(self):
+        super().__init__()
+        self.noise = nn.Sequential(nn.RReLU(), nn.AlphaDropout(0.2), nn.Dropout1d(0.2))
+        self.lstm = nn.LSTM(4, 4, num_layers=2, dropout=0.5, batch_first=True)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def mixed(self, h):
+        if self.training:
+            self.calls += 1
+            h = self.calls * h * (torch.rand_like(h) > 0.2) + torch.randn_like(h)
+        return self.noise(self.lstm(h)[0])
+
+
+NOISY = ("model=custom", f"model._target_={__name__}.Noisy")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        (*TRANSFORMER[:-1], "model.dropout=0.5"),
+        NOISY,
+    ],
+)
+def test_dropout_does_not_prevent_trimming(tmp_path, model):
+    assert loop_on(CPU, *archive(tmp_path), *model, "mode=BP").splits.train.trims
+
+
+def test_the_trials_leave_buffers_and_random_streams_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(padding, "_LEAST_WEIGHTS", 1)
+    loop = loop_on(CPU, *archive(tmp_path), *NOISY, "mode=BP")
+    parts = loop.parts
+    before = parts.model.calls.clone(), torch.get_rng_state()
+    assert padding.can_trim(loop.settings, parts.rule, parts.splits.train)
+    padding.skip_padding_in_layers(parts.rule, parts.splits.train)
+    torch.testing.assert_close((parts.model.calls, torch.get_rng_state()), before)
 
 
 def test_scores_do_not_depend_on_the_order_by_length(tmp_path):
