@@ -1,9 +1,8 @@
 """What the hooks and the runner add to a rule's arithmetic."""
 
 import functools
-import itertools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -57,7 +56,7 @@ def resnet_epochs(bench: Bench) -> None:
 
 
 def every_rule(bench: Bench) -> None:
-    """Each rule's pass over a plain one of backprop, through `attach` and as `fa-run` makes it."""
+    """Each rule's pass, through `attach` and as `fa-run` makes it, over hand-written ones."""
     for name, network in _networks(bench).items():
         for rule in sorted(choices_of("mode") - {"untrained"}, key=str.lower):
             try:
@@ -76,13 +75,16 @@ def _report_rule(subject: str, loop: Loop) -> None:
         "fa-run": lambda: loop.step.gradients(step),
         "attach": _attached_pass(rule, plain(), x, y),
     }
-    if rule in by_hand.RULES:
+    if by_hand.serves(rule, by_hand.Chain(plain(), x, y)):
         rivals["by hand"] = _pass_by_hand(rule, plain(), x, y)
     once = interleaved({"": one_step(loop)}, rounds=1, warm_up=0)[""]
     seconds = interleaved(rivals, rounds=3, calls=max(1, round(0.03 / once)))
     backprop = seconds.pop("BP")
     ratios = {way: spent / backprop for way, spent in seconds.items()}
     detail = "; ".join(f"{way} {ratio:.2f}" for way, ratio in list(ratios.items())[1:])
+    if "by hand" in seconds:
+        for way in ("fa-run", "attach"):
+            detail += f"; {way} over by hand {seconds[way] / seconds['by hand']:.2f}"
     detail += f"; {loop.parts.cost.counted.flops / 1e6:.3g} MFLOP"
     report(f"{subject}, over plain backprop", f"{ratios['fa-run']:.2f}", "", None, detail)
 
@@ -129,8 +131,7 @@ def _attached_pass(name: str, model: nn.Module, x: Tensor, y: Tensor) -> Callabl
 
 
 def _pass_by_hand(rule: str, model: nn.Module, x: Tensor, y: Tensor) -> Callable[[], None]:
-    *blocks, output = _blocks_of(model)
-    train, own = by_hand.pass_by_hand(rule, blocks, output, x, y)
+    train, own, _ = by_hand.pass_by_hand(rule, by_hand.Chain(model, x, y))
     return _from_no_gradients(train, [*model.parameters(), *own])
 
 
@@ -141,26 +142,3 @@ def _from_no_gradients(train: Callable[[], object], weights: list[nn.Parameter])
         train()
 
     return step
-
-
-def _blocks_of(model: nn.Module) -> list[by_hand.Block]:
-    """From one tap to the next. Inside a block, a hand-written loop uses backprop."""
-    if not isinstance(model, nn.Sequential):
-        halves = [half for block in model.blocks for half in (block.attention, block.mlp)]
-        return [model.embed, *halves, _in_turn([model.norm, model.fc])]
-    modules = list(model)
-    weighted = [any(it.ndim > 1 for it in module.parameters()) for module in modules]
-    starts = [place for place, is_weighted in enumerate(weighted) if is_weighted]
-    if isinstance(modules[-3], nn.AdaptiveAvgPool2d):
-        starts[-1] -= 2
-    bounds = [0, *starts[1:], len(modules)]
-    return [_in_turn(modules[start:end]) for start, end in itertools.pairwise(bounds)]
-
-
-def _in_turn(modules: Iterable[nn.Module]) -> by_hand.Block:
-    def block(h: Tensor) -> Tensor:
-        for module in modules:
-            h = module(h)
-        return h
-
-    return block
