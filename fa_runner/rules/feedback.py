@@ -118,9 +118,7 @@ class Channel:
     def carry(self, vector: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
         """`project(vector)`, with the vector's bits limited and with noise."""
         vector = quantise(vector, self.limits.error_bits)
-        return self._with_noise(project(vector), vector)
-
-    def _with_noise(self, signal: Tensor, vector: Tensor) -> Tensor:
+        signal = project(vector)
         if not self.limits.noisy:
             return signal
         return self.limits.add_noise(signal, vector, self.generator(replica(), like=signal))
@@ -173,9 +171,8 @@ class Feedback(Channel):
 
     def send(self, vector: Tensor, project: Callable[..., Tensor], *further: Any) -> Tensor:
         """`project(vector, B, *further)`, within the hardware limits."""
-        vector = quantise(vector, self.limits.error_bits)
-        signal = project(vector, as_type(self.effective(), vector.dtype), *further)
-        return self._with_noise(signal, vector)
+        matrix = as_type(self.effective(), vector.dtype)
+        return self.carry(vector, lambda limited: project(limited, matrix, *further))
 
     def project(self, rows: Tensor) -> Tensor:
         """rows · B, within the hardware limits."""
