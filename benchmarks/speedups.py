@@ -47,6 +47,10 @@ def _without_kernel(operation: Any) -> Switch:
     return partial(patch.object, kernels, "_large", others)
 
 
+def _without_own_kernels() -> AbstractContextManager[Any]:
+    return patch.object(kernels, "_too_small_for_onednn", lambda module: [])
+
+
 def _without_adams_kernel() -> AbstractContextManager[Any]:
     patches = ExitStack()
     for module in (step, optimizer):
@@ -72,6 +76,8 @@ def step_speedups(bench: Bench) -> None:
         ("Leaving out autograd's dispatch", _with_autograd, tiny_pc, 8),
         ("Calling Adam's kernel", _without_adams_kernel, _TINY, 1),
         ("oneDNN's tanh", _without_kernel(kernels.aten.tanh.default), _TANH, 1),
+        ("PyTorch's own small kernels", _without_own_kernels, _PC, 1),
+        ("PyTorch's own small kernels, in a tiny MLP", _without_own_kernels, _TINY, 1),
         ("Summing a convolution's bias", _without_kernel(bias), conv, 1),
         ("Max-pooling by comparisons", _without_kernel(kernels._POOLING_BACKWARD), conv, 1),
     ]

@@ -197,6 +197,16 @@ def has_wide_onednn() -> bool:
     return is_wide and torch.backends.mkldnn.is_available()
 
 
+def without_onednn(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Calls the operation. `mkldnn.flags` would take as long as a small kernel."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return operation(*args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
 def in_dispatch_mode() -> bool:
     """True while this thread's operations are recorded or counted."""
     return torch._C._len_torch_dispatch_stack() > 0

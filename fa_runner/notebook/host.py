@@ -85,7 +85,6 @@ def _torch_settings_restored() -> Iterator[None]:
         with suppress(RuntimeError):
             stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
         stack.callback(setattr, backends.cudnn, "benchmark", backends.cudnn.benchmark)
-        stack.callback(setattr, backends.mkldnn, "enabled", backends.mkldnn.enabled)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         if torch.cuda.is_available():

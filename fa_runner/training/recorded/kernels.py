@@ -1,16 +1,20 @@
-"""Quicker ways to do three of a recorded graph's operations on the CPU, equal up to rounding."""
+"""Quicker ways to do some of a recorded graph's operations on the CPU, equal up to rounding."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fa_runner.torch_compat import has_wide_onednn
+from fa_runner.torch_compat import has_wide_onednn, without_onednn
 
 aten = torch.ops.aten
 _POOLING_BACKWARD = aten.max_pool2d_with_indices_backward.default
 LEAST_NUMBERS = 2**14  # for fewer, the further calls would cost more than they save
+# oneDNN takes about 10 µs to start. In that time PyTorch's own kernels do this much:
+_MOST_GELU_NUMBERS = 2**15
+_MOST_MULTIPLICATIONS = 2**18
 
 
 def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> fx.GraphModule:
@@ -30,6 +34,8 @@ def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> 
         is_plain = values.dtype == torch.float32 and values.is_contiguous()
         if is_plain and has_wide_onednn():
             node.target = _tanh
+    for node in [] if for_compiler else _too_small_for_onednn(module):
+        node.target = _on_own_kernel(node.target)
     module.recompile()
     return module
 
@@ -40,6 +46,31 @@ def _large(module: fx.GraphModule, operation: Any) -> list[Any]:
     firsts = {node: node.args[0].meta.get("val") for node in nodes if node.target is operation}
     known = ((node, first) for node, first in firsts.items() if first is not None)
     return [node for node, first in known if first.is_cpu and first.numel() >= LEAST_NUMBERS]
+
+
+def _too_small_for_onednn(module: fx.GraphModule) -> list[Any]:
+    """Of the calls that PyTorch would give to it."""
+    takes_products = torch.get_float32_matmul_precision() == "medium"
+    small = []
+    for node in module.graph.nodes:
+        result = node.meta.get("val")
+        if not (isinstance(result, Tensor) and result.is_cpu and result.dtype == torch.float32):
+            continue
+        if node.target in (aten.gelu.default, aten.gelu_backward.default):
+            if result.numel() <= _MOST_GELU_NUMBERS:
+                small.append(node)
+        elif node.target in (torch.mm, torch.addmm) and takes_products:
+            if result.numel() * len(node.args[-1].meta["val"]) <= _MOST_MULTIPLICATIONS:
+                small.append(node)
+    return small
+
+
+@functools.cache
+def _on_own_kernel(operation: Any) -> Callable[..., Tensor]:
+    def on_own_kernel(*args: Any, **kwargs: Any) -> Tensor:
+        return without_onednn(operation, *args, **kwargs)
+
+    return on_own_kernel
 
 
 def _tanh(values: Tensor) -> Tensor:

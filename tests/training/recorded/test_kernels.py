@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from fa_runner.training.recorded.graph import record
 from fa_runner.training.recorded.kernels import with_quicker_kernels
 from fa_runner.training.recorded.optimizer import take_step
+from fa_runner.training.recorded.simplify import simplified
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
@@ -27,6 +28,24 @@ def test_tanh_is_exact_at_every_size_and_keeps_what_is_not_a_number(monkeypatch)
     found = quicker(torch.tanh, values)
     torch.testing.assert_close(found, exact, rtol=1e-6, atol=0, equal_nan=True)
     torch.testing.assert_close(values, kept, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("rows", "on_own_kernels"), [(16, 4), (2**13, 0)])
+def test_only_small_products_and_gelus_leave_onednn(rows, on_own_kernels, monkeypatch):
+    def gradient(x, weight, bias):
+        x = x.detach().requires_grad_()
+        output = F.gelu(F.linear(x, weight, bias), approximate="tanh")
+        return torch.autograd.grad(output, x, output)[0]
+
+    inputs = torch.randn(rows, 8), torch.randn(6, 8), torch.randn(6)
+    module = simplified(record(gradient, inputs))
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: "medium")
+    module = with_quicker_kernels(module)
+    calls = [node for node in module.graph.nodes if "on_own_kernel" in str(node.target)]
+    assert len(calls) == on_own_kernels
+    exact = gradient(*(tensor.double() for tensor in inputs))
+    torch.testing.assert_close(module(*inputs).double(), exact, rtol=1e-4, atol=1e-4)
+    assert torch.backends.mkldnn.enabled
 
 
 @pytest.mark.parametrize("pool", [1, 2])

@@ -341,8 +341,9 @@ def test_a_compiled_stack(uncompiled):
         f"{CNN} mode=uSF precision=bf16",
     ],
 )
-def test_replaying_a_small_step_keeps_every_bit(choice, monkeypatch):
+def test_a_replay_on_the_same_kernels_keeps_every_bit(choice, monkeypatch):
     plain, replayed = finished(*loops_for(choice, MEMBERS[:1])), *loops_for(choice, MEMBERS[:1])
+    monkeypatch.setattr("fa_runner.training.recorded.kernels._MOST_MULTIPLICATIONS", 0)
     monkeypatch.setattr("fa_runner.training.recorded.step.LEAST_STEPS", 0)
     replayed.warm_up()
     monkeypatch.delattr("fa_runner.training.step.Step.gradients")
