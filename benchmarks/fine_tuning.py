@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
@@ -26,8 +27,12 @@ def fine_tuning(bench: Bench) -> None:
         model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER)
         plain = stock_products()(plain_step(model))
         rivals = {"ours": _in_turn(loop.step, batches), "plain": _in_turn(plain, batches)}
-        ours, theirs = interleaved(rivals, rounds=4, calls=len(batches)).values()
+        if rule == "MeZO":
+            rivals["floor"] = _in_turn(_draws_and_passes(loop.parts.model), batches)
+        ours, theirs, *floors = interleaved(rivals, rounds=4, calls=len(batches)).values()
         detail = f"{1e3 * ours:.0f} ms against {1e3 * theirs:.0f}"
+        for floor in floors:
+            detail += f"; its draws and passes alone take {1e3 * floor:.0f}"
         at_least(
             f"{rule}'s step on DistilBERT, against a plain loop", theirs / ours, target, detail
         )
@@ -54,6 +59,27 @@ def _backprop(model: torch.nn.Module) -> Callable:
         _loss_on(model, batch).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+    return step
+
+
+def _draws_and_passes(model: torch.nn.Module) -> Callable:
+    """The floor of MeZO without a copy of z: three draws on all threads, and two passes."""
+    threads = torch.get_num_threads()
+    count = 3 * sum(weight.numel() for weight in model.parameters()) // threads
+
+    def draw(seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        piece = torch.empty(2**16)
+        for _ in range(count // len(piece)):
+            piece.normal_(generator=generator)
+
+    @torch.no_grad()
+    def step(batch) -> None:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(draw, range(threads)))
+        for _ in range(2):
+            model(batch.inputs)
 
     return step
 
