@@ -15,7 +15,7 @@ import numpy as np
 from fa_runner.config.settings import checked
 from fa_runner.config.sources import start_hydra
 from fa_runner.config.sweep import plan_sweep
-from fa_runner.jobs.machine import choose_device, configure
+from fa_runner.jobs.machine import choose_device, configure, threads_for
 from fa_runner.schema import Settings
 from fa_runner.training.loop import Loop
 from fa_runner.training.recorded.step import RecordedStep
@@ -75,8 +75,9 @@ def recorded_step(loop: Loop) -> Callable[[], object]:
 
 
 def run_epoch(loop: Loop) -> None:
-    while not loop.advance():
-        pass
+    with threads_for(loop.settings, loop.parts):
+        while not loop.advance():
+            pass
 
 
 def command(name: str, *arguments: str, status: int = 0) -> Callable[[], object]:

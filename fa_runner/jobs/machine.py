@@ -20,6 +20,7 @@ from fa_runner.hooks.float32 import without_onednn_rounding
 from fa_runner.jobs.process import is_guest
 from fa_runner.schema import Settings
 from fa_runner.torch_compat import CPU_ATTENTION, has_wide_onednn
+from fa_runner.training.setup.assembly import Assembly
 from fa_runner.training.setup.memory import return_freed_memory
 
 _M_TRIM_THRESHOLD = -1
@@ -69,14 +70,24 @@ def configure(settings: Settings, device: torch.device) -> None:
         torch.backends.cudnn.allow_tf32 = tf32
     else:
         speed_up_cpu()
-        torch.backends.mkldnn.enabled = _needs_onednn(settings)  # type: ignore[assignment]
 
 
-def _needs_onednn(settings: Settings) -> bool:
-    """In a float32 MLP it may have only GELU to do, and is slower at that than PyTorch."""
-    model = settings.plain["model"]
-    is_gelu_mlp = (model["_target_"], model.get("activation")) == ("fa_runner.models.mlp", "gelu")
-    return not is_gelu_mlp or settings.precision == "bf16" or _onednn_keeps_float32()
+@contextmanager
+def threads_for(settings: Settings, parts: Assembly) -> Iterator[None]:
+    """One thread for a step of small operations, unless `threads` is set.
+
+    To hand such an operation to other cores takes longer than to do it.
+    """
+    threads = torch.get_num_threads()
+    is_free = threads > 1 and parts.device.type == "cpu" and not settings.threads
+    if not (is_free and not parts.is_untrained and parts.cost.has_small_operations):
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def why_unusable(device: torch.device) -> str | None:

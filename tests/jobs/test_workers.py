@@ -111,3 +111,21 @@ def test_a_stopped_command_or_worker_leaves_no_process_and_goes_on_to_the_same_b
     resumed = fa_run(*command, into=tmp_path / "out")
     assert (resumed.status, "resuming after epoch" in resumed.out) == (0, True)
     assert_same(weights(resumed.results), on_one_core, 0)
+
+
+@pytest.mark.parametrize(
+    ("choice", "threads"),
+    [
+        ("model.hidden=[16]", 1),
+        ("model.hidden=[16] threads=4", 4),
+        ("model.hidden=[16] preconditioner=kfac", 4),
+        ("model.hidden=[500,500] batch_size=256", 4),
+    ],
+)
+def test_only_a_step_of_small_operations_gets_one_thread(fa_run, monkeypatch, choice, threads):
+    counts = [4]  # real threads would keep later tests from forking
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 4)
+    (result,) = fa_run(*QUICK, "subset=256", *choice.split()).results
+    assert (result["threads"], counts[-1]) == (threads, 4)

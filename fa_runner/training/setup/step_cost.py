@@ -23,6 +23,8 @@ from fa_runner.training.tasks import Task
 
 _COUNTED_BYTES = 2**26  # about the most that backprop would hold for the samples that are counted
 _MOST_RECORDED = 10_000  # results of operations. Recording takes up to 100 kB for each.
+_MOST_FLOPS_OF_SMALL = 2 * 10**6  # in an operation, on average
+_MOST_BYTES_OF_SMALL = 2**24  # in the whole step, since FLOPs count only products
 
 
 @dataclass
@@ -91,6 +93,13 @@ class StepCost:
             return self.counted.allocations <= _MOST_RECORDED
         except Exception:  # if the pass itself is at fault, the first step will say so
             return False
+
+    @property
+    def has_small_operations(self) -> bool:
+        if self.kfac or not self.is_short:
+            return False
+        flops = self.counted.flops * self.batch_size / self.counted.allocations
+        return flops <= _MOST_FLOPS_OF_SMALL and self.step_bytes <= _MOST_BYTES_OF_SMALL
 
     @property
     def _peak_bytes(self) -> int:
