@@ -102,6 +102,14 @@ def _built(key: str, value: Any) -> Any:
         raise SetupError(f"Cannot build {key}: {first_line(error.__cause__ or error)}") from error
 
 
+def is_built_in(settings: Settings, *groups: str) -> bool:
+    """Whether all code that these groups name is ours. A library builds a model with `arch`."""
+    specs = [settings.plain[group] for group in groups]
+    names = [name for spec in specs for name in targets_in(spec)]
+    has_library = "model" in groups and "arch" in settings.plain["model"]
+    return not has_library and all(name.startswith("fa_runner.") for name in names)
+
+
 _TRUSTED = ("fa_runner", "torch", "torchvision")
 
 

@@ -98,6 +98,19 @@ class Piece:
                 generator.set_state(state)
             yield
 
+    @property
+    def serves_any_batch(self) -> bool:
+        """Of its shape: it has kept no tensor, answer, dropout mask or statistic of that pass."""
+        if self.obstacle or self.has_side_inputs or self.draws or self.buffer_tables:
+            return False
+        has_answers = any(step.answer is not None for step in self.steps)
+        return not (has_answers or list(calls.tensors_in([step.arguments for step in self.steps])))
+
+    def drop_inputs(self) -> None:
+        """Frees the recorded ones."""
+        self.inputs.update(dict.fromkeys(self.inputs, torch.empty(0)))
+        self.given = None
+
     def modules(self) -> list[nn.Module]:
         return [step.function for step in self.steps if isinstance(step.function, nn.Module)]
 
@@ -300,8 +313,7 @@ class Cutter(TorchFunctionMode):
         tables = (buffers(inner) for module in piece.modules() for inner in module.modules())
         piece.buffer_tables |= {id(table): table for table in tables if table}
         if self._lasting:
-            piece.inputs.update(dict.fromkeys(piece.inputs, torch.empty(0)))
-            piece.given = None
+            piece.drop_inputs()
 
 
 def smallest_modules(

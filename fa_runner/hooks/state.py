@@ -41,6 +41,7 @@ class LoopPromises:
     checks_decay: bool = False  # it has seen to the decay that KP needs
     reviews_epochs: bool = False  # it calls `review` after each epoch
     keeps_float32: bool = False  # it has seen that the CPU rounds no float32 product
+    has_fixed_code: bool = False  # the model's Python does the same for all inputs of one shape
 
 
 @dataclass

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from loops import loop_on
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import fa_runner
+from fa_runner.graph.blocks import Cutter, Piece
 
 
 def gradients_and_flops(model, x, rule):
@@ -56,3 +58,33 @@ def test_a_rule_at_the_features_multiplies_by_the_output_layer_as_often_as_backp
     expected, backprops = gradients_and_flops(model, x, rule)
     torch.testing.assert_close(gradients[2:], expected[2:])
     assert flops < 1.01 * backprops
+
+
+@pytest.mark.parametrize(
+    ("choice", "cuts"),
+    [
+        ("mode=PC model=resmlp model.depth=3", 0),
+        ("mode=DTP model=transformer model.depth=1 model.dropout=0", 0),
+        ("mode=EP model.hidden=[8,8] mode.weight_noise=0.1", 0),
+        ("mode=PC model.hidden=[8,8] model.dropout=0.2", 3),
+        ("mode=ePC model.hidden=[8,8] model.norm=batch", 3),
+    ],
+)
+def test_fa_run_cuts_a_model_of_ours_once_unless_a_batch_leaves_a_trace(choice, cuts, monkeypatch):
+    def weights_and_cuts():
+        loop = loop_on(torch.device("cpu"), *choice.split(), "batch_size=8")
+        first, *later = list(loop.batches.of_epoch(0))[:4]
+        loop.step(first)
+        made = []
+        cut = Cutter.cut
+        with monkeypatch.context() as patch:
+            patch.setattr(Cutter, "cut", lambda *args: made.append(1) or cut(*args))
+            for batch in later:
+                loop.step(batch)
+        return loop.parts.model.state_dict(), len(made)
+
+    weights, made = weights_and_cuts()
+    monkeypatch.setattr(Piece, "serves_any_batch", False)
+    expected, made_anew = weights_and_cuts()
+    assert (made, made_anew) == (cuts, 3)
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)

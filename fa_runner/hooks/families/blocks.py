@@ -110,51 +110,75 @@ class Block:
 
 
 class BlockCutter:
-    """Cuts the model anew for each batch, so that no Python of the user's is frozen."""
+    """Cuts the model anew for each batch, so that no Python of the user's is frozen.
+
+    Where the loop vouches for that Python, the pieces are kept for all batches of one shape.
+    """
 
     def __init__(self, context: Context, taps: list[Tap]) -> None:
         self._context = context
         self._taps = taps
         self._checked = set[object]()
+        self._kept: dict[object, list[Piece]] = {}
         self._rest: Piece | None = None  # from the logits to the model's output
         self._statistics: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._streams: Any = None  # their positions before that pass, and their states after it
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rest": None, "_statistics": [], "_streams": None}
+        return vars(self) | {"_kept": {}, "_rest": None, "_statistics": [], "_streams": None}
 
     def cut(self, x: Any, mask: Tensor | None, entries: Any, is_example: bool) -> list[Block]:
         context = self._context
-        model = self._context.model
-        assert context.plan.readout is not None
-        last = context.plan.readout.module
-        ports = [tap.port for tap in self._taps] + [Port(last, False, (), False)]
+        device = context.reference.device
+        kind = None
+        if context.promises.has_fixed_code and isinstance(x, Tensor):
+            kind = x.shape, x.dtype, context.model.training, calls.autocast_now(device)
+        if pieces := self._kept.get(kind):
+            self._streams = streams.global_positions(device), streams.global_states(device)
+            self._statistics = []
+            return self._blocks_of(pieces, mask, entries)
         try:
-            as_trained = as_in_training(model, set()) if is_example else ExitStack()
+            as_trained = as_in_training(context.model, set()) if is_example else ExitStack()
             with as_trained, torch.inference_mode(False), context.state.having(is_cutting=True):
-                with context.state.having(phase=Phase.OBSERVING), calls.untouched(model):
-                    cutter = Cutter(
-                        model,
-                        context.plan.flow,
-                        smallest_modules(model, context.plan.layers, ports),
-                    )
-                    before = streams.global_positions(context.reference.device)
-                    *pieces, self._rest = cutter.cut(x, ports)
-                    self._streams = before, streams.global_states(context.reference.device)
-                    self._statistics = [(own, dict(own)) for own in map(buffers, model.modules())]
-                pieces[-1].name = "output"
-                taps = {tap.name: tap for tap in self._taps}
-                ends = [None, *(taps[piece.name] for piece in pieces[:-1]), None]
-                blocks = [
-                    Block(p, context, ends[i:][:2], mask, entries) for i, p in enumerate(pieces)
-                ]
-                self._check(x, blocks, [*pieces, self._rest])
+                pieces = self._record(x)
+                blocks = self._blocks_of(pieces, mask, entries)
+                self._check(x, blocks, pieces)
         except Uncuttable as cause:
+            model = type(context.model).__name__
             raise SetupError(
-                f"{context.plan.assignment.default.name} needs blocks, and {type(model).__name__} "
-                f"cannot be cut into them, because {cause}."
+                f"{context.plan.assignment.default.name} needs blocks, and {model} cannot be cut "
+                f"into them, because {cause}."
             ) from None
+        if kind and all(piece.serves_any_batch for piece in pieces):
+            for piece in pieces:
+                piece.drop_inputs()
+            self._kept[kind] = pieces
         return blocks
+
+    def _record(self, x: Any) -> list[Piece]:
+        """One piece for each block, and then the rest."""
+        context = self._context
+        model = context.model
+        plan = context.plan
+        assert plan.readout is not None
+        ports = [tap.port for tap in self._taps] + [Port(plan.readout.module, False, (), False)]
+        with context.state.having(phase=Phase.OBSERVING), calls.untouched(model):
+            cutter = Cutter(model, plan.flow, smallest_modules(model, plan.layers, ports))
+            before = streams.global_positions(context.reference.device)
+            pieces = cutter.cut(x, ports)
+            self._streams = before, streams.global_states(context.reference.device)
+            self._statistics = [(own, dict(own)) for own in map(buffers, model.modules())]
+        pieces[-2].name = "output"
+        return pieces
+
+    def _blocks_of(self, pieces: list[Piece], mask: Tensor | None, entries: Any) -> list[Block]:
+        *pieces, self._rest = pieces
+        taps = {tap.name: tap for tap in self._taps}
+        ends = [None, *(taps[piece.name] for piece in pieces[:-1]), None]
+        return [
+            Block(piece, self._context, ends[index : index + 2], mask, entries)
+            for index, piece in enumerate(pieces)
+        ]
 
     def output_for(self, logits: Tensor) -> Any:
         if self._rest is None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fa_runner.config.instantiate import impure_code, targets_in
+from fa_runner.config.instantiate import impure_code, is_built_in
 from fa_runner.models.sequential import Chain
 from fa_runner.schema import Settings
 from fa_runner.torch_compat import without_autograd
@@ -126,8 +126,7 @@ LEAST_STEPS = 2000  # recording takes as long as it saves in about a thousand
 def replay_pays(settings: Settings, step: Step, steps: int) -> bool:
     """Whether to replay a step unasked: only our own chains of layers, on the CPU."""
     parts = step.parts
-    named = (targets_in(settings.plain[group]) for group in ("model", "mode", "loss"))
-    ours = all(name.startswith("fa_runner.") for names in named for name in names)
+    ours = is_built_in(settings, "model", "mode", "loss")
     if parts.steps_in_place:  # a replay would hold every gradient
         return False
     if parts.rule.traits.recomputes_blocks:

@@ -49,7 +49,8 @@ def attach_rule(settings: Settings, model: nn.Module, example: Tensor, task: Tas
     needs_graph = settings.plain["preconditioner"].get("_target_") or task.own_loss
     if is_automatic and not (needs_graph or settings.compile or replicas() > 1):
         rule.loop.update_in_forward_where_possible()
-    rule.loop.promise(_PROMISES)
+    is_built_in = instantiate.is_built_in(settings, "model", "mode")
+    rule.loop.promise(dataclasses.replace(_PROMISES, has_fixed_code=is_built_in))
     rule.loss_scale = 1.0
     if not task.own_loss:
         rule.loop.declare_loss(StandardLoss(task.loss_name, task.smoothing))
