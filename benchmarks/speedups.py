@@ -48,7 +48,7 @@ def _without_kernel(operation: Any) -> Switch:
 
 
 def _without_own_kernels() -> AbstractContextManager[Any]:
-    return patch.object(kernels, "_too_small_for_onednn", lambda module: [])
+    return patch.object(kernels, "_is_too_small_for_onednn", lambda node: False)
 
 
 def _without_adams_kernel() -> AbstractContextManager[Any]:

@@ -34,7 +34,7 @@ def with_quicker_kernels(module: fx.GraphModule, for_compiler: bool = False) -> 
         is_plain = values.dtype == torch.float32 and values.is_contiguous()
         if is_plain and has_wide_onednn():
             node.target = _tanh
-    for node in [] if for_compiler else _too_small_for_onednn(module):
+    for node in () if for_compiler else filter(_is_too_small_for_onednn, module.graph.nodes):
         node.target = _on_own_kernel(node.target)
     module.recompile()
     return module
@@ -48,21 +48,16 @@ def _large(module: fx.GraphModule, operation: Any) -> list[Any]:
     return [node for node, first in known if first.is_cpu and first.numel() >= LEAST_NUMBERS]
 
 
-def _too_small_for_onednn(module: fx.GraphModule) -> list[Any]:
-    """Of the calls that PyTorch would give to it."""
-    takes_products = torch.get_float32_matmul_precision() == "medium"
-    small = []
-    for node in module.graph.nodes:
-        result = node.meta.get("val")
-        if not (isinstance(result, Tensor) and result.is_cpu and result.dtype == torch.float32):
-            continue
-        if node.target in (aten.gelu.default, aten.gelu_backward.default):
-            if result.numel() <= _MOST_GELU_NUMBERS:
-                small.append(node)
-        elif node.target in (torch.mm, torch.addmm) and takes_products:
-            if result.numel() * len(node.args[-1].meta["val"]) <= _MOST_MULTIPLICATIONS:
-                small.append(node)
-    return small
+def _is_too_small_for_onednn(node: Any) -> bool:
+    """Only a call that PyTorch would give to it can be."""
+    result = node.meta.get("val")
+    if not (isinstance(result, Tensor) and result.is_cpu and result.dtype == torch.float32):
+        return False
+    if node.target in (aten.gelu.default, aten.gelu_backward.default):
+        return result.numel() <= _MOST_GELU_NUMBERS
+    if node.target in (torch.mm, torch.addmm) and torch.get_float32_matmul_precision() == "medium":
+        return result.numel() * len(node.args[-1].meta["val"]) <= _MOST_MULTIPLICATIONS
+    return False
 
 
 @functools.cache
