@@ -10,9 +10,19 @@ _RESTARTED = "FA_RUNNER_RESTARTED"
 def main() -> int:
     if platform.libc_ver()[0] == "glibc" and _is_whole_program() and _RESTARTED not in os.environ:
         _restart_without_malloc_cache()
+    limit_spinning()
     from fa_runner.cli import run
 
     return run.main()
+
+
+def limit_spinning() -> None:
+    """After an operation, OpenMP's idle threads would keep their cores busy for milliseconds.
+
+    That slows MeZO's own threads, and any other job. OpenMP reads this as torch is imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def _is_whole_program() -> bool:

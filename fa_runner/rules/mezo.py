@@ -12,7 +12,7 @@ from fa_runner.rules.base import DRAWING, PROJECTING, TAPPING
 from fa_runner.rules.pass_rule import Network, PassRule
 from fa_runner.torch_compat import in_dispatch_mode
 
-_LEAST_PIECE = 2**20  # numbers. For fewer, a further thread gains nothing.
+_LEAST_PIECE = 2**18  # numbers. For fewer, a further thread gains nothing.
 
 
 class MeZO(PassRule):
