@@ -45,10 +45,12 @@ smoke: $(INSTALLED)
 	.venv/pcx/bin/pip install --quiet pcx==0.6.3 jax==0.4.33 jaxlib==0.4.33
 	touch $@
 
-# BioTorch pins an old torch, and runs on the present one.
-bench: .venv/pcx/installed
-	$(BIN)/pip install --quiet --no-deps biotorch==0.0.16
-	$(BIN)/python -m benchmarks $(ARGS)
+# BioTorch pins an old torch, and runs on the present one. Its package `tests` would hide ours.
+.venv/biotorch: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ biotorch==0.0.16
+
+bench: .venv/pcx/installed .venv/biotorch
+	PYTHONPATH=.venv/biotorch $(BIN)/python -m benchmarks $(ARGS)
 
 # Tunes the rates of conf/rates.yaml again. All of them take many hours, so name some in ARGS.
 rates: $(INSTALLED)
