@@ -75,7 +75,7 @@ def recorded_step(loop: Loop) -> Callable[[], object]:
 
 
 def run_epoch(loop: Loop) -> None:
-    with threads_for(loop.settings, loop.parts):
+    with threads_for(loop.parts):
         while not loop.advance():
             pass
 

@@ -137,9 +137,6 @@ class Job:
         if not self._display.brief:
             self._display.wiring(self._result["wiring"])
 
-    def trains_on(self, threads: int) -> None:
-        self._result["threads"] = threads
-
     def joins_stack(self, runs: int) -> None:
         self._result["stacked"] = max(self._result["stacked"], runs)
 

@@ -73,14 +73,14 @@ def configure(settings: Settings, device: torch.device) -> None:
 
 
 @contextmanager
-def threads_for(settings: Settings, parts: Assembly) -> Iterator[None]:
-    """One thread for a step of small operations, unless `threads` is set.
+def threads_for(parts: Assembly) -> Iterator[None]:
+    """One thread for a step of small operations, which take longer to hand out than to do.
 
-    To hand such an operation to other cores takes longer than to do it.
+    That holds whatever `threads` says, so a run is repeated exactly with the number that it stored.
     """
     threads = torch.get_num_threads()
-    is_free = threads > 1 and parts.device.type == "cpu" and not settings.threads
-    if not (is_free and not parts.is_untrained and parts.cost.has_small_operations):
+    trains_on_cores = threads > 1 and parts.device.type == "cpu" and not parts.is_untrained
+    if not (trains_on_cores and parts.cost.has_small_operations):
         yield
         return
     torch.set_num_threads(1)

@@ -169,8 +169,7 @@ def _still_training(members: Sequence[OpenJob]) -> list[OpenJob]:
 def _train_alone(member: OpenJob, display: Display) -> None:
     loop = member.loop
     schedule = Schedule(member.settings.checkpoint_seconds)
-    with _failing([member]), machine.threads_for(member.settings, loop.parts):
-        member.job.trains_on(torch.get_num_threads())
+    with _failing([member]), machine.threads_for(loop.parts):
         if remark := loop.warm_up():
             display.say_once(remark)
         _forget_warm_up(member.device)

@@ -117,7 +117,7 @@ def test_a_stopped_command_or_worker_leaves_no_process_and_goes_on_to_the_same_b
     ("choice", "threads"),
     [
         ("model.hidden=[16]", 1),
-        ("model.hidden=[16] threads=4", 4),
+        ("model.hidden=[16] threads=4", 1),
         ("model.hidden=[16] preconditioner=kfac", 4),
         ("model.hidden=[500,500] batch_size=256", 4),
     ],
@@ -128,4 +128,4 @@ def test_only_a_step_of_small_operations_gets_one_thread(fa_run, monkeypatch, ch
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
     monkeypatch.setattr("joblib.cpu_count", lambda: 4)
     (result,) = fa_run(*QUICK, "subset=256", *choice.split()).results
-    assert (result["threads"], counts[-1]) == (threads, 4)
+    assert (min(counts), counts[-1], result["threads"]) == (threads, 4, 4)
