@@ -8,7 +8,6 @@ hydra:
   sweeper:
     params:
       dataset: mnist,fashion_mnist
-      mode: glob(*)
-      lr: tag(log,interval(3e-4,3e-1))
+      mode: glob(*,exclude=untrained)
+      lr: search
       seed: 0,1,2
-      search.trials: 8
