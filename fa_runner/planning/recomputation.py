@@ -13,6 +13,7 @@ from torch import nn
 
 from fa_runner.errors import SetupError, listing
 from fa_runner.graph.dataflow import Port
+from fa_runner.layers.adapted import has_plain_adapter
 from fa_runner.planning.plan import Plan
 
 
@@ -121,17 +122,22 @@ def _is_plain_sequence(module: nn.Module) -> bool:
 
 
 def _is_composite(module: nn.Module) -> bool:
+    """A layer with an adapter is still one layer."""
+    if has_plain_adapter(module):
+        return False
     return any(True for child in module.children() for _ in child.parameters())
 
 
 def _repeats_a_block(module: nn.Module) -> bool:
     """Whether several children are of one class, and each has several matrices or kernels."""
-    kinds = [
-        type(child)
-        for child in module.children()
-        if sum(weight.ndim > 1 for weight in child.parameters()) > 1
-    ]
+    kinds = [type(child) for child in module.children() if _matrices_in(child) > 1]
     return len(set(kinds)) < len(kinds)
+
+
+def _matrices_in(module: nn.Module) -> int:
+    """Without those of LoRA, so that adapters change no block."""
+    weights = (weight for name, weight in module.named_parameters() if "lora_" not in name)
+    return sum(weight.ndim > 1 for weight in weights)
 
 
 def _lies_in(layer: str, module: str) -> bool:

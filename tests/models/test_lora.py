@@ -31,6 +31,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fa_runner
 from fa_runner.cli import probe
 from fa_runner.config.settings import checked
+from fa_runner.planning.recomputation import find_blocks
 from fa_runner.store.format import run_name
 from fa_runner.streams import stream
 from fa_runner.training.setup.data import load_data
@@ -366,6 +367,16 @@ def test_recomputing_and_bf16_give_the_same_steps(fa_run, bert, mode, option, to
         torch.cat([w.flatten() for k, w in r.weights.items() if "lora_B" in k]) for r in runs
     )
     assert (plain - other).norm() < tolerance * plain.norm()
+
+
+@pytest.mark.parametrize("targets", [["q_lin", "v_lin"], "all-linear"])
+def test_adapters_do_not_change_the_blocks_that_are_recomputed(targets):
+    config = transformers.DistilBertConfig(vocab_size=9, dim=8, hidden_dim=8, n_heads=2, n_layers=3)
+    model = transformers.DistilBertForSequenceClassification(config)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=targets), model)
+    rule = fa_runner.attach(model, "BP", example=torch.randint(9, (3, 5)), checkpoint=True)
+    blocks = [name for name in find_blocks(model, rule.plan).modules if "transformer" in name]
+    assert blocks == [f"distilbert.transformer.layer.{number}" for number in range(3)]
 
 
 @pytest.mark.zoo
