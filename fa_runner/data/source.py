@@ -236,8 +236,8 @@ def cut_to_subset(source: Source, holdout: Holdout) -> Source:
 def require_room(needed: float, max_bytes: float, what: str) -> None:
     if needed > max_bytes:
         raise SetupError(
-            f"{what} needs about {needed / 2**20:,.0f} MB, and the limit is "
-            f"{max_bytes / 2**20:,.0f} MB. Use a part of it, or raise limits.memory_mb."
+            f"{what} needs about {needed / 2**20:,.0f} MiB, and the limit is "
+            f"{max_bytes / 2**20:,.0f} MiB. Use a part of it, or raise limits.memory_mb."
         )
 
 

@@ -90,7 +90,7 @@ def find_structure(
             return structure
         if max(blocks) == 1:
             raise SetupError(
-                f"K-FAC needs at least {structure.megabytes():.3g} MB for this model. "
+                f"K-FAC needs at least {structure.megabytes():.3g} MiB for this model. "
                 f"Raise memory_limit_mb from {memory_limit_mb}."
             )
         largest = max(blocks) // 2

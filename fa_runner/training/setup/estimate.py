@@ -22,6 +22,7 @@ from fa_runner.training.tasks import Task
 
 _DATA = "the data"
 _WEIGHTS = "the weights, with gradients and the optimizer's state"
+_WEIGHTS_SO_FAR = "the weights, without the optimizer's state"  # until a step has been counted
 _FEEDBACK = "the feedback"
 _ACTIVATIONS = "the activations of batch_size samples"
 # A step is counted only if so many times the weights and the layers' outputs would not fit.
@@ -46,7 +47,7 @@ class Estimate:
             self.budget.count(_DATA, self._data.held_bytes)
         self._weightless = weightless_model(self._settings, recipe)
         self._weights = memory.bytes_of(self._weightless.parameters()) if self._weightless else 0
-        self.budget.count(_WEIGHTS, self._weights)
+        self.budget.count(_WEIGHTS_SO_FAR, self._weights)
 
     def before_attaching(self, model: nn.Module, example: Tensor, train: Split) -> None:
         self.activations = memory.measure_activations(model, example)
@@ -67,7 +68,7 @@ class Estimate:
 
     def before_counting(self, step: StepCost) -> None:
         """The counting holds the gradients too, so they have to fit before it starts."""
-        self.budget.count(_WEIGHTS, step.weight_bytes + step.gradient_bytes)
+        self.budget.count(_WEIGHTS_SO_FAR, step.weight_bytes + step.gradient_bytes)
 
     def after_dividing(self, rule: AttachedRule, train: Split) -> None:
         """From here on only this rank's stage counts."""
@@ -93,7 +94,7 @@ class Estimate:
             with contextlib.suppress(Exception):  # if the pass is at fault, the first step says so
                 rest = step.step_bytes - step.activation_bytes - step.rule_bytes
                 needs = {_WEIGHTS: rest, _ACTIVATIONS: step.activation_bytes}
-        budget.count_all(needs)
+        budget.count_all(needs | {_WEIGHTS_SO_FAR: 0})
 
     @property
     def own_bytes(self) -> float:

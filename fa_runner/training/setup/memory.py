@@ -133,7 +133,7 @@ def _gpu_limit(settings: Settings) -> float | None:
 
 
 def _mb(size: float) -> str:
-    return f"{size / 2**20:,.0f} MB" if size >= 2**24 else f"{size / 2**20:.2g} MB"
+    return f"{size / 2**20:,.0f} MiB" if size >= 2**24 else f"{size / 2**20:.2g} MiB"
 
 
 @dataclass(frozen=True)
