@@ -15,6 +15,7 @@ from fa_runner.errors import SetupError
 from fa_runner.files import replacing
 from fa_runner.graph.ports import hook_output
 from fa_runner.hooks.attached import AttachedRule, require_attached
+from fa_runner.hooks.state import TRAINER
 from fa_runner.layers.calls import untouched
 
 try:
@@ -84,7 +85,7 @@ class HuggingFaceCallback(TrainerCallback):
         if labels is not None:
             if self._shifts is None and self._may_shift(labels):
                 self._find_shift(lambda: compute(rule.model, dict(inputs), *args, **kwargs), labels)
-            rule.set_targets(_shifted(labels) if self._shifts else labels)
+            rule.loop.set_targets(_shifted(labels) if self._shifts else labels, None, None, TRAINER)
         loss = compute(model, inputs, *args, **kwargs)
         if isinstance(loss, Tensor) and loss.requires_grad:
             # The gradient at the loss is whatever accumulation and a GradScaler have made of it.

@@ -22,7 +22,7 @@ from fa_runner.hooks.observer import PassObserver
 from fa_runner.hooks.pass_hooks import PassHooks
 from fa_runner.hooks.rule_state import RuleState
 from fa_runner.hooks.stage import Stage
-from fa_runner.hooks.state import LossFunction, Phase
+from fa_runner.hooks.state import ALIGNMENT, BACKWARD, LossFunction, Phase
 from fa_runner.hooks.traits import Traits
 from fa_runner.hooks.weight_limits import WeightLimits
 from fa_runner.layers import calls
@@ -174,7 +174,8 @@ class AttachedRule:
             indices = earlier.indices if indices is None else indices
             mask = earlier.mask if mask is None else mask
         self.set_targets(y, indices, mask)
-        state.next_targets = state.next_targets._replace(loss_fn=loss_fn)
+        advice = BACKWARD if state.probe is None else ALIGNMENT
+        state.next_targets = state.next_targets._replace(loss_fn=loss_fn, advice=advice)
         network = self._network if through is None else through
         train = Family.train if plain else type(self._families.main).train
         begin = self._pass_hooks.begin_without_call

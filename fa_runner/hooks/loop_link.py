@@ -8,7 +8,7 @@ from torch import Tensor
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.guards import UnseenPassGuard
 from fa_runner.hooks.loss.reader import StandardLoss
-from fa_runner.hooks.state import NOTHING, BatchInfo, LoopPromises
+from fa_runner.hooks.state import LIGHTNING, NOTHING, SET_TARGETS, BatchInfo, LoopPromises
 from fa_runner.rules.pass_rule import PassRule
 
 Indices = Tensor | Sequence[int] | None
@@ -64,7 +64,9 @@ class LoopLink:
         """The factor that a callback's trainer puts on the loss, on top of `loss_scale`."""
         self._context.losses.reader.trainer_scale = scale
 
-    def set_targets(self, targets: Tensor, indices: Indices, mask: Tensor | None) -> None:
+    def set_targets(
+        self, targets: Tensor, indices: Indices, mask: Tensor | None, advice: str = SET_TARGETS
+    ) -> None:
         rows = None if indices is None else torch.as_tensor(indices)
         if rows is not None and len(rows) != len(targets):
             raise ValueError(f"There are {len(targets)} targets, but {len(rows)} indices.")
@@ -75,11 +77,13 @@ class LoopLink:
                     f"The mask must have the shape ({len(targets)}, positions), "
                     f"not {tuple(mask.shape)}."
                 )
-        self._state.next_targets = BatchInfo(torch.as_tensor(targets), rows, mask)
+        self._state.next_targets = BatchInfo(
+            torch.as_tensor(targets), rows, mask, None, None, advice
+        )
 
     def keep_targets(self, targets: Tensor, indices: Indices, mask: Tensor | None) -> None:
         """As `set_targets`, for every pass that is given none, until `drop_targets`."""
-        self.set_targets(targets, indices, mask)
+        self.set_targets(targets, indices, mask, LIGHTNING)
         self._state.default_targets = self._state.next_targets
 
     def drop_targets(self) -> None:

@@ -27,7 +27,8 @@ def attention_mask(kwargs: Mapping[str, Any], checks: LateChecks) -> Tensor | No
         checks.require(
             real.any(1).all(),
             "attention_mask leaves a sample no real position, so it may mean the opposite. "
-            "Give the rule one that is false at padding: rule.set_targets(y, mask=...).",
+            "Give rule.backward, rule.set_targets or LightningCallback a mask=... that is false "
+            "at padding.",
         )
     return real
 
@@ -47,8 +48,9 @@ def require_mask_fits(tap: Tap, tapped: Tensor, mask: Tensor | None, checks: Lat
         torch.compiler.disable(checks.require)(
             mask.all(),
             f"Tap '{tap.name}' does not have the mask's positions, so its padding would get a "
-            "signal. Give rule.set_targets a mask=... with a place for each of its positions, a "
-            "class token's too; or name other taps, with taps=[...].",
+            "signal. Give rule.backward, rule.set_targets or LightningCallback a mask=... with a "
+            "place for each of its positions, a class token's too; or name other taps, with "
+            "taps=[...].",
         )
 
 

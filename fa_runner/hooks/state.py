@@ -18,6 +18,17 @@ from fa_runner.layers.base import Layer
 LossFunction = Callable[[Any, Tensor], Tensor]
 
 
+# The calls through which a loop tells of a batch, each with advice on how it takes one more thing.
+SET_TARGETS = "Call rule.set_targets(y, {0}=...) before the forward pass."
+BACKWARD = "Call rule.backward(loss_fn, x, y, {0}=...)."
+ALIGNMENT = "Call alignment(rule, loss_fn, x, y, {0}=...)."
+LIGHTNING = "Give LightningCallback a function of the batch, as in {0}=lambda batch: batch[2]."
+TRAINER = (
+    "HuggingFaceCallback cannot pass that. Use a loop of your own, with "
+    "rule.backward(loss_fn, x, y, {0}=...)."
+)
+
+
 class BatchInfo(NamedTuple):
     """What the loop has said about one pass."""
 
@@ -26,6 +37,7 @@ class BatchInfo(NamedTuple):
     mask: Tensor | None = None  # (batch, positions), false at padding
     loss_fn: LossFunction | None = None
     replay: Replay | None = None  # not from the loop: the blocks, for heads that copy them
+    advice: str = SET_TARGETS  # for the call that this came through
 
 
 NOTHING = BatchInfo()

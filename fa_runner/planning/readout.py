@@ -76,8 +76,9 @@ class Readout:
         """`targets` laid out as `rows` lays out an output of this shape."""
         if not self.takes(targets, shape):
             raise RuntimeError(
-                f"The targets do not fit an output of shape {tuple(shape)}. "
-                "Call rule.set_targets(y) with the targets of this batch."
+                f"The targets do not fit an output of shape {tuple(shape)}: they are "
+                f"{targets.dtype} of shape {tuple(targets.shape)}. Give rule.backward or "
+                "rule.set_targets this batch's classes as integers, or values of the output's shape."
             )
         if targets.numel() != math.prod(shape):
             axis = self._class_axis(shape)

@@ -130,7 +130,7 @@ class TappedFamily(Family):
         if self.rule.needs_indices and given.indices is None:
             raise RuntimeError(
                 f"{self.rule.name} needs each sample's place in the training set. "
-                "Pass indices=... to rule.set_targets and to alignment."
+                + given.advice.format("indices")
             )
 
     def _at_tap(self, tap: Tap, activity: Tensor) -> Tensor:
