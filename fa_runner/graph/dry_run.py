@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fa_runner.errors import SetupError, first_line
+from fa_runner.errors import SetupError
 from fa_runner.graph.dataflow import CUSTOM, UNBINDING, Dataflow, Node, operation_of, upstream
 from fa_runner.graph.marks import Marker
 from fa_runner.graph.weights import account_for_parameters
 from fa_runner.layers import calls
 from fa_runner.layers.base import Layer
+from fa_runner.layers.misfits import about_example
 from fa_runner.streams import separate_streams
 from fa_runner.torch_compat import BatchNorm, output_shape, selected_index
 
@@ -96,11 +97,7 @@ def _record(model: nn.Module, example: Any, mark: Callable[[], Marker]) -> tuple
         except SetupError:
             raise
         except Exception as error:
-            shapes = [tuple(tensor.shape) for tensor in calls.tensors_in((args, kwargs))]
-            raise SetupError(
-                f"The model fails on an example of shape {', '.join(map(str, shapes))}: "
-                f"{first_line(error)}"
-            ) from error
+            raise SetupError(about_example(model, example, error)) from error
         stored = calls.tensors_in([list(vars(module).values()) for module in model.modules()])
         marker.stored = [tensor.grad_fn for tensor in stored]
     return marker, output
@@ -150,7 +147,10 @@ def _read_graph(model: nn.Module, marker: Marker, output: Any, lengths: set[int]
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     ends = [tensor.grad_fn for tensor in calls.tensors_in(output) if tensor.grad_fn]
     if not ends:
-        raise SetupError("The model's output does not depend on its parameters.")
+        raise SetupError(
+            "The model's output does not depend on its parameters. Return the logits as a tensor, "
+            "with no detach, argmax or torch.no_grad() on the way."
+        )
     edges: dict[Any, list[tuple[Any, int]]] = {}
     pending: list[Any] = list(ends)
     while pending:

@@ -22,6 +22,7 @@ from fa_runner.hooks.pass_hooks import has_rule
 from fa_runner.hooks.state import LateChecks
 from fa_runner.layers.calls import tensors_in, without_autocast
 from fa_runner.layers.discovery import find_layers
+from fa_runner.layers.misfits import kind_of
 from fa_runner.planning.assignment import Assignment, Mode, make_rule
 from fa_runner.planning.plan import Plan, make_plan
 from fa_runner.planning.tap_search import UnclearBatchAxis
@@ -58,6 +59,7 @@ def attach(
     where the rule is defined so, and otherwise FA, with a warning. `output` names the module that
     gives the logits. `options` go to the rule.
     """
+    _require_module(model)
     drop_own_prediction(model)
     _require_attachable(model)
     require_choice("tap_position", tap_position, ("activation", "input"))
@@ -184,10 +186,22 @@ def _names(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        kind = "a class" if isinstance(model, type) else kind_of(model)
+        raise SetupError(
+            f"attach takes an nn.Module first, and this is {kind}. "
+            'Build the model, and call attach(model, "DFA", example=x).'
+        )
+
+
 def _require_attachable(model: nn.Module) -> None:
     parameters = list(model.parameters())
     if not parameters:
-        raise SetupError("The model has no parameters.")
+        raise SetupError(
+            "The model has no parameters. Keep its layers as attributes or in an nn.ModuleList, "
+            "since a plain list hides them."
+        )
     if any(map(nn.parameter.is_lazy, parameters)):
         raise SetupError("The model has lazy layers. Call it once before attaching a rule.")
     if any(map(has_rule, model.modules())):

@@ -25,7 +25,7 @@ from fa_runner.hooks.stage import Stage
 from fa_runner.hooks.state import ALIGNMENT, BACKWARD, LossFunction, Phase
 from fa_runner.hooks.traits import Traits
 from fa_runner.hooks.weight_limits import WeightLimits
-from fa_runner.layers import calls
+from fa_runner.layers import calls, misfits
 from fa_runner.layers.fused.unfuse import UnfusedForward
 from fa_runner.planning.plan import Plan
 from fa_runner.planning.wiring import Wire, describe_wiring
@@ -60,6 +60,7 @@ class AttachedRule:
         self.logged = context.logged
         self._context = context
         self._state = context.state
+        self._takes_tensors = any(True for _ in calls.tensors_in(example))
         self._families = Families(context)
         self._weight_limits = None
         if weight_bits is not None or weight_noise != 0:
@@ -185,6 +186,10 @@ class AttachedRule:
         try:
             with precision, self._limited_weights(trains=True):
                 output, loss = train(self._families.main, calls.caller(network), x, begin)
+        except Exception as error:
+            _require_loss_function(loss_fn)
+            self._explain(x, error)
+            raise
         finally:
             state.next_targets = state.default_targets
             state.in_place = None
@@ -197,10 +202,14 @@ class AttachedRule:
 
     def predict(self, x: Any) -> Any:
         """The model's output, unless the rule has a way of its own to predict."""
-        if not self._families.main.rule.has_own_prediction():
-            return calls.caller(self._network)(x)
-        with self._limited_weights(trains=False):
-            return self._families.main.predict(calls.caller(self.model), x)
+        try:
+            if not self._families.main.rule.has_own_prediction():
+                return calls.caller(self._network)(x)
+            with self._limited_weights(trains=False):
+                return self._families.main.predict(calls.caller(self.model), x)
+        except Exception as error:
+            self._explain(x, error)
+            raise
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Learned feedback and heads, which an optimizer has to step."""
@@ -251,6 +260,20 @@ class AttachedRule:
     def _network(self) -> Callable[..., Any]:
         return self._context.stage or self.model
 
+    def _explain(self, x: Any, error: Exception) -> None:
+        """After a pass has failed. What is only a likely cause becomes a note on its error."""
+        if self._takes_tensors and next(calls.tensors_in(x), None) is None:
+            raise SetupError(
+                f"The input x is {misfits.kind_of(x)} and holds no tensor. "
+                f"{misfits.as_tensor(x, 'x')}"
+            ) from error
+        if isinstance(error, SetupError):
+            return
+        if advice := misfits.advice_on(self.model, x, "x", error):
+            error.add_note(advice)
+        elif "only for scalar outputs" in str(error):
+            error.add_note("loss_fn has to give one number, such as the mean over the batch.")
+
     def _limited_weights(self, trains: bool) -> AbstractContextManager[None]:
         limits = self._weight_limits
         return limits.applied(trains) if limits and self._handles else nullcontext()
@@ -258,6 +281,16 @@ class AttachedRule:
     def _freeze(self, frozen: bool) -> None:
         if self._handles:
             self._freezer.hold(frozen)
+
+
+def _require_loss_function(loss_fn: object) -> None:
+    if isinstance(loss_fn, type) and issubclass(loss_fn, nn.Module):
+        raise SetupError(f"loss_fn is a class. Give an instance, as in {loss_fn.__name__}().")
+    if not callable(loss_fn):
+        raise SetupError(
+            f"loss_fn is {misfits.kind_of(loss_fn)}. Give a function of the output and the "
+            "targets, such as nn.CrossEntropyLoss()."
+        )
 
 
 def require_attached(rule: object, taker: str) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fa_runner.errors import SetupError
 from fa_runner.hooks.context import Context
 from fa_runner.hooks.guards import UnseenPassGuard
 from fa_runner.hooks.loss.reader import StandardLoss
 from fa_runner.hooks.state import LIGHTNING, NOTHING, SET_TARGETS, BatchInfo, LoopPromises
+from fa_runner.layers.misfits import kind_of
 from fa_runner.rules.pass_rule import PassRule
 
 Indices = Tensor | Sequence[int] | None
@@ -67,9 +69,16 @@ class LoopLink:
     def set_targets(
         self, targets: Tensor, indices: Indices, mask: Tensor | None, advice: str = SET_TARGETS
     ) -> None:
+        try:
+            targets = torch.as_tensor(targets)
+        except (TypeError, ValueError, RuntimeError, KeyError) as error:
+            raise SetupError(_about_targets(targets)) from error
         rows = None if indices is None else torch.as_tensor(indices)
         if rows is not None and len(rows) != len(targets):
-            raise ValueError(f"There are {len(targets)} targets, but {len(rows)} indices.")
+            raise ValueError(
+                f"There are {len(targets)} targets, but {len(rows)} indices. "
+                "Give one index for each sample of this batch."
+            )
         if mask is not None:
             mask = torch.as_tensor(mask, device=self._context.reference.device).bool()
             if mask.ndim != 2 or len(mask) != len(targets):
@@ -90,3 +99,12 @@ class LoopLink:
         self._state.default_targets = NOTHING
         self._state.next_targets = NOTHING
         self.set_trainer_scale(1.0)
+
+
+def _about_targets(targets: object) -> str:
+    cause = f"The targets y are {kind_of(targets)}, which cannot be made a tensor."
+    if callable(targets):
+        return f"{cause} The loss comes before the data, as in rule.backward(loss_fn, x, y)."
+    if hasattr(targets, "to_numpy"):
+        return f"{cause} Give y.to_numpy(), with a number for each class."
+    return f"{cause} Give a tensor of amounts, or of classes that are numbered from 0."
