@@ -22,6 +22,8 @@ from fa_runner.planning.taps import Tap
 from fa_runner.rules.base import Batch
 from fa_runner.torch_compat import buffers, in_transform, next_serial_number
 
+PULL_BACK = "For true backprop through one block, call block.pull_back(inputs, vector)."
+
 
 class Block:
     def __init__(
@@ -101,8 +103,11 @@ class Block:
         while pending:
             if (node := pending.pop()) and node not in met and node.next_functions:
                 if makers.of(node):
-                    message = f"No gradient may pass from block '{self.name}' into another."
-                    return refusing(inputs, f"{message} Detach what its input is made from.")
+                    message = (
+                        f"No gradient may pass from block '{self.name}' into another. "
+                        f"Detach what its input is made from. {PULL_BACK}"
+                    )
+                    return refusing(inputs, message)
                 met.add(node)
                 pending += [source for source, _ in node.next_functions]
         self._context.seen.through_blocks.add(self._before.name if self._before else "")
@@ -126,6 +131,10 @@ class BlockCutter:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}, "_rest": None, "_statistics": [], "_streams": None}
+
+    @property
+    def has_cut(self) -> bool:
+        return self._rest is not None
 
     def cut(self, x: Any, mask: Tensor | None, entries: Any, is_example: bool) -> list[Block]:
         context = self._context

@@ -65,7 +65,8 @@ class Cut(Detacher):
         assignment = self._context.plan.assignment
         message = (
             f"A gradient at the input of '{self.layer.name}' needs a matrix of the inner rule. Set "
-            f"needs_blocks = True in {assignment.default.name}, or say inner='BP'."
+            f"needs_blocks = True in {assignment.default.name}, or say inner='BP'. "
+            "For true backprop through one block, call block.pull_back(inputs, vector)."
         )
         return inputs if assignment.inner.uses_transposed_weights else refusing(inputs, message)
 

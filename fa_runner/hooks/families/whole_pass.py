@@ -18,7 +18,7 @@ from fa_runner.hooks.families.activities import (
     fused_recurrences,
     require_products,
 )
-from fa_runner.hooks.families.blocks import BlockCutter
+from fa_runner.hooks.families.blocks import PULL_BACK, BlockCutter
 from fa_runner.hooks.families.heads import HeadFamily
 from fa_runner.hooks.families.network import RuleNetwork
 from fa_runner.hooks.guards import refusing
@@ -90,6 +90,11 @@ class WholePassFamily(HeadFamily):
         self._is_training = True
         try:
             result = self.rule.train(network, inputs, targets)
+        except RuntimeError as error:
+            # A block detaches another block's output, so autograd finds no way there.
+            if "not have been used in the graph" in str(error) and self.cutter.has_cut:
+                error.add_note(f"No gradient passes from one block into another. {PULL_BACK}")
+            raise
         finally:
             self._is_training = outer
         if result is None:
