@@ -44,7 +44,8 @@ class Holdout:
         if total - test - val < 2:
             raise SetupError(
                 f"dataset.test_fraction={self.test} and val_fraction={self.val} leave too few of "
-                f"{total} {unit} to train on."
+                f"{total} {unit} to train on. "
+                "Lower them, or use more data."
             )
         sizes = {"train": total - test - val, "val": val, "test": test}
         return {split: size for split, size in sizes.items() if size}

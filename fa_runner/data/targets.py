@@ -141,7 +141,10 @@ def require_finite(values: np.ndarray, what: str) -> None:
 def _classes(labels: dict[str, np.ndarray], where: str) -> Targets:
     classes = np.unique(labels["train"])
     if len(classes) < 2:
-        raise SetupError(f"{where}: the training set has only the class {classes[0]}.")
+        raise SetupError(
+            f"{where}: the training set has only the class {classes[0]}. "
+            "Check the targets, and give it samples of two classes or more."
+        )
     for split, values in labels.items():
         if unknown := sorted(set(values.tolist()) - set(classes.tolist())):
             raise SetupError(

@@ -104,7 +104,8 @@ class RuleState:
         state = migrated_rule_state(state, own)
         if differing := sorted(set(state) ^ set(own)):
             raise SetupError(
-                f"The state is of another rule, model or taps=[...]: {listing(differing)} differ."
+                f"The state is of another rule, model or taps=[...]: {listing(differing)} differ. "
+                "Attach the rule as it was when the state was saved."
             )
         self._context.stream.draws = 0
         for name, part in parts.items():

@@ -147,7 +147,10 @@ class KFAC:
             # A state of version 0.1.0 may have a diagonal where there are factors today.
             coarser = self._find_structure(native_only=True)
             if not coarser.fits(saved):
-                raise SetupError("The saved K-FAC state is of another model or other options.")
+                raise SetupError(
+                    "The saved K-FAC state is of another model or other options. "
+                    "Make the KFAC as it was when the state was saved."
+                )
             self._collector.remove()
             self._structure = coarser
             self._collector = self._make_collector(coarser)

@@ -66,13 +66,20 @@ class Assignment:
             )
         self.inner = self._rule(inner or default_inner(default, bool(self.parts)))
         if not self.inner.is_layerwise:
-            raise SetupError(f"inner must be BP or a layerwise rule, not {self.inner.name}.")
+            raise SetupError(
+                f"inner must be BP or a layerwise rule, not {self.inner.name}. "
+                "Choose one such as FA, or leave inner out."
+            )
         for rule in self._patterns.values():
             if rule.owns_pass and rule is not default:
-                raise SetupError(f"{rule.name} owns the whole pass, so it cannot serve a part.")
+                raise SetupError(
+                    f"{rule.name} owns the whole pass, so it cannot serve a part. "
+                    "Make it the mode of the whole model, or name a rule such as FA or DFA in layers."
+                )
             if default.owns_pass and rule.tapped and rule is not default:
                 raise SetupError(
-                    f"{default.name} owns the whole pass, and has no place for {rule.name}."
+                    f"{default.name} owns the whole pass, and has no place for {rule.name}. "
+                    f"Take {rule.name} out of layers."
                 )
         names = list(names)
         for pattern in patterns:

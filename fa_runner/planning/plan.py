@@ -135,7 +135,10 @@ def make_plan(
                     f"{_name_taps(search)}, or use a layerwise rule."
                 )
         if any(rule.update_in_forward and tap.over_time for tap, rule in chosen.items()):
-            raise SetupError("update_in_forward cannot serve a tap that is reached at every step.")
+            raise SetupError(
+                "update_in_forward cannot serve a tap that is reached at every step. "
+                "Turn that option off."
+            )
         if copying := [tap for tap, rule in chosen.items() if rule.copies_blocks]:
             block_ends = search.block_ends(copying)
     frozen = frozen_parameters(model, flow, assignment)
@@ -168,7 +171,10 @@ def _feature_reader(node: Node) -> Linear:
             (source for source in node.inputs if source.shape == node.shape), node.inputs[0]
         )
     if not isinstance(node.layer, Linear):
-        raise SetupError("error_at=features needs logits that come straight from a linear layer.")
+        raise SetupError(
+            "error_at=features needs logits that come straight from a linear layer. "
+            "Leave error_at out."
+        )
     return node.layer
 
 
@@ -197,7 +203,8 @@ def _choose_taps(
             chosen[tap] = rule
         elif names is not None:
             raise SetupError(
-                f"Tap '{tap.name}' follows '{below}', whose rule {rule.name} is not a direct one."
+                f"Tap '{tap.name}' follows '{below}', whose rule {rule.name} is not a direct one. "
+                "Take it out of taps, or use a rule such as DFA there."
             )
     return chosen
 

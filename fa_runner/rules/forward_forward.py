@@ -57,10 +57,13 @@ class FF(PassRule):
         if network.input_shape is None or not network.is_feedforward:
             raise SetupError(
                 "FF shows a label beside one input of real numbers, and passes it up a chain of "
-                "layers. That has no meaning for tokens, sequences or skip connections."
+                "layers. That has no meaning for tokens, sequences or skip connections. "
+                "Use a plain chain such as an MLP, or another rule, such as local."
             )
         if not names:
-            raise SetupError("FF trains hidden layers, and this model has none.")
+            raise SetupError(
+                "FF trains hidden layers, and this model has none. Add one, or use BP."
+            )
         inputs = math.prod(network.input_shape)
         if not self.overwrites:
             weights = nn.Linear(network.outputs, network.sites[0].shape[0], bias=False)
@@ -68,7 +71,8 @@ class FF(PassRule):
         elif inputs < 6 * network.outputs:
             raise SetupError(
                 f"With label=first_inputs, FF writes over {network.outputs} of the input's "
-                f"{inputs} numbers, which would lose too much of it."
+                f"{inputs} numbers, which would lose too much of it. "
+                "Leave the option label out."
             )
         means = nn.Module()
         for index, site in enumerate(network.sites):

@@ -30,7 +30,8 @@ class PEPITA(PassRule):
         if network.input_shape is None:
             raise SetupError(
                 "PEPITA adds each sample's error to its input. That has no meaning for tokens, "
-                "for several inputs, or for an output at each position."
+                "for several inputs, or for an output at each position. "
+                "Use another rule, such as DFA."
             )
         self.feedback = network.draw("input", network.input_shape)
 

@@ -24,12 +24,15 @@ class PredSim(Local):
     ) -> None:
         super().__init__(**options)
         if self.fixed_head:
-            raise SetupError("predsim has no fixed_head.")
+            raise SetupError("predsim has no fixed_head. Leave that option out, or use local.")
         self.sim_share = sim_share
 
     def head(self, site: Site) -> nn.Module:
         if site.outputs == 1:
-            raise SetupError("predsim correlates rows of targets, so it needs two outputs or more.")
+            raise SetupError(
+                "predsim correlates rows of targets, so it needs two outputs or more. "
+                "Give the model an output for each class, or use local."
+            )
         width, *sides = site.shape
         sim: nn.Module = nn.Linear(width, width, bias=False)
         if sides:

@@ -44,7 +44,8 @@ class SoftHebb(PassRule):
         if network.input_shape is None:
             raise SetupError(
                 "SoftHebb finds the typical patterns in one input of real numbers. That has no "
-                "meaning for tokens, for several inputs, or for an output at each position."
+                "meaning for tokens, for several inputs, or for an output at each position. "
+                "Use another rule, such as local."
             )
         names = [site.name for site in network.sites]
         each = [it if isinstance(it, Sequence) else [it] * len(names) for it in self._given]

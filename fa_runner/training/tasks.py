@@ -64,7 +64,10 @@ class Task:
         if shape is None or shape[1:] not in self.shapes:
             given = "no single tensor" if shape is None else f"the shape {shape}"
             needed = (f"(batch, {', '.join(map(str, one))})" for one in dict.fromkeys(self.shapes))
-            raise SetupError(f"The model gives {given}, but the data needs {' or '.join(needed)}.")
+            raise SetupError(
+                f"The model gives {given}, but the data needs {' or '.join(needed)}. "
+                "Let it return logits of that shape."
+            )
 
     def loss(self, output: Tensor, targets: Tensor) -> Tensor:
         """What is trained on: the mean over the rows that count."""

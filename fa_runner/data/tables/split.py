@@ -90,7 +90,8 @@ def _with_validation(
     count = max(1, round(holdout.val * len(train)))
     if len(train) - count < 2:
         raise SetupError(
-            f"val_fraction={holdout.val} leaves too few of {len(train)} rows to train on."
+            f"val_fraction={holdout.val} leaves too few of {len(train)} rows to train on. "
+            "Lower it, or use more rows."
         )
     shuffled = train[torch.randperm(len(train), generator=stream(0, "table split"))]
     return holdouts.hold_out(shuffled, count, linked, labels)

@@ -40,7 +40,8 @@ def table_targets(
         if len(unknown := columns.columns.difference(known)):
             raise SetupError(
                 f"{where}: the label {listing(map(repr, unknown))} is in the {WORDS[split]} set "
-                "but not in the training set."
+                "but not in the training set. "
+                "Correct its spelling, or take it out of that file."
             )
     values = {s: it.reindex(columns=known, fill_value=0).to_numpy() for s, it in files.items()}
     try:

@@ -170,7 +170,8 @@ def require_products(name: str, layers: Sequence[Layer], plan: Plan) -> None:
         if not is_plain or uses[layer.weight_identity] > 1 or not layer.weight.is_leaf:
             raise SetupError(
                 f"{name} needs each hidden layer to be one stored matrix or convolution that is "
-                f"applied once in a pass, and '{layer.name}' is not."
+                f"applied once in a pass, and '{layer.name}' is not. "
+                "Use another rule, such as DFA."
             )
 
 

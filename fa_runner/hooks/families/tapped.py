@@ -126,7 +126,10 @@ class TappedFamily(Family):
             )
         targets = given.targets
         if self.rule.needs_labels and targets is not None and not self.readout.is_labels(targets):
-            raise SetupError(f"{self.rule.name} tells classes apart, so it needs their numbers.")
+            raise SetupError(
+                f"{self.rule.name} tells classes apart, so it needs their numbers. "
+                "Give the targets as integers: y.long(), or y.argmax(-1) if they are one-hot."
+            )
         if self.rule.needs_indices and given.indices is None:
             raise RuntimeError(
                 f"{self.rule.name} needs each sample's place in the training set. "

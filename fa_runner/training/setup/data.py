@@ -61,7 +61,10 @@ def data_of_run(settings: Settings, checkpoint: dict[str, Any]) -> Data:
     holdout = checkpoint["holdout"]
     data = _reloaded(settings, checkpoint, holdout)
     if data.fingerprint != checkpoint["fingerprint"]:
-        raise SetupError("The data has changed since the run.")
+        raise SetupError(
+            "The data has changed since the run. "
+            "Restore it, or repeat the run's command to train on the new data."
+        )
     if holdout["group"] == INDEPENDENT != settings.dataset.group:  # as when it only evaluated
         _require_apart(data, settings, checkpoint)
     traces = lineage.inherited_by(checkpoint, settings, _training_data_of)
