@@ -86,9 +86,7 @@ class LoopLink:
                     f"The mask must have the shape ({len(targets)}, positions), "
                     f"not {tuple(mask.shape)}."
                 )
-        self._state.next_targets = BatchInfo(
-            torch.as_tensor(targets), rows, mask, None, None, advice
-        )
+        self._state.next_targets = BatchInfo(targets, rows, mask, None, None, advice)
 
     def keep_targets(self, targets: Tensor, indices: Indices, mask: Tensor | None) -> None:
         """As `set_targets`, for every pass that is given none, until `drop_targets`."""

@@ -11,6 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 from fa_runner.errors import first_line
 from fa_runner.layers import calls
 
+# How PyTorch's layers say that an input and a weight differ in type. A loss has other words.
+_ABOUT_TYPES = ("same dtype", "input type", "input dtype", "mixed dtype")
+
 
 def about_example(model: nn.Module, example: Any, error: Exception) -> str:
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in calls.tensors_in(example))
@@ -57,9 +60,9 @@ def as_tensor(value: object, name: str) -> str:
     if isinstance(value, tuple) and all(isinstance(size, int) for size in value):
         return f"Give one batch and not its shape, as in torch.randn({name})."
     parts = [part for _, part in _arguments(value, name)]
+    if any(part is not value and hasattr(part, "__array__") for part in parts):
+        return "Give the inputs alone, each as torch.tensor(array).float(), or .long() for tokens."
     if not isinstance(value, list) and not hasattr(value, "__array__"):
-        if any(hasattr(part, "__array__") for part in parts):
-            return "Convert each of its arrays with torch.as_tensor, and real numbers to float32."
         return "Give one batch of inputs: a tensor, or a tuple or dict of the model's arguments."
     source = f"{name}.to_numpy()" if hasattr(value, "to_numpy") else name
     return f"Give a tensor, as in torch.tensor({source}).float(), or .long() for tokens."
@@ -107,14 +110,14 @@ def _about_tensors(model: nn.Module, inputs: Any, error: Exception) -> str | Non
             f"An input is on {strays[0]}, and the weights are on {device}. "
             f"Move it with .to('{device}')."
         )
-    if "type" not in said:
-        return None
     reals = [tensor for tensor in tensors if tensor.is_floating_point()]
-    if "'indices'" in said:
+    if "'indices'" in said and "type" in said:
         are_real = len(reals) == len(tensors)
         return (
             "An embedding takes whole numbers. Give it tokens of torch.long." if are_real else None
         )
+    if not any(words in said for words in _ABOUT_TYPES):
+        return None
     if not reals and any(isinstance(module, nn.Embedding) for module in model.modules()):
         return None
     dtypes = {weight.dtype for weight in weights}

@@ -74,7 +74,7 @@ class Assignment:
             if rule.owns_pass and rule is not default:
                 raise SetupError(
                     f"{rule.name} owns the whole pass, so it cannot serve a part. "
-                    "Make it the mode of the whole model, or name a rule such as FA or DFA in layers."
+                    "Use it for the whole model, or name a rule such as FA or DFA in layers."
                 )
             if default.owns_pass and rule.tapped and rule is not default:
                 raise SetupError(

@@ -78,7 +78,7 @@ class Readout:
             raise RuntimeError(
                 f"The targets do not fit an output of shape {tuple(shape)}: they are "
                 f"{targets.dtype} of shape {tuple(targets.shape)}. Give rule.backward or "
-                "rule.set_targets this batch's classes as integers, or values of the output's shape."
+                "rule.set_targets this batch's classes as integers, or values in that shape."
             )
         if targets.numel() != math.prod(shape):
             axis = self._class_axis(shape)
