@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fa_runner
 from fa_runner import SetupError, alignment, attach
+from fa_runner.jobs.preflight import _explained
+from fa_runner.notebook.advice import reworded
 
 X = torch.linspace(-1, 1, 30).view(5, 6)
 Y = torch.tensor([0, 1, 2, 1, 0])
@@ -181,3 +183,18 @@ def test_a_refused_rule_offers_one_that_attaches(outputs, mode, options, words, 
     with saying(words, SetupError):
         attach(model, mode, example=X, **options)
     attach(model, instead[0], example=X, **instead[1])
+
+
+def test_a_rule_that_needs_classes_says_how_to_give_them():
+    rule = attach(net(), "FF", example=X)
+    with saying("y.long()", SetupError):
+        rule.backward(cross_entropy, X, Y.float())
+    rule.backward(cross_entropy, X, Y.float().long())
+
+
+def test_a_job_gets_the_advice_in_its_own_terms():
+    with saying("with mode.taps=[...]", SetupError) as raised, _explained("mode=DFA"):
+        raise SetupError("Choose other taps with taps=[...].")
+    assert "settings={'mode.taps': [...]}" in reworded(str(raised.value))
+    with saying("block.pull_back(inputs, vector)", SetupError), _explained("mode=Crossing"):
+        crossing(lambda block, h: torch.autograd.grad(block(h).sum(), h)[0])

@@ -195,16 +195,22 @@ def _variants(config: Mapping[str, Any]) -> set[str]:
     return set(map(json.dumps, variants))
 
 
+def _with_keys(message: str) -> str:
+    """The hooks advise an argument of `attach`, which a job has as a key."""
+    return message.replace(" with taps=[...]", " with mode.taps=[...]")
+
+
 @contextmanager
 def _explained(subject: str) -> Iterator[None]:
     """What fails here is most often a user's own model or data."""
     try:
         yield
     except SetupError as error:
-        raise SetupError(f"{subject}: {error}") from error
+        raise SetupError(f"{subject}: {_with_keys(str(error))}") from error
     except Exception as error:
+        said = "\n".join([first_line(error), *getattr(error, "__notes__", ())])
         raise SetupError(
-            f"{subject}: {type(error).__name__}: {first_line(error)}\n"
+            f"{subject}: {type(error).__name__}: {_with_keys(said)}\n"
             "HYDRA_FULL_ERROR=1 shows the traceback."
         ) from error
 

@@ -91,6 +91,8 @@ class WholePassFamily(HeadFamily):
         try:
             result = self.rule.train(network, inputs, targets)
         except RuntimeError as error:
+            if self.rule.needs_labels:  # its loss may have failed before the targets were checked
+                self._require(given)
             # A block detaches another block's output, so autograd finds no way there.
             if "not have been used in the graph" in str(error) and self.cutter.has_cut:
                 error.add_note(f"No gradient passes from one block into another. {PULL_BACK}")
