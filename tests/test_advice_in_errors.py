@@ -198,3 +198,12 @@ def test_a_job_gets_the_advice_in_its_own_terms():
     assert "settings={'mode.taps': [...]}" in reworded(str(raised.value))
     with saying("block.pull_back(inputs, vector)", SetupError), _explained("mode=Crossing"):
         crossing(lambda block, h: torch.autograd.grad(block(h).sum(), h)[0])
+
+
+def test_indices_that_were_set_with_an_array_of_targets_reach_the_pass():
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+    x, y = torch.randn(6, 4), np.arange(6) % 3
+    rule = fa_runner.attach(model, "F3", example=x)
+    rule.set_targets(y, torch.arange(6))
+    rule.backward(nn.CrossEntropyLoss(), x, y)
+    assert model[0].weight.grad.any()

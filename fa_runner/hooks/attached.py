@@ -171,7 +171,7 @@ class AttachedRule:
                 "Call rule.set_epoch(epoch) before each epoch, counting from 0."
             )
         step = InPlaceStep(optimizer) if optimizer and not state.probing else None
-        if earlier.targets is y:
+        if self.loop.awaits(y):
             indices = earlier.indices if indices is None else indices
             mask = earlier.mask if mask is None else mask
         self.set_targets(y, indices, mask)

@@ -20,6 +20,7 @@ class LoopLink:
     def __init__(self, context: Context, unseen_passes: UnseenPassGuard) -> None:
         self._context = context
         self._state = context.state
+        self._as_given: object = None  # the latest targets, before they were made a tensor
         self._rule = context.plan.assignment.default
         self._unseen_passes = unseen_passes
 
@@ -69,6 +70,7 @@ class LoopLink:
     def set_targets(
         self, targets: Tensor, indices: Indices, mask: Tensor | None, advice: str = SET_TARGETS
     ) -> None:
+        self._as_given = targets
         try:
             targets = torch.as_tensor(targets)
         except (TypeError, ValueError, RuntimeError, KeyError) as error:
@@ -87,6 +89,11 @@ class LoopLink:
                     f"not {tuple(mask.shape)}."
                 )
         self._state.next_targets = BatchInfo(targets, rows, mask, None, None, advice)
+
+    def awaits(self, targets: object) -> bool:
+        """Whether the next pass has been given this very object, which may be an array."""
+        waiting = self._state.next_targets.targets
+        return waiting is targets or (waiting is not None and self._as_given is targets)
 
     def keep_targets(self, targets: Tensor, indices: Indices, mask: Tensor | None) -> None:
         """As `set_targets`, for every pass that is given none, until `drop_targets`."""

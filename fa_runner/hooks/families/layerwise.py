@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fa_runner.errors import SetupError, listing, pasteable
 from fa_runner.hooks.context import Context, Family
+from fa_runner.hooks.families.blocks import PULL_BACK
 from fa_runner.hooks.guards import refuse_second_derivative, refusing
 from fa_runner.hooks.state import Phase
 from fa_runner.layers import calls
@@ -65,8 +66,7 @@ class Cut(Detacher):
         assignment = self._context.plan.assignment
         message = (
             f"A gradient at the input of '{self.layer.name}' needs a matrix of the inner rule. Set "
-            f"needs_blocks = True in {assignment.default.name}, or say inner='BP'. "
-            "For true backprop through one block, call block.pull_back(inputs, vector)."
+            f"needs_blocks = True in {assignment.default.name}, or say inner='BP'. {PULL_BACK}"
         )
         return inputs if assignment.inner.uses_transposed_weights else refusing(inputs, message)
 
