@@ -9,6 +9,8 @@ from fa_runner.errors import SetupError
 from fa_runner.rules.local import Local
 from fa_runner.rules.tap_rule import CONVOLUTIONS, Site, Visit
 
+_LEAST_LENGTH = 1e-8
+
 
 class PredSim(Local):
     """Nøkland and Eidnes 2019: h receives the gradient of 0.01 · pred + 0.99 · sim.
@@ -59,7 +61,10 @@ class PredSim(Local):
 
 
 def _unit_rows(rows: Tensor) -> Tensor:
-    return nn.functional.normalize(rows - rows.mean(1, keepdim=True), eps=1e-8)
+    """A constant row, as of a step without spikes, has no correlation and gets no gradient."""
+    centred = rows - rows.mean(1, keepdim=True)
+    varies = centred.detach().norm(dim=1, keepdim=True) > _LEAST_LENGTH
+    return nn.functional.normalize(centred, eps=_LEAST_LENGTH) * varies
 
 
 def _gram_distance(a: Tensor, t: Tensor) -> Tensor:

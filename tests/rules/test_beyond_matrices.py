@@ -372,3 +372,19 @@ def test_what_has_no_meaning_is_refused(mode, options, message):
 def test_kfac_is_refused_where_no_error_reaches_the_hidden_layers():
     with pytest.raises(SetupError, match="PEPITA has no path"):
         fa_runner.KFAC(fa_runner.attach(mlp(), "PEPITA", example=batch()[0]))
+
+
+def test_a_silent_sample_has_no_correlation_and_gets_no_signal_from_sim():
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+    nn.init.zeros_(model[0].bias)
+    x, y = torch.randn(6, 4), torch.arange(6) % 3
+    x[0] = 0
+    signals = []
+
+    def watch(layer, inputs, output):
+        output.register_hook(signals.append)
+
+    rule = fa_runner.attach(model, "predsim", example=x, sim_share=1.0)
+    model[0].register_forward_hook(watch)
+    rule.backward(F.cross_entropy, x, y)
+    assert signals[0].any(1).tolist() == [False, True, True, True, True, True]
