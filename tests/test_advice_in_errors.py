@@ -207,3 +207,33 @@ def test_indices_that_were_set_with_an_array_of_targets_reach_the_pass():
     rule.set_targets(y, torch.arange(6))
     rule.backward(nn.CrossEntropyLoss(), x, y)
     assert model[0].weight.grad.any()
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, current):
+        return (current > 0).float()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Spiking(nn.Module):
+    def forward(self, current):
+        return Spike.apply(current)
+
+
+def spiking_net():
+    layers = nn.Linear(4, 5, bias=False), Spiking(), nn.Linear(5, 5), Spiking(), nn.Linear(5, 3)
+    return nn.Sequential(*layers), torch.randn(6, 4), torch.arange(6) % 3
+
+
+def test_fdfa_names_a_function_without_a_forward_derivative():
+    model, x, y = spiking_net()
+    rule = fa_runner.attach(model, "FDFA", example=x)
+    with pytest.raises(fa_runner.SetupError, match="jvp, or use DFA"):
+        rule.backward(cross_entropy, x, y)
+    rule.remove()
+    fa_runner.attach(model, "DFA", example=x).backward(cross_entropy, x, y)
+    assert model[0].weight.grad.any()

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fa_runner.errors import SetupError
+from fa_runner.errors import SetupError, first_line
 from fa_runner.layers.calls import full_precision
 from fa_runner.options import Positive
 from fa_runner.ranks import average_over_ranks, replica
@@ -63,7 +63,13 @@ class FDFA(PassRule):
 
         # Under autocast, a normalisation's tangent gets another type than its value.
         with forward_ad.dual_level(), full_precision(next(iter(self.feedback.values())).matrix):
-            d = forward_ad.unpack_dual(network.observe(x, perturb).logits).tangent
+            try:
+                d = forward_ad.unpack_dual(network.observe(x, perturb).logits).tangent
+            except NotImplementedError as error:
+                raise SetupError(
+                    "FDFA needs forward-mode derivatives, which a function in this model lacks: "
+                    f"{first_line(error)} Give that function a jvp, or use DFA or DKP."
+                ) from error
         return {name: network.correlate(name, d.detach(), v) for name, v in noise.items()}
 
     def _step(self, link: Feedback, gradient: Tensor) -> None:

@@ -75,7 +75,10 @@ class RecomputedPieces:
             slack = max(1e-3, 4 * torch.finfo(first.dtype).eps) * first.norm()
             differs = (output - first).norm() > slack
         self._checks.require(
-            ~differs, "Under checkpoint, a block gave other values when run again."
+            ~differs,
+            "Under checkpoint, a block gave other values when run again. One of its modules keeps "
+            "a state between calls, as a spiking layer does, or draws noise in Python. Pass that "
+            "state as an argument and draw with torch, or turn checkpoint off.",
         )
         return output
 
