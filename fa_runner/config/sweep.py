@@ -235,13 +235,26 @@ def _expand(sweep: Sweep, preset: list[str], most_jobs: Any) -> None:
     each = _each_combination(listed)
     common = set(each[0]).intersection(*each)
     try:
-        jobs = [Planned(composer.config(j), j, [o for o in j if o not in common]) for j in each]
+        jobs = [_planned(composer.config(overrides), overrides, common) for overrides in each]
     except SetupError as error:
         if any(str(error).startswith(f"{i.name} must be a whole") for i in sweep.intervals):
             raise SetupError(f"{error} Write its interval as int(interval(8,64)).") from None
         raise
     # Jobs come out the same where a swept variable does not concern them.
     sweep.jobs = list({repr(job.config): job for job in jobs}.values())
+
+
+def _planned(config: dict[str, Any], overrides: list[str], common: set[str]) -> Planned:
+    """An option that goes only to some choices is named as it was typed, and only for those."""
+    varied = []
+    for override in (it for it in overrides if it not in common):
+        typed = override.removeprefix("++vars.")
+        group, _, option = typed.partition("=")[0].partition(".")
+        if typed == override or not isinstance(config.get(group), dict):
+            varied.append(override)
+        elif option in config[group]:
+            varied.append(typed)
+    return Planned(config, overrides, varied)
 
 
 def _each_combination(overrides: list[Override]) -> list[list[str]]:
