@@ -11,6 +11,8 @@ def main() -> int:
     if platform.libc_ver()[0] == "glibc" and _is_whole_program() and _RESTARTED not in os.environ:
         _restart_without_malloc_cache()
     limit_spinning()
+    # Arrow's own pool reserves a gigabyte for the smallest table, which `ulimit -d` counts.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from fa_runner.cli import run
 
     return run.main()

@@ -63,7 +63,7 @@ def _check_and_run(
 
     display = Display(quiet=rank() > 0, brief=count > 1)
     if config["dry_run"]:
-        for line in (*lines, f"{counted(count, 'job')}, all valid. Nothing was trained."):
+        for line in lines:
             display.say(line)
     for note in preflight.about_data:
         display.say(note)
@@ -73,6 +73,9 @@ def _check_and_run(
         for subject, wires in preflight.wirings:
             display.say(subject, style="bold")
             display.wiring(wires)
+        for line in preflight.about_memory:
+            display.say(line)
+        display.say(f"{counted(count, 'job')}, all valid. Nothing was trained.")
         return Ending(0)
 
     launcher = Launcher(hydra, sweep, import_path, display)

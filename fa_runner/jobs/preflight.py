@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,15 @@ from fa_runner.store.runs import Run, earlier_result
 from fa_runner.training.measures import Measures, require_measurable
 from fa_runner.training.setup.assembly import Assembly, assemble
 from fa_runner.training.setup.data import load_data, settled
-from fa_runner.training.setup.memory import bytes_of
+from fa_runner.training.setup.memory import as_mebibytes, bytes_of
 from fa_runner.training.step import Step, StepInput, smallest_batch
 
 _TRIAL_BYTES = 2**27  # the most that a trial step's activations take, and the weights it updates
+_TRACEBACK = "HYDRA_FULL_ERROR=1 shows the traceback."
+_OUT_OF_MEMORY = (
+    "The process ran out of memory before training. Loading a pretrained model can take twice its "
+    "weights for a moment. Raise the process's limit, such as ulimit -d, or take a smaller model."
+)
 
 
 class Preflight:
@@ -44,6 +49,7 @@ class Preflight:
         self._wirings: list[tuple[str, Identity, Wires]] = []
         self.about_data: dict[str, None] = {}
         self.about_options: list[str] = []
+        self.about_memory: dict[str, None] = {}  # only in a dry run
 
     @property
     def wirings(self) -> list[tuple[str, Wires]]:
@@ -132,15 +138,25 @@ class Preflight:
             identity = Identity.of(settings, data)
             if not variants <= self._tried:
                 with collected_afterwards(), identity.files.watched(), ranks_as(settings.parallel):
-                    wires = self._build(settled(settings, data), data, on_cpu)
+                    wires, step_bytes = self._build(settled(settings, data), data, on_cpu)
                 identity.files.require_older_than_unrecorded_runs()
                 self._tried |= variants
                 if shown:
                     self._wirings.append((subject, identity, wires))
+                if shown and step_bytes:
+                    self._note_memory(subject, job, step_bytes)
         return identity
 
-    def _build(self, settings: Settings, data: Data, on_cpu: bool) -> list[dict[str, str]]:
-        """Gives the wiring. `on_cpu` says whether the job will run where it is tried."""
+    def _note_memory(self, subject: str, job: Planned, step_bytes: int) -> None:
+        varied = [it for it in job.varied if not it.startswith(("seed=", "lr="))]
+        name = " ".join(dict.fromkeys([*subject.split(), *varied]))
+        self.about_memory[f"{name}: a step holds {as_mebibytes(step_bytes)}."] = None
+
+    def _build(self, settings: Settings, data: Data, on_cpu: bool) -> tuple[Wires, int | None]:
+        """Gives the wiring and, in a dry run, what a step holds.
+
+        `on_cpu` says whether the job will run where it is tried.
+        """
         with following_paths():
             parts = assemble(settings, data, torch.device("cpu"))
         try:
@@ -151,7 +167,11 @@ class Preflight:
                 # Its class may keep a state, which the runs share.
                 with parts.rule.state.preserved():
                     _try_step(settings, parts, on_cpu)
-            return wires
+            step_bytes = None
+            if settings.dry_run and not (parts.is_untrained or parts.stage):
+                with suppress(Exception):  # a run would go on without its cost, too
+                    step_bytes = parts.cost.step_bytes
+            return wires, step_bytes
         finally:
             parts.rule.remove()
 
@@ -206,13 +226,17 @@ def _explained(subject: str) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        raise SetupError(f"{subject}: {_with_keys(str(error))}") from error
+        advice = f"\n{_OUT_OF_MEMORY}" if _ran_out_of_memory(error.__cause__) else ""
+        raise SetupError(f"{subject}: {_with_keys(str(error))}{advice}") from error
     except Exception as error:
         said = "\n".join([first_line(error), *getattr(error, "__notes__", ())])
-        raise SetupError(
-            f"{subject}: {type(error).__name__}: {_with_keys(said)}\n"
-            "HYDRA_FULL_ERROR=1 shows the traceback."
-        ) from error
+        advice = _OUT_OF_MEMORY if _ran_out_of_memory(error) else _TRACEBACK
+        message = f"{subject}: {type(error).__name__}: {_with_keys(said)}\n{advice}"
+        raise SetupError(message) from error
+
+
+def _ran_out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
 
 def _require_enough_samples(settings: Settings, parts: Assembly) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from commands import QUICK
 from torch import nn
 
 SMALL = "model.hidden=[8]"
@@ -62,3 +63,23 @@ def test_a_step_that_may_need_its_gpu_is_not_refused_on_a_login_node(fa_run):
     sweep = ("-m", SMALL, "seed=0,1", f"loss={{_target_:{__name__}.on_a_gpu}}", "device=cuda")
     outcome = fa_run(*sweep, "hydra/launcher=submitit_slurm", "dry_run=true")
     assert "2 jobs, all valid" in outcome.out
+
+
+def test_a_dry_run_ends_with_what_each_step_holds_and_names_options_as_typed(fa_run):
+    sweep = ("-m", "mode=BP,local", "mode.checkpoint=false,true", "seed=0,1", *QUICK)
+    *lines, verdict = fa_run(*sweep, "dry_run=true").out.splitlines()
+    assert verdict == "6 jobs, all valid. Nothing was trained."
+    names = [line.partition(": a step holds ")[0] for line in lines if "a step holds" in line]
+    assert [name.replace(" dataset=digits model=mlp", "") for name in names] == [
+        "mode=BP mode.checkpoint=False",
+        "mode=BP mode.checkpoint=True",
+        "mode=local",
+    ]
+    step_bytes = fa_run("mode=local", *QUICK).result["cost"]["step_bytes"]
+    assert lines[-1].endswith(f" {step_bytes / 2**20:.2g} MiB.")
+
+
+def test_a_refusal_for_memory_names_a_setting_that_helps(fa_run):
+    job = ("model=resnet20", "limits.memory_mb=30", "dry_run=true", *QUICK)
+    assert "Lower batch_size" in fa_run.error(*job, "batch_size=1000")
+    assert "all valid" in fa_run(*job, "batch_size=10").out

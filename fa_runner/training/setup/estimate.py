@@ -22,9 +22,21 @@ from fa_runner.training.tasks import Task
 
 _DATA = "the data"
 _WEIGHTS = "the weights, with gradients and the optimizer's state"
-_WEIGHTS_SO_FAR = "the weights, without the optimizer's state"  # until a step has been counted
+_WEIGHTS_SO_FAR = "the weights and any gradients so far"  # until a step has been counted
 _FEEDBACK = "the feedback"
 _ACTIVATIONS = "the activations of batch_size samples"
+_FEWER_WEIGHTS = "Take a smaller model, or for a pretrained one add model.lora=8."
+_REMEDIES = {
+    _DATA: "Use a part of the data.",
+    _WEIGHTS: _FEWER_WEIGHTS,
+    _WEIGHTS_SO_FAR: _FEWER_WEIGHTS,
+    _FEEDBACK: "Use fewer taps, as with mode.parts, or a rule with less feedback.",
+    _ACTIVATIONS: "Lower batch_size, or under BP add mode.checkpoint=true.",
+}
+_REMEDIES_UNDER_LORA = _REMEDIES | {
+    _WEIGHTS: f"{_REMEDIES[_ACTIVATIONS]} If the weights alone do not fit, take a smaller model.",
+    _WEIGHTS_SO_FAR: "Take a smaller model.",
+}
 # A step is counted only if so many times the weights and the layers' outputs would not fit.
 _SURELY_ENOUGH = 32
 
@@ -35,8 +47,10 @@ class Estimate:
     activations: memory.Activations
 
     def __init__(self, settings: Settings, data: Data, task: Task, device: torch.device) -> None:
+        self._remedies = _REMEDIES_UNDER_LORA if settings.plain["model"].get("lora") else _REMEDIES
         # A pipeline's model is built whole on the host, and only then divided.
-        self.budget = memory.Budget(settings, data.held_bytes, on_host=settings.is_pipeline)
+        on_host = settings.is_pipeline
+        self.budget = memory.Budget(settings, data.held_bytes, self._remedies, on_host)
         self._settings = settings
         self._data = data
         self._task = task
@@ -72,7 +86,7 @@ class Estimate:
 
     def after_dividing(self, rule: AttachedRule, train: Split) -> None:
         """From here on only this rank's stage counts."""
-        self.budget = memory.Budget(self._settings, self._data.held_bytes)
+        self.budget = memory.Budget(self._settings, self._data.held_bytes, self._remedies)
         if not self.budget.is_a_gpus:
             self.budget.count(_DATA, self._data.held_bytes)
         self.before_reserving(rule, train)

@@ -25,11 +25,19 @@ _held_at_first: dict[str, int] = {}
 
 
 class Budget:
-    def __init__(self, settings: Settings, data_bytes: float, on_host: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        data_bytes: float,
+        remedies: Mapping[str, str],
+        on_host: bool = False,
+    ) -> None:
+        """`remedies` say how to lessen a thing that is counted, by its name."""
+        self._remedies = remedies
         gpu = None if on_host else _gpu_limit(settings)
         self.is_a_gpus = gpu is not None
         self._needs: dict[str, float] = {}
-        self._advice = "Make it smaller, or raise limits.memory_mb."
+        self._advice = "Or raise limits.memory_mb."
         if gpu or settings.limits.memory_mb:
             self._limit = gpu or host_limit(settings)
             return
@@ -39,8 +47,8 @@ class Budget:
         limit = min(_host_limits(), key=lambda it: it.size - _held_at_first.get(it.counts, 0))
         self._limit = limit.size - _held_at_first.get(limit.counts, 0)
         self._advice = (
-            f"That is what {limit.name} leaves of {_mb(limit.size)}, beside the process itself. "
-            "Make the job smaller, or set limits.memory_mb to overrule this check."
+            f"The limit is what {limit.name} leaves of {as_mebibytes(limit.size)}, beside the "
+            "process itself, and limits.memory_mb overrules it."
         )
 
     @property
@@ -58,10 +66,12 @@ class Budget:
         self._needs |= needs
         if self.spare < 0:
             largest = sorted(self._needs.items(), key=lambda need: -need[1])[:3]
-            shares = "; ".join(f"{name} {_mb(size)}" for name, size in largest if size)
+            shares = "; ".join(f"{name} {as_mebibytes(size)}" for name, size in largest if size)
+            needed = as_mebibytes(sum(self._needs.values()))
+            remedy = self._remedies.get(largest[0][0], "Make the job smaller.")
             raise SetupError(
-                f"This job needs {_mb(sum(self._needs.values()))} or more ({shares}), and the "
-                f"limit is {_mb(self._limit)}. {self._advice}"
+                f"This job needs {needed} or more, since the count stopped there ({shares}), and "
+                f"the limit is {as_mebibytes(self._limit)}. {remedy} {self._advice}"
             )
 
 
@@ -132,7 +142,7 @@ def _gpu_limit(settings: Settings) -> float | None:
     return None if settings.device == "auto" else math.inf
 
 
-def _mb(size: float) -> str:
+def as_mebibytes(size: float) -> str:
     return f"{size / 2**20:,.0f} MiB" if size >= 2**24 else f"{size / 2**20:.2g} MiB"
 
 

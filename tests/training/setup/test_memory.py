@@ -28,7 +28,7 @@ def test_evaluation_batches_are_sized_by_the_widest_layer(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ("mode=F3", "(F3's stored errors 27 MB"),
+        ("mode=F3", "(F3's stored errors 27 MiB"),
         ("mode=WM mode.mirror_samples=1000000000", "(the noise of mode.mirror_samples"),
         ("batch_size=3000 model.hidden=[1000,4]", "(the activations of batch_size samples"),
         ("mode=BP model.hidden=[2000]", "(the weights"),
@@ -113,7 +113,7 @@ def test_what_the_process_holds_comes_off_a_ulimit(monkeypatch, option, kind):
     limits = {getattr(resource, kind): (limit, limit)}
     monkeypatch.setattr(resource, "getrlimit", lambda it: limits.get(it, (-1, -1)))
     monkeypatch.setattr(memory, "_held_at_first", {})
-    budget = memory.Budget(settings_for("device=cpu"), data_bytes=0)
+    budget = memory.Budget(settings_for("device=cpu"), data_bytes=0, remedies={})
     budget.count("the weights", 150 * 2**20)
     with pytest.raises(SetupError, match=f"what ulimit {option} leaves"):
         budget.count("the weights", 250 * 2**20)
