@@ -7,7 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fa_runner.report.paper import Cell, PaperTable
-from fa_runner.report.text import for_latex, for_markdown, latex_tabular, markdown_table
+from fa_runner.report.text import (
+    for_latex,
+    for_markdown,
+    lacking_in_latex,
+    latex_tabular,
+    markdown_table,
+)
 
 # LaTeX lets \@nodocument be \relax once a document has begun.
 _OPENING = r"""% \input this file, with \usepackage{booktabs}, or compile it alone to see it.
@@ -38,6 +44,16 @@ def latex(table: PaperTable, notes: list[str], name: str) -> str:
         lines.append(rf"\footnotesize\setlength{{\tabcolsep}}{{{_TIGHT_PADDING // 2}pt}}")
     lines.append("\n\\par\\medskip\n".join(map(_tabular, _parts(table))))
     return "\n".join([*lines, rf"\end{{{environment}}}", "\\faRunnerEnd\n"])
+
+
+def warning(table: PaperTable) -> str:
+    """About the signs that LaTeX cannot print, if there are any."""
+    lines = [table.stubs, *table.headings, *(names for names, _ in table.rows)]
+    signs = lacking_in_latex(" ".join([*itertools.chain(*lines), table.caption]))
+    if not signs:
+        return ""
+    written = ", ".join(f"{sign} as {for_latex(sign)}" for sign in signs)
+    return f"paper.tex has {written}, for lack of a sign in plain LaTeX. --rename changes a name."
 
 
 def _parts(table: PaperTable) -> list[PaperTable]:
@@ -87,7 +103,7 @@ def _text_width(text: str, bold: bool = False) -> float:
             return 5.0
         if character.isascii():
             return 7.5 if character.isupper() or character == "w" else 5.3
-        return 7.8 if for_latex(character)[0] != "(" else 48.0
+        return 48.0 if lacking_in_latex(character) else 7.8
 
     return sum(map(width, text)) * (1.15 if bold else 1)
 

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import sys
 from pathlib import Path
 
 from fa_runner.files import replacing, write_text
@@ -25,6 +26,8 @@ def write_report(
     label = folder.resolve().name
     write_text(folder / "paper.tex", paper_files.latex(for_paper, notes(comparison), label))
     write_text(folder / "paper.md", paper_files.markdown(for_paper, notes(comparison)))
+    if warning := paper_files.warning(for_paper):
+        print(warning, file=sys.stderr)
     # A figure of an earlier table must not pass for one of this.
     for pattern in (f"{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")):
         for outdated in (folder / "figures").glob(pattern):

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pylatexenc.latexencode import get_builtin_uni2latex_dict
+
 from fa_runner.store.format import MODES
 
 
@@ -48,23 +50,33 @@ _LATEX = {
     "¶": r"$^\mathparagraph$",
     "−": "$-$",
     "–": "--",
+    "←": r"$\leftarrow$",
+    "→": r"$\rightarrow$",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
+    "Υ": r"$\Upsilon$",
 }
-_LATIN = (
-    "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿ"
-    "ĆćČčĚěŁłŃńŐőŒœŘřŚśŞşŠšŰűŹźŻżŽž‘’“”—…·"
+# Half of pylatexenc's commands need a package or another font encoding. These need neither.
+_PLAIN_COMMANDS = frozenset(
+    re.findall(
+        r"\w+",
+        """
+        AE H L O OE ae c i l o oe r ss u v acute ensuremath mathbf mathit mathsf mathtt
+        alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau
+        upsilon phi chi psi omega varepsilon vartheta varpi varrho varsigma varphi
+        Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega
+        Leftarrow Rightarrow Leftrightarrow leftrightarrow longleftarrow longrightarrow mapsto
+        nearrow searrow updownarrow rightleftharpoons
+        Vert angle approx bullet cap cdot cdots circ cong cup diamond ell equiv exists forall geq
+        gg hbar in infty int langle lceil leq lfloor ll mid mp nabla neq not notin odot ominus
+        oplus oslash otimes parallel partial perp prod propto rangle rceil rfloor sim simeq sqrt
+        star subset subseteq sum supset supseteq top vee wedge
+        textbullet textcopyright textdiv textellipsis textemdash texteuro textonehalf
+        textonequarter textperiodcentered textperthousand textquotedblleft textquotedblright
+        textquoteleft textquoteright textregistered textsterling texttrademark
+        """,
+    )
 )
-_SMALL = (
-    r"\alpha \beta \gamma \delta \epsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu \xi o "
-    r"\pi \rho \varsigma \sigma \tau \upsilon \phi \chi \psi \omega"
-)
-_CAPITAL = (
-    r"A B \Gamma \Delta E Z H \Theta I K \Lambda M N \Xi O "
-    r"\Pi P \Sigma T \Upsilon \Phi X \Psi \Omega"
-)
-_GREEK = {
-    **dict(zip("αβγδεζηθικλμνξοπρςστυφχψω", _SMALL.split(), strict=True)),
-    **dict(zip("ΑΒΓΔΕΖΗΘΙΚΛΜΝΞΟΠΡΣΤΥΦΧΨΩ", _CAPITAL.split(), strict=True)),
-}
 
 
 def one_line(text: str) -> str:
@@ -91,19 +103,35 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    escaped = "".join(map(_in_latex, unicodedata.normalize("NFC", one_line(text))))
+    """pdfLaTeX stops at a character that its default fonts lack, so that is given by its number."""
+    escaped = "".join(_in_latex(it) or f"(U+{ord(it):04X})" for it in _characters(text))
     return re.sub(
         f"[{_SUPERSCRIPTS}]+", lambda run: f"$^{{{run[0].translate(_LOWERED)}}}$", escaped
     )
 
 
-def _in_latex(character: str) -> str:
-    """pdfLaTeX stops at a character that its default fonts lack, so that is given by its number."""
-    base = unicodedata.normalize("NFD", character)[0]
-    if character in _LATEX or base not in _GREEK:
-        is_known = character.isascii() or character in _LATIN + _SUPERSCRIPTS
-        return _LATEX.get(character, character if is_known else f"(U+{ord(character):04X})")
-    return rf"$\acute{{{_GREEK[base]}}}$" if base != character else f"${_GREEK[base]}$"
+def lacking_in_latex(text: str) -> list[str]:
+    return [it for it in dict.fromkeys(_characters(text)) if not _in_latex(it)]
+
+
+def _characters(text: str) -> str:
+    return unicodedata.normalize("NFC", one_line(text))
+
+
+def _in_latex(character: str) -> str | None:
+    if character in _LATEX or character.isascii() or character in _SUPERSCRIPTS:
+        return _LATEX.get(character, character)
+    if unicodedata.name(character, "").startswith("MATHEMATICAL ITALIC SMALL"):
+        character = unicodedata.normalize("NFKC", character)
+        if character.isascii():
+            return f"${character}$"
+    code = get_builtin_uni2latex_dict().get(ord(character))
+    # The entry for ɛ lacks the math mode that it needs.
+    if code in (None, r"\varepsilon") or not _PLAIN_COMMANDS.issuperset(
+        re.findall(r"\\([A-Za-z]+)", code)
+    ):
+        return None
+    return f"{{{code}}}"
 
 
 def markdown_table(rows: Sequence[Sequence[str]], rule: str, caption: str, notes: list[str]) -> str:

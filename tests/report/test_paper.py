@@ -10,6 +10,7 @@ import pytest
 
 import fa_runner
 from fa_runner.cli.report import main
+from fa_runner.report.text import for_latex, lacking_in_latex
 from fa_runner.store.format import MODES
 
 SCORES = {"BP": (98, 70), "DFA": (97, 72), "shallow": (92, 40)}
@@ -380,3 +381,38 @@ def test_a_table_too_long_for_a_column_takes_the_pages_width(add, paper, tmp_pat
         add(mode, lr=number + 1)
     paper()
     assert r"\begin{table*}" in (tmp_path / "paper.tex").read_text(encoding="utf-8")
+
+
+def test_signs_become_latex_and_the_rest_is_warned_of(add, paper, tmp_path, capsys):
+    add("BP")
+    paper("--rename", "BP=∇ ϵ ≤ ϕ → 𝜆 Łé")
+    text = (tmp_path / "paper.tex").read_text(encoding="utf-8")
+    for name in ("nabla", "epsilon", "leq", "phi", "rightarrow", "lambda"):
+        assert f"\\{name}" in text
+    assert "U+" not in text + capsys.readouterr().err
+    paper("--rename", "BP=规 ℝ")
+    assert "规 as (U+89C4), ℝ as (U+211D)" in capsys.readouterr().err
+
+
+def test_a_users_text_stays_text():
+    assert for_latex(r"$\nabla$ {a_b} 5% & #~^") == (
+        r"\$\textbackslash{}nabla\$ \{a\_b\} 5\% \& \#\textasciitilde{}\textasciicircum{}"
+    )
+
+
+def compiled(folder, body):
+    (folder / "main.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}" + body + r"\end{document}"
+    )
+    command = ["pdflatex", "-draftmode", "-halt-on-error", "-interaction=nonstopmode", "main.tex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    return (folder / "main.log").read_text(errors="replace")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_every_sign_that_is_not_warned_of_compiles(tmp_path):
+    signs = [sign for sign in map(chr, range(0x20000)) if not lacking_in_latex(sign)]
+    assert set("ÀÆÇÑØßïÿĆčěŁńőŒřśşšűźżž‘’“”—…·άςΥΩ") < set(signs)
+    log = compiled(tmp_path, "\n\n".join(for_latex(f"a{sign}{sign}b") for sign in signs))
+    assert "Missing character" not in log
