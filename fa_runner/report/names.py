@@ -1,11 +1,12 @@
 """What a comparison calls its rules, data sets, models and settings, and their order."""
 
+import difflib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from fa_runner.config.defaults import is_replaced
-from fa_runner.errors import SetupError, suggestion
+from fa_runner.errors import SetupError, listing
 from fa_runner.report.facts import SIZES_OF_MLP
 from fa_runner.report.rows import Group, follows, grouped, varies
 from fa_runner.report.text import order, title
@@ -195,7 +196,25 @@ class Names:
                     )
         for old in self._renamed:
             if old not in known:
-                raise SetupError(f"--rename: nothing is called '{old}'. {suggestion(old, known)}")
+                names = [self._old_name(g, key) for key in (DATA, MODEL, RULE) for g in groups]
+                raise SetupError(
+                    f"--rename: nothing is called '{old}'. {_offer(old, names, known)}"
+                )
+
+
+def _offer(typed: str, names: list[str], known: list[str]) -> str:
+    """The `names` of data sets, models and rules, closest first. `known` has the settings too."""
+
+    def closeness(name: str) -> float:
+        if name.lower().startswith(f"{typed.lower()} ("):  # one of several namesakes
+            return 1.0
+        return difflib.SequenceMatcher(None, name.lower(), typed.lower()).ratio()
+
+    names = sorted(dict.fromkeys(names), key=closeness, reverse=True)
+    quoted = listing((f"'{name}'" for name in names), most=24)
+    offer = f"The table's data sets, models and rules are {quoted}."
+    nearest = max([*names, *known], key=closeness)
+    return f"{offer} Did you mean '{nearest}'?" if closeness(nearest) >= 0.6 else offer
 
 
 def _distinct_names(groups: Sequence[Group], key: str) -> dict[Hashable, _DistinctName]:

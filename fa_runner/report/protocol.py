@@ -112,7 +112,10 @@ def _data(comparison: Comparison) -> list[str]:
     for alike in grouped(comparison.groups, lambda group: place_of(group, [DATA])):
         name = comparison.names.value(alike[0], DATA)
         source = value_in_words("", alike[0].runs[0].result["data"]["source"])
-        subject = name if name.startswith(PurePath(source).stem) else f"{name} ({source})"
+        is_renamed = comparison.names.new_name(alike[0], DATA)
+        subject = (
+            name if is_renamed or name.startswith(PurePath(source).stem) else f"{name} ({source})"
+        )
         versions = grouped(filter(_sizes, alike), _sizes)
         for same in versions or [alike]:
             which = f", for {who(comparison, same)}" if len(versions) > 1 else ""

@@ -85,9 +85,21 @@ def test_the_record_of_a_search_is_kept(add, paper, tmp_path):
         ("--only lr=0.1", "--tune none"),
         ("--only mode=FA --without mode=FA", "leave no row"),
         ("--rename DAF=x", "Did you mean 'DFA'"),
+        ("--rename dpeth=x", "Did you mean 'depth'"),
         ("--rename FA=DFA", "two values of mode"),
     ],
 )
 def test_a_selection_that_cannot_be_is_refused(sweep, tmp_path, capsys, words, message):
     assert main([str(tmp_path), *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_namesakes_are_offered_and_have_only_their_new_names(add, paper, tmp_path, capsys):
+    for target in "xy":
+        dataset = {"name": "frame", "target": target}
+        add(config={"dataset": dataset}, data={"fingerprint": target, "source": "frame"})
+    assert main([str(tmp_path), "--rename", "frame=Cars"]) == 2
+    offer = "are 'frame (target column x)', 'frame (target column y)', 'm', 'Backprop'."
+    assert offer in " ".join(capsys.readouterr().err.split())
+    words = "--rename", "frame (target column x)=Cars", "--rename", "frame (target column y)=Birds"
+    assert "frame" not in "".join(paper(*words))
