@@ -10,13 +10,15 @@ from fa_runner.report.protocol import protocol
 from fa_runner.report.rows import Group
 from fa_runner.report.text import one_line
 from fa_runner.report.words import counted, listed
-from fa_runner.store.format import PROJECTION
+from fa_runner.store.format import COSTS, PROJECTION
 
-COUNTED = (
-    "Arithmetic is that of one training pass, without the optimizer, any K-FAC or the angles. "
-    "A step's memory is the most that it holds for a whole batch: weights, gradients, the "
-    "optimizer's state, the rule's own and activations."
-)
+_COUNTED = {
+    "flops": "Arithmetic is that of one training pass, without the optimizer, any K-FAC or the "
+    "angles.",
+    "step_bytes": "A step's memory is the most that it holds for a whole batch: weights, "
+    "gradients, the optimizer's state, the rule's own and activations.",
+}
+COUNTED = " ".join(_COUNTED.values())
 STACKED = "*"
 
 
@@ -42,6 +44,11 @@ def caption(comparison: Comparison) -> str:
         sentences.append(uncounted_memory(groups))
     sentences.append(protocol(comparison, comparison.columns))
     return one_line(" ".join(filter(None, sentences)))
+
+
+def costs(labels: Sequence[str]) -> str:
+    """How the costs among these values were counted."""
+    return " ".join(text for key, text in _COUNTED.items() if COSTS[key].label in labels)
 
 
 def uncounted_memory(groups: Sequence[Group]) -> str:

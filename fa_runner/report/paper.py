@@ -229,8 +229,7 @@ def _caption(
     sentences = [f"{subject}: {spread}{captions.seeds(comparison, most)}{feedback}."]
     if all(costs):
         sentences = [f"{subject}."]
-    if any(costs):
-        sentences.append(captions.COUNTED)
+    sentences.append(captions.costs([label for own in labels for label in own]))
     if any(COSTS["step_bytes"].label in own for own in labels):
         sentences.append(captions.uncounted_memory(groups))
     if any(label.endswith(f" {LOSS.name}") for own in labels for label in own):

@@ -40,10 +40,16 @@ def latex(table: PaperTable, notes: list[str], name: str) -> str:
     lines = [_OPENING, *(f"% {note}" for note in notes), rf"\begin{{{environment}}}[t]"]
     lines += [r"\centering", rf"\caption{{{for_latex(table.caption)}}}", rf"\label{{tab:{label}}}"]
     lines.append(r"\smallskip")
-    if _width(table) > _PAGE or _height(table, _PAGE) > _PAGE_HEIGHT:
-        lines.append(rf"\footnotesize\setlength{{\tabcolsep}}{{{_TIGHT_PADDING // 2}pt}}")
-    lines.append("\n\\par\\medskip\n".join(map(_tabular, _parts(table))))
-    return "\n".join([*lines, rf"\end{{{environment}}}", "\\faRunnerEnd\n"])
+    return "\n".join([*lines, tabular(table), rf"\end{{{environment}}}", "\\faRunnerEnd\n"])
+
+
+def tabular(table: PaperTable) -> str:
+    """Without a float or a caption, and in small type if it needs that."""
+    parts = "\n\\par\\medskip\n".join(map(_tabular, _parts(table)))
+    if _width(table) <= _PAGE and _height(table, _PAGE) <= _PAGE_HEIGHT:
+        return parts
+    small = rf"\footnotesize\setlength{{\tabcolsep}}{{{_TIGHT_PADDING // 2}pt}}"
+    return f"{{{small}\n{parts}\\par}}"
 
 
 def warning(table: PaperTable) -> str:

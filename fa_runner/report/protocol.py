@@ -30,6 +30,7 @@ _SOURCES = {
     "given": "was set by hand",
     None: "has an origin that was not recorded",
 }
+_LOG = " on a log scale"
 _MOST_CHOSEN = 4  # values of a tuned key that are given one by one
 _MOST_NAMED = 3  # rows that are listed, where a shorter phrase would do
 
@@ -161,6 +162,9 @@ def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
         texts = _values_to_name(comparison, key)
         if not texts:
             continue
+        if key == "mode.inner":
+            sentences += _inner_rules(comparison, texts)
+            continue
         is_option = key.count(".") == 1 and key.partition(".")[0] in GROUPS
         values = _by_rows(comparison, texts, "rows that it applies to" if is_option else None)
         if values in texts.values() and key != "output_lr":
@@ -172,6 +176,16 @@ def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
         rows = "trained rows" if is_mixed else "rows"
         sentences.insert(0, f"All {rows} have {listed(shared)}.")
     return sentences
+
+
+def _inner_rules(comparison: Comparison, texts: Texts) -> list[str]:
+    in_parts = [group for group in texts if group.settings.get("mode.parts")]
+    said = in_parts if len({texts[group] for group in in_parts}) == 1 else []  # by _parts
+    return [
+        f"Under {who(comparison, alike)}, layers that the rule does not reach directly learn by "
+        f"{texts[alike[0]]}."
+        for alike in grouped((group for group in texts if group not in said), texts.__getitem__)
+    ]
 
 
 def _values_to_name(comparison: Comparison, key: str) -> Texts:
@@ -272,20 +286,33 @@ def _is_the_rest(clause: str, clauses: dict[str, list[Group]], rows: int) -> boo
 
 
 def _budget(comparison: Comparison, row: Row) -> str:
+    """Searches of the same keys and size share one text, which has the ranges of them all."""
     if not row.searches:
         return counted(len(row.rivals), "setting")
-    ranges = [pair for search in row.searches for pair in search.ranges.items()]
-    has_several = len({key for key, _ in ranges}) > 1
-    spans = (
-        f"{comparison.names.key(key)} {_span(span)}" if has_several else _span(span)
-        for key, span in ranges
-    )
-    return f"{counted(row.trials, 'trial')} on the first seed ({listed(spans)})"
+    size = row.trials, _chosen_keys(comparison, row)
+    alike = [it for it in comparison.rows if (it.trials, _chosen_keys(comparison, it)) == size]
+    is_log = all(span.log for it in alike for _, span in _ranges(it))
+    texts = {it.group: _spans(comparison, it, with_scale=not is_log) for it in alike}
+    spans = texts[row.group]
+    scale = f", all{_LOG}" if len(_ranges(row)) > 1 else _LOG
+    if len(set(texts.values())) > 1:
+        spans = _by_rows(comparison, texts, "rows among them")
+        scale = f"; all{_LOG}"
+    return f"{counted(row.trials, 'trial')} on the first seed ({spans}{scale if is_log else ''})"
 
 
-def _span(span: Range) -> str:
-    low, high = (value_in_words("", end) for end in (span.low, span.high))
-    return f"{low} to {high}{' on a log scale' if span.log else ''}"
+def _ranges(row: Row) -> list[tuple[str, Range]]:
+    return [pair for search in row.searches for pair in search.ranges.items()]
+
+
+def _spans(comparison: Comparison, row: Row, with_scale: bool) -> str:
+    has_several = len({key for key, _ in _ranges(row)}) > 1
+    texts = []
+    for key, span in _ranges(row):
+        name = f"{comparison.names.key(key)} " if has_several else ""
+        low, high = (value_in_words("", end) for end in (span.low, span.high))
+        texts.append(f"{name}{low} to {high}{_LOG if span.log and with_scale else ''}")
+    return listed(texts)
 
 
 def _edges(comparison: Comparison) -> list[str]:

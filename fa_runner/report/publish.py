@@ -12,6 +12,7 @@ from fa_runner.report.captions import caption, notes
 from fa_runner.report.charts import charts
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.paper import PaperTable
+from fa_runner.report.text import for_latex
 
 _FIGURES = ("curves", "angles", "angle-by-depth", "probes", "score-by-*")
 
@@ -25,6 +26,8 @@ def write_report(
     write_text(folder / "comparison.tex", tables.latex(comparison))
     label = folder.resolve().name
     write_text(folder / "paper.tex", paper_files.latex(for_paper, notes(comparison), label))
+    write_text(folder / "paper-tabular.tex", paper_files.tabular(for_paper) + "\n")
+    write_text(folder / "paper-caption.tex", for_latex(for_paper.caption) + "\n")
     write_text(folder / "paper.md", paper_files.markdown(for_paper, notes(comparison)))
     if warning := paper_files.warning(for_paper):
         print(warning, file=sys.stderr)

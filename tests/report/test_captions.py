@@ -201,7 +201,7 @@ def test_the_inner_rule_is_named_only_where_a_layer_learns_by_it(add, paper):
     for mode, signal in (("DFA", "DFA at tap act1"), ("DRTP", "FA from fc2")):
         wiring = [{"layer": "fc1", "kind": "linear", "signal": signal}]
         add(mode, config={"mode": {"name": mode, "inner": "FA"}}, wiring=wiring)
-    assert "Rule within blocks: FA for DRTP." in paper()[5]
+    assert "Under DRTP, layers that the rule does not reach directly learn by FA." in paper()[5]
 
 
 def test_an_mlp_has_its_sizes_in_either_form(add, paper):
@@ -217,3 +217,24 @@ def test_a_row_is_not_named_by_an_option_that_it_lacks(add, paper):
     add("FA", lr=0.7, config={"mode": {"name": "FA", "clip": 2}})
     add("FA", config={"mode": {"name": "FA", "clip": None}})
     assert "0.5 for Backprop; 0.7 for FA (clip 2); 0.1 for the others" in paper()[6]
+
+
+def test_searches_that_differ_only_in_range_share_a_sentence(add, paper, tmp_path):
+    (tmp_path / "a/searches").mkdir(parents=True)
+    for mode, high in (("BP", 0.3), ("FA", 0.3), ("DFA", 1)):
+        trials = [{"run": add(mode, lr=lr).name, "values": {"lr": lr}} for lr in (0.1, 0.2, high)]
+        record = {"format": 3, "budget": 3, "keys": ["lr"], "trials": trials, "winner": 1}
+        record["ranges"] = {"lr": {"low": 0.1, "high": high, "log": True}}
+        (tmp_path / f"a/searches/{mode}.json").write_text(json.dumps(record))
+    assert (
+        "The learning rate was chosen on the validation set, from 3 trials on the first seed "
+        "(0.1 to 1 for DFA; 0.1 to 0.3 for the others; all on a log scale)."
+    ) in paper()[6]
+
+
+def test_only_the_costs_that_are_shown_are_explained(add, paper):
+    add(cost={"flops": 1, "step_bytes": 1, "activation_bytes": 1, "rule_bytes": 0, "waits_for": ""})
+    for value in ("flops", "step_bytes", "rule_bytes"):
+        caption = paper("--value", value)[4]
+        assert ("Arithmetic is" in caption) == (value == "flops")
+        assert ("A step's memory is" in caption) == (value == "step_bytes")

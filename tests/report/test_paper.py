@@ -416,3 +416,18 @@ def test_every_sign_that_is_not_warned_of_compiles(tmp_path):
     assert set("ÀÆÇÑØßïÿĆčěŁńőŒřśşšűźżž‘’“”—…·άςΥΩ") < set(signs)
     log = compiled(tmp_path, "\n\n".join(for_latex(f"a{sign}{sign}b") for sign in signs))
     assert "Missing character" not in log
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_tabular_and_the_caption_have_files_of_their_own(grid, paper, tmp_path):
+    paper()
+    whole, tabular, caption = (
+        (tmp_path / f"paper{part}.tex").read_text().strip() for part in ("", "-tabular", "-caption")
+    )
+    assert tabular in whole and "caption" not in tabular
+    assert rf"\caption{{{caption}}}" in whole
+    compiled(
+        tmp_path,
+        r"\begin{table}\caption{Mine. \protect\input{paper-caption.tex}}"
+        r"\input{paper-tabular.tex}\end{table}\input{paper-caption.tex}",
+    )
