@@ -77,7 +77,12 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     labels = [_labels(comparison.rows, value) for value in values]
     headings = []
     short_headings = []
-    for column, value in itertools.product(columns, values):
+    kept: list[tuple[int, Value]] = []
+    for x, column in enumerate(columns):
+        having = [value for value in values if any(value(row_of[group])[0] for group in column)]
+        kept += [(x, value) for value in having or values[:1]]
+    for x, value in kept:
+        column = columns[x]
         label = " or ".join(_labels([row_of[group] for group in column], value))
         last = [label] if sum(map(len, labels)) > 1 or not across else []
         levels = (level for key in across for level in _levels(comparison, column[0], key))
@@ -88,7 +93,7 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     body = []
     for y, line in enumerate(lines):
         stubs = [NONE if line[0].ignores(key) else names.value(line[0], key) for key in down]
-        own = [cells[v].get((y, x), Cell()) for x in range(len(columns)) for v in values]
+        own = [cells[v].get((y, x), Cell()) for x, v in kept]
         body.append((tuple(stubs), own))
 
     every = [cell for own in cells.values() for cell in own.values()]
@@ -216,7 +221,7 @@ def _caption(
 ) -> str:
     """`labels` has those of each value that is shown."""
     groups = comparison.groups
-    subject = ", ".join(map(" or ".join, labels)) or "no run finished"
+    subject = ", ".join(" or ".join(own) for own in labels if own) or "no run finished"
     if not any(labels) and any(group.finished for group in groups):
         subject = "no rows can be compared"
     task = "" if {DATA, MODEL} <= set(shown) else captions.shared_task(comparison)

@@ -63,13 +63,18 @@ def warning(table: PaperTable) -> str:
 
 
 def _parts(table: PaperTable) -> list[PaperTable]:
-    """Columns that do not fit even in small type go on below, in parts of equal size."""
+    """Columns that do not fit even in small type go on below, in parts of about equal size.
+
+    Columns under one heading stay together, unless they alone are too wide.
+    """
     count = len(table.headings)
-    for pieces in range(1, count + 1):
-        size = -(-count // pieces)
-        parts = [_slice(table, slice(start, start + size)) for start in range(0, count, size)]
-        if all(_width(part, _FOOTNOTE_SIZE, _TIGHT_PADDING) <= _PAGE for part in parts):
-            break
+    by_level = [[start - len(table.stubs) for _, start, _ in level] for level in _spans(table)]
+    for starts in (*by_level, list(range(count))):
+        for pieces in range(1, len(starts) + 1):
+            cuts = [*starts[:: -(-len(starts) // pieces)], count]
+            parts = [_slice(table, slice(*ends)) for ends in itertools.pairwise(cuts)]
+            if all(_width(part, _FOOTNOTE_SIZE, _TIGHT_PADDING) <= _PAGE for part in parts):
+                return parts
     return parts
 
 

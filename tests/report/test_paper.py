@@ -431,3 +431,20 @@ def test_the_tabular_and_the_caption_have_files_of_their_own(grid, paper, tmp_pa
         r"\begin{table}\caption{Mine. \protect\input{paper-caption.tex}}"
         r"\input{paper-tabular.tex}\end{table}\input{paper-caption.tex}",
     )
+
+
+def test_a_wide_table_is_cut_between_its_groups_of_columns(add, paper, tmp_path):
+    for mode, depth, seed in itertools.product(("BP", "DFA"), range(5), (0, 1)):
+        add(mode, seed, 70 + seed, config={"model": {"name": "m", "depth": depth}})
+    paper("--value", "test_accuracy,vs_bp,gradient_angle")
+    parts = re.findall(r"begin\{tabular\}\{l(c+)\}", (tmp_path / "paper.tex").read_text())
+    assert len(parts) > 1 and all(len(part) % 3 == 0 for part in parts)
+
+
+def test_a_data_set_has_no_column_for_a_metric_that_it_lacks(add, paper):
+    add(config={"dataset": {"name": "c"}}, data={"fingerprint": "c"})
+    add(test_accuracy=None, val_accuracy=None)
+    assert paper("--value", "test_accuracy,test_loss")[:3:2] == [
+        "| Rule | c, m, test accuracy (%) | c, m, test loss | d, m, test loss |",
+        "| Backprop | 90.00 | 1.00 | 1.00 |",
+    ]
