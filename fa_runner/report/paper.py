@@ -66,12 +66,14 @@ def lay_out(comparison: Comparison, layout: Layout) -> PaperTable:
     for (y, line), (x, column) in itertools.product(enumerate(lines), enumerate(columns)):
         for group in set(line) & set(column):
             placed[y, x] = row_of[group]
-    cells = {v: {place: _cell(row, v, most) for place, row in placed.items()} for v in values}
+    cells = {v: {place: _cell(placed, place, v, most) for place in placed} for v in values}
     for name, value in by_name.items():
         # The baseline has no difference, so the best of the other rules would pass for the best.
         if name not in (comparison.difference_name, "lr", PROJECTION):
             for places in _rivals(comparison, placed, down, across):
                 entries = [(placed[place], cells[value][place]) for place in places]
+                if name and name.endswith("_angle"):  # backprop is what they are measured from
+                    entries = [(row, cell) for row, cell in entries if row.group.mode != "BP"]
                 _mark_best(entries, value, comparison.tuned)
 
     labels = [_labels(comparison.rows, value) for value in values]
@@ -124,7 +126,8 @@ def _levels(comparison: Comparison, group: Group, key: str) -> list[str]:
     return [capitalised(comparison.names.key(key)), value]
 
 
-def _cell(row: Row, value: Value, most: int) -> Cell:
+def _cell(placed: dict[Place, Row], place: Place, value: Value, most: int) -> Cell:
+    row = placed[place]
     spread, metric = value(row)
     group = row.group
     marks = "".join(mark.kind.symbol for mark in row.marks)
@@ -132,7 +135,9 @@ def _cell(row: Row, value: Value, most: int) -> Cell:
         return Cell(marks=marks) if group.finished else Cell(group.runs[0].status)
     lacks_seed = len(group.finished) < len(group.runs) or _seeds(group) < most
     is_measured = metric not in (*COSTS.values(), RATE)
-    return Cell(printed(spread, metric), incomplete=lacks_seed and is_measured, marks=marks)
+    figures = (value(other) for (_, x), other in placed.items() if x == place[1])
+    column = [figure for figure, kind in figures if figure and kind == metric]
+    return Cell(printed(spread, metric, column), incomplete=lacks_seed and is_measured, marks=marks)
 
 
 def _seeds(group: Group) -> int:
@@ -188,6 +193,7 @@ def _mark_among(rivals: list[Entry]) -> None:
     above_are_alike = True
     for spread, _, cell in rivals:
         is_alike = cell.text.split()[0] == winner.text.split()[0]  # a tie is judged as printed
+        is_alike |= spread.mean == best.mean  # two columns may differ in their decimals
         gap = spread.minus(best)
         if gap and len(gap.by_seed) >= _LEAST_SEEDS and cell is not winner:
             # With few seeds the test has little power, so it cannot be the only bar.

@@ -1,7 +1,7 @@
 """What the cells of the paper's table can hold, and how their numbers are printed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fa_runner.errors import SetupError, suggestion
@@ -69,19 +69,26 @@ def choose_value(comparison: Comparison, name: str | None) -> Value:
     return values[name]
 
 
-def printed(spread: Spread, metric: Metric) -> str:
+def printed(spread: Spread, metric: Metric, column: Sequence[Spread]) -> str:
+    """All of a `column` get as many decimals as the one that needs most. Rates stay exact."""
     if metric is RATE:
         return value_in_words("lr", spread.mean)
+    digits = metric.digits
+    needed = [count for other in column if (count := _decimals(other, metric)) is not None]
+    if _decimals(spread, metric) is not None:
+        digits = f".{max(needed)}f"
     if metric in COSTS.values():
-        return amount(spread.mean)
-    digits = _aligned(spread, metric.digits)
+        return f"{spread.mean:,{digits}}"
     deviation = "" if spread.deviation is None else f" ± {spread.deviation:{digits}}"
     return typeset(f"{spread.mean:z{digits}}{deviation}")
 
 
-def _aligned(spread: Spread, digits: str) -> str:
-    """A format that gives the mean and its deviation the same number of decimals."""
-    if not digits.endswith("g") or not 1e-4 <= abs(spread.mean) < 1e6:
-        return digits
-    significant = int(digits.strip(".g") or 6)
-    return f".{max(0, significant - 1 - math.floor(math.log10(abs(spread.mean))))}f"
+def _decimals(spread: Spread, metric: Metric) -> int | None:
+    """None if the metric fixes them, or if the number needs an exponent."""
+    size = max(abs(spread.mean), spread.deviation or 0)
+    if metric in COSTS.values():
+        return None if "e" in amount(size) else len(amount(size).partition(".")[2])
+    if not metric.digits.endswith("g") or (size and not 1e-4 <= size < 1e6):
+        return None
+    significant = int(metric.digits.strip(".g") or 6)
+    return max(0, significant - 1 - math.floor(math.log10(size))) if size else 0

@@ -109,7 +109,7 @@ def test_the_lowest_loss_is_the_best_and_keeps_its_decimals(add, paper):
     for mode, seed in itertools.product(("BP", "FA"), (0, 1)):
         loss = {"BP": 0.0100, "FA": 0.2}[mode] + seed * 0.002
         add(mode, seed, test_accuracy=None, val_accuracy=None, test_loss=loss)
-    assert paper()[2:4] == ["| Backprop | **0.0110 ± 0.0014** |", "| FA | 0.201 ± 0.001 |"]
+    assert paper()[2:4] == ["| Backprop | **0.0110 ± 0.0014** |", "| FA | 0.2010 ± 0.0014 |"]
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
@@ -241,7 +241,7 @@ def test_a_cost_can_fill_the_cells(add, paper, report):
         add(mode, cost=cost)
     add("FA")  # from before costs were counted
     lines = paper("--value", "flops")
-    assert lines[2:5] == ["| Backprop | **2.5** |", "| FA | – |", "| DFA | 1,235 |"]
+    assert lines[2:5] == ["| Backprop | **2.5** |", "| FA | – |", "| DFA | 1,234.6 |"]
     assert lines[6].startswith("Arithmetic (MFLOP per sample)")
     assert [row["flops"] for row in report()] == ["2500000", "", "1234567000"]
 
@@ -448,3 +448,33 @@ def test_a_data_set_has_no_column_for_a_metric_that_it_lacks(add, paper):
         "| Rule | c, m, test accuracy (%) | c, m, test loss | d, m, test loss |",
         "| Backprop | 90.00 | 1.00 | 1.00 |",
     ]
+
+
+def test_a_column_has_one_number_of_decimals(add, paper):
+    for mode, losses in {
+        "BP": (1, 1),
+        "FA": (0.98, 1.021),
+        "DFA": (1.1, 1.3),
+        "KP": (1, 1),
+    }.items():
+        for seed, loss in enumerate(losses):
+            add(mode, seed, test_accuracy=None, val_accuracy=None, test_loss=loss)
+    assert paper("--value", "vs_bp")[3:6] == [
+        "| FA | 0.0005 ± 0.0290 |",
+        "| DFA | 0.2000 ± 0.1414 |",
+        "| Kolen–Pollack | 0.0000 ± 0.0000 |",
+    ]
+
+
+def test_backprops_own_angle_does_not_compete(add, paper):
+    for mode, angle in (("BP", 0), ("FA", 40), ("DFA", 60)):
+        add(mode, angles={"a": {"gradient": angle}})
+    lines = paper("--value", "gradient_angle")
+    assert lines[2:5] == ["| Backprop | 0.0 |", "| FA | **40.0** |", "| DFA | 60.0 |"]
+
+
+def test_the_label_is_the_folders_name_with_hyphens(add, report, tmp_path):
+    add()
+    report()
+    report("--out", str(tmp_path / "_Two_ vals.2"))
+    assert r"\label{tab:Two-vals-2}" in (tmp_path / "_Two_ vals.2/paper.tex").read_text()
