@@ -181,6 +181,9 @@ def _settings(comparison: Comparison, shown: Sequence[str]) -> list[str]:
 def _inner_rules(comparison: Comparison, texts: Texts) -> list[str]:
     in_parts = [group for group in texts if group.settings.get("mode.parts")]
     said = in_parts if len({texts[group] for group in in_parts}) == 1 else []  # by _parts
+    inner, *others = set(texts.values())
+    if not others and len({group.mode for group in texts if group not in said}) > _MOST_NAMED:
+        return [f"Layers that a rule does not reach directly learn by {inner}."]
     return [
         f"Under {who(comparison, alike)}, layers that the rule does not reach directly learn by "
         f"{texts[alike[0]]}."
@@ -254,12 +257,13 @@ def _choices(comparison: Comparison) -> list[str]:
     """What was chosen on the validation set, with what budget, and where other rates are from."""
     clauses: dict[str, list[Group]] = {}
     rows = [row for row in comparison.rows if not row.group.is_untrained]
+    budgets = _budgets(comparison)
     for row in rows:
         keys = _chosen_keys(comparison, row)
         if keys:
             subject = listed(map(comparison.names.key, keys))
             verb = "was" if len(keys) == 1 else "were"
-            budget = _budget(comparison, row)
+            budget = budgets.get(row.group) or counted(len(row.rivals), "setting")
             clause = f"the {subject} {verb} chosen on the validation set, from {budget}"
             clauses.setdefault(clause, []).append(row.group)
         if "lr" not in keys:
@@ -285,20 +289,22 @@ def _is_the_rest(clause: str, clauses: dict[str, list[Group]], rows: int) -> boo
     return is_last and sum(sizes) == rows
 
 
-def _budget(comparison: Comparison, row: Row) -> str:
+def _budgets(comparison: Comparison) -> Texts:
     """Searches of the same keys and size share one text, which has the ranges of them all."""
-    if not row.searches:
-        return counted(len(row.rivals), "setting")
-    size = row.trials, _chosen_keys(comparison, row)
-    alike = [it for it in comparison.rows if (it.trials, _chosen_keys(comparison, it)) == size]
-    is_log = all(span.log for it in alike for _, span in _ranges(it))
-    texts = {it.group: _spans(comparison, it, with_scale=not is_log) for it in alike}
-    spans = texts[row.group]
-    scale = f", all{_LOG}" if len(_ranges(row)) > 1 else _LOG
-    if len(set(texts.values())) > 1:
-        spans = _by_rows(comparison, texts, "rows among them")
-        scale = f"; all{_LOG}"
-    return f"{counted(row.trials, 'trial')} on the first seed ({spans}{scale if is_log else ''})"
+    budgets: dict[Group, str] = {}
+    searched = (row for row in comparison.rows if row.searches)
+    for alike in grouped(searched, lambda row: (row.trials, *_chosen_keys(comparison, row))):
+        is_log = all(span.log for row in alike for _, span in _ranges(row))
+        texts = {row.group: _spans(comparison, row, with_scale=not is_log) for row in alike}
+        spans = texts[alike[0].group]
+        scale = f", all{_LOG}" if len(_ranges(alike[0])) > 1 else _LOG
+        if len(set(texts.values())) > 1:
+            spans = _by_rows(comparison, texts, "rows among them")
+            scale = f"; all{_LOG}"
+        trials = counted(alike[0].trials, "trial")
+        text = f"{trials} on the first seed ({spans}{scale if is_log else ''})"
+        budgets |= dict.fromkeys(texts, text)
+    return budgets
 
 
 def _ranges(row: Row) -> list[tuple[str, Range]]:

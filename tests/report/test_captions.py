@@ -202,6 +202,9 @@ def test_the_inner_rule_is_named_only_where_a_layer_learns_by_it(add, paper):
         wiring = [{"layer": "fc1", "kind": "linear", "signal": signal}]
         add(mode, config={"mode": {"name": mode, "inner": "FA"}}, wiring=wiring)
     assert "Under DRTP, layers that the rule does not reach directly learn by FA." in paper()[5]
+    for mode in ("F3", "noisyDFA", "KP"):
+        add(mode, config={"mode": {"name": mode, "inner": "FA"}}, wiring=wiring)
+    assert "Layers that a rule does not reach directly learn by FA." in paper()[8]
 
 
 def test_an_mlp_has_its_sizes_in_either_form(add, paper):

@@ -75,13 +75,13 @@ def test_the_symbols_compile(mixed, run, report, tmp_path):
 
 @pytest.mark.parametrize("value", ["test_accuracy", "val_loss", "gradient_angle", "flops"])
 def test_a_marked_row_is_not_bold_by_any_value(run, report, text, value):
-    for mode, test, flops in (("BP", 90, 3e6), ("FA", 80, 2e6), ("DFA", 10, 1e6)):
+    for mode, test, flops in (("FA", 90, 3e6), ("DFA", 80, 2e6), ("DRTP", 10, 1e6)):
         cost = {"flops": flops, "activation_bytes": 1, "rule_bytes": 0, "waits_for": "output"}
         run(mode, test=test, cost=cost)
     report("--value", value)
     *healthy, marked = text("paper.md").splitlines()[2:5]
     assert "**" in "".join(healthy)
-    assert re.fullmatch(r"\| DFA \| [\d.]+‡ \|", marked)
+    assert re.fullmatch(r"\| DRTP \| [\d.]+‡ \|", marked)
 
 
 @pytest.mark.parametrize(("baseline", "other"), [("BP", "DFA"), ("DFA", "BP")])

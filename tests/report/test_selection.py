@@ -96,7 +96,7 @@ def test_a_selection_that_cannot_be_is_refused(sweep, tmp_path, capsys, words, m
 
 def test_namesakes_are_offered_and_have_only_their_new_names(add, paper, tmp_path, capsys):
     for target in "xy":
-        dataset = {"name": "frame", "target": target}
+        dataset = {"name": "csv", "path": "frame.csv", "target": target}
         add(config={"dataset": dataset}, data={"fingerprint": target, "source": "frame"})
     assert main([str(tmp_path), "--rename", "frame=Cars"]) == 2
     offer = "are 'frame (target column x)', 'frame (target column y)', 'm', 'Backprop'."
