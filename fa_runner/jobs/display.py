@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from fa_runner.data import in_memory
 from fa_runner.jobs.notebook_bar import NotebookBar, in_notebook
 from fa_runner.store.format import ACCURACY, LOSS, Metric, Scoring, mean_angle
 
@@ -35,7 +36,7 @@ class Display:
 
     def say(self, text: str, style: str | None = None) -> None:
         self._spoke_at = time.monotonic()
-        self._console.print(text, style=style, soft_wrap=True)
+        self._console.print(in_memory.FOLDER.sub("", text), style=style, soft_wrap=True)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -43,7 +44,7 @@ class Display:
             self.say(text)
 
     def warn(self, text: str) -> None:
-        self._errors.print(text, style="yellow", soft_wrap=True)
+        self._errors.print(in_memory.FOLDER.sub("", text), style="yellow", soft_wrap=True)
 
     def wiring(self, wires: Sequence[Mapping[str, str]]) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)

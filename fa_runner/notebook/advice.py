@@ -19,6 +19,7 @@ _SHELL_QUOTED = re.compile(rf"'((?:{_SECTIONS})\.[\w.]+=[^']*)'")
 _KEYWORD = re.compile(rf"(?<![\w.'\"/])({_SECTIONS}|lr|device|precision|compile)=([A-Za-z_]\w*)")
 # As `errors.pasteable` writes it.
 _IN_BOTH_FORMS = re.compile(r"(\w+)=((?:(?!\w=).)*?) \(fa-run: '?\+?(\w+)\.\1=[^)]*\)")
+_UNNAMED_DATA = re.compile(rf"{in_memory.FOLDER.pattern}(?=(val |test )?frame\b|arrays\b)")
 _PHRASES = {
     "\nHYDRA_FULL_ERROR=1 shows the traceback.": "",
     "Repeat the command": "Repeat the call",
@@ -40,7 +41,7 @@ def in_pythons_terms() -> Iterator[None]:
 def reworded(message: str) -> str:
     for phrase, replacement in _PHRASES.items():
         message = message.replace(phrase, replacement)
-    message = in_memory.FOLDER.sub("the ", message)
+    message = in_memory.FOLDER.sub("", _UNNAMED_DATA.sub("the ", message))
     message = _IN_BOTH_FORMS.sub(lambda it: _setting(f"{it[3]}.{it[1]}", it[2]), message)
     message = _SHELL_QUOTED.sub(r"\1", message)
     message = _DOTTED.sub(lambda it: _setting(it[1], _python_value(it[2])), message)

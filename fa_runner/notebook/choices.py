@@ -68,7 +68,7 @@ class Choices:
         return (key, type(member)) in self._enums and fits_config(member)
 
     def dataset(self, sample: Any, code: GivenCode) -> str:
-        """`sample` is the Dataset that it is named after."""
+        """`sample` is its name, or the Dataset that it is named after."""
         options = yaml.safe_load((CONF / "dataset" / "custom.yaml").read_bytes())
         return self._written("dataset", self._free_name("dataset", sample), code, options)
 
@@ -125,7 +125,8 @@ class Choices:
         name = _name_of(group, value)
         listed = self._settings.get(group)
         rivals = listed if isinstance(listed, list | tuple) else ()
-        has_namesake = any(it is not value and _name_of(group, it) == name for it in rivals)
+        others = [it for it in rivals if it is not value and not isinstance(it, str)]
+        has_namesake = any(_name_of(group, it) == name for it in others)
         if has_namesake or name == group == "model":  # its place in a list must not count
             name = f"{name}_{ObjectDigest(value, name).text[:6]}"
         if name.lower() in _ours(group):
@@ -162,7 +163,7 @@ def _name_of(group: str, value: Any) -> str:
     while isinstance(value, functools.partial):
         bound += [f"{key}_{it}" for key, it in value.keywords.items() if _is_plain(it)]
         value = value.func
-    name = getattr(value, "__name__", type(value).__name__)
+    name = value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
     name = "_".join([group if name == "<lambda>" else name, *bound])
     return re.sub(r"\W", "_", name, flags=re.ASCII)
 

@@ -16,7 +16,7 @@ from fa_runner.jobs.process import new_output_dir
 from fa_runner.jobs.provenance import invocation
 from fa_runner.notebook.advice import in_pythons_terms
 from fa_runner.notebook.choices import Choices
-from fa_runner.notebook.datasets import data_settings
+from fa_runner.notebook.datasets import data_settings, rename_in_runs
 from fa_runner.notebook.host import process_restored
 from fa_runner.notebook.overrides import overrides_for, seed_list
 from fa_runner.notebook.results import Results
@@ -36,6 +36,7 @@ def compare(
     model: Builder | Iterable[Builder] | None = None,
     dataset: Any = None,
     target: Any = None,
+    data_name: str | None = None,
     seeds: int | Iterable[int] | None = None,
     lr: float | str | Iterable[float] | None = "search",
     output_dir: str | PathLike[str] | None = None,
@@ -46,8 +47,9 @@ def compare(
 
     A mode is a rule's name or class. `model` is a name, or a function or class that builds a
     module. `dataset` is a name, a pair of arrays or tensors, a DataFrame with its `target` column,
-    a Dataset, or a dict of splits. `seeds` is a count or a list. Any other setting is a keyword,
-    whose list is swept, and a dotted one goes into `settings`.
+    a Dataset, or a dict of splits. `data_name` is what tables and figures call such data. `seeds`
+    is a count or a list. Any other setting is a keyword, whose list is swept, and a dotted one
+    goes into `settings`.
 
     The runs that `output_dir` has are skipped or resumed, unless their code or data was edited.
     """
@@ -60,11 +62,12 @@ def compare(
         if "lr" not in given or lr != "search":
             given = _joined(given, {} if lr is None else {"lr": lr})
         choices = Choices(Path(folder), given)
-        about_data, held = data_settings(dataset, target, choices)
+        about_data, held = data_settings(dataset, target, data_name, choices)
         overrides = overrides_for(_joined(given, about_data), choices)
+        named_path = about_data.get("dataset.path") if data_name else None
         with importable(choices.code), holding(held):
             try:
-                return _run(overrides, choices.folder)
+                return _run(overrides, choices.folder, named_path)
             except SetupError as error:
                 if about_data.get("dataset") != "npz" or "fails on an example" not in str(error):
                     raise
@@ -82,13 +85,15 @@ def _joined(*parts: Mapping[str, Any]) -> dict[str, Any]:
     return joined
 
 
-def _run(overrides: list[str], config_dir: Path) -> Results:
+def _run(overrides: list[str], config_dir: Path, named_path: str | None) -> Results:
     hydra = start_hydra(config_dir)
     sweep = plan_sweep(hydra, overrides, True, new_output_dir())
     if sweep.through_hydra:
         raise SetupError("Hydra's launchers and callbacks work only under fa-run.")
     sweep.record(invocation(["fa_runner.compare", *overrides], Path.cwd(), []))
     config = sweep.jobs[0].config
+    if named_path and not config["dry_run"]:
+        rename_in_runs(Path(config["output_dir"]), named_path)
     try:
         ending = carry_out(hydra, sweep, [], Drawing(), None)
     except KeyboardInterrupt as interruption:

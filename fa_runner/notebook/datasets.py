@@ -1,7 +1,11 @@
 """Which loader takes the data of a call: `npz` for arrays, `csv` for frames, or a user's own."""
 
+import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +19,22 @@ from fa_runner.data.source import SPLITS
 from fa_runner.data.tables.formats import frame_as_text
 from fa_runner.data.torch_data import is_random
 from fa_runner.errors import SetupError, first_line
+from fa_runner.files import write_text
 from fa_runner.jobs.object_digest import ObjectDigest
 from fa_runner.notebook.choices import Choices
+from fa_runner.store.format import RESULT, strict_json
 
 # The settings, and what their paths stand for.
 Prepared = tuple[dict[str, Any], dict[str, Any]]
 _FORMS = "a name, a pair of arrays or tensors, a DataFrame, a Dataset, or a dict of splits"
 
 
-def data_settings(dataset: Any, target: Any, choices: Choices) -> Prepared:
+def data_settings(dataset: Any, target: Any, name: str | None, choices: Choices) -> Prepared:
+    if name is not None and not _is_name(name):
+        raise SetupError(f"data_name must be a short text with no dot or slash, not {name!r:.60}.")
     if dataset is None or _is_named(dataset):
+        if name:
+            raise SetupError("data_name is for data in memory. Others have a name already.")
         named = {"dataset": dataset, "dataset.target": target}
         return {key: value for key, value in named.items() if value is not None}, {}
     if isinstance(dataset, str | PathLike):
@@ -35,22 +45,40 @@ def data_settings(dataset: Any, target: Any, choices: Choices) -> Prepared:
     splits = _splits(dataset)
     parts = list(splits.values())
     if all(isinstance(part, pd.DataFrame) for part in parts):
-        return _frames(splits, target)
+        return _frames(splits, target, name)
     if target is not None:
         raise SetupError("target names a column, so dataset must be a DataFrame or a dict of them.")
     if not splits.keys() <= set(SPLITS):  # they are named as in an archive
-        return _arrays(splits)
+        return _arrays(splits, name)
     if all(_is_pair(part) and isinstance(part[0], pd.DataFrame) for part in parts):
-        return _labelled_frames(splits)
+        return _labelled_frames(splits, name)
     if all(map(_is_pair, parts)):
         pairs = splits.items()
-        return _arrays({f"{r}_{s}": it for s, p in pairs for r, it in zip("xy", p, strict=True)})
+        arrays = {f"{r}_{s}": it for s, p in pairs for r, it in zip("xy", p, strict=True)}
+        return _arrays(arrays, name)
     if all(map(_is_dataset, parts)):
-        return _datasets(splits, choices)
+        return _datasets(splits, name, choices)
     if any(isinstance(part, DataLoader) for part in parts):
         raise SetupError("Give the DataLoader's .dataset, since each run makes its own batches.")
     kinds = ", ".join(dict.fromkeys(type(part).__name__ for part in parts))
     raise SetupError(f"dataset must be {_FORMS} of one kind, not {kinds}.")
+
+
+def rename_in_runs(output_dir: Path, path: str) -> None:
+    """Earlier runs on the data at `path` take its name. That is no part of their identity."""
+    for file in output_dir.glob(f"runs/*/{RESULT}"):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # the report tells of such a file
+            result = json.loads(file.read_bytes())
+            source = result["data"]["source"]
+            if source != path and Path(source).parent == Path(path).parent:
+                result["data"]["source"] = path
+                write_text(file, strict_json(result, indent=2))
+
+
+def _is_name(name: Any) -> bool:
+    """It is read as the name of a file, without a suffix."""
+    is_text = isinstance(name, str) and name.isprintable()
+    return is_text and bool(re.fullmatch(r"[^./\\]{1,60}", name.strip()))
 
 
 def _is_named(dataset: Any) -> bool:
@@ -93,9 +121,9 @@ def _is_dataset(value: Any) -> bool:
     return not is_other and hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 
-def _arrays(given: Mapping[str, Any]) -> Prepared:
+def _arrays(given: Mapping[str, Any], name: str | None) -> Prepared:
     arrays = {key: _as_array(key, values) for key, values in given.items()}
-    path = path_for(ObjectDigest(arrays, "dataset").text, "arrays")
+    path = path_for(ObjectDigest(arrays, "dataset").text, name or "arrays")
     return {"dataset": "npz", "dataset.path": path}, {path: arrays}
 
 
@@ -114,7 +142,7 @@ def _as_array(key: str, values: Any) -> np.ndarray:
     return array.astype(str)
 
 
-def _frames(splits: Mapping[str, pd.DataFrame], target: Any) -> Prepared:
+def _frames(splits: Mapping[str, pd.DataFrame], target: Any, data_name: str | None) -> Prepared:
     if target is None:
         raise SetupError("A DataFrame needs target=, the name of the column to predict.")
     names = list(target) if isinstance(target, list | tuple | pd.Index) else [target]
@@ -125,14 +153,14 @@ def _frames(splits: Mapping[str, pd.DataFrame], target: Any) -> Prepared:
         cells = frame_as_text(frame)
         hashes = pd.util.hash_pandas_object(cells, index=False).to_numpy()
         is_first = split == "train"
-        name = "frame" if is_first else f"{split} frame"
+        name = (data_name or "frame") if is_first else f"{split} frame"
         path = path_for(ObjectDigest(hashes, "dataset").text, name)
         settings["dataset.path" if is_first else f"dataset.{split}_path"] = path
         held[path] = cells
     return settings, held
 
 
-def _labelled_frames(splits: Mapping[str, Any]) -> Prepared:
+def _labelled_frames(splits: Mapping[str, Any], data_name: str | None) -> Prepared:
     """Pairs as scikit-learn takes them. The columns keep their names and kinds."""
     frames = {}
     for split, (inputs, targets) in splits.items():
@@ -149,12 +177,12 @@ def _labelled_frames(splits: Mapping[str, Any]) -> Prepared:
         if both := [name for name in targets if name in inputs]:
             raise SetupError(f"The target '{both[0]}' is also among the inputs. Drop it there.")
         frames[split] = inputs.assign(**{str(n): it.to_numpy() for n, it in targets.items()})
-    return _frames(frames, [str(name) for name in targets])
+    return _frames(frames, [str(name) for name in targets], data_name)
 
 
-def _datasets(splits: Mapping[str, Any], choices: Choices) -> Prepared:
+def _datasets(splits: Mapping[str, Any], name: str | None, choices: Choices) -> Prepared:
     """The data's fingerprint has each sample. Only a random transform has to count by its code."""
     train = splits["train"]
     digest = ObjectDigest(train if is_random(train) else None, "dataset", may_read=True)
     code = GivenCode(lambda: dict(splits), digest.text, digest.libraries)
-    return {"dataset": choices.dataset(train, code)}, {}
+    return {"dataset": choices.dataset(name or train, code)}, {}

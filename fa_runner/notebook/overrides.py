@@ -18,6 +18,11 @@ _CHOSEN = (*GROUPS, "experiment")
 _FUNCTIONS = ("loss", "metric")
 _SWEEP = re.compile(r"(choice|range|interval|tag|int)\(.*\)")
 _SECTIONS = ("wandb", "alignment", "limits", "search", *_FUNCTIONS)
+_WAYS_TO_NAME = {
+    "dataset": "To name data in memory, give data_name=.",
+    "model": "A model of your own has the name of its function or class.",
+    "mode": "A rule of your own has the name of its class.",
+}
 
 
 def seed_list(seeds: int | Iterable[int] | None) -> list[Any] | None:
@@ -35,6 +40,13 @@ def overrides_for(settings: Mapping[str, Any], choices: Choices) -> list[str]:
     for key, value in _dotted(settings):
         if not re.fullmatch(r"\+{0,2}[\w.*-]+", key) or key.lstrip("+").startswith("hydra"):
             raise SetupError(f"'{key}' is no setting of fa_runner.compare.")
+        group, _, option = key.lstrip("+").partition(".")
+        if group in GROUPS and option == "name":
+            way = _WAYS_TO_NAME.get(group, f"Choose one with the keyword {group}.")
+            raise SetupError(
+                f"{group}.name cannot be set, since it would only relabel the choice. {way} "
+                "fa-report --rename changes any name in a report."
+            )
         is_swept = _is_list(value) and "." not in key and key != "tune"
         values = list(value) if is_swept else [value]
         if not values:

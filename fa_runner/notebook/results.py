@@ -14,6 +14,7 @@ from fa_runner.report import captions, tables
 from fa_runner.report.charts import Chart, charts
 from fa_runner.report.comparison import compare
 from fa_runner.report.publish import html_table
+from fa_runner.report.rows import as_shown
 from fa_runner.store.format import flatten
 from fa_runner.store.runs import Found, Run, find_runs
 
@@ -63,8 +64,8 @@ class Results:
         found = _runs_under(folders)
         found.asked_for = list(asked_for)
         self.folders = list(folders)
-        self.runs = pd.DataFrame(map(_row_of, found.runs))
-        self._runs = found.runs
+        self._runs = list(map(as_shown, found.runs))
+        self.runs = pd.DataFrame(map(_row_of, self._runs))
         self.table = pd.DataFrame()
         self.caption = "Nothing was trained."
         self.notes: list[str] = []

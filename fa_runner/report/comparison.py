@@ -24,6 +24,7 @@ from fa_runner.report.rows import (
     CHOICES,
     Group,
     Row,
+    as_shown,
     choose_rows,
     follows,
     group_runs,
@@ -107,7 +108,7 @@ def compare(
 ) -> Comparison:
     """Each row is chosen, and compared with the baseline, before `selection` leaves any out."""
     selection = selection or Selection()
-    runs, left_out = _in_one_unit(without_mended(found.runs))
+    runs, left_out = _in_one_unit(without_mended(list(map(as_shown, found.runs))))
     groups = group_runs(runs)
     join_subsets(groups)
     tunable = {key for group in groups for key in group.settings if _is_tuned(key, tune)}

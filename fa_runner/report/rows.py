@@ -1,6 +1,7 @@
 """A table's rows: runs averaged over their seeds, and the setting that validation chooses."""
 
 import math
+import re
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,8 @@ from fa_runner.store.format import (
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
 
 Item = TypeVar("Item")
+# As in `data.in_memory`, whose import would bring PyTorch.
+_IN_MEMORY = re.compile(r"(\w:)?[/\\]<memory>[/\\]\w+[/\\]")
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
@@ -30,6 +33,24 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def as_shown(run: Run) -> Run:
+    """Data that was given in memory goes by its name, since its path leads nowhere."""
+    if not _IN_MEMORY.match(run.result["data"]["source"]):
+        return run
+    result = _without_memory_paths(run.result)
+    result["data"]["in_memory"] = True
+    result["dataset"] = result["config"]["dataset"]["path"] = result["data"]["source"]
+    return Run(run.folder, result)
+
+
+def _without_memory_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_memory_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_memory_paths(item) for item in value]
+    return _IN_MEMORY.sub("", value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -87,6 +108,10 @@ class Group:
     @property
     def mode(self) -> str:
         return self.settings["mode.name"]
+
+    @property
+    def has_data_in_memory(self) -> bool:
+        return "in_memory" in self.runs[0].result["data"]
 
     @property
     def is_untrained(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fa_runner.report.captions import STACKED, caption, notes
 from fa_runner.report.comparison import Comparison
-from fa_runner.report.names import RULE
+from fa_runner.report.names import DATA, RULE
 from fa_runner.report.rows import Group, Row, Spread
 from fa_runner.report.text import (
     amount,
@@ -74,7 +74,7 @@ def data_table(comparison: Comparison) -> Table:
         group = row.group
         gap = row.versus_baseline
         record: dict[str, Any] = {
-            title(key): comparison.names.new_name(group, key)
+            title(key): _given_name(comparison, group, key)
             or (group.shown(key) if key == "data" else group.settings.get(key))
             for key in keys
         }
@@ -141,7 +141,15 @@ def _metric(split: str, name: str, row: Row) -> str:
 
 def _key_cell(comparison: Comparison, group: Group, key: str) -> str:
     shown = "zero-shot" if key == RULE and group.is_zero_shot else group.shown(key)
-    return one_line(comparison.names.new_name(group, key) or shown) or NONE
+    return one_line(_given_name(comparison, group, key) or shown) or NONE
+
+
+def _given_name(comparison: Comparison, group: Group, key: str) -> str | None:
+    """From --rename, or that of data in memory, which is no csv or npz file."""
+    renamed = comparison.names.new_name(group, key)
+    if not renamed and key in (DATA, "data") and group.has_data_in_memory:
+        return comparison.names.value(group, DATA)
+    return renamed
 
 
 def _seconds(row: Row) -> str:

@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import random
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,33 @@ def test_frames_give_the_run_of_their_files(compare, fa_run):
     assert_same_run(compare(dataset=splits, target="y"), result)
     pairs = {split: (frame.drop(columns="y"), frame.y) for split, frame in splits.items()}
     assert_same_run(compare(dataset=pairs), result)
+
+
+def test_data_goes_by_its_name_and_never_by_its_path(compare):
+    def shown(found):
+        files = [it.read_text("utf-8") for it in Path("out").glob("*.*")]
+        frames = [it.to_csv() for it in (found.table, found.runs.drop(columns="folder"))]
+        return " ".join([repr(found), *files, *frames])
+
+    frames = {"dataset": FRAME, "target": "${y}, z"}
+    compare(**frames)
+    unnamed = compare(**frames | {"dataset": FRAME[:100]})
+    assert unnamed.table.dataset.str.fullmatch(r"frame \(\w{6}\)").all()
+    assert not re.search(r"memory(>|&gt;)|\w{16}/frame", shown(unnamed))
+    compare(**frames, data_name="Red wine")
+    named = compare(**frames | {"dataset": FRAME[:100]}, data_name="${white}")
+    assert list(named.runs.run) == list(unnamed.runs.run)
+    assert set(named.table.dataset) == set(named.runs.dataset) == {"Red wine", "${white}"}
+    assert "Red wine: " in named.caption
+    assert "Red wine" in Path("out/paper.md").read_text("utf-8").splitlines()[0]
+    assert any("Red wine" in panel.title for panel in named.figures["curves"]._chart.panels)
+
+
+@pytest.mark.parametrize("dataset", [(X, Y), TensorDataset(X, Y)])
+def test_arrays_and_datasets_take_a_name(compare, dataset):
+    found = compare(dataset=dataset, data_name="cars")
+    assert list(found.table.dataset) == ["cars"]
+    assert found.caption.startswith("cars, ")
 
 
 def test_a_columns_name_stays_text_and_the_loaded_model_takes_a_frame(compare):
@@ -357,6 +385,11 @@ NORM = nn.BatchNorm1d(4, affine=False)
         ({"dataset": "data/a.csv"}, "takes no path"),
         ({"dataset": (FRAME[["a"]], FRAME.b[::-1])}, "differ in their index"),
         ({"dataset": "npz"}, r"add settings=\{'dataset.path': …\}"),
+        ({"data_name": "a/b"}, "no dot or slash"),
+        ({"data_name": " "}, "no dot or slash"),
+        ({"data_name": "cars", "dataset": "digits"}, "for data in memory"),
+        ({"settings": {"dataset.name": "cars"}}, "only relabel.*give data_name="),
+        ({"settings": {"+model.name": "net"}}, "only relabel.*its function or class"),
         ({"seeds": 0}, "count of 1 or more"),
         ({"epoch": 3}, "Did you mean 'epochs'"),
         ({"settings": {"epochs": 2}}, "epochs is given twice"),
