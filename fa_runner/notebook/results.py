@@ -83,6 +83,9 @@ class Results:
         header, rows = tables.data_table(comparison)
         cells = [[float("nan") if cell is None else cell for cell in row] for row in rows]
         self.table = pd.DataFrame(cells, columns=header)
+        accuracies = self.table.filter(regex=r"^(test|val)_accuracy(_std)?$")
+        if self.table.n.any() and accuracies.isna().all(axis=None):  # as in a regression
+            self.table = self.table.drop(columns=accuracies.columns)
         self.caption = captions.caption(comparison)
         self.notes = list(captions.notes(comparison))
         self.figures = {chart.name: Figure(chart) for chart in charts(comparison)}

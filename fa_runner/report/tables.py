@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -33,6 +34,18 @@ def metrics_of(comparison: Comparison) -> dict[str, Metric]:
     return {metric.name: metric for group in groups for metric in group.scoring.metrics}
 
 
+def heading_of(split: str, metric: Metric) -> str:
+    return one_line(f"{split} {'%' if metric == ACCURACY else metric.label}")
+
+
+def aligned(spread: Spread, digits: str) -> str:
+    """A format that gives the mean and its deviation the same number of decimals."""
+    if not digits.endswith("g") or not 1e-4 <= abs(spread.mean) < 1e6:
+        return digits
+    significant = int(digits.strip(".g") or 6)
+    return f".{max(0, significant - 1 - math.floor(math.log10(abs(spread.mean))))}f"
+
+
 def text_table(comparison: Comparison) -> Table:
     measured: dict[str, Callable[[Row], str]] = {
         "n": _count,
@@ -40,8 +53,7 @@ def text_table(comparison: Comparison) -> Table:
     }
     for split in ("test", "val"):
         for metric in metrics_of(comparison).values():
-            name = "%" if metric == ACCURACY else metric.label
-            measured[one_line(f"{split} {name}")] = partial(_metric, split, metric.name)
+            measured[heading_of(split, metric)] = partial(_metric, split, metric.name)
     measured |= {
         one_line(f"vs {comparison.baseline} (95%)"): _difference,
         "angle °": lambda row: _spread(row.group.angle("gradient"), ".1f"),
@@ -166,15 +178,16 @@ def _cost(key: str, row: Row) -> str:
 def _spread(spread: Spread | None, digits: str, alone: bool = False) -> str:
     if spread is None:
         return NONE
+    digits = aligned(spread, digits)
     mean = f"{spread.mean:{digits}}"
     return mean if alone or spread.deviation is None else f"{mean} ± {spread.deviation:{digits}}"
 
 
 def _difference(row: Row) -> str:
     gap = row.versus_baseline
-    digits = row.group.metric.digits
     if gap is None:
         return NONE
+    digits = aligned(row.group.score("test") or gap, row.group.metric.digits)
     return f"{gap.mean:+z{digits}}" + (
         "" if gap.half_width is None else f" ± {gap.half_width:{digits}}"
     )

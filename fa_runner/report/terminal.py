@@ -10,7 +10,7 @@ from fa_runner.report.comparison import Comparison
 from fa_runner.report.names import RULE
 from fa_runner.report.paper import PaperTable
 from fa_runner.report.search_hint import search_commands
-from fa_runner.report.tables import text_table
+from fa_runner.report.tables import heading_of, text_table
 from fa_runner.report.text import one_line, title
 
 Column = list[str]  # its heading, then its cells
@@ -25,8 +25,8 @@ def print_comparison(comparison: Comparison) -> None:
     columns = {column[0]: list(column) for column in zip(header, *rows, strict=True)}
     keys = header[: len(comparison.columns)]
     naming = [title(key) for key in (RULE, *comparison.naming)]
-    score = next((name for name in header if name.startswith("test ")), None)
-    kept = [name for name in header if name in (*naming, "n", "remarks", score)]
+    scores = [heading_of("test", group.metric) for group in comparison.groups if group.finished]
+    kept = [name for name in header if name in (*naming, "n", "remarks", *scores)]
     for name in sorted(header, key=lambda name: _unimportance(name, keys)):
         if name not in kept and _width([columns[it] for it in (*kept, name)]) <= console.width:
             kept.append(name)

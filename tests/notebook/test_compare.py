@@ -466,3 +466,9 @@ def test_errors_name_the_remedy(compare):
         compare("BP", dataset=[TensorDataset(X, Y)] * 3)
     with pytest.raises(SetupError, match=r"'dataset\.layout': 'tokens'"):
         compare("BP", model=lambda: nn.Embedding(9, 2), dataset=(X.long().clamp(0, 8), Y))
+
+
+def test_a_regression_has_no_columns_for_accuracy(compare):
+    table = compare(dataset=FRAME, target="a").table
+    assert table.filter(like="accuracy").columns.empty
+    assert table.test_r2.notna().all()

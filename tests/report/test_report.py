@@ -286,3 +286,15 @@ def test_a_crash_leaves_the_table_once_edited_code_has_done_the_job(add, report)
     assert [row["n"] for row in report()] == ["1"]
     add(code={"model": "ccc"}, status="failed", ended="2026-01-03")
     assert [(row["model code"], row["failed"]) for row in report()] == [("bbb", "0"), ("ccc", "1")]
+
+
+def test_no_row_loses_its_score_in_a_narrow_terminal(add, report, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    for seed in (0, 1):
+        add(seed=seed, test=90 + seed)
+        losses = {"test_accuracy": None, "val_accuracy": None, "test_loss": 0.125 + seed * 1e-4}
+        add(seed=seed, config={"dataset": {"name": "amounts"}}, **losses)
+    report()
+    printed = capsys.readouterr().out
+    assert "90.50 ± 0.71" in printed
+    assert "0.125 ± 0.000" in printed
