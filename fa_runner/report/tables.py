@@ -59,7 +59,7 @@ def text_table(comparison: Comparison) -> Table:
         "angle °": lambda row: _spread(row.group.angle("gradient"), ".1f"),
         "δ angle °": lambda row: _spread(row.group.angle("delta"), ".1f", alone=True),
         "K-FAC angle °": lambda row: _spread(row.group.angle("preconditioned"), ".1f", alone=True),
-        PROJECTION: lambda row: _spread(row.group.angle(PROJECTION), "z.2f", alone=True),
+        PROJECTION: lambda row: _spread(row.group.angle(PROJECTION), "z.2f"),
         "s/epoch": _seconds,
         "MFLOP": partial(_cost, "flops"),
         "step MB": partial(_cost, "step_bytes"),

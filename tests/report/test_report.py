@@ -298,3 +298,10 @@ def test_no_row_loses_its_score_in_a_narrow_terminal(add, report, capsys, monkey
     printed = capsys.readouterr().out
     assert "90.50 ± 0.71" in printed
     assert "0.125 ± 0.000" in printed
+
+
+def test_the_projection_has_its_deviation(add, report, tmp_path):
+    for seed, projection in enumerate((-6, -2, 2)):
+        add("FA", seed, angles={"a": {"gradient": 80, "projection": projection}})
+    report()
+    assert "| -2.00 ± 4.00 |" in (tmp_path / "comparison.md").read_text(encoding="utf-8")
