@@ -80,6 +80,8 @@ class Results:
         if tune is None:
             tune = [key for run in found.runs for key in run.result["config"].get("tune", [])]
         comparison = compare(found, list(dict.fromkeys([*tune, *found.searched_keys])))
+        winners = {run.folder for group in comparison.groups for run in group.finished}
+        self.runs["in_table"] = [run.folder in winners for run in self._runs]
         header, rows = tables.data_table(comparison)
         cells = [[float("nan") if cell is None else cell for cell in row] for row in rows]
         self.table = pd.DataFrame(cells, columns=header)

@@ -472,3 +472,12 @@ def test_a_regression_has_no_columns_for_accuracy(compare):
     table = compare(dataset=FRAME, target="a").table
     assert table.filter(like="accuracy").columns.empty
     assert table.test_r2.notna().all()
+
+
+def test_the_runs_behind_the_table_are_marked_and_a_winner_predicts(compare):
+    found = compare(dataset=FRAME, target="a", lr=[0.01, 1e-6], seeds=2)
+    winners = found.runs.query("in_table and mode == 'DFA'")
+    assert len(found.runs) == 4
+    assert sorted(winners.run) == found.table.runs[0].split()
+    model = fa_runner.load_model(winners.folder.iloc[0], raw=True)
+    assert model.predict(FRAME[:5]).shape == (5, 1)
