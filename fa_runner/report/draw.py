@@ -164,7 +164,10 @@ def _draw(chart: Chart) -> Figure:
         for line in panel.lines:
             handles[line.label] = _plot(axes, chart, line, by_label[line.label], shade, null_at)
     if not chart.of_points:
-        shown = [handles[label] for label in labels]
+        # A legend is filled column by column, but read row by row.
+        order = sorted(range(len(names)), key=lambda index: index % across)
+        shown = [handles[list(labels)[index]] for index in order]
+        names = [names[index] for index in order]
         figure.legend(
             shown, names, loc="outside lower center", ncols=across, frameon=False, columnspacing=1
         )
@@ -286,8 +289,11 @@ def _y_axis(axes: Axes, chart: Chart, panel: Panel) -> None:
     spreads = [spread for line in panel.lines for _, spread in line.points]
     spreads += [spread for line in panel.lines for spread in (line.apart, line.level) if spread]
     means = [spread.mean for spread in spreads]
-    if panel.may_be_log and min(means) > 0 and max(means) > 100 * min(means):
+    widest = 5 if chart.name == "curves" else 100  # a first epoch's loss would flatten the rest
+    if panel.may_be_log and min(means) > 0 and max(means) > widest * min(means):
         axes.set_yscale("log")
+        if max(means) <= 100 * min(means):
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(_PLAIN)
         axes.yaxis.set_minor_locator(NullLocator())
     if chart.of_points:

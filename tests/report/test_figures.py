@@ -159,3 +159,26 @@ def test_a_point_at_chance_has_its_mark(add, drawn):
         add(test=test, config={"model": {"name": "m", "depth": depth}}, chance=chance)
     (text,) = _draw(drawn()["score-by-model.depth"]).axes[0].texts
     assert (text.get_text(), text.xy) == ("‡", (4, 10))
+
+
+@pytest.mark.parametrize(("last", "scale"), [(0.15, "log"), (0.3, "linear"), (-1, "linear")])
+def test_losses_that_span_a_factor_of_five_get_a_log_axis(add, drawn, last, scale):
+    records = [{"step": e, "epoch": e, "train/loss": v} for e, v in ((1, 0.9), (2, last))]
+    (add() / "metrics.jsonl").write_text("\n".join(map(json.dumps, records)))
+    axes = _draw(drawn()["curves"]).axes[0]
+    low, high = axes.get_ylim()
+    assert axes.get_yscale() == scale
+    assert sum(low <= tick <= high for tick in axes.get_yticks()) >= 2
+
+
+def test_a_legend_that_wraps_reads_row_by_row(add, drawn):
+    for mode in MODES[:7]:
+        add(mode)
+    chart = drawn()["curves"]
+    with matplotlib.rc_context(_STYLE):
+        figure = _draw(chart)
+        figure.draw_without_rendering()
+        boxes = {text.get_text(): text.get_window_extent() for text in figure.legends[0].texts}
+    read = sorted(boxes, key=lambda name: (-round(boxes[name].y0), boxes[name].x0))
+    assert boxes[read[0]].y0 > boxes[read[-1]].y1
+    assert read == [line.label for line in chart.panels[0].lines]
