@@ -13,19 +13,22 @@ from rich.table import Table
 
 from fa_runner.data import in_memory
 from fa_runner.jobs.notebook_bar import NotebookBar, in_notebook
+from fa_runner.jobs.process import is_guest
 from fa_runner.store.format import ACCURACY, LOSS, Metric, Scoring, mean_angle
 
 _QUIET_SECONDS = 60  # between two lines of progress in a log
 
 
 class Display:
-    """`brief` is for a sweep, in which each of many runs gets two lines."""
+    """`brief` is for a sweep, in which each of many runs gets two lines, or under `compare` none."""
 
     def __init__(self, quiet: bool = False, brief: bool = False) -> None:
         self._console = _console(quiet, stderr=False)
         self._errors = _console(quiet, stderr=True)
         self._bar: progress.Progress | None = None
         self.brief = brief
+        self._is_terse = brief and is_guest()
+        self._done_before = 0  # the skipped runs that got no line
         self._epochs = 0
         self._spoke_at = time.monotonic()
         self._said: set[str] = set()
@@ -66,9 +69,24 @@ class Display:
         self.say("\n".join("".join(part.text for part in line).rstrip() for line in lines))
         self.say("")
 
+    def heading(self, text: str, is_new: bool) -> None:
+        """A run that is not new is resumed or trained again, which is always worth a line."""
+        if not (self._is_terse and is_new):
+            self.say(text + self._place, style="bold")
+
+    def skipped(self, heading: str, status: str) -> None:
+        if self._is_terse:
+            self._done_before += 1
+        else:
+            self.say(f"{heading}: already {status}; skipped")
+
+    def _count_skipped(self) -> None:
+        if self._done_before:
+            self.say(f"Skipped {self._done_before} of {self._ended} runs as already done.")
+
     @property
-    def place(self) -> str:
-        """For a run's heading in a log, which has no bar."""
+    def _place(self) -> str:
+        """For a log, which has no bar."""
         return f" ({self._which_runs})" if self._runs > 1 and not self._bar else ""
 
     @contextlib.contextmanager
@@ -77,6 +95,7 @@ class Display:
         self._runs = runs
         if not (self._console.is_terminal or in_notebook()):
             yield
+            self._count_skipped()
             return
         columns = (
             progress.TextColumn("{task.fields[runs]}"),
@@ -92,6 +111,7 @@ class Display:
                 yield
             finally:
                 self._bar = None
+        self._count_skipped()
 
     @contextlib.contextmanager
     def on_runs(self, count: int) -> Iterator[None]:
@@ -148,10 +168,19 @@ class Display:
         if self._in_workers.pop(stack, None) is None:
             self._skipped += runs
 
-    def result(self, result: Mapping[str, Any]) -> None:
+    def result(self, name: str, result: Mapping[str, Any]) -> None:
+        if result.get("stacked", 1) > 1 and not self._is_terse:  # its heading is far above
+            self.say(name)
+        which = f"{name}: " if self._is_terse else ""
         if result["status"] != "finished":
-            self.warn(f"{result['status']}: {result['error']}")
+            self.warn(f"{which}{result['status']}: {result['error']}")
             return
+        if not self._is_terse:
+            self._tell_scores(result)
+        for warning in result.get("warnings", ()):
+            self.warn(which + warning)
+
+    def _tell_scores(self, result: Mapping[str, Any]) -> None:
         scoring = Scoring.of_result(result)
         score = scoring.score
         test, val = (result.get(f"{split}_{score.name}") for split in ("test", "val"))
@@ -168,14 +197,12 @@ class Display:
         if last is not None:
             line += f", angle {'' if first is None else f'{first:.1f}° → '}{last:.1f}°"
         self.say(line, style="green")
-        for warning in result.get("warnings", ()):
-            self.warn(warning)
 
     def _tell_of_epoch(self, line: str, is_landmark: bool) -> None:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=line)
         elif is_landmark or time.monotonic() - self._spoke_at > _QUIET_SECONDS:
-            self.say(line)
+            self.say(line + self._place if self._is_terse else line)
 
     @property
     def _which_runs(self) -> str:

@@ -107,9 +107,7 @@ class Job:
                     self._folder.finish(self._result)
             self._tracker.close(self._result)
         if not self.is_done and error is None:
-            if self._result.get("stacked", 1) > 1:  # its heading is far above
-                self._display.say(self._folder.path.name)
-            self._display.result(self._result)
+            self._display.result(self._folder.path.name, self._result)
 
     def begin(self, stack_id: str | None) -> None:
         self._result["stack_id"] = stack_id
@@ -253,13 +251,13 @@ class Job:
         if earlier and earlier["status"] in ("finished", "diverged") and not lost:
             self.is_done = True
             self._result = earlier
-            say(f"{heading}: already {earlier['status']}; skipped")
+            self._display.skipped(heading, earlier["status"])
             if earlier["ranks"] != world_size():
                 say(f"It ran on {earlier['ranks']} ranks, not on {world_size()}.", style="yellow")
             if self._tracker.serves_an_agent:  # which waits for this run's score
                 self._track(read_metrics(path))
         else:
-            say(heading + self._display.place, style="bold")
+            self._display.heading(heading, is_new=earlier is None)
             if lost:
                 say("Its last checkpoint is missing or damaged, so it is trained again.")
             self._result["wandb_id"] = (earlier or self._result)["wandb_id"]

@@ -1,8 +1,11 @@
 """The progress bar in a notebook. Rich's own would need ipywidgets there."""
 
 import html
+import importlib
 import sys
 import time
+import warnings
+from contextlib import suppress
 from typing import Any
 
 from rich import progress
@@ -13,6 +16,14 @@ _SECONDS_BETWEEN_DRAWINGS = 0.25
 def in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+def import_tqdm_quietly() -> None:
+    """Optuna imports it, and it would ask for ipywidgets for a bar that is never shown."""
+    if in_notebook() and "tqdm.auto" not in sys.modules:
+        with warnings.catch_warnings(), suppress(ImportError):
+            warnings.filterwarnings("ignore", "IProgress not found")
+            importlib.import_module("tqdm.auto")
 
 
 class NotebookBar(progress.Progress):

@@ -12,6 +12,7 @@ import torch
 
 from fa_runner.config.hydra_compat import hydra_restored
 from fa_runner.jobs import stacks
+from fa_runner.jobs.notebook_bar import import_tqdm_quietly
 from fa_runner.jobs.process import as_guest
 from fa_runner.streams import global_streams_restored
 from fa_runner.training.setup.data import forget_data
@@ -31,6 +32,7 @@ def process_restored() -> Iterator[None]:
         stack.enter_context(_torch_settings_restored())
         stack.enter_context(_denormals_flushed())
         stack.enter_context(_usual_torch_modes())
+        import_tqdm_quietly()
         _forget_files()
         stack.callback(_forget_files)
         yield

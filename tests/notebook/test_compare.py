@@ -159,7 +159,7 @@ def test_only_an_edit_makes_new_runs(compare, capsys):
 
     assert new_runs(CELL) == ["BP", "Mine"]
     assert new_runs(CELL) == []
-    assert capsys.readouterr().out.count("already finished; skipped") == 2
+    assert capsys.readouterr().out.count("Skipped 2 of 2 runs as already done.") == 1
     assert new_runs(CELL.replace("-self.limit", "-2 * self.limit")) == ["Mine"]
     assert new_runs(CELL.replace("self.limit = limit", "self.limit = limit / 2")) == ["Mine"]
     assert new_runs(CELL.replace("WIDTH = 8", "WIDTH = 9")) == ["BP", "Mine"]
@@ -481,3 +481,11 @@ def test_the_runs_behind_the_table_are_marked_and_a_winner_predicts(compare):
     assert sorted(winners.run) == found.table.runs[0].split()
     model = fa_runner.load_model(winners.folder.iloc[0], raw=True)
     assert model.predict(FRAME[:5]).shape == (5, 1)
+
+
+def test_only_a_run_that_goes_wrong_gets_a_line(compare, capsys):
+    runs = compare("BP", lr=[0.01, 1e30], optimizer="sgd", batch_size=8).runs.set_index("status")
+    printed = capsys.readouterr()
+    assert f"{runs.run['diverged']}: diverged: " in printed.err
+    assert "finished" not in printed.out
+    assert runs.run["finished"] not in printed.out

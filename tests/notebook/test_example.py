@@ -55,11 +55,12 @@ def test_it_scores_as_fa_run_does_and_a_new_kernel_skips_its_runs(fa_run, monkey
     assert "ClippedDFA</td>" in shown[0]["text/html"]
     assert "image/png" in shown[1]
     assert not any("\x1b" in output.get("text", "") for output in outputs)
+    assert not any("IProgress" in output.get("text", "") for output in outputs)
     results = read_results("outputs/spiral")
 
     _, outputs = run_in_new_kernel()
     printed = "".join(output.get("text", "") for output in outputs)
-    assert printed.count("; skipped") == len(results)
+    assert f"Skipped {len(results)} of {len(results)} runs" in printed
     assert read_results("outputs/spiral") == results
 
     Path("conf/mode").mkdir(parents=True)
