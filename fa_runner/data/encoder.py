@@ -21,7 +21,14 @@ from fa_runner.data.tables.columns import encode_cells, spelled_like
 from fa_runner.data.tables.formats import Reading
 from fa_runner.data.tables.gaps import Gaps
 from fa_runner.data.tables.numbers import Notation, read_numbers
-from fa_runner.data.tables.read import Table, column_named, lacks_header, read_table, tidied
+from fa_runner.data.tables.read import (
+    Table,
+    column_named,
+    columns_like,
+    lacks_header,
+    read_table,
+    tidied,
+)
 from fa_runner.data.texts import tokens_of
 from fa_runner.data.tokens import Tokenizer, padded
 from fa_runner.data.transforms import Scaling, has_channels_first
@@ -97,8 +104,12 @@ class Encoder:
             is_one = isinstance(raw, Mapping) and all(np.ndim(cell) == 0 for cell in raw.values())
             given = pd.DataFrame([raw] if is_one else raw).rename(columns=str)
             given = given.reset_index(drop=True)
-        needed = "The model needs all its columns, with None for a gap"
-        found = {c["name"]: given[column_named(list(given), c["name"], needed)] for c in columns}
+        if lacking := [f"'{c['name']}'" for c in columns if not columns_like(given, c["name"])]:
+            raise SetupError(
+                f"The model was trained on the column{'s' * (len(lacking) > 1)} "
+                f"{listing(lacking)}, which this data lacks. Give None where a value is unknown."
+            )
+        found = {c["name"]: given[column_named(list(given), c["name"], "column")] for c in columns}
         return {c["name"]: self._tidied(_cells(found[c["name"]], c)) for c in columns}
 
     def _table(self, raw: Any) -> Tensor:

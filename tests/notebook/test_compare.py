@@ -481,6 +481,8 @@ def test_the_runs_behind_the_table_are_marked_and_a_winner_predicts(compare):
     assert sorted(winners.run) == found.table.runs[0].split()
     model = fa_runner.load_model(winners.folder.iloc[0], raw=True)
     assert model.predict(FRAME[:5]).shape == (5, 1)
+    with pytest.raises(SetupError, match="trained on the column 'b', which this data lacks"):
+        model.predict(FRAME.drop(columns="b"))
 
 
 def test_only_a_run_that_goes_wrong_gets_a_line(compare, capsys):
