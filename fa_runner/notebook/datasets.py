@@ -184,5 +184,7 @@ def _datasets(splits: Mapping[str, Any], name: str | None, choices: Choices) -> 
     """The data's fingerprint has each sample. Only a random transform has to count by its code."""
     train = splits["train"]
     digest = ObjectDigest(train if is_random(train) else None, "dataset", may_read=True)
+    if name and not re.match(r"(?ai)(?!(null|true|false|inf|nan)$)[a-z]", name):
+        name = f"data_{name}"  # Hydra would not read it as a text
     code = GivenCode(lambda: dict(splits), digest.text, digest.libraries)
     return {"dataset": choices.dataset(name or train, code)}, {}

@@ -147,7 +147,10 @@ def _arranged(rows: list[Row], names: Names, baseline: str) -> Comparison:
     keys = dict.fromkeys(key for group in groups for key in group.settings)
     choices = [key for key in CHOICES if varies(key, groups)]
     varied = [key for key in keys if key not in CHOICES and not _follows_names(key, groups)]
-    varied.sort(key=lambda key: key not in _LEADING)
+    # The names of data in memory tell its rows apart better than an option such as the target.
+    named = {names.value(group, DATA) for group in groups if group.has_data_in_memory}
+    first = (*_LEADING, "data") if len(named) > 1 else _LEADING
+    varied.sort(key=lambda key: key not in first)
     columns = list(dict.fromkeys([*choices, RULE, *varied, "lr"]))
     tuned = [key for key in columns if any(varies(key, row.rivals) for row in rows)]
     columns.sort(key=lambda key: (key in tuned, key == "lr"))

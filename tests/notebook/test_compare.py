@@ -121,11 +121,25 @@ def test_data_goes_by_its_name_and_never_by_its_path(compare):
     assert any("Red wine" in panel.title for panel in named.figures["curves"]._chart.panels)
 
 
-@pytest.mark.parametrize("dataset", [(X, Y), TensorDataset(X, Y)])
-def test_arrays_and_datasets_take_a_name(compare, dataset):
-    found = compare(dataset=dataset, data_name="cars")
-    assert list(found.table.dataset) == ["cars"]
-    assert found.caption.startswith("cars, ")
+@pytest.mark.parametrize(
+    ("dataset", "name", "shown"),
+    [
+        ((X, Y), "2024", "2024"),
+        (TensorDataset(X, Y), "my cars", "my_cars"),
+        (TensorDataset(X, Y), "2024", "data_2024"),
+    ],
+)
+def test_arrays_and_datasets_take_a_name(compare, dataset, name, shown):
+    found = compare(dataset=dataset, data_name=name)
+    assert list(found.table.dataset) == [shown]
+    assert found.caption.startswith(f"{shown}, ")
+
+
+def test_a_narrow_terminal_names_the_data_and_not_its_target(compare, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    compare(dataset=FRAME, target="a", data_name="cars")
+    compare(dataset=FRAME[:100], target="b", data_name="boats")
+    assert re.search(r"DFA +boats ", capsys.readouterr().out)
 
 
 def test_a_columns_name_stays_text_and_the_loaded_model_takes_a_frame(compare):
