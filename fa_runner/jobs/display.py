@@ -20,7 +20,7 @@ _QUIET_SECONDS = 60  # between two lines of progress in a log
 
 
 class Display:
-    """`brief` is for a sweep, in which each of many runs gets two lines, or under `compare` none."""
+    """`brief` is for a sweep, in which each run gets two lines, or under `compare` none."""
 
     def __init__(self, quiet: bool = False, brief: bool = False) -> None:
         self._console = _console(quiet, stderr=False)
@@ -72,7 +72,7 @@ class Display:
     def heading(self, text: str, is_new: bool) -> None:
         """A run that is not new is resumed or trained again, which is always worth a line."""
         if not (self._is_terse and is_new):
-            self.say(text + self._place, style="bold")
+            self.say(text + self._place_in_sweep, style="bold")
 
     def skipped(self, heading: str, status: str) -> None:
         if self._is_terse:
@@ -85,7 +85,7 @@ class Display:
             self.say(f"Skipped {self._done_before} of {self._ended} runs as already done.")
 
     @property
-    def _place(self) -> str:
+    def _place_in_sweep(self) -> str:
         """For a log, which has no bar."""
         return f" ({self._which_runs})" if self._runs > 1 and not self._bar else ""
 
@@ -202,7 +202,7 @@ class Display:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=line)
         elif is_landmark or time.monotonic() - self._spoke_at > _QUIET_SECONDS:
-            self.say(line + self._place if self._is_terse else line)
+            self.say(line + self._place_in_sweep if self._is_terse else line)
 
     @property
     def _which_runs(self) -> str:
