@@ -159,7 +159,8 @@ def _plan_leniently(hydra: Hydra, overrides: list[str], new_folder: str) -> Swee
     try:
         return _plan(hydra, _master(hydra, overrides), overrides, True, new_folder)
     except NoSuchOption as error:
-        if not any(override.startswith(f"{error.key}=") for override in overrides):
+        is_typed = any(override.startswith(f"{error.key}=") for override in overrides)
+        if not is_typed or error.key.endswith(".name"):  # which would come to refer to itself
             raise
         narrowed = typed_overrides.only_where_it_applies(hydra, overrides, error.key)
         sweep = _plan_leniently(hydra, narrowed, new_folder)

@@ -194,6 +194,8 @@ class Display:
             mean_angle(result[key], result["output_layers"], "gradient")
             for key in ("initial_angles", "angles")
         )
+        if any(angles.get("gradient") is None for angles in result["initial_angles"].values()):
+            first = None  # a head that starts at zero sends nothing, so the mean would be of others
         if last is not None:
             line += f", angle {'' if first is None else f'{first:.1f}° → '}{last:.1f}°"
         self.say(line, style="green")

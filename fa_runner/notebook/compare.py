@@ -93,7 +93,7 @@ def _run(overrides: list[str], config_dir: Path, named_path: str | None) -> Resu
     sweep.record(invocation(["fa_runner.compare", *overrides], Path.cwd(), []))
     config = sweep.jobs[0].config
     if named_path and not config["dry_run"]:
-        rename_in_runs(Path(config["output_dir"]), named_path)
+        rename_in_runs(Path(config["output_dir"]), named_path, config["dataset"].get("target"))
     try:
         ending = carry_out(hydra, sweep, [], Drawing(), None)
     except KeyboardInterrupt as interruption:

@@ -64,13 +64,15 @@ def data_settings(dataset: Any, target: Any, name: str | None, choices: Choices)
     raise SetupError(f"dataset must be {_FORMS} of one kind, not {kinds}.")
 
 
-def rename_in_runs(output_dir: Path, path: str) -> None:
-    """Earlier runs on the data at `path` take its name. That is no part of their identity."""
+def rename_in_runs(output_dir: Path, path: str, target: Any) -> None:
+    """Finished runs on this data and target take the name in `path`. No identity has that name."""
     for file in output_dir.glob(f"runs/*/{RESULT}"):
         with suppress(OSError, ValueError, KeyError, TypeError):  # the report tells of such a file
             result = json.loads(file.read_bytes())
             source = result["data"]["source"]
-            if source != path and Path(source).parent == Path(path).parent:
+            is_alike = Path(source).parent == Path(path).parent
+            is_alike &= result["config"]["dataset"].get("target") == target
+            if source != path and is_alike and result["status"] in ("finished", "diverged"):
                 result["data"]["source"] = path
                 write_text(file, strict_json(result, indent=2))
 

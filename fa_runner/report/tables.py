@@ -42,8 +42,13 @@ def aligned(spread: Spread, digits: str) -> str:
     """A format that gives the mean and its deviation the same number of decimals."""
     if not digits.endswith("g") or not 1e-4 <= abs(spread.mean) < 1e6:
         return digits
+    return f".{decimals_for(abs(spread.mean), digits)}f"
+
+
+def decimals_for(size: float, digits: str) -> int:
+    """Those with which a number of this size has the significant digits of a format like ".3g"."""
     significant = int(digits.strip(".g") or 6)
-    return f".{max(0, significant - 1 - math.floor(math.log10(abs(spread.mean))))}f"
+    return max(0, significant - 1 - math.floor(math.log10(size)))
 
 
 def text_table(comparison: Comparison) -> Table:

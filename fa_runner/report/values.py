@@ -1,13 +1,12 @@
 """What the cells of the paper's table can hold, and how their numbers are printed."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fa_runner.errors import SetupError, suggestion
 from fa_runner.report.comparison import Comparison
 from fa_runner.report.rows import Row, Spread, grouped
-from fa_runner.report.tables import ANGLES, metrics_of
+from fa_runner.report.tables import ANGLES, decimals_for, metrics_of
 from fa_runner.report.text import amount, typeset
 from fa_runner.report.words import value_in_words
 from fa_runner.store.format import COST_UNITS, COSTS, F1, PROJECTION, R2, Metric
@@ -90,5 +89,4 @@ def _decimals(spread: Spread, metric: Metric) -> int | None:
         return None if "e" in amount(size) else len(amount(size).partition(".")[2])
     if not metric.digits.endswith("g") or (size and not 1e-4 <= size < 1e6):
         return None
-    significant = int(metric.digits.strip(".g") or 6)
-    return max(0, significant - 1 - math.floor(math.log10(size))) if size else 0
+    return decimals_for(size, metric.digits) if size else 0

@@ -45,6 +45,7 @@ def choosing(preset):
         ("val_fraction=0.9999", "leaves none"),
         ("mode=BP,FA", "Add -m"),
         ("DFA", "key=value"),
+        ("-m dataset.name=cars", "has no option 'name'"),
         ("+mode.name=BP", "only relabel DFA"),
         ("+optimizer.lr=1", "Did you mean 'lr'"),
         ("~dataset.standardize", "has no value"),
