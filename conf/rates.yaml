@@ -64,52 +64,47 @@ entries:
   mnist-small_mlp-adam:
     settings: ['dataset=mnist model=small_mlp optimizer=adam model.hidden=[128,128] model.activation=tanh
         scheduler=linear epochs=10 batch_size=128']
-    note: The winners of experiment=all_rules. The rates of PC, EP, FF and CwComp were chosen
-      for earlier forms of those rules. Version 0.3.0 chose the rates of AugLocal, PCALM,
-      ePC by `search`.
-    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
+    note: The rates of PC, EP, FF, CwComp, AugLocal, PCALM and ePC are the winners of experiment=all_rules.
+      Each of the others is the best of eight between 0.0003 and 0.3 on the validation split.
     tuned: {BP: 0.00118, FA: 0.00118, DFA: 0.00293, sDFA: 0.00118, DRTP: 0.00293, noisyDFA: 0.00118,
       uSF: 0.00293, frSF: 0.00293, brSF: 0.00293, WM: 0.00118, F3: 0.0099, NDFA: 0.00118,
       FDFA: 0.00118, PEPITA: 0.00118, local: 0.00118, predsim: 0.00293, DTP: 0.00118, SoftHebb: 0.155,
-      NP: 0.000422, MeZO: 0.00293, shallow: 0.155, AugLocal: 0.00118, PCALM: 0.00118, ePC: 0.00293}
-    borrowed: {PC: 0.00293, FF: 0.00293, CwComp: 0.0099, default: 0.00118}
+      NP: 0.000422, MeZO: 0.00293, shallow: 0.155, AugLocal: 0.00133, PCALM: 0.00178, ePC: 0.00421,
+      PC: 0.00133, EP: 0.00075, FF: 0.00075, CwComp: 0.00237}
+    borrowed: {default: 0.00118}
   mnist-small_mlp-plain_sgd:
     settings: ['dataset=mnist model=small_mlp optimizer=plain_sgd model.hidden=[128,128] model.activation=tanh
         scheduler=linear epochs=10 batch_size=128']
-    note: Version 0.3.0 chose the rates of MeZO by `search`.
-    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
-    tuned: {MeZO: 0.00118}
+    note: The winner of experiment=all_rules.
+    tuned: {MeZO: 0.00178}
     borrowed: {default: 0.1}
   mnist-small_mlp-adamw:
     settings: ['dataset=mnist model=small_mlp optimizer=adamw model.hidden=[128,128] model.activation=tanh
         scheduler=linear epochs=10 batch_size=128']
-    note: The winners of experiment=all_rules.
-    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
+    note: Each is the best of eight rates between 0.0003 and 0.3 on the validation split.
     tuned: {KP: 0.00293, DKP: 0.00534}
     borrowed: {default: 0.001}
   fashion_mnist-small_mlp-adam:
     settings: ['dataset=fashion_mnist model=small_mlp optimizer=adam model.hidden=[128,128]
         model.activation=tanh scheduler=linear epochs=10 batch_size=128']
-    note: The winners of experiment=all_rules. The rates of PC, EP, FF and CwComp were chosen
-      for earlier forms of those rules.
-    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
+    note: The rates of PC, EP, FF, CwComp, AugLocal, PCALM and ePC are the winners of experiment=all_rules.
+      Each of the others is the best of eight between 0.0003 and 0.3 on the validation split.
     tuned: {BP: 0.00118, FA: 0.00118, DFA: 0.00118, sDFA: 0.00534, DRTP: 0.00534, noisyDFA: 0.00118,
       uSF: 0.00118, frSF: 0.00293, brSF: 0.00118, WM: 0.00118, F3: 0.0099, NDFA: 0.00118,
       FDFA: 0.000422, PEPITA: 0.00118, local: 0.00118, predsim: 0.00118, DTP: 0.000422, SoftHebb: 0.107,
-      NP: 0.000422, MeZO: 0.00293, shallow: 0.0528}
-    borrowed: {PC: 0.000422, CwComp: 0.00534, default: 0.00118}
+      NP: 0.000422, MeZO: 0.00293, shallow: 0.0528, AugLocal: 0.00133, PC: 0.000562, PCALM: 0.000562,
+      ePC: 0.001, EP: 0.001, FF: 0.001, CwComp: 0.00133}
+    borrowed: {default: 0.00118}
   fashion_mnist-small_mlp-plain_sgd:
     settings: ['dataset=fashion_mnist model=small_mlp optimizer=plain_sgd model.hidden=[128,128]
         model.activation=tanh scheduler=linear epochs=10 batch_size=128']
-    note: Version 0.3.0 chose the rates of MeZO by `search`.
-    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
-    tuned: {MeZO: 0.00118}
+    note: The winner of experiment=all_rules.
+    tuned: {MeZO: 0.00178}
     borrowed: {default: 0.1}
   fashion_mnist-small_mlp-adamw:
     settings: ['dataset=fashion_mnist model=small_mlp optimizer=adamw model.hidden=[128,128]
         model.activation=tanh scheduler=linear epochs=10 batch_size=128']
-    note: The winners of experiment=all_rules.
-    search: lr=tag(log,interval(3e-4,3e-1)) search.trials=8 seed=0
+    note: Each is the best of eight rates between 0.0003 and 0.3 on the validation split.
     tuned: {KP: 0.00293, DKP: 0.00118}
     borrowed: {default: 0.001}
   fashion_mnist-resmlp-adam:
@@ -120,10 +115,10 @@ entries:
       ePC: 0.1, shallow: 10.0, default: 0.0316}
   tour:
     settings: [experiment=tour]
-    note: Each rate is the best of 0.001, 0.003, 0.01, … on the validation split, over three
-      seeds. Where that grid ended was not recorded. PC and FF have changed since.
-    search: lr=1e-3,3e-3,1e-2,3e-2,0.1,0.3,1,3,10,30 seed=0,1,2
-    tuned: {BP: 0.01, FA: 0.01, DFA: 0.01, local: 0.1, NP: 0.01, shallow: 10.0}
+    note: Version 0.3.0 chose the rates of BP, FA, DFA, local, PC, FF, NP, shallow by `search`.
+    search: lr=1e-3,3e-3,1e-2,3e-2,0.1,0.3,1,3,10,30,100,300 seed=0,1,2
+    tuned: {BP: 0.03, FA: 0.01, DFA: 0.01, local: 0.1, NP: 0.01, shallow: 30.0, PC: 0.01,
+      FF: 0.01}
     borrowed: {default: 0.01}
   best_cifar10:
     settings: [experiment=best_cifar10]
@@ -139,8 +134,8 @@ entries:
     borrowed: {default: 0.01}
   deep_cifar10:
     settings: [experiment=deep_cifar10]
-    note: In bf16, BP's is the better of 0.005 and 0.01 on the validation split. DFA, DRTP and shallow
-      tried four rates or more with subset=10000 epochs=2.
+    note: In bf16, BP's is the better of 0.005 and 0.01 on the validation split. DFA, DRTP
+      and shallow tried four rates or more with subset=10000 epochs=2.
     borrowed: {shallow: 0.1, default: 0.01}
   deep_text:
     settings: [experiment=deep_text dataset.path=data/tinyshakespeare.txt]
