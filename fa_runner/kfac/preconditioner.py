@@ -162,7 +162,7 @@ class KFAC:
 
     def __repr__(self) -> str:
         rows = [f"  {name}: {block}" for name, block in self.structure.items()]
-        return "\n".join([f"K-FAC, {self._structure.megabytes():.1f} MiB", *rows])
+        return "\n".join([f"K-FAC, {self._structure.megabytes():.1f} MB", *rows])
 
     def _schedule(self) -> None:
         early = self._steps < self._warm_start
