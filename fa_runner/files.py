@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import BinaryIO
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds conf/ inside the package, and a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+# How the path of data that was given in memory begins. Its name follows.
+MEMORY_FOLDER = re.compile(r"(\w:)?[/\\]<memory>[/\\]\w+[/\\]")
 
 
 @functools.cache

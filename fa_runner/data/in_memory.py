@@ -1,14 +1,13 @@
 """Arrays and frames that were handed over in Python. The loaders of files read them by a path."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fa_runner.errors import SetupError
+from fa_runner.files import MEMORY_FOLDER
 
-FOLDER = re.compile(r"(\w:)?[/\\]<memory>[/\\]\w+[/\\]")
 _held: dict[str, Any] = {}
 
 
@@ -17,7 +16,7 @@ def path_for(digest: str, name: str) -> str:
 
 
 def is_in_memory(path: str) -> bool:
-    return bool(FOLDER.match(path))
+    return bool(MEMORY_FOLDER.match(path))
 
 
 def held_at(path: str) -> Any:

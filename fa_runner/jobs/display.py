@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from fa_runner.data import in_memory
+from fa_runner.files import MEMORY_FOLDER
 from fa_runner.jobs.notebook_bar import NotebookBar, in_notebook
 from fa_runner.jobs.process import is_guest
 from fa_runner.store.format import ACCURACY, LOSS, Metric, Scoring, mean_angle
@@ -39,7 +39,7 @@ class Display:
 
     def say(self, text: str, style: str | None = None) -> None:
         self._spoke_at = time.monotonic()
-        self._console.print(in_memory.FOLDER.sub("", text), style=style, soft_wrap=True)
+        self._console.print(MEMORY_FOLDER.sub("", text), style=style, soft_wrap=True)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -47,7 +47,7 @@ class Display:
             self.say(text)
 
     def warn(self, text: str) -> None:
-        self._errors.print(in_memory.FOLDER.sub("", text), style="yellow", soft_wrap=True)
+        self._errors.print(MEMORY_FOLDER.sub("", text), style="yellow", soft_wrap=True)
 
     def wiring(self, wires: Sequence[Mapping[str, str]]) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import yaml
 
 from fa_runner.config import given_code
-from fa_runner.data import in_memory
 from fa_runner.errors import SetupError
+from fa_runner.files import MEMORY_FOLDER
 from fa_runner.store.format import GROUPS
 
 _SECTIONS = "|".join([*GROUPS, "loss", "metric", "wandb", "alignment", "limits", "search"])
@@ -19,7 +19,7 @@ _SHELL_QUOTED = re.compile(rf"'((?:{_SECTIONS})\.[\w.]+=[^']*)'")
 _KEYWORD = re.compile(rf"(?<![\w.'\"/])({_SECTIONS}|lr|device|precision|compile)=([A-Za-z_]\w*)")
 # As `errors.pasteable` writes it.
 _IN_BOTH_FORMS = re.compile(r"(\w+)=((?:(?!\w=).)*?) \(fa-run: '?\+?(\w+)\.\1=[^)]*\)")
-_UNNAMED_DATA = re.compile(rf"{in_memory.FOLDER.pattern}(?=(val |test )?frame\b|arrays\b)")
+_UNNAMED_DATA = re.compile(rf"{MEMORY_FOLDER.pattern}(?=(val |test )?frame\b|arrays\b)")
 _PHRASES = {
     "\nHYDRA_FULL_ERROR=1 shows the traceback.": "",
     "Repeat the command": "Repeat the call",
@@ -41,7 +41,7 @@ def in_pythons_terms() -> Iterator[None]:
 def reworded(message: str) -> str:
     for phrase, replacement in _PHRASES.items():
         message = message.replace(phrase, replacement)
-    message = in_memory.FOLDER.sub("", _UNNAMED_DATA.sub("the ", message))
+    message = MEMORY_FOLDER.sub("", _UNNAMED_DATA.sub("the ", message))
     message = _IN_BOTH_FORMS.sub(lambda it: _setting(f"{it[3]}.{it[1]}", it[2]), message)
     message = _SHELL_QUOTED.sub(r"\1", message)
     message = _DOTTED.sub(lambda it: _setting(it[1], _python_value(it[2])), message)

@@ -1,7 +1,6 @@
 """A table's rows: runs averaged over their seeds, and the setting that validation chooses."""
 
 import math
-import re
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fa_runner.files import MEMORY_FOLDER
 from fa_runner.report.facts import departures_of, facts_of
 from fa_runner.report.marks import Mark
 from fa_runner.schema import OF_TRAINING, is_untrained
@@ -24,8 +24,6 @@ from fa_runner.store.format import (
 from fa_runner.store.runs import Range, Run, Search, Trial, need_r2
 
 Item = TypeVar("Item")
-# As in `data.in_memory`, whose import would bring PyTorch.
-_IN_MEMORY = re.compile(r"(\w:)?[/\\]<memory>[/\\]\w+[/\\]")
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
@@ -37,7 +35,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 def as_shown(run: Run) -> Run:
     """Data that was given in memory goes by its name, since its path leads nowhere."""
-    if not _IN_MEMORY.match(run.result["data"]["source"]):
+    if not MEMORY_FOLDER.match(run.result["data"]["source"]):
         return run
     result = _without_memory_paths(run.result)
     result["data"]["in_memory"] = True
@@ -50,7 +48,7 @@ def _without_memory_paths(value: Any) -> Any:
         return {key: _without_memory_paths(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_without_memory_paths(item) for item in value]
-    return _IN_MEMORY.sub("", value) if isinstance(value, str) else value
+    return MEMORY_FOLDER.sub("", value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
